@@ -1,0 +1,68 @@
+"""Settings as YAML."""
+
+import contextlib
+from dataclasses import Field, asdict, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dpclip.config import Settings, kinds
+from dpclip.errors import UserError
+
+FORMAT_VERSION = 1
+_BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, Any]:
+    """The values in a YAML file, by field name. Keys may be written with dashes or underscores."""
+    try:
+        # Every scalar stays text until its field says otherwise: YAML's own guesses make "1e-5" text
+        # and the column name "no" false.
+        document = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.BaseLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} must hold lines of the form `setting: value`.")
+    known = {setting.name: setting for setting in fields(config_class)}
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        if name == "format_version":
+            if node.value != str(FORMAT_VERSION):
+                raise UserError(f"{place}: this dpclip reads format_version {FORMAT_VERSION}. Upgrade it.")
+        elif name not in known:
+            hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+            raise UserError(f"{place}: {key.value!r} is no setting (--help lists them).{hint}")
+        elif name in values:
+            raise UserError(f"{place}: {name} is set twice. Keep one.")
+        else:
+            values[name] = _value(node, known[name], place)
+    return values
+
+
+def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    if not isinstance(node, yaml.ScalarNode):
+        raise UserError(f"{place}: {setting.name} takes a plain value. Put text with braces in quotes.")
+    text, kind = node.value, kinds(setting)[0]
+    if node.style is None and text.lower() in ("", "~", "null"):
+        return setting.default
+    if kind is bool:
+        return _BOOLEANS.get(text.lower(), text)
+    if kind in (int, float):
+        with contextlib.suppress(ValueError):  # the config names the flag and what it takes
+            return kind(text)
+    return text
+
+
+def write_settings(config: Settings, path: Path) -> None:
+    values = {name: value for name, value in asdict(config).items() if value is not None}
+    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
+    path.write_text(text, encoding="utf-8")

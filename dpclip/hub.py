@@ -1,0 +1,22 @@
+"""Telling Hub ids from paths, and saying why a download failed."""
+
+import re
+from pathlib import Path
+
+from dpclip.errors import first_line
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = {".parquet", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".tar", ".safetensors", ".bin"}
+
+
+def is_hub_id(name: str) -> bool:
+    path = Path(name)
+    return bool(_HUB_ID.fullmatch(name)) and not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES
+
+
+def download_failure(what: str, name: str, error: BaseException) -> str:
+    return (
+        f"There is no local {what} {name!r}, and it could not be fetched from the Hugging Face Hub "
+        f"({first_line(error)}). Check the name and the network connection, run `hf auth login` if it is "
+        f"private, or download it elsewhere and pass its folder."
+    )

@@ -1,0 +1,27 @@
+"""Small text tables, which read the same in a terminal and in Markdown."""
+
+from collections.abc import Mapping, Sequence
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = [cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]
+        return f"| {' | '.join(padded)} |"
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def percent(value: float | None) -> str:
+    return "n/a" if value is None else f"{100 * value:.1f}"
+
+
+def comparison(base: Mapping[str, float | None], tuned: Mapping[str, float | None]) -> str:
+    rows = []
+    for name, before in base.items():
+        after = tuned[name]
+        change = "n/a" if before is None or after is None else f"{100 * (after - before):+.1f}"
+        rows.append([name, percent(before), percent(after), change])
+    return table(["score (%)", "base", "tuned", "change"], rows)
