@@ -1,0 +1,114 @@
+"""The fast path: many terms share one forward and one backward pass."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import TypeVar
+
+import torch
+
+from .objective import ClippedSum, Objective, Weigh, finite_rows
+from .tape import Tape
+
+Row = TypeVar("Row")
+
+
+def clipped_sum(
+    objective: Objective[Row],
+    terms: Sequence[Sequence[Row]],
+    weigh: Weigh,
+    micro_batch: int,
+    on_rows_done: Callable[[int], object] = lambda rows: None,
+) -> ClippedSum:
+    """Σ weigh(‖g‖) × g over the terms' gradients g, with activations held for `micro_batch` rows at most."""
+    parameters = objective.parameters
+    sums: dict[torch.Tensor, torch.Tensor] = {
+        parameter: torch.zeros_like(parameter, memory_format=torch.contiguous_format) for parameter in parameters
+    }
+    norms = parameters[0].new_zeros(len(terms), dtype=torch.float64)
+    loss, dropped_rows = parameters[0].new_zeros(()), 0
+    for members in pack([len(term) for term in terms], micro_batch):
+        tape, pack_loss, dropped = _record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
+        loss += pack_loss
+        dropped_rows += dropped
+        if not tape.gradients:
+            continue
+        pack_norms = torch.stack([form.squared_norms() for form in tape.gradients.values()]).sum(0).sqrt()
+        norms[members] = pack_norms
+        weights = weigh(pack_norms)
+        any_left_out = not bool((weights > 0).all())
+        while tape.gradients:
+            parameter, form = tape.gradients.popitem()
+            form.add_weighted(sums[parameter], weights, any_left_out)
+    return ClippedSum(list(sums.values()), norms, loss, dropped_rows)
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Deal whole terms into passes, best fit first. A term over `capacity` goes alone; empty ones nowhere."""
+    packs: list[list[int]] = []
+    with_room: dict[int, list[list[int]]] = {}
+    for term in sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i]):
+        room = next((room for room in range(sizes[term], capacity) if with_room.get(room)), None)
+        if room is None:
+            room, members = capacity, list[int]()
+            packs.append(members)
+        else:
+            members = with_room[room].pop()
+        members.append(term)
+        with_room.setdefault(room - sizes[term], []).append(members)
+    return packs
+
+
+def _record(
+    objective: Objective[Row],
+    terms: Sequence[Sequence[Row]],
+    micro_batch: int,
+    on_rows_done: Callable[[int], object],
+) -> tuple[Tape, torch.Tensor, int]:
+    """The terms' gradients, their summed loss, and the number of rows dropped as not finite.
+
+    Rows past the first micro-batch use gradient caching (Gao et al., arXiv 2101.06983): they are encoded
+    without a graph for the loss, then once more to carry its gradient back.
+    """
+    rows = [row for term in terms for row in term]
+    row_terms = torch.tensor([i for i, term in enumerate(terms) for _ in term])
+    first, *overflow = (slice(start, start + micro_batch) for start in range(0, len(rows), micro_batch))
+    tape = Tape(len(terms))
+    with torch.no_grad():
+        cached = [objective.encode(rows[chunk], tape) for chunk in overflow]
+    traced = objective.encode(rows[first], tape)
+    outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
+
+    on_device = finite_rows(outputs)
+    kept = on_device.cpu()
+    leaves = [output[on_device].requires_grad_() for output in outputs]
+    loss = outputs[0].new_zeros(())
+    if kept.any():
+        for part in objective.losses(leaves, list(compress(rows, kept.tolist())), row_terms[kept]):
+            part.backward()
+            loss += part.detach()
+    grads = {
+        i: torch.zeros_like(outputs[i]).index_put_((on_device,), leaf.grad)
+        for i, leaf in enumerate(leaves)
+        if leaf.grad is not None
+    }
+
+    for chunk in (first, *overflow):
+        if chunk is not first:
+            traced = objective.encode(rows[chunk], tape)
+        tape.backward(
+            [traced[i] for i in grads], [grad[chunk] for grad in grads.values()], row_terms[chunk], kept[chunk]
+        )
+        del traced  # a pass whose rows were all dropped still holds its graph
+        on_rows_done(len(kept[chunk]))
+    return tape, loss, int((~kept).sum())
+
+
+def unclippable(objective: Objective[Row], public_rows: Sequence[Row]) -> list[torch.Tensor]:
+    """Trainable tensors that would collect pure noise, or whose gradient would bypass the tape."""
+    tape, _, _ = _record(objective, [public_rows], len(public_rows), lambda rows: None)
+    faulty: list[torch.Tensor] = [
+        parameter for parameter in objective.parameters if parameter not in tape.gradients or parameter.grad is not None
+    ]
+    for parameter in objective.parameters:
+        parameter.grad = None
+    return faulty

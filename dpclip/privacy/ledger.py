@@ -1,0 +1,42 @@
+"""The record of what a run has spent. It is on disk before the spending happens."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from .accounting import PoissonGaussian
+
+FORMAT_VERSION = 1
+
+
+class Ledger:
+    """A list of events that only grows. Raises FileExistsError rather than start over another ledger."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600, exist_ok=False)
+        self._path = path
+        self._write(())
+        self.events: tuple[PoissonGaussian, ...] = ()
+
+    def charge(self, event: PoissonGaussian) -> None:
+        """Add `event` durably. If this raises, the caller must not go on to spend it."""
+        events = (*self.events, event)
+        if self.events and replace(self.events[-1], steps=event.steps) == event:
+            events = (*self.events[:-1], replace(event, steps=self.events[-1].steps + event.steps))
+        self._write(events)
+        self.events = events
+
+    def _write(self, events: tuple[PoissonGaussian, ...]) -> None:
+        draft = self._path.with_suffix(".draft")
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump({"format_version": FORMAT_VERSION, "events": [e.to_json() for e in events]}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._path)
+        if os.name == "posix":  # the rename is durable only once its folder is
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

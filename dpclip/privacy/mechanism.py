@@ -1,0 +1,105 @@
+"""One object that samples, clips, adds noise and charges, so that the four cannot disagree."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from .accounting import compose
+from .clipping import clip_weights
+from .ledger import Ledger
+from .plan import GroupPlan
+from .randomness import RandomStream
+from .sampling import Units, independent_groups, poisson_sample
+
+
+class Mechanism(Protocol):
+    """A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum."""
+
+    def draw(self) -> list[Units]:
+        """The units of each term of the next step."""
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        """The weight of each term in the sum, from its gradient's norm."""
+
+    def release_(self, sums: Sequence[torch.Tensor]) -> None:
+        """Turn the sum, in place, into what the optimizer may see."""
+
+    def statement(self) -> dict[str, Any]:
+        """The guarantee for all steps drawn so far. It holds public values only."""
+
+
+class GroupMechanism:
+    """Carries out a `GroupPlan`."""
+
+    def __init__(self, plan: GroupPlan, ledger_path: Path, insecure_seed: int | None = None) -> None:
+        self.plan = plan
+        self._ledger = Ledger(ledger_path)
+        self._secret = insecure_seed is None
+        self._coins = RandomStream("sampling", insecure_seed)
+        self._noise = RandomStream("noise", insecure_seed)
+        self._awaiting_release = False
+
+    def draw(self) -> list[Units]:
+        if sum(event.steps for event in self._ledger.events) >= self.plan.steps:
+            raise RuntimeError("Every planned step is spent.")
+        self._ledger.charge(self.plan.event(1))
+        self._awaiting_release = True
+        sample = poisson_sample(self.plan.units, self.plan.sampling_rate, self._coins)
+        return independent_groups(sample, self.plan.groups, self._coins)
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return clip_weights(norms, self.plan.clip_norm)
+
+    def release_(self, sums: Sequence[torch.Tensor]) -> None:
+        if not self._awaiting_release:
+            raise RuntimeError("Each drawn step is released once: a second release was not paid for.")
+        if any(total.dtype not in (torch.float32, torch.float64) for total in sums):
+            raise TypeError("Clipped sums must be float32 or wider.")
+        self._awaiting_release = False
+        for total in sums:
+            self._noise.add_gaussian_(total, self.plan.noise_std)
+            total.div_(self.plan.groups)
+
+    def statement(self) -> dict[str, Any]:
+        plan, spent = self.plan, compose(self._ledger.events, self.plan.delta)
+        private = self._secret and math.isfinite(spent.epsilon)
+        return {
+            "private": private,
+            "epsilon": spent.epsilon if private else None,
+            "delta": plan.delta,
+            "accountant": spent.accountant if private else None,
+            "units": plan.units,
+            "groups": plan.groups,
+            "clip_norm": plan.clip_norm,
+            "sensitivity": plan.sensitivity,
+            "events": [event.to_json() for event in self._ledger.events],
+        }
+
+
+class NoMechanism:
+    """Ordinary training: shuffled batches of one size, each a single term, with no clip and no noise."""
+
+    def __init__(self, units: int, batch_size: int, insecure_seed: int | None = None) -> None:
+        self._units, self._batch_size = units, batch_size
+        self._random = RandomStream("sampling", insecure_seed)
+        self._queue: Units = np.empty(0, dtype=np.int64)
+
+    def draw(self) -> list[Units]:
+        if len(self._queue) < self._batch_size:
+            self._queue = np.argsort(self._random.uniform(self._units))
+        batch, self._queue = np.split(self._queue, [self._batch_size])
+        return [batch]
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return clip_weights(norms, math.inf)
+
+    def release_(self, sums: Sequence[torch.Tensor]) -> None:
+        pass
+
+    def statement(self) -> dict[str, Any]:
+        unset = dict.fromkeys(["epsilon", "delta", "accountant", "groups", "clip_norm", "sensitivity"])
+        return {"private": False, "units": self._units, "events": [], **unset}

@@ -1,0 +1,55 @@
+"""Cryptographic randomness. A `torch.Generator` on the CPU keeps 32 seed bits, which can be guessed."""
+
+import hashlib
+import math
+import os
+from typing import NoReturn
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+_NOISE_CHUNK = 1 << 18  # bounds the float64 scratch space
+
+
+class RandomStream:
+    """The AES-256-CTR keystream under a key from the operating system.
+
+    With `insecure_seed` the key follows from the seed and `purpose` instead, and nothing is private.
+    """
+
+    def __init__(self, purpose: str, insecure_seed: int | None = None) -> None:
+        if insecure_seed is None:
+            key = os.urandom(32)
+        else:
+            key = hashlib.sha256(f"{purpose}:{insecure_seed}".encode()).digest()
+        self._keystream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A random stream cannot be saved or copied: its state would reveal the noise.")
+
+    def _words(self, count: int) -> NDArray[np.uint64]:
+        return np.frombuffer(self._keystream.update(bytes(8 * count)), dtype="<u8")
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """Independent draws from the 2⁵³ evenly spaced values in (0, 1]."""
+        return ((self._words(count) >> 11).view(np.int64) + 1).astype(np.float64) / 2.0**53
+
+    def integers(self, count: int, below: int) -> NDArray[np.int64]:
+        """Independent draws from range(below), uniform to within below / 2⁶⁴."""
+        return (self._words(count) % np.uint64(below)).astype(np.int64)
+
+    def add_gaussian_(self, tensor: torch.Tensor, std: float) -> None:
+        """Add N(0, std²) to every entry of a contiguous tensor.
+
+        The sum is formed in float64 and rounded once, which discards the low bits where a
+        floating-point sampler's gaps would show.
+        """
+        for chunk in tensor.view(-1).split(_NOISE_CHUNK):
+            half = (len(chunk) + 1) // 2
+            draws = torch.from_numpy(self.uniform(2 * half)).to(chunk.device)
+            radius = draws[:half].log().mul_(-2).sqrt_().mul_(std)  # Box-Muller
+            angle = draws[half:] * (2 * math.pi)
+            noise = torch.cat([radius * angle.cos(), radius * angle.sin()])
+            chunk.copy_(noise[: len(chunk)].add_(chunk))
