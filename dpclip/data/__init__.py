@@ -1,0 +1,1 @@
+"""Sources become tables (`sources`), tables become `records`, and records become `units` and their pairs."""

@@ -1,0 +1,117 @@
+"""COCO captions, in the official JSON and in Karpathy's."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from dpclip.data.table import Source, Table, canonical_split, in_memory
+from dpclip.errors import UserError, first_line
+
+_PREFIX = "captions_"
+_Image = tuple[Any, str, list[Any]]  # COCO id, path, captions
+
+
+def caption_files(folder: Path) -> list[Path]:
+    official = sorted([*folder.glob(f"{_PREFIX}*.json"), *folder.glob(f"annotations/{_PREFIX}*.json")])
+    return official or sorted(folder.glob("dataset_coco.json"))
+
+
+def open_files(name: str, files: Sequence[Path]) -> Source:
+    """A folder's files. `train` and `validation` come from one year: the years' splits overlap."""
+    if not files[0].name.startswith(_PREFIX):
+        return open_file(files[0])
+    years = sorted({_split_and_year(file)[1] for file in files})
+    if len(years) > 1:
+        raise UserError(
+            f"{name} holds captions of several editions ({', '.join(years)}), whose splits overlap. "
+            f"Name one file, such as {files[-1]}."
+        )
+    return Source(name, {_split_and_year(file)[0]: partial(_read_official, file) for file in files})
+
+
+def open_file(path: Path) -> Source:
+    document = _parse(path)
+    if "annotations" not in document:
+        return _karpathy(path, document)
+    split, year = _split_and_year(path)
+    splits = {split: partial(_read_official, path, document)}
+    sibling = path.with_name(f"{_PREFIX}val{year}.json")
+    if split == "train" and path.name.startswith(_PREFIX) and sibling.is_file():
+        splits["validation"] = partial(_read_official, sibling)
+    return Source(str(path), splits, own_split=split)
+
+
+def _split_and_year(path: Path) -> tuple[str, str]:
+    name = path.stem.removeprefix(_PREFIX)
+    split = name.rstrip("0123456789")
+    return canonical_split(split) or "train", name[len(split) :]
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} as JSON ({first_line(error)}). Save it as UTF-8 JSON.") from error
+    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
+        raise UserError(f"{path} has no list of 'images'. Give COCO's captions_*.json, or Karpathy's file.")
+    return document
+
+
+@contextmanager
+def _expecting(path: Path, layout: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, pa.ArrowException) as error:
+        fault = f"an entry has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise UserError(f"{path} is not a COCO captions file: {fault}. It needs {layout}.") from error
+
+
+def _read_official(path: Path, document: Mapping[str, Any] | None = None) -> Table:
+    document = document or _parse(path)
+    with _expecting(path, "'images' with id and file_name, and 'annotations' with image_id and caption"):
+        captions: dict[str, list[Any]] = {str(image["id"]): [] for image in document["images"]}
+        for annotation in document["annotations"]:
+            if str(annotation["image_id"]) not in captions:
+                raise UserError(
+                    f"{path} has a caption for image_id {annotation['image_id']!r}, which is not among "
+                    "its 'images'. Add the image, or remove the caption."
+                )
+            captions[str(annotation["image_id"])].append(annotation["caption"])
+        images = [(image["id"], image["file_name"], captions[str(image["id"])]) for image in document["images"]]
+        return _table(images, path, path.stem.removeprefix(_PREFIX))
+
+
+def _karpathy(path: Path, document: Mapping[str, Any]) -> Source:
+    splits: dict[str, list[_Image]] = {}
+    layout = "'annotations', or 'images' with filename, split and sentences"
+    with _expecting(path, layout):
+        for image in document["images"]:
+            split = "train" if image["split"] == "restval" else canonical_split(image["split"])
+            file = str(Path(image.get("filepath", ""), image["filename"]))
+            captions = [sentence["raw"] for sentence in image["sentences"]]
+            splits.setdefault(split, []).append((image.get("cocoid", file), file, captions))
+        tables = {split: _table(images, path, "") for split, images in splits.items()}
+    return Source(str(path), {split: partial(tables.__getitem__, split) for split in tables})
+
+
+def _table(images: Sequence[_Image], path: Path, subfolder: str) -> Table:
+    rows = pa.table(
+        {
+            "cocoid": pa.array([None if key is None else str(key) for key, _, _ in images], pa.string()),
+            "image": pa.array([_storable(file) for _, file, _ in images], pa.string()),
+            "caption": pa.array([list(map(_storable, texts)) for _, _, texts in images], pa.list_(pa.string())),
+        }
+    )
+    folder = path.absolute().parent
+    places = (folder.parent, folder.parent / "images", folder, folder / "images")
+    return Table(in_memory(rows), places, subfolder)
+
+
+def _storable(text: str | None) -> str | None:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    return None if text is None else text.encode(errors="replace").decode()

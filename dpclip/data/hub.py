@@ -1,0 +1,48 @@
+"""Data sets on the Hugging Face Hub. Any of them may be private, so none goes to a default cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+from huggingface_hub import constants
+
+from dpclip.data.table import Source, Table, in_memory
+from dpclip.errors import UserError
+from dpclip.files import make_private_folder
+from dpclip.hub import download_failure
+
+
+def open_dataset(repo_id: str, cache_dir: Path | None) -> Source:
+    """Download into `cache_dir` or, without one, stream the chosen split into memory."""
+    with _fetching(repo_id):
+        if cache_dir is None:
+            streams = datasets.load_dataset(repo_id, streaming=True)
+            return Source(repo_id, {name: partial(_collect, repo_id, rows) for name, rows in streams.items()})
+        # `cache_dir` covers only what `datasets` converts. Its downloads follow this constant.
+        default, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(make_private_folder(cache_dir) / "hub")
+        try:
+            splits = datasets.load_dataset(repo_id, cache_dir=str(cache_dir / "datasets"))
+        finally:
+            constants.HF_HUB_CACHE = default
+        return Source(repo_id, {name: partial(Table, rows) for name, rows in splits.items()})
+
+
+def _collect(repo_id: str, stream: datasets.IterableDataset) -> Table:
+    with _fetching(repo_id):
+        table = pa.concat_tables(stream.with_format("arrow").iter(batch_size=256))
+    if stream.features is not None:
+        table = table.replace_schema_metadata(stream.features.arrow_schema.metadata)
+    return Table(in_memory(table))
+
+
+@contextmanager
+def _fetching(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # `datasets` and its HTTP client share no base class
+        raise UserError(download_failure("data set", repo_id, error)) from error

@@ -1,0 +1,75 @@
+"""Class names, and the prompts made from them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from dpclip.config import Lines
+from dpclip.errors import UserError
+
+_DEFAULT_TEMPLATES = ("a photo of a {}.",)
+_PLACEHOLDER = re.compile(r"\{(c|label)?\}")  # CLIP_benchmark writes {c}
+
+
+def read_lines(source: str | Lines, flag: str) -> Lines:
+    """The lines of a file that are not blank, or the same from a list."""
+    if isinstance(source, str):
+        try:
+            data = Path(source).expanduser().read_bytes()
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except OSError as error:
+            raise UserError(f"Cannot read {flag} {source}: {error.strerror}. Give a text file.") from error
+        except UnicodeError as error:
+            raise UserError(f"{flag} {source} is not UTF-8 text. Save it as UTF-8.") from error
+        source = tuple(text.splitlines())
+    lines = tuple(line.strip() for line in source if line.strip())
+    if not lines:
+        raise UserError(f"{flag} is empty. Give one entry a line.")
+    return lines
+
+
+def read_class_names(source: str | Lines) -> Lines:
+    names = read_lines(source, "--labels")
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise UserError(f"--labels lists {repeated!r} twice. Give each class one name of its own.")
+    return names
+
+
+def read_templates(source: str | Lines | None) -> Lines:
+    templates = _DEFAULT_TEMPLATES if source is None else read_lines(source, "--templates")
+    for template in templates:
+        if not _PLACEHOLDER.search(template):
+            raise UserError(f"The template {template!r} has no place for the class. Put {{}} where it goes.")
+    return templates
+
+
+def prompts(class_name: str, templates: Lines) -> Lines:
+    return tuple(_PLACEHOLDER.sub(lambda _: class_name, template) for template in templates)
+
+
+def class_indices(
+    values: Sequence[int | str | None], classes: Lines, declared: Sequence[str] | None
+) -> list[int | None]:
+    """Each row's place in `classes`, or None for a label outside them.
+
+    Where the source has `declared` names, `classes` either selects from them or renames them all, in order.
+    """
+    places = {name: place for place, name in enumerate(classes)}
+    names: Sequence[str] = classes
+    if declared is not None and set(classes) <= set(declared):
+        names = declared
+    elif declared is not None:
+        moved = any(places.get(name, place) != place for place, name in enumerate(declared))
+        if moved or len(classes) != len(declared):
+            raise UserError(
+                f"--labels has {min(set(classes) - set(declared))!r}, which the source does not declare. "
+                f"Select from its {len(declared)} class names, or rename all of them in their own order."
+            )
+
+    def place(value: int | str | None) -> int | None:
+        if isinstance(value, int):
+            return places.get(names[value]) if 0 <= value < len(names) else None
+        return None if value is None else places.get(value.strip())
+
+    return [place(value) for value in values]

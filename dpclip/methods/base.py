@@ -1,0 +1,56 @@
+"""What a method provides. All of it follows from the settings and N, which are public."""
+
+import math
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from dpclip.config import BudgetConfig
+from dpclip.errors import UserError
+from dpclip.privacy.mechanism import Mechanism
+
+DEFAULT_EPOCHS = 5
+
+
+class Method(ABC):
+    def __init__(self, config: BudgetConfig, units: int) -> None:
+        self.config, self.units = config, units
+        self.batch_size = config.batch_size or min(units, self.default_batch_size())
+        if self.batch_size > units:
+            raise UserError(
+                f"--batch-size is {self.batch_size}, but the data has only {units} units (distinct images). "
+                f"Use {units} or fewer, or leave it out."
+            )
+        self.steps = config.steps or math.ceil((config.epochs or DEFAULT_EPOCHS) * units / self.batch_size)
+
+    @classmethod
+    @abstractmethod
+    def check(cls, config: BudgetConfig) -> None:
+        """Whatever can be said about the settings before any data is read."""
+
+    @abstractmethod
+    def default_batch_size(self) -> int: ...
+
+    @abstractmethod
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None) -> Mechanism: ...
+
+    @abstractmethod
+    def epsilon_after(self, steps: int) -> float:
+        """Infinite where there is no guarantee."""
+
+    @property
+    def release_noise(self) -> float:
+        """The standard deviation of the noise on each coordinate that the optimizer sees."""
+        return 0.0
+
+    def describe(self) -> dict[str, Any]:
+        epsilon = self.epsilon_after(self.steps)
+        return {
+            "method": self.config.method,
+            "epsilon": epsilon if math.isfinite(epsilon) else None,
+            "units": self.units,
+            "batch_size": self.batch_size,
+            "steps": self.steps,
+            "epochs": self.steps * self.batch_size / self.units,
+            "pairs": self.steps * self.batch_size,
+        }

@@ -1,0 +1,89 @@
+"""The contrastive loss of each term: symmetric InfoNCE or SigLIP's sigmoid loss, averaged over its pairs."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import torch
+from torch.nn import functional
+
+from dpclip.config import DPConfig
+from dpclip.data.units import Pair
+from dpclip.gradients.objective import Outputs
+from dpclip.gradients.tape import Tape
+from dpclip.models.pairs import PairEncoder
+
+MAX_LOGITS = 1 << 21  # held at once, so that a large term does not take memory by its square
+_CLIP_MATCH_COSINE = 0.25  # CLIP has no bias for the sigmoid loss; a fixed one puts even odds here
+
+
+class ContrastiveObjective:
+    """The `Objective` of every method here. A row's outputs: images, caption, log of the scale, and bias."""
+
+    def __init__(self, pairs: PairEncoder, config: DPConfig) -> None:
+        self.pairs = pairs
+        self.parameters = list(pairs.tuning.named_parameters().values())
+        self._sigmoid = config.loss == "sigmoid"
+        model = pairs.tuning.encoder.model
+        self._log_scale: torch.Tensor = model.logit_scale
+        if config.temperature is not None:
+            self._log_scale = torch.full_like(model.logit_scale, -math.log(config.temperature))
+        # The bias moves with a changed scale, so that the cosine of even odds stays put.
+        self._bias_factor = (self._log_scale - model.logit_scale).exp().item()
+        self._bias = getattr(model, "logit_bias", -_CLIP_MATCH_COSINE * model.logit_scale.detach().exp())
+
+    def encode(self, rows: Sequence[Pair], tape: Tape) -> Outputs:
+        scalars = (tape.repeat(scalar, len(rows)) for scalar in (self._log_scale, self._bias))
+        return self._outputs(*self.pairs.embed(rows, tape), *scalars)
+
+    def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
+        scalars = (scalar.expand(len(rows)) for scalar in (self._log_scale, self._bias))
+        return self._outputs(*self.pairs.embed(rows, None), *scalars)
+
+    def _outputs(
+        self, images: torch.Tensor, texts: torch.Tensor, log_scale: torch.Tensor, bias: torch.Tensor
+    ) -> Outputs:
+        images, texts = functional.normalize(images, dim=-1), functional.normalize(texts, dim=-1)
+        return images, texts, log_scale.reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
+
+    def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
+        images, texts, log_scale, bias = outputs
+        count, slots, _ = images.shape
+        terms = terms.to(images.device)
+        units = _codes((row.unit for row in rows), images.device)
+        meanings = _codes((row.meaning for row in rows), images.device)
+        share = 1 / terms.bincount()[terms]
+        everyone = torch.arange(count, device=images.device)
+
+        for queries in everyone.split(max(1, MAX_LOGITS // (count * slots))):
+            own = queries[:, None] == everyone
+            negative = (
+                (terms[queries, None] == terms)
+                & (units[queries, None] != units)
+                & (meanings[queries, None] != meanings)
+            )
+            # A caption meets every view of its negatives, and only the original of its own image.
+            own_image = functional.pad(own[..., None], (0, slots - 1)).flatten(1)
+            negative_image = negative.repeat_interleave(slots, dim=1)
+            scale = log_scale[queries].exp()
+            by_caption = scale * (texts[queries] @ images.flatten(0, 1).T)
+            if self._sigmoid:
+                loss = _sigmoid_loss(by_caption + bias[queries], own_image, negative_image)
+            else:
+                by_image = scale * (images[queries, 0] @ texts.T)
+                loss = (_infonce(by_caption, own_image, negative_image) + _infonce(by_image, own, negative)) / 2
+            yield (loss * share[queries]).sum()
+
+
+def _codes(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
+    seen: dict[Hashable, int] = {}
+    return torch.tensor([seen.setdefault(value, len(seen)) for value in values], device=device)
+
+
+def _infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+    candidates = torch.where(positive | negative, logits, -math.inf)
+    return functional.cross_entropy(candidates, positive.int().argmax(1), reduction="none")
+
+
+def _sigmoid_loss(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+    margins = torch.where(positive, logits, torch.where(negative, -logits, math.inf))
+    return functional.softplus(-margins).sum(1)

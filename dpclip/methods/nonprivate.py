@@ -1,0 +1,27 @@
+"""Ordinary fine-tuning, with the whole batch as negatives: the ceiling that private runs are held to."""
+
+import logging
+import math
+from pathlib import Path
+
+from dpclip.config import BudgetConfig
+from dpclip.methods.base import Method
+from dpclip.privacy.mechanism import NoMechanism
+
+logger = logging.getLogger(__name__)
+
+
+class NonPrivate(Method):
+    @classmethod
+    def check(cls, config: BudgetConfig) -> None:
+        if config.epsilon is not None or config.noise_multiplier is not None:
+            logger.warning("--method nonprivate adds no noise, so it ignores the privacy budget.")
+
+    def default_batch_size(self) -> int:
+        return 256
+
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None) -> NoMechanism:
+        return NoMechanism(self.units, self.batch_size, insecure_seed)
+
+    def epsilon_after(self, steps: int) -> float:
+        return math.inf
