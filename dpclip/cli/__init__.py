@@ -1,0 +1,20 @@
+"""The `dpclip` program. No module here imports torch before its command runs."""
+
+from collections.abc import Sequence
+
+from dpclip import __version__
+from dpclip.cli import demo, evaluate, plan, train
+from dpclip.cli.command import Parser, execute, run_script
+
+__all__ = ["main", "run_script"]
+
+_COMMANDS = (demo.COMMAND, plan.COMMAND, train.COMMAND, evaluate.COMMAND)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="dpclip", description="Fine-tune CLIP and SigLIP with differential privacy.")
+    parser.add_argument("--version", action="version", version=f"dpclip {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        command.register(commands.add_parser(command.name, help=command.summary, description=command.summary))
+    return execute(parser, argv)

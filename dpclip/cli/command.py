@@ -1,0 +1,103 @@
+"""How any command runs: its output, its errors and its exit status."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+from dpclip.cli.flags import Config, add_flags, read_flags
+from dpclip.errors import UserError
+
+
+class Report(Protocol):
+    """A command's result. `str` gives the form for people."""
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class TextReport:
+    values: dict[str, Any]
+    text: str
+
+    def to_json(self) -> dict[str, Any]:
+        return self.values
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], Report]
+
+    def register(self, parser: argparse.ArgumentParser) -> None:
+        self.add_arguments(parser)
+        parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
+        parser.set_defaults(run=self.run)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation breaks when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def settings_command(
+    name: str, summary: str, config_class: type[Config], job: Callable[[Config], Report], **defaults: Any
+) -> Command:
+    return Command(
+        name,
+        summary,
+        lambda parser: add_flags(parser, config_class, defaults),
+        lambda arguments: job(read_flags(arguments, config_class, defaults)),
+    )
+
+
+def run_script(
+    job: Callable[[Config], Report], config_class: type[Config], summary: str | None = None, **defaults: Any
+) -> NoReturn:
+    """Be a command: call `job` with the settings from the command line, print its report and exit."""
+    parser = Parser(description=summary)
+    settings_command("", "", config_class, job, **defaults).register(parser)
+    sys.exit(execute(parser, None))
+
+
+def execute(parser: Parser, argv: Sequence[str] | None) -> int:
+    try:
+        arguments = parser.parse_args(argv)
+        with _messages_on_stderr():
+            report = arguments.run(arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report)
+    return 0
+
+
+@contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logger, handler = logging.getLogger("dpclip"), logging.StreamHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False  # opacus gives the root logger a handler of its own
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True

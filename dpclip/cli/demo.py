@@ -1,0 +1,37 @@
+"""`dpclip demo`"""
+
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from dpclip.cli.command import Report, settings_command
+from dpclip.config import DPConfig
+
+_SETTINGS = {
+    "model": "google/siglip-base-patch16-224",
+    "image_size": 112,
+    "tune": "head",
+    "templates": ("a handwritten digit {}",),
+    "epsilon": 8.0,
+    "batch_size": 1024,
+    "steps": 60,
+    "group_size": 4,
+}
+
+
+def demo(config: DPConfig) -> Report:
+    from dpclip.data.digits import load_digits
+    from dpclip.training.trainer import DPTrainer
+
+    unused = (path for number in count(1) if not (path := Path(f"runs/demo-{number}")).exists())
+    config = replace(config, output=config.output or str(next(unused)))
+    return DPTrainer(args=config, train_dataset=config.data or load_digits()).train()
+
+
+COMMAND = settings_command(
+    "demo",
+    "Teach SigLIP handwritten digits privately, in a few minutes on a CPU.",
+    DPConfig,
+    demo,
+    **_SETTINGS,
+)

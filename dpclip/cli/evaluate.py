@@ -1,0 +1,29 @@
+"""`dpclip eval`"""
+
+import argparse
+
+from dpclip.cli.command import Command, Report, TextReport
+from dpclip.cli.flags import add_flags, read_flags
+from dpclip.config import EvalConfig
+from dpclip.tables import percent, table
+
+
+def score(task: str, config: EvalConfig) -> Report:
+    from dpclip.evaluation import evaluate_model
+
+    result = evaluate_model(task, config)
+    rows = [[name, percent(value)] for name, value in result["metrics"].items()]
+    return TextReport(result, table(["score (%)", result["split"]], rows))
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", choices=("retrieval", "zeroshot"))
+    add_flags(parser, EvalConfig, {})
+
+
+COMMAND = Command(
+    "eval",
+    "Score a model on retrieval or zero-shot classification.",
+    _add_arguments,
+    lambda arguments: score(arguments.task, read_flags(arguments, EvalConfig, {})),
+)

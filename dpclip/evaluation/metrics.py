@@ -1,0 +1,91 @@
+"""The metrics, as `evaluate.Metric` classes that need no network and write nothing to disk."""
+
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+import torch
+from torch.nn import functional
+
+MAX_SCORES = 1 << 22  # similarities held at once
+RECALL_AT = (1, 5, 10)
+Scores = dict[str, float | None]
+
+
+def first_hit_ranks(
+    queries: torch.Tensor, gallery: torch.Tensor, query_ids: torch.Tensor, gallery_ids: torch.Tensor
+) -> torch.Tensor:
+    """For each query, how many gallery items come before the first with its id, by cosine similarity.
+
+    Ties go to the earlier item, so a model that scores everything alike gets chance. A query with no
+    match, or with a score that is not finite, ranks at infinity.
+    """
+    gallery, places = functional.normalize(gallery, dim=1), torch.arange(len(gallery))
+    size, ranks = max(1, MAX_SCORES // len(gallery)), []
+    for chunk, ids in zip(queries.split(size), query_ids.split(size), strict=True):
+        scores = (functional.normalize(chunk, dim=1) @ gallery.T).nan_to_num(nan=-torch.inf)
+        best, place = scores.masked_fill(ids[:, None] != gallery_ids, -torch.inf).max(1, keepdim=True)
+        ahead = ((scores > best) | ((scores == best) & (places < place))).sum(1)
+        ranks.append(torch.where(best[:, 0].isfinite(), ahead, torch.inf))
+    return torch.cat(ranks)
+
+
+def _share(hits: torch.Tensor) -> float:
+    return int(hits.sum()) / len(hits)
+
+
+def _matrix(values: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(values, dtype=np.float32))
+
+
+class _EmbeddingMetric(evaluate.Metric):
+    """`predictions` are embeddings, and `references` index a matrix that is passed to `compute`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, keep_in_memory=True)
+
+    def _build_data_dir(self) -> str:
+        return ""  # the default makes a folder in the user's cache
+
+    def _info(self) -> evaluate.MetricInfo:
+        features = {
+            "predictions": datasets.List(datasets.Value("float32")),
+            "references": datasets.Value("int64"),
+        }
+        return evaluate.MetricInfo(
+            description=self.__doc__ or "", citation="", features=datasets.Features(features), format="numpy"
+        )
+
+
+class RetrievalRecall(_EmbeddingMetric):
+    """`compute(predictions=caption embeddings, references=each caption's image, images=image embeddings)`.
+
+    In image retrieval a caption is the query. In text retrieval an image is, and any of its captions is a hit.
+    """
+
+    def _compute(self, *, predictions: Any, references: Any, images: Any) -> Scores:
+        texts, images, owners = _matrix(predictions), _matrix(images), torch.tensor(references)
+        captioned = owners.unique()
+        ranks = {
+            "image": first_hit_ranks(texts, images, owners, torch.arange(len(images))),
+            "text": first_hit_ranks(images[captioned], texts, captioned, owners),
+        }
+        return {f"{side}_retrieval_recall@{k}": _share(ranks[side] < k) for side in ranks for k in RECALL_AT}
+
+
+class ZeroShotAccuracy(_EmbeddingMetric):
+    """`compute(predictions=image embeddings, references=each image's class, classes=class embeddings)`.
+
+    `acc5` is None with fewer than five classes. The mean per-class recall is over the classes that occur.
+    """
+
+    def _compute(self, *, predictions: Any, references: Any, classes: Any) -> Scores:
+        labels = torch.tensor(references)
+        ranks = first_hit_ranks(_matrix(predictions), _matrix(classes), labels, torch.arange(len(classes)))
+        recalls = [_share(ranks[labels == label] < 1) for label in labels.unique()]
+        return {
+            "acc1": _share(ranks < 1),
+            "acc5": _share(ranks < 5) if len(classes) >= 5 else None,
+            "mean_per_class_recall": sum(recalls) / len(recalls),
+        }

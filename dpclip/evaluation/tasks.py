@@ -1,0 +1,126 @@
+"""Scoring a model on a data set."""
+
+import logging
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+from tqdm.auto import tqdm
+
+from dpclip.config import EvalConfig
+from dpclip.data.labels import prompts
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from dpclip.device import default_micro_batch, start_accelerator
+from dpclip.errors import UserError
+from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
+from dpclip.models.dual import DualEncoder, concatenate
+from dpclip.models.loading import load_encoder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    images: torch.Tensor
+    readable: torch.Tensor
+    texts: torch.Tensor
+
+    def mapped(self, through: Callable[[str, torch.Tensor], torch.Tensor]) -> "Embeddings":
+        with torch.no_grad():
+            return Embeddings(through("image", self.images), self.readable, through("text", self.texts))
+
+
+class EvalSet:
+    """The distinct images and texts of a data set, and how the tasks link them."""
+
+    def __init__(self, records: Records, tasks: Collection[str], limit: int | None = None) -> None:
+        self._records = records
+        first_rows: dict[Hashable, int] = {}
+        for row, key in enumerate(records.image_keys):
+            first_rows.setdefault(key, row)
+        image_of = {key: index for index, key in enumerate(islice(first_rows, limit))}
+        self._image_rows = [first_rows[key] for key in image_of]
+        rows = [(row, image_of[key]) for row, key in enumerate(records.image_keys) if key in image_of]
+        self._texts: dict[str, int] = {}
+        self._links: dict[str, list[tuple[int, int]]] = {}  # (image, caption) or (image, class)
+        if "retrieval" in tasks:
+            links = [(image, self._text(caption)) for row, image in rows for caption in records.captions[row]]
+            self._links["retrieval"] = links
+        if "zeroshot" in tasks:
+            names, labels = records.classes(from_rows_if_unnamed=True)
+            self._prompts = torch.tensor([list(map(self._text, prompts(n, records.templates))) for n in names])
+            labelled = ((image, label) for row, image in rows if (label := labels[row]) is not None)
+            self._links["zeroshot"] = list(dict.fromkeys(labelled))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The numbers of images and of texts."""
+        return len(self._image_rows), len(self._texts)
+
+    def _text(self, text: str) -> int:
+        return self._texts.setdefault(text, len(self._texts))
+
+    @torch.no_grad()
+    def embed(self, encoder: DualEncoder, micro_batch: int) -> Embeddings:
+        images, texts, readable, captions = [], [], [], list(self._texts)
+        with tqdm(desc="Scoring", total=sum(self.size), leave=False, delay=2) as bar:
+            for start in range(0, len(self._image_rows), micro_batch):
+                rows, inputs = self._image_rows[start : start + micro_batch], []
+                for image in map(self._records.image, rows):
+                    readable.append(image is not None)
+                    if image is not None:
+                        inputs.append(encoder.image_inputs([image]))
+                if inputs:
+                    images.append(encoder.embed_images(concatenate(inputs)).cpu())
+                bar.update(len(rows))
+            for start in range(0, len(captions), micro_batch):
+                texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
+                bar.update(len(texts[-1]))
+        if not images or not texts:
+            raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
+        if not all(readable):
+            logger.warning("The scores leave out %d unreadable images.", readable.count(False))
+        return Embeddings(torch.cat(images), torch.tensor(readable), torch.cat(texts))
+
+    def score(self, embeddings: Embeddings) -> Scores:
+        scores: Scores = {}
+        place_among_readable = embeddings.readable.cumsum(0) - 1
+        for task, links in self._links.items():
+            images, targets = torch.tensor(links, dtype=torch.long).reshape(-1, 2).T
+            usable = embeddings.readable[images]
+            images, targets = place_among_readable[images[usable]], targets[usable]
+            if not len(images):
+                raise UserError(f"No readable image has a caption or label to score {task} by. Check the data.")
+            if task == "retrieval":
+                scores |= RetrievalRecall().compute(
+                    predictions=embeddings.texts[targets].numpy(),
+                    references=images.numpy(),
+                    images=embeddings.images,
+                )
+            else:
+                classes = functional.normalize(embeddings.texts, dim=1)[self._prompts].mean(1)
+                scores |= ZeroShotAccuracy().compute(
+                    predictions=embeddings.images[images].numpy(), references=targets.numpy(), classes=classes
+                )
+        return scores
+
+
+def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
+    """Score `config.model` on `config.data`. The task is "retrieval" or "zeroshot"."""
+    if task not in ("retrieval", "zeroshot"):
+        raise UserError(f"The task must be retrieval or zeroshot, but is {task!r}.")
+    if config.data is None:
+        raise UserError("Name the data to score on with --data.")
+    device = start_accelerator().device
+    encoder = load_encoder(config.model, image_size=config.image_size)
+    source = open_source(config.data, Path(config.cache_dir).expanduser() if config.cache_dir else None)
+    split = source.evaluation_split(config.split)
+    eval_set = EvalSet(Records(source.splits[split](), config), [task], config.eval_limit)
+    encoder.model.to(device)
+    metrics = eval_set.score(eval_set.embed(encoder, config.micro_batch_size or default_micro_batch(device)))
+    return {"dataset": config.data, "split": split, "model": config.model, "task": task, "metrics": metrics}

@@ -1,0 +1,1 @@
+"""The one training loop, which every method runs in."""

@@ -1,0 +1,45 @@
+"""The optimizer and its schedule. They see released gradients only, so they cost no privacy."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from dpclip.config import DPConfig
+from dpclip.methods import Method
+
+# How far a weight may wander over a whole run: AdamW's rate times the root of the steps.
+_REACH = {"head": 1e-2, "lora": 1e-2, "full": 1e-4}
+_AMPLE_SIGNAL = 400.0
+
+
+def default_learning_rate(config: DPConfig, method: Method, parameter_count: int) -> float:
+    rate = _REACH[config.tune] / math.sqrt(method.steps)
+    if method.release_noise:
+        signal = config.clip_norm * math.sqrt(method.steps) / method.release_noise
+        rate *= min(1.0, signal / _AMPLE_SIGNAL)
+    if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
+        rate /= math.hypot(method.release_noise, config.clip_norm / math.sqrt(parameter_count))
+    return rate
+
+
+def build_optimizer(parameters: Sequence[torch.nn.Parameter], config: DPConfig, rate: float) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, lr=rate, momentum=config.momentum or 0.0)
+    beta1 = 0.5 if config.momentum is None else config.momentum
+    return torch.optim.AdamW(groups, lr=rate, betas=(beta1, 0.999), fused=True)
+
+
+def rate_factor(config: DPConfig, step: int, steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 0. AdamW warms up for 5% of a decaying schedule."""
+    if config.schedule == "constant":
+        return 1.0
+    warm_up = steps // 20 if config.optimizer == "adamw" else 0
+    if step < warm_up:
+        return (step + 1) / (warm_up + 1)
+    done = (step - warm_up) / (steps - warm_up)
+    return 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2

@@ -1,0 +1,32 @@
+"""A trial of the gradient path before training, on made-up inputs that reveal nothing."""
+
+from collections.abc import Hashable
+
+from PIL import Image
+
+from dpclip.config import DPConfig
+from dpclip.data.units import Pair
+from dpclip.errors import UserError, listing
+from dpclip.gradients.packed import unclippable
+from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.models.pairs import Autocast, pair_encoder
+from dpclip.models.tuning import Tuning
+
+
+class _Greys:
+    def images(self, pair: Pair) -> list[Image.Image]:
+        return [Image.new("RGB", (64, 64), (64 * pair.row,) * 3)]
+
+    def image_key(self, pair: Pair) -> Hashable:
+        return pair.row
+
+
+def require_clippable(tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
+    objective = ContrastiveObjective(pair_encoder(tuning, _Greys(), autocast), config)
+    pairs = [Pair(row, row, caption, caption) for row, caption in enumerate(["black", "grey"])]
+    faulty = set(unclippable(objective, pairs))
+    if names := [name for name, parameter in tuning.named_parameters().items() if parameter in faulty]:
+        raise UserError(
+            f"These trainable tensors get no gradient, or one that clipping cannot see: {listing(names[:5])}"
+            f"{' and more' if len(names) > 5 else ''}. Check that the model is unmodified and its weights finite."
+        )

@@ -1,0 +1,55 @@
+import pytest
+import tiny
+import torch
+import transformers
+
+from dpclip import DPConfig, DPTrainer
+from dpclip.cli import main
+
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # tiny tensors only lose time to threads
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {family: tiny.save_model(family, folder / family) for family in tiny.FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def rows():
+    return tiny.dataset(32)
+
+
+@pytest.fixture(scope="session")
+def parquet(tmp_path_factory, rows):
+    """A folder with train.parquet and validation.parquet."""
+    folder = tmp_path_factory.mktemp("data")
+    rows.to_parquet(folder / "train.parquet")
+    tiny.dataset(12, start=100).to_parquet(folder / "validation.parquet")
+    return folder
+
+
+@pytest.fixture
+def trainer(models, rows, tmp_path):
+    """Builds a trainer for a short run in a new folder."""
+    outputs = (tmp_path / f"run{number}" for number in range(1000))
+
+    def build(family="siglip", train=rows, held_out=None, trackers=(), **settings):
+        defaults = {"output": next(outputs), "noise_multiplier": 1.0, "steps": 2, "batch_size": 12, "group_size": 4}
+        config = DPConfig(**defaults | {"precision": "fp32"} | settings)
+        return DPTrainer(models[family], config, train, held_out, trackers=trackers)
+
+    return build
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `dpclip`, and gives its status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,162 @@
+"""The packed pass against the plain loop over transformers' own forward pass."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from tiny import flat
+
+from dpclip import UserError
+from dpclip.gradients import forms, packed, reference
+from dpclip.gradients.tape import Tape
+from dpclip.methods import contrastive
+from dpclip.models import towers
+from dpclip.models.tuning import Tuning
+from dpclip.privacy.clipping import clip_weights
+
+TUNES = ("lora", "head", "full")
+
+
+def assert_same_as_reference(learner, terms, micro_batch, tolerance=2e-4):
+    norms = reference.clipped_sum(learner.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
+    weigh = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
+    expected = reference.clipped_sum(learner.objective, terms, weigh)
+    result = packed.clipped_sum(learner.objective, terms, weigh, micro_batch)
+    scale = flat(expected.sums).norm()
+    assert scale > 0
+    torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
+    torch.testing.assert_close(result.loss, expected.loss, rtol=tolerance, atol=1e-6)
+    assert result.dropped_rows == expected.dropped_rows
+    for name, got, want in zip(learner.tuning.named_parameters(), result.sums, expected.sums, strict=True):
+        assert got.dtype == torch.float32
+        assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
+
+
+@pytest.mark.parametrize("loss", ["infonce", "sigmoid"])
+@pytest.mark.parametrize("tune", TUNES)
+@pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
+def test_equals_the_reference_loop(models, rows, family, tune, loss):
+    learner = tiny.learner(models[family], rows, tune=tune, loss=loss, views=1)
+    terms = tiny.terms_of(learner, [3, 1, 9, 0, 2, 4])
+    assert_same_as_reference(learner, terms, micro_batch=32)  # one pass
+    assert_same_as_reference(learner, terms, micro_batch=4)  # several, and gradient caching
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
+    random = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    tune = pick(*TUNES)
+    settings = {
+        "tune": tune,
+        "views": pick(0, 2),
+        "freeze": pick(None, "image") if tune == "head" else pick(None, "image", "text"),
+        "last_layers": None if tune == "head" else pick(None, 1),
+        "image_size": pick(None, 16, 48),
+        "temperature": pick(None, 0.2),
+        "loss": pick("infonce", "sigmoid"),
+        "lora_rank": pick(1, 4, 16),
+    }
+    learner = tiny.learner(models[pick(*tiny.FAMILIES)], rows, **settings)
+    terms = tiny.terms_of(learner, [2, *random.integers(0, 7, 4)])
+    assert_same_as_reference(learner, terms, micro_batch=pick(1, 3, 8, 32))
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_every_form_of_gradient_is_compared(models, rows, family):
+    learner = tiny.learner(models[family], rows, tune="full", image_size=16)
+    terms = tiny.terms_of(learner, [2, 1, 2, 3])
+    tape, _, _ = packed._record(learner.objective, terms, 32, lambda rows: None)
+    assert {type(form) for form in tape.gradients.values()} == {forms.Dense, forms.Factored, forms.Sparse}
+    assert_same_as_reference(learner, terms, micro_batch=32)
+
+
+def test_clip_checkpoints_with_the_old_end_token(models, rows):
+    learner = tiny.learner(models["clip"], rows)
+    learner.tuning.encoder.model.text_model.eos_token_id = 2
+    assert_same_as_reference(learner, tiny.terms_of(learner, [3, 4]), micro_batch=8)
+
+
+@pytest.mark.parametrize("tune", TUNES)
+@pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
+def test_bf16_stays_near_fp32_and_within_the_clip(models, rows, family, tune):
+    """On a GPU, where there is one."""
+    learners = [tiny.learner(models[family], rows, tune=tune, precision=precision) for precision in ("fp32", "bf16")]
+    weigh = partial(clip_weights, clip_norm=0.01)
+    exact, rough = (packed.clipped_sum(one.objective, tiny.terms_of(one, [4, 3, 9]), weigh, 8) for one in learners)
+    assert {total.dtype for total in rough.sums} == {torch.float32}
+    assert 0 < (flat(rough.sums) - flat(exact.sums)).norm() < 0.2 * flat(exact.sums).norm()
+    alone = packed.clipped_sum(learners[1].objective, tiny.terms_of(learners[1], [5]), weigh, 8)
+    assert flat(alone.sums).norm() == pytest.approx(0.01, rel=1e-5)
+
+
+def test_small_terms_share_one_pass_and_no_pass_exceeds_the_micro_batch(models, rows, monkeypatch):
+    learner, passes = tiny.learner(models["siglip"], rows), []
+    encode = learner.objective.encode
+    monkeypatch.setattr(
+        learner.objective,
+        "encode",
+        lambda rows, tape: passes.append((len(rows), torch.is_grad_enabled())) or encode(rows, tape),
+    )
+    packed.clipped_sum(learner.objective, tiny.terms_of(learner, [1, 4, 3]), torch.ones_like, 8)
+    assert passes == [(8, True)]
+    passes.clear()
+    packed.clipped_sum(learner.objective, tiny.terms_of(learner, [19]), torch.ones_like, 8)
+    assert passes == [(8, False), (3, False), (8, True), (8, True), (3, True)]
+
+
+def test_a_loss_in_chunks_equals_the_whole(models, rows, monkeypatch):
+    learner = tiny.learner(models["clip"], rows, tune="full", views=1)
+    terms = tiny.terms_of(learner, [11, 5])
+    whole = packed.clipped_sum(learner.objective, terms, torch.ones_like, 32)
+    monkeypatch.setattr(contrastive, "MAX_LOGITS", 100)
+    chunked = packed.clipped_sum(learner.objective, terms, torch.ones_like, 32)
+    torch.testing.assert_close(flat(chunked.sums), flat(whole.sums), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_keeps_terms_whole_and_passes_within_capacity(seed):
+    random = np.random.default_rng(seed)
+    sizes, capacity = random.integers(0, 20, random.integers(0, 40)).tolist(), int(random.integers(1, 33))
+    packs = packed.pack(sizes, capacity)
+    assert sorted(term for members in packs for term in members) == [i for i, size in enumerate(sizes) if size]
+    loads = sorted(sum(sizes[term] for term in members) for members in packs)
+    assert all(len(members) == 1 or sum(sizes[term] for term in members) <= capacity for members in packs)
+    assert len(loads) < 2 or loads[0] + loads[1] > capacity  # no two passes could have been one
+
+
+def test_a_tensor_used_twice_has_the_norm_of_its_whole_gradient():
+    torch.manual_seed(0)
+    weight, inputs, grad = torch.randn(40, 40, requires_grad=True), torch.randn(3, 40), torch.randn(3, 40)
+    tape = Tape(terms=2)
+    output = tape.linear(tape.linear(inputs, weight).tanh(), weight)
+    tape.backward([output], [grad], torch.tensor([0, 0, 1]), torch.ones(3, dtype=torch.bool))
+    for term, members in enumerate([slice(0, 2), slice(2, 3)]):
+        [expected] = torch.autograd.grad((inputs[members] @ weight.T).tanh() @ weight.T, weight, grad[members])
+        assert tape.gradients[weight].squared_norms()[term] == pytest.approx(float(expected.square().sum()), rel=1e-4)
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_a_tensor_that_gets_no_gradient_is_refused(models, rows, monkeypatch, tune):
+    build = Tuning.__init__
+
+    def with_an_unused_tensor(self, encoder, config):
+        build(self, encoder, config)
+        encoder.model.logit_bias.requires_grad_(True)
+
+    monkeypatch.setattr(Tuning, "__init__", with_an_unused_tensor)
+    with pytest.raises(UserError, match="logit_bias"):
+        tiny.learner(models["siglip"], rows, tune=tune)
+
+
+def test_a_tensor_that_is_also_read_past_the_tape_is_refused(models, rows, monkeypatch):
+    embed = towers.embed_texts
+    monkeypatch.setattr(towers, "embed_texts", lambda e, *rest: embed(e, *rest) + e.model.text_model.head.bias)
+    with pytest.raises(UserError, match=r"text_model\.head\.bias"):
+        tiny.learner(models["siglip"], rows, tune="full")

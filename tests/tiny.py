@@ -1,0 +1,120 @@
+"""Small random models with the real architectures and processors, and small data sets."""
+
+import io
+import string
+
+import numpy as np
+import sentencepiece
+import torch
+import transformers
+from datasets import ClassLabel, Dataset, Features, Value
+from datasets import Image as ImageFeature
+from PIL import Image
+
+from dpclip import DPConfig
+from dpclip.data.records import Records
+from dpclip.data.table import Table
+from dpclip.device import start_accelerator
+from dpclip.models.loading import load_encoder
+from dpclip.training.learner import Learner
+
+FAMILIES = ("clip", "siglip", "siglip2", "naflex")
+COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 220, 30)}
+CHARACTERS = string.ascii_letters + string.digits + "."
+
+
+def save_model(family, folder):
+    folder.mkdir(parents=True)
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokenizer = _tokenizer(family, folder)
+    text = tower | {"vocab_size": len(tokenizer), "max_position_embeddings": 24, "bos_token_id": None}
+    text |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    vision, square = tower | {"patch_size": 8, "image_size": 32}, {"height": 32, "width": 32}
+    if family == "clip":
+        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square)
+        processor = transformers.CLIPProcessor(images, tokenizer)
+    elif family == "naflex":
+        vision = tower | {"patch_size": 16, "num_patches": 16}
+        config = transformers.Siglip2Config(text_config=text, vision_config=vision)
+        tokenizer.init_kwargs["max_num_patches"] = 12
+        processor = transformers.Siglip2Processor(transformers.Siglip2ImageProcessorPil(max_num_patches=12), tokenizer)
+    else:
+        config = transformers.SiglipConfig(text_config=text, vision_config=vision)
+        processor = transformers.SiglipProcessor(transformers.SiglipImageProcessorPil(size=square), tokenizer)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
+            parameter += 0.03 * torch.randn_like(parameter)
+        model.logit_scale.fill_(2.3)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _tokenizer(family, folder):
+    if family == "clip":
+        tokens = [*CHARACTERS, *(c + "</w>" for c in CHARACTERS), "<|startoftext|>", "<|endoftext|>"]
+        return transformers.CLIPTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=[])
+    if family == "siglip":
+        with (folder / "spiece.model").open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter([CHARACTERS]), model_writer=file, model_type="char", vocab_size=67, minloglevel=2
+            )
+        return transformers.SiglipTokenizer(str(folder / "spiece.model"), model_input_names=["input_ids"])
+    vocab = {token: i for i, token in enumerate(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *CHARACTERS])}
+    if family == "siglip2":
+        return transformers.GemmaTokenizer(vocab=vocab, merges=[], model_input_names=["input_ids"])
+    return transformers.Siglip2Tokenizer(vocab=vocab, merges=[])  # this one returns an attention mask
+
+
+def png(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def picture(seed):
+    """A noisy patch of one colour, of its own size."""
+    random = np.random.default_rng(seed)
+    colour = list(COLOURS.values())[seed % len(COLOURS)]
+    pixels = random.normal(colour, 60, (*random.integers(20, 60, 2), 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def dataset(count, start=0):
+    seeds = range(start, start + count)
+    columns = {
+        "image": [{"bytes": png(picture(seed)), "path": None} for seed in seeds],
+        "caption": [f"{list(COLOURS)[seed % len(COLOURS)]} Thing {seed}" for seed in seeds],
+        "colour": [seed % len(COLOURS) for seed in seeds],
+    }
+    features = Features(image=ImageFeature(), caption=Value("string"), colour=ClassLabel(names=list(COLOURS)))
+    return Dataset.from_dict(columns, features)
+
+
+def records(rows, **settings):
+    return Records(Table(rows), DPConfig(**settings))
+
+
+def learner(model, rows, **settings):
+    """A learner a little way into training: at the start, half of LoRA's gradients are zero."""
+    config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
+    encoder = load_encoder(model, image_size=config.image_size)
+    result = Learner(encoder, Records(Table(rows), config), config, start_accelerator())
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in result.objective.parameters:
+            parameter += 0.03 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+    return result
+
+
+def terms_of(learner, sizes):
+    """The first units' pairs, dealt into terms of these sizes."""
+    units = iter(range(len(learner.units)))
+    return [[pair for _ in range(size) for pair in learner.units.draw_pairs(next(units))] for size in sizes]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors]).double().cpu()
