@@ -140,7 +140,7 @@ class DPConfig(EvalConfig, BudgetConfig):
     optimizer: str = _setting("optimisation", "the optimizer", "adamw", choices=("adamw", "sgd"))
     schedule: str = _setting("optimisation", "decay of the rate", "linear", choices=("cosine", "linear", "constant"))
     momentum: float | None = _setting(
-        "optimisation", "SGD's momentum (default: 0), or AdamW's β₁ (default: 0.5)", least=0, below=1
+        "optimisation", "SGD's momentum (default: 0), or AdamW's β₁ (default: 0.5; 0.9 with no noise)", least=0, below=1
     )
     weight_decay: float = _setting("optimisation", "decay of weight matrices", 0.0, least=0)
     eval_data: str | None = _setting("data", "data to score on (default: a held-out split of --data)")

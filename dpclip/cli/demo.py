@@ -16,6 +16,8 @@ _SETTINGS = {
     "batch_size": 1024,
     "steps": 60,
     "group_size": 4,
+    "temperature": 0.033,
+    "learning_rate": 0.012,
 }
 
 

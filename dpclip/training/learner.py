@@ -58,7 +58,9 @@ class Learner:
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         default_rate = default_learning_rate(config, self.method, self.parameter_count)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
-        self._optimizer = build_optimizer(self.objective.parameters, config, self.peak_rate)
+        self._optimizer = build_optimizer(
+            self.objective.parameters, config, self.peak_rate, noisy=self.method.release_noise > 0
+        )
         self.steps_done = 0
 
     def step(self, mechanism: Mechanism, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:

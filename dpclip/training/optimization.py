@@ -8,29 +8,35 @@ import torch
 from dpclip.config import DPConfig
 from dpclip.methods import Method
 
-# How far a weight may wander over a whole run: AdamW's rate times the root of the steps.
-_REACH = {"head": 1e-2, "lora": 1e-2, "full": 1e-4}
-_AMPLE_SIGNAL = 400.0
+# How far noise may move a weight over a whole run: AdamW's rate times the root of the steps.
+_REACH = {"head": 2e-2, "lora": 1e-2, "full": 1e-4}
+_REACH_WITHOUT_NOISE = 2.0  # times as far
+_AMPLE_SIGNAL = 300.0
 
 
 def default_learning_rate(config: DPConfig, method: Method, parameter_count: int) -> float:
+    """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
     rate = _REACH[config.tune] / math.sqrt(method.steps)
     if method.release_noise:
         signal = config.clip_norm * math.sqrt(method.steps) / method.release_noise
         rate *= min(1.0, signal / _AMPLE_SIGNAL)
+    else:
+        rate *= _REACH_WITHOUT_NOISE
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
         rate /= math.hypot(method.release_noise, config.clip_norm / math.sqrt(parameter_count))
     return rate
 
 
-def build_optimizer(parameters: Sequence[torch.nn.Parameter], config: DPConfig, rate: float) -> torch.optim.Optimizer:
+def build_optimizer(
+    parameters: Sequence[torch.nn.Parameter], config: DPConfig, rate: float, *, noisy: bool
+) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
     ]
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=rate, momentum=config.momentum or 0.0)
-    beta1 = 0.5 if config.momentum is None else config.momentum
+    beta1 = (0.5 if noisy else 0.9) if config.momentum is None else config.momentum
     return torch.optim.AdamW(groups, lr=rate, betas=(beta1, 0.999), fused=True)
 
 
