@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import pyarrow as pa
@@ -22,11 +23,8 @@ def open_dataset(repo_id: str, cache_dir: Path | None) -> Source:
             streams = datasets.load_dataset(repo_id, streaming=True)
             return Source(repo_id, {name: partial(_collect, repo_id, rows) for name, rows in streams.items()})
         # `cache_dir` covers only what `datasets` converts. Its downloads follow this constant.
-        default, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(make_private_folder(cache_dir) / "hub")
-        try:
+        with patch.object(constants, "HF_HUB_CACHE", str(make_private_folder(cache_dir) / "hub")):
             splits = datasets.load_dataset(repo_id, cache_dir=str(cache_dir / "datasets"))
-        finally:
-            constants.HF_HUB_CACHE = default
         return Source(repo_id, {name: partial(Table, rows) for name, rows in splits.items()})
 
 
@@ -41,7 +39,8 @@ def _collect(repo_id: str, stream: datasets.IterableDataset) -> Table:
 @contextmanager
 def _fetching(repo_id: str) -> Iterator[None]:
     try:
-        yield
+        with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):  # would send the name elsewhere
+            yield
     except UserError:
         raise
     except Exception as error:  # `datasets` and its HTTP client share no base class

@@ -53,9 +53,7 @@ class _EmbeddingMetric(evaluate.Metric):
             "predictions": datasets.List(datasets.Value("float32")),
             "references": datasets.Value("int64"),
         }
-        return evaluate.MetricInfo(
-            description=self.__doc__ or "", citation="", features=datasets.Features(features), format="numpy"
-        )
+        return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=datasets.Features(features))
 
 
 class RetrievalRecall(_EmbeddingMetric):
