@@ -1,6 +1,7 @@
 """Small random models with the real architectures and processors, and small data sets."""
 
 import io
+import json
 import string
 
 import numpy as np
@@ -118,3 +119,34 @@ def terms_of(learner, sizes):
 
 def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors]).double().cpu()
+
+
+def coco_rows(seeds):
+    """The schema of COCO on the Hub: one row a caption, with the image repeated."""
+    rows = [
+        {
+            "image": {"bytes": png(picture(seed)), "path": None},
+            "filename": f"COCO_{seed}.jpg",
+            "cocoid": seed,
+            "caption": f"view {number} of thing {seed}",
+        }
+        for seed in seeds
+        for number in range(3)
+    ]
+    return Dataset.from_list(rows).cast_column("image", ImageFeature())
+
+
+def save_official_coco(folder, splits):
+    """`splits` maps a name such as "train2017" to its image ids. Each image has two captions."""
+    (folder / "annotations").mkdir(parents=True)
+    for split, ids in splits.items():
+        (folder / split).mkdir()
+        for image_id in ids:
+            picture(image_id).save(folder / split / f"{image_id}.png")
+        captions = [(image_id, f"view {number} of thing {image_id}") for number in range(2) for image_id in ids]
+        document = {
+            "images": [{"id": image_id, "file_name": f"{image_id}.png"} for image_id in ids],
+            "annotations": [{"id": i, "image_id": owner, "caption": text} for i, (owner, text) in enumerate(captions)],
+        }
+        (folder / f"annotations/captions_{split}.json").write_text(json.dumps(document))
+    return folder

@@ -1,0 +1,96 @@
+"""The stated ε against Google's dp-accounting, which covers both adding and removing a unit."""
+
+import math
+
+import numpy as np
+import pytest
+from dp_accounting.pld import privacy_loss_distribution
+from scipy import optimize, stats
+
+from dpclip.privacy.accounting import PlanError, PoissonGaussian, calibrate, compose, default_delta
+
+GRID = 1e-4
+
+
+def google_epsilon(events, delta):
+    """An upper bound that is tight to within `GRID` or so."""
+    total = privacy_loss_distribution.identity(GRID)
+    for event in events:
+        step = privacy_loss_distribution.from_gaussian_mechanism(
+            event.noise_multiplier, sampling_prob=event.sampling_rate, value_discretization_interval=GRID
+        )
+        total = total.compose(step.self_compose(event.steps))
+    return total.get_epsilon_for_delta(delta)
+
+
+def assert_true_and_tight(events, delta):
+    spent, google = compose(events, delta), google_epsilon(events, delta)
+    assert spent.accountant == "prv"
+    assert google - GRID <= spent.epsilon <= google + max(0.02, 0.02 * google)
+
+
+@pytest.mark.parametrize(
+    ("rate", "noise", "steps", "delta"),
+    [
+        (0.146, 2.1, 60, 1e-5),
+        (1.0, 3.8, 40, 1e-5),
+        (1.0, 1.0, 1, 1e-5),
+        (0.99, 0.8, 3, 1e-3),
+        (0.01, 1.0, 1000, 1e-5),
+        (0.031, 0.62, 161, 2.7e-6),
+        (0.001, 0.7, 10_000, 1e-7),
+        (0.5, 40.0, 10, 1e-5),
+        (0.5, 0.7, 50, 1e-5),
+    ],
+)
+def test_epsilon_is_true_and_tight(rate, noise, steps, delta):
+    assert_true_and_tight([PoissonGaussian(rate, noise, steps)], delta)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_epsilon_is_true_and_tight_for_random_compositions(seed):
+    random = np.random.default_rng(seed)
+    events = [
+        PoissonGaussian(10 ** random.uniform(-2.5, 0), 10 ** random.uniform(0, 1), int(10 ** random.uniform(0, 2.3)))
+        for _ in range(random.integers(1, 4))
+    ]
+    assert_true_and_tight(events, 10 ** random.uniform(-8, -4))
+
+
+@pytest.mark.parametrize(("noise", "delta"), [(0.02, 1e-5), (0.06, 1e-5), (0.2, 1e-5), (2.0, 1e-14), (2.0, 1e-18)])
+def test_epsilon_stays_true_at_extremes(noise, delta):
+    """Against the Gaussian mechanism's exact curve (Balle and Wang, arXiv 1805.06530)."""
+
+    def excess(epsilon):
+        first = stats.norm.cdf(0.5 / noise - epsilon * noise)
+        return first - math.exp(epsilon + stats.norm.logcdf(-0.5 / noise - epsilon * noise)) - delta
+
+    exact = optimize.brentq(excess, 0, 1e4)
+    assert exact <= compose([PoissonGaussian(1.0, noise, 1)], delta).epsilon <= 1.2 * exact
+
+
+@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(8, 0.146, 20), (1, 1.0, 40), (0.1, 0.05, 100), (50, 0.5, 5)])
+def test_calibration_meets_the_target_without_waste(epsilon, rate, steps):
+    events = [PoissonGaussian(rate, calibrate(epsilon, 1e-5, rate, steps), steps)]
+    assert 0.99 * epsilon <= compose(events, 1e-5).epsilon <= epsilon
+    assert google_epsilon(events, 1e-5) <= epsilon
+
+
+def test_epsilon_is_rounded_up(monkeypatch):
+    monkeypatch.setattr("dpclip.privacy.accounting._prv_epsilon", lambda *_: 1.2340001)
+    assert compose([PoissonGaussian(0.987, 0.5, 7)], 1e-5).epsilon == 1.235
+
+
+def test_no_noise_is_no_guarantee_and_no_steps_cost_nothing():
+    assert compose([PoissonGaussian(0.1, 0.0, 1)], 1e-5).epsilon == math.inf
+    assert compose([PoissonGaussian(0.1, 1.0, 0)], 1e-5).epsilon == 0
+
+
+def test_a_target_that_cannot_be_certified_is_refused():
+    with pytest.raises(PlanError, match="Raise --epsilon"):
+        calibrate(1e-4, 1e-5, 1.0, 1)
+
+
+def test_default_delta():
+    assert default_delta(7000) == 1e-5
+    assert default_delta(10**6) == pytest.approx(10**-6.6)

@@ -1,0 +1,185 @@
+"""Sampling, randomness, noise and the ledger, apart from any model."""
+
+import ast
+import copy
+import json
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import dpclip
+from dpclip.privacy import mechanism as mechanism_module
+from dpclip.privacy.accounting import PlanError, PoissonGaussian
+from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.mechanism import GroupMechanism, NoMechanism
+from dpclip.privacy.plan import GroupPlan
+from dpclip.privacy.randomness import RandomStream
+
+
+def plan(**changes):
+    settings = {"units": 200, "batch_size": 40, "steps": 5, "group_size": 8, "clip_norm": 0.5, "noise_multiplier": 3.0}
+    return GroupPlan.create(**settings | changes)
+
+
+@pytest.fixture
+def ledger_path(tmp_path):
+    return tmp_path / "ledger.json"
+
+
+def test_each_unit_joins_by_its_own_coin(ledger_path):
+    steps = 800
+    mechanism, joined = GroupMechanism(plan(steps=steps), ledger_path, 0), np.zeros((steps, 200))
+    for step in range(steps):
+        np.add.at(joined[step], np.concatenate(mechanism.draw()), 1)
+    assert joined.max() == 1
+    assert joined.mean() == pytest.approx(0.2, abs=0.005)
+    assert joined.sum(1).var() == pytest.approx(200 * 0.2 * 0.8, rel=0.15)  # fixed-size batches give 0
+    assert joined.sum(0).var() == pytest.approx(steps * 0.2 * 0.8, rel=0.3)  # shuffled epochs give 0
+    assert (joined[1:] * joined[:-1]).mean() == pytest.approx(0.2**2, abs=0.003)
+
+
+@pytest.mark.parametrize(("batch_size", "group_size", "groups"), [(40, 8, 5), (40, 7, 6), (3, 8, 1), (40, 40, 1)])
+def test_the_release_is_the_noisy_sum_over_a_public_constant(ledger_path, batch_size, group_size, groups):
+    mechanism = GroupMechanism(plan(batch_size=batch_size, group_size=group_size), ledger_path, 0)
+    for _ in range(3):
+        mechanism.draw()
+        sums = [torch.full((300, 301), 6.0)]
+        mechanism.release_(sums)
+        assert sums[0].mean() * groups == pytest.approx(6.0, abs=0.05)
+        assert sums[0].std() * groups == pytest.approx(2 * 0.5 * 3.0, rel=0.01)
+
+
+def test_noise_is_gaussian_and_never_repeats_within_a_tensor():
+    noise = torch.zeros(1_000_001, dtype=torch.float64)
+    RandomStream("test", 0).add_gaussian_(noise, 2.0)
+    assert stats.kstest(noise / 2, "norm").pvalue > 0.01
+    assert 4.2 < noise.abs().max() / 2 < 6
+    assert len(noise.abs().unique()) == len(noise)
+    autocorrelation = torch.fft.irfft(torch.fft.rfft(noise).abs().square())
+    assert autocorrelation[1:].abs().max() < 0.01 * autocorrelation[0]  # at every lag
+
+
+def test_integers_are_uniform():
+    assert stats.chisquare(np.bincount(RandomStream("test", 0).integers(70_000, 7), minlength=7)).pvalue > 0.01
+
+
+def test_the_key_is_256_bits_from_the_operating_system(monkeypatch):
+    def first_draws(key):
+        monkeypatch.setattr(os, "urandom", lambda count: key[:count])
+        return RandomStream("noise").uniform(4).tolist()
+
+    assert first_draws(bytes(32)) == first_draws(bytes(32))
+    assert first_draws(bytes(32)) != first_draws(bytes(31) + b"\1")
+
+
+def test_seeding_the_libraries_fixes_neither_sample_nor_noise(tmp_path):
+    samples, noises = [], []
+    for name in ("first.json", "second.json"):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        mechanism, sums = GroupMechanism(plan(), tmp_path / name), [torch.zeros(100)]
+        samples.append(sorted(np.concatenate(mechanism.draw())))
+        mechanism.release_(sums)
+        noises.append(sums[0])
+    assert samples[0] != samples[1]
+    assert not (noises[0] == noises[1]).any()
+
+
+@pytest.mark.parametrize("save", [pickle.dumps, copy.copy, copy.deepcopy])
+def test_a_stream_cannot_be_saved(save):
+    with pytest.raises(TypeError, match="cannot be saved"):
+        save(RandomStream("noise"))
+
+
+def test_a_step_is_on_disk_before_its_batch_is_drawn(ledger_path, monkeypatch):
+    mechanism, seen, sample = GroupMechanism(plan(), ledger_path), [], mechanism_module.poisson_sample
+    monkeypatch.setattr(
+        mechanism_module, "poisson_sample", lambda *a: seen.append(json.loads(ledger_path.read_text())) or sample(*a)
+    )
+    mechanism.draw()
+    mechanism.draw()
+    event = {"kind": "poisson_gaussian", "sampling_rate": 0.2, "noise_multiplier": 3.0}
+    assert seen == [{"format_version": 1, "events": [event | {"steps": steps}]} for steps in (1, 2)]
+
+
+def test_a_step_that_cannot_be_charged_is_not_drawn(ledger_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism.draw()
+    mechanism.release_([])
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        mechanism.draw()
+    with pytest.raises(RuntimeError, match="not paid for"):
+        mechanism.release_([torch.zeros(1)])
+    assert json.loads(ledger_path.read_text())["events"][0]["steps"] == 1
+
+
+def test_nothing_is_released_beyond_what_was_charged(ledger_path):
+    mechanism = GroupMechanism(plan(steps=1), ledger_path)
+    mechanism.draw()
+    mechanism.release_([torch.zeros(1)])
+    with pytest.raises(RuntimeError, match="not paid for"):
+        mechanism.release_([torch.zeros(1)])
+    with pytest.raises(RuntimeError, match="spent"):
+        mechanism.draw()
+
+
+def test_sums_narrower_than_float32_are_refused(ledger_path):
+    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism.draw()
+    with pytest.raises(TypeError, match="float32"):
+        mechanism.release_([torch.zeros(4, dtype=torch.bfloat16)])
+
+
+def test_the_statement_counts_drawn_steps_whether_or_not_they_finished(ledger_path):
+    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism.draw()
+    mechanism.draw()
+    assert mechanism.statement()["epsilon"] == plan().spent_after(2).epsilon < plan().spent_after(5).epsilon
+
+
+def test_a_ledger_keeps_unlike_events_apart_and_is_never_started_over(ledger_path):
+    ledger = Ledger(ledger_path)
+    for noise in (1.0, 1.0, 2.0):
+        ledger.charge(PoissonGaussian(0.5, noise, 1))
+    with pytest.raises(FileExistsError):
+        Ledger(ledger_path)
+    events = json.loads(ledger_path.read_text())["events"]
+    assert [(event["noise_multiplier"], event["steps"]) for event in events] == [(1.0, 2), (2.0, 1)]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"delta": 1 / 200}, {"batch_size": 201}, {"clip_norm": 0}, {"noise_multiplier": -1}, {"steps": 0}]
+)
+def test_an_unsound_plan_is_refused(changes):
+    with pytest.raises(PlanError):
+        plan(**changes)
+
+
+def test_non_private_batches_are_whole_and_cover_an_epoch():
+    mechanism = NoMechanism(units=12, batch_size=4)
+    epoch = [mechanism.draw() for _ in range(3)]
+    assert [[len(term) for term in terms] for terms in epoch] == [[4]] * 3
+    assert sorted(np.concatenate(epoch, axis=None)) == list(range(12))
+    assert mechanism.weights(torch.tensor([1e9])).tolist() == [1]
+
+
+@pytest.mark.parametrize("package", ["privacy", "gradients"])
+def test_the_reviewed_packages_stand_alone(package):
+    imported = set()
+    for path in (Path(dpclip.__file__).parent / package).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add("dpclip" if node.level > 1 else node.module.split(".")[0])
+    assert "torch" in imported
+    assert not imported & {"dpclip", "transformers", "peft"}
