@@ -1,0 +1,91 @@
+"""A stand-in for the Hub that serves one data set's folder, and a way to run scripts against it alone."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlparse
+
+COMMIT = "c" * 40
+_LOOPBACK_ONLY = """
+import runpy, socket, sys
+def refuse_other_hosts(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        raise socket.gaierror(f"no route to {arguments[0]}")
+sys.addaudithook(refuse_other_hosts)
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run_script(script, *arguments, endpoint, home):
+    """Runs in `home`, with the default caches in `home/defaults`."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(home / "defaults"), "NO_PROXY": "*"}
+    command = [sys.executable, "-c", _LOOPBACK_ONLY, script, *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=300)
+
+
+@contextmanager
+def serving(repo_id, folder):
+    """Yields the endpoint."""
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    entries = {name: {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()}
+    entries["data"] = {"type": "directory", "path": "data", "oid": "0"}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlparse(self.path)
+            path, api = unquote(url.path), f"/api/datasets/{repo_id}"
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            if path.startswith(f"/datasets/{repo_id}/resolve/") and name in files:
+                self.send_file(files[name])
+            elif path.startswith(f"{api}/tree/"):
+                parent = path.removeprefix(f"{api}/tree/").partition("/")[2]
+                deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+                found = [e for n, e in entries.items() if n.rpartition("/")[0] == parent or (deep and not parent)]
+                self.send_json(found)
+            elif path == api or path.startswith(f"{api}/revision/"):
+                self.send_json({"id": repo_id, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+            else:
+                self.reply(404, b"", {"X-Error-Code": "EntryNotFound" if repo_id in path else "RepoNotFound"})
+
+        do_HEAD = do_GET
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            wanted = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
+            self.send_json([entries[name] for name in wanted if name in entries])
+
+        def send_json(self, value):
+            self.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+        def send_file(self, data):
+            headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+            if span := self.headers.get("Range"):
+                first, last = span.removeprefix("bytes=").split("-")
+                self.reply(206, data[int(first) : int(last or len(data)) + 1], headers)
+            else:
+                self.reply(200, data, headers)
+
+        def reply(self, status, body, headers):
+            self.send_response(status)
+            for header in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

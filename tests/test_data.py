@@ -1,0 +1,236 @@
+"""Readers, and the rule that a row's unit follows from that row's key alone."""
+
+import io
+import json
+import socket
+from collections import Counter
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+import tiny
+from datasets import Dataset
+from PIL import Image
+from pyarrow import parquet as arrow_parquet
+
+from dpclip import DPConfig, UserError
+from dpclip.data import images, labels, parquet
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from dpclip.data.units import Units
+
+
+def read(data, cache_dir=None, **settings):
+    source, config = open_source(data, cache_dir), DPConfig(insecure_seed=0, **settings)
+    return Units(Records(source.splits[source.training_split(config.split)](), config), config)
+
+
+def contents(units):
+    """Each unit's pixels and captions."""
+    found = []
+    for unit in range(len(units)):
+        pairs = [pair for _ in range(40) for pair in units.draw_pairs(unit)]
+        found.append((units.images(pairs[0])[0].tobytes(), sorted({pair.caption for pair in pairs})))
+    return found
+
+
+def expected(ids, captions=2):
+    return [(tiny.picture(i).tobytes(), [f"view {n} of thing {i}" for n in range(captions)]) for i in ids]
+
+
+@pytest.fixture
+def coco(tmp_path):
+    return tiny.save_official_coco(tmp_path / "coco", {"train2017": range(5), "val2017": range(5, 8)})
+
+
+def test_official_coco_as_a_folder_or_a_file(coco):
+    assert contents(read(coco)) == expected(range(5))
+    assert contents(read(coco / "annotations/captions_train2017.json")) == expected(range(5))
+    assert contents(read(coco / "annotations/captions_val2017.json")) == expected(range(5, 8))
+    assert contents(read(coco, split="val")) == expected(range(5, 8))
+
+
+def test_coco_images_elsewhere_need_the_image_root(coco, tmp_path):
+    (coco / "train2017").rename(tmp_path / "photos")
+    with pytest.raises(UserError, match=r"Looked for '0\.png' in: .*--image-root"):
+        read(coco)
+    assert contents(read(coco, image_root=tmp_path / "photos")) == expected(range(5))
+
+
+def test_karpathy_json_trains_on_train_and_restval(coco):
+    entries = [
+        {
+            "cocoid": i,
+            "filepath": "train2017" if i < 5 else "val2017",
+            "filename": f"{i}.png",
+            "split": split,
+            "sentences": [{"raw": f"view {n} of thing {i}"} for n in range(2)],
+        }
+        for i, split in enumerate(["train", "test", "train", "val", "train", "restval"])
+    ]
+    path = coco / "dataset_coco.json"
+    path.write_text(json.dumps({"images": entries}), encoding="utf-8-sig")
+    assert contents(read(path)) == expected([0, 2, 4, 5])
+    assert contents(read(path, split="test")) == expected([1])
+    assert open_source(path).held_out_split() == "validation"
+
+
+def test_coco_editions_are_never_mixed(coco):
+    (coco / "annotations/captions_val2017.json").rename(coco / "annotations/captions_val2014.json")
+    with pytest.raises(UserError, match="several editions"):
+        read(coco)
+    assert open_source(coco / "annotations/captions_train2017.json").held_out_split() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "as JSON"),
+        ("[]", "no list of 'images'"),
+        ('{"images": [{"id": 1}], "annotations": []}', "has no 'file_name'"),
+        ('{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1}]}', "has no 'caption'"),
+        ('{"images": [], "annotations": [{"image_id": 7, "caption": "a"}]}', "image_id 7"),
+        ('{"images": [{"id": null, "file_name": "a"}], "annotations": []}', "belongs to no unit"),
+        ('{"images": [], "annotations": []}', "no rows"),
+        ('{"images": [3]}', "not a COCO captions file"),
+    ],
+)
+def test_malformed_json(tmp_path, text, message):
+    (tmp_path / "captions.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "captions.json")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_layout_of_a_table_gives_the_same_units(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    form, listed, shards = ("bytes", "struct", "path")[seed % 3], seed % 2, int(random.integers(1, 4))
+    rows = []
+    for i in range(6):
+        tiny.picture(i).save(tmp_path / f"{i}.png")
+        data, captions = tiny.png(tiny.picture(i)), [f"view {n} of thing {i}" for n in range(2)]
+        for caption in [captions] if listed else captions:
+            path = random.choice([f"{i}.png", f"./{i}.png", f".\\{i}.png"])
+            image = {"bytes": data, "struct": {"bytes": data, "path": None}, "path": str(path)}[form]
+            rows.append({"id": len(rows), " Image": image, "Captions": caption})
+    table = pa.Table.from_pylist(rows).take(random.permutation(len(rows)))
+    for shard, part in enumerate(np.array_split(np.arange(len(rows)), shards)):
+        arrow_parquet.write_table(table.take(part), tmp_path / f"part-{shard}.parquet")
+    for source in (tmp_path, str(tmp_path / "part-*.parquet")):
+        assert sorted(contents(read(source))) == sorted(expected(range(6)))
+
+
+def test_the_key_is_the_coco_id_then_the_path_then_the_bytes_and_never_a_bare_id():
+    first, second = (tiny.png(tiny.picture(seed)) for seed in (0, 1))
+
+    def count(cells, **columns):
+        cells = [{"bytes": data, "path": path} for data, path in cells]
+        return len(read(Dataset.from_dict({"image": cells, "caption": ["a", "b"], **columns})))
+
+    assert count([(first, "a"), (second, "b")], cocoid=[7, 7]) == 1
+    assert count([(first, "a"), (first, "a")], cocoid=[0, 8]) == 2
+    assert count([(first, "a"), (first, "b")]) == 2
+    assert count([(first, "a"), (second, "a")]) == 1
+    assert count([(first, None), (first, None)], id=[0, 1]) == 1
+    assert count([(first, None), (second, None)], id=[0, 0]) == 2
+    with pytest.raises(UserError, match=r"Row 1 .* 'cocoid'"):
+        count([(first, "a"), (second, "b")], cocoid=[7, None])
+    with pytest.raises(UserError, match=r"Row 1 .* 'image'"):
+        count([(first, "a"), (None, None)])
+
+
+def test_a_unit_brings_one_of_its_own_pairs_uniformly():
+    units = read(tiny.coco_rows(range(4)).shuffle(seed=0, keep_in_memory=True))
+    for unit in range(4):
+        draws = [units.draw_pairs(unit) for _ in range(600)]
+        assert {len(pairs) for pairs in draws} == {1}
+        counts = Counter(pairs[0].caption for pairs in draws)
+        assert len({caption.split()[-1] for caption in counts}) == 1
+        assert len(counts) == 3 and all(150 < count < 250 for count in counts.values())
+
+
+def test_captions_stay_text_and_blank_ones_leave_an_empty_unit(rows):
+    texts = ["NA", "007", None, "  ", "two\nlines"]
+    table = rows.select(range(5)).remove_columns("caption")
+    units = read(table.add_column("caption", texts))
+    drawn = [[pair.caption for pair in units.draw_pairs(unit)] for unit in range(5)]
+    assert drawn == [["NA"], ["007"], [], [], ["two\nlines"]]
+    assert read(table.add_column("txt", texts)).records.captions[4] == ("two", "lines")
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_local_parquet_makes_no_request_and_no_stray_copy(tmp_path, monkeypatch, mapped):
+    tiny.coco_rows(range(4)).to_parquet(tmp_path / "data/train-00000-of-00001.parquet")
+    tiny.coco_rows(range(4, 6)).to_parquet(tmp_path / "data/validation-00000-of-00001.parquet")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a network request"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "default")
+    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0 if mapped else 1 << 30)
+    assert contents(read(tmp_path, tmp_path / "cache")) == expected(range(4), captions=3)
+    assert {path.name for path in tmp_path.iterdir()} == ({"data", "cache"} if mapped else {"data"})
+    if mapped:
+        assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+        tiny.coco_rows(range(7, 9)).to_parquet(tmp_path / "data/train-00000-of-00001.parquet")
+        assert contents(read(tmp_path, tmp_path / "cache")) == expected(range(7, 9), captions=3)
+
+
+def test_labels_make_prompts_in_place_of_captions(rows, tmp_path):
+    (tmp_path / "templates.txt").write_text("a {} thing\r\n\r\n{c} {and braces}\r\n", encoding="utf-16")
+    units = read(rows, label_column="colour", templates=tmp_path / "templates.txt")
+    assert contents(units)[1][1] == ["a green thing", "green {and braces}"]
+    assert contents(read(rows.remove_columns("caption")))[2][1] == ["a photo of a blue."]
+    assert contents(read(rows, label_column="colour", caption_column="caption"))[0][1] == ["red Thing 0"]
+
+
+def test_training_never_collects_labels_from_the_rows(rows):
+    table = rows.select(range(3)).select_columns("image").add_column("label", ["cat", "rare disease", "dog"])
+    with pytest.raises(UserError, match="--labels"):
+        read(table)
+    units = read(table, labels=["dog", "cat"], templates=["{}"])
+    assert [[pair.caption for pair in units.draw_pairs(unit)] for unit in range(3)] == [["cat"], [], ["dog"]]
+    with pytest.raises(UserError, match="No value in column 'label'"):
+        read(table, labels=["Dog"])
+
+
+def test_named_classes_select_from_or_rename_the_declared_ones():
+    declared, values = ("a", "b", "c"), [0, 1, 2, -1, None, 9]
+    assert labels.class_indices(values, ("c", "a"), declared) == [1, None, 0, None, None, None]
+    assert labels.class_indices(values, ("x", "b", "z"), declared) == [0, 1, 2, None, None, None]
+    for ambiguous in (("b", "a", "typo"), ("a", "typo")):
+        with pytest.raises(UserError, match="'typo'"):
+            labels.class_indices(values, ambiguous, declared)
+
+
+def test_images_are_upright_opaque_and_unclipped(monkeypatch):
+    def decoded(image, kind="PNG", **options):
+        file = io.BytesIO()
+        image.save(file, kind, **options)
+        return images.decode(file.getvalue())
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert decoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif).size == (2, 4)
+    assert decoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))).getpixel((0, 0)) == (255, 255, 255)
+    deep = Image.fromarray(np.array([[1000, 2000, 6000]], dtype=np.uint16))
+    assert np.asarray(decoded(deep))[0, :, 0].tolist() == [0, 51, 255]
+    monkeypatch.setattr(images, "MAX_PIXELS", 99)
+    assert decoded(Image.new("RGB", (10, 10))) is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_view_is_a_large_crop_of_any_image(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(20):
+        image = Image.new("RGB", tuple(random.integers(1, 50, 2)), (100, 100, 100))
+        view = images.augment(image, tuple(random.choice([1e-16, 1.0, random.random()], images.VIEW_DRAWS)))
+        assert 0.5 <= view.width * view.height / (image.width * image.height) <= 1
+        assert np.asarray(view).min() >= 75  # never past the edge
+
+
+def test_views_are_fresh_each_draw_unless_fixed(rows):
+    config = DPConfig(views=2)
+    fresh, fixed = (Units(tiny.records(rows), config, fixed_views=fixed) for fixed in (False, True))
+    assert fresh.draw_pairs(0) != fresh.draw_pairs(0)
+    assert fixed.draw_pairs(0) == fixed.draw_pairs(0)
+    assert fixed.draw_pairs(0)[0].views != fixed.draw_pairs(1)[0].views
+    assert fresh.images(fresh.draw_pairs(3)[0])[0].tobytes() == tiny.picture(3).tobytes()
