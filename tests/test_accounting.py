@@ -57,16 +57,29 @@ def test_epsilon_is_true_and_tight_for_random_compositions(seed):
     assert_true_and_tight(events, 10 ** random.uniform(-8, -4))
 
 
-@pytest.mark.parametrize(("noise", "delta"), [(0.02, 1e-5), (0.06, 1e-5), (0.2, 1e-5), (2.0, 1e-14), (2.0, 1e-18)])
-def test_epsilon_stays_true_at_extremes(noise, delta):
+@pytest.mark.parametrize(
+    ("step_noise", "steps", "delta"),
+    [
+        (0.02, 1, 1e-5),
+        (0.06, 1, 1e-5),
+        (0.2, 1, 1e-5),
+        (2.0, 1, 1e-14),
+        (2.0, 1, 1e-18),
+        (50.0, 3000, 2e-13),  # PRV alone gives 8.128 for a true 8.242
+        (100.0, 10_000, 1e-12),
+        (50.0, 3000, 4e-10),  # just within PRV's range
+    ],
+)
+def test_epsilon_stays_true_at_extremes(step_noise, steps, delta):
     """Against the Gaussian mechanism's exact curve (Balle and Wang, arXiv 1805.06530)."""
+    noise = step_noise / math.sqrt(steps)
 
     def excess(epsilon):
         first = stats.norm.cdf(0.5 / noise - epsilon * noise)
         return first - math.exp(epsilon + stats.norm.logcdf(-0.5 / noise - epsilon * noise)) - delta
 
     exact = optimize.brentq(excess, 0, 1e4)
-    assert exact <= compose([PoissonGaussian(1.0, noise, 1)], delta).epsilon <= 1.2 * exact
+    assert exact <= compose([PoissonGaussian(1.0, step_noise, steps)], delta).epsilon <= 1.2 * exact
 
 
 @pytest.mark.parametrize(("epsilon", "rate", "steps"), [(8, 0.146, 20), (1, 1.0, 40), (0.1, 0.05, 100), (50, 0.5, 5)])

@@ -14,6 +14,8 @@ _NOISE_RANGE = (2.0**-7, 2.0**20)
 # PRV's grid grows with ε and with the root of the steps. Past these it overflows or takes gigabytes.
 _PRV_MAX_EPSILON = 300.0
 _PRV_MAX_STEPS = 2_000_000
+# PRV's rounding error grows with the steps. Once it nears δ, PRV gives too low an ε and raises nothing.
+_PRV_MIN_DELTA_A_STEP = 1e-13
 # Opacus's default orders stop at 63, which cannot certify an ε below about 0.1.
 _RDP_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512, 1024]
 
@@ -70,13 +72,14 @@ def _compose(history: tuple[tuple[float, float, int], ...], delta: float) -> Spe
 
 
 def _prv_epsilon(history: Sequence[tuple[float, float, int]], delta: float, rough_epsilon: float) -> float:
-    if rough_epsilon > _PRV_MAX_EPSILON or sum(steps for _, _, steps in history) > _PRV_MAX_STEPS:
+    steps = sum(count for _, _, count in history)
+    if rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS or delta < _PRV_MIN_DELTA_A_STEP * steps:
         return math.inf
     accountant = PRVAccountant()
     accountant.history = list(history)
     try:
         return float(accountant.get_epsilon(delta, eps_error=max(0.005, rough_epsilon / 500)))
-    except (RuntimeError, ValueError):  # its own checks on rounding error, as for a tiny δ
+    except (RuntimeError, ValueError):  # its own checks on rounding error
         return math.inf
 
 
