@@ -83,7 +83,7 @@ class BudgetConfig(Settings):
         "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
     )
     delta: float | None = _setting("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
-    clip_norm: float = _setting("privacy", "bound on each group's gradient norm", 1.0, above=0)
+    clip_norm: float = _setting("privacy", "bound on each group's gradient norm", 1.0, least=1e-12)
     method: str = _setting(
         "method",
         "gcl clips small groups; batch clips the whole batch; nonprivate gives no guarantee",

@@ -38,6 +38,7 @@ def assert_refused(outcome, *phrases):
         ("--epsilon nan", ["--epsilon must be a finite"]),
         ("--epsilon inf", ["--epsilon must be a finite"]),
         ("--epsilon eight", ["--epsilon", "'eight'"]),
+        ("--epsilon 8 --clip-norm 1e-30", ["--clip-norm must be at least 1e-12"]),
         ("--steps 1", ["Set a privacy budget"]),
         ("--epsilon 8 --noise-multiplier 1", ["not both"]),
         ("--epsilon 8 --steps 1 --epochs 1", ["not both"]),

@@ -131,6 +131,20 @@ def test_packing_keeps_terms_whole_and_passes_within_capacity(seed):
     assert len(loads) < 2 or loads[0] + loads[1] > capacity  # no two passes could have been one
 
 
+@pytest.mark.parametrize("terms", [1, 6])
+def test_in_bf16_a_gradient_is_the_same_in_either_form(terms):
+    """What shares a pass decides the form, and must not change a term."""
+    torch.manual_seed(0)
+    weight, (inputs, grad) = torch.randn(40, 40, requires_grad=True), torch.randn(2, 6, 40).bfloat16()
+    tape, total = Tape(terms), torch.zeros(40, 40)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = tape.linear(inputs, weight)
+    tape.backward([output], [grad], torch.arange(6) % terms, torch.ones(6, dtype=torch.bool))
+    assert isinstance(tape.gradients[weight], forms.Dense if terms == 1 else forms.Factored)
+    tape.gradients[weight].add_weighted(total, torch.ones(terms), any_left_out=False)
+    torch.testing.assert_close(total, grad.float().T @ inputs.float())
+
+
 def test_a_tensor_used_twice_has_the_norm_of_its_whole_gradient():
     torch.manual_seed(0)
     weight, inputs, grad = torch.randn(40, 40, requires_grad=True), torch.randn(3, 40), torch.randn(3, 40)

@@ -156,10 +156,11 @@ class Tape:
         inputs, grads = inputs.flatten(0, 1), grads.flatten(0, 1)
         if self.terms > 1 and 2 * rows * row_size <= self.terms * weight_size:
             return Factored(inputs, grads, sizes)
+        inputs, grads = inputs.float(), grads.float()  # in bf16, the choice of form would show in the sum
         products = inputs.new_empty(self.terms, grads.shape[1], input_width)
         for product, term_inputs, term_grads in zip(products, inputs.split(sizes), grads.split(sizes), strict=True):
             torch.mm(term_grads.T, term_inputs, out=product)
-        return Dense(products.float())
+        return Dense(products)
 
     def _add_summed(self, parameter: torch.Tensor | None, token_grads: torch.Tensor) -> None:
         if parameter is not None and parameter.requires_grad:
