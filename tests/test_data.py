@@ -131,13 +131,24 @@ def test_the_key_is_the_coco_id_then_the_path_then_the_bytes_and_never_a_bare_id
     assert count([(first, "a"), (second, "b")], cocoid=[7, 7]) == 1
     assert count([(first, "a"), (first, "a")], cocoid=[0, 8]) == 2
     assert count([(first, "a"), (first, "b")]) == 2
-    assert count([(first, "a"), (second, "a")]) == 1
+    assert count([(first, "a"), (first, "a")]) == 1
+    assert count([(first, "1.png"), (second, "1.png")]) == 2  # embedding drops cats/ and dogs/ from the paths
     assert count([(first, None), (first, None)], id=[0, 1]) == 1
     assert count([(first, None), (second, None)], id=[0, 0]) == 2
     with pytest.raises(UserError, match=r"Row 1 .* 'cocoid'"):
         count([(first, "a"), (second, "b")], cocoid=[7, None])
     with pytest.raises(UserError, match=r"Row 1 .* 'image'"):
         count([(first, "a"), (None, None)])
+
+
+def test_rows_never_get_the_images_beside_another_file(tmp_path):
+    for seed, folder in enumerate([tmp_path / "a", tmp_path / "b"]):
+        Dataset.from_list([{"image": "1.png", "caption": "a", "cocoid": seed}]).to_parquet(folder / "train.parquet")
+        tiny.picture(seed).save(folder / "1.png")
+        assert contents(read(folder)) == [(tiny.picture(seed).tobytes(), ["a"])]
+    for source in (tmp_path, str(tmp_path / "*/train.parquet")):
+        with pytest.raises(UserError, match="--image-root"):
+            read(source)
 
 
 def test_a_unit_brings_one_of_its_own_pairs_uniformly():

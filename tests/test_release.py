@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from accelerate.tracking import GeneralTracker
+from datasets import ClassLabel
 from huggingface_hub import ModelCard, snapshot_download
 from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -168,6 +169,19 @@ def test_scores_leave_the_run_only_if_declared_public(trainer, tmp_path, public)
 def test_training_data_cannot_be_declared_public(trainer, rows):
     with pytest.raises(UserError, match="shares images"):
         trainer(held_out=rows.select([3]), eval_public=True)
+    coco = tiny.coco_rows(range(12))
+    with pytest.raises(UserError, match="shares images"):
+        trainer(train=coco, held_out=coco.remove_columns("cocoid"), eval_public=True)
+
+
+def test_published_scores_ignore_classes_that_only_the_private_data_has(trainer):
+    def base_scores(private_classes):
+        public, classes = tiny.dataset(20, 50), ClassLabel(names=[*private_classes, *tiny.COLOURS])
+        labels = [colour + len(private_classes) for colour in public["colour"]]
+        public = public.remove_columns("colour").add_column("colour", labels, feature=classes)
+        return trainer(held_out=public, eval_public=True, steps=1).train().base
+
+    assert base_scores([]) == base_scores(["rare disease", "another"])
 
 
 def test_a_copy_of_a_large_table_stays_private_and_goes_with_the_run(trainer, parquet, monkeypatch):

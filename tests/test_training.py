@@ -149,6 +149,16 @@ def test_unusable_rows_count_in_n_and_stop_nothing(trainer, caplog, family, tune
     assert "3 images were unreadable and left out, as in rows [6, 7, 10]" in caplog.text
 
 
+@pytest.mark.parametrize("ids_count_rows", [False, True])
+def test_one_image_under_several_keys_gets_a_warning(trainer, caplog, ids_count_rows):
+    rows = tiny.coco_rows(range(4))
+    if ids_count_rows:
+        rows = rows.remove_columns("cocoid").add_column("image_id", list(range(12)))
+    trainer(train=rows, batch_size=4, steps=1).train()
+    assert ("repeat another under a different key" in caplog.text) == ids_count_rows
+    assert ("8 images repeat" in caplog.text) == ids_count_rows
+
+
 def test_an_insecure_seed_repeats_a_run_and_voids_its_guarantee(trainer):
     first, again, other = (trainer(insecure_seed=seed, views=1).train() for seed in (0, 0, 1))
     torch.testing.assert_close(weights(first), weights(again))

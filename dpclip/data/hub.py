@@ -39,7 +39,10 @@ def _collect(repo_id: str, stream: datasets.IterableDataset) -> Table:
 @contextmanager
 def _fetching(repo_id: str) -> Iterator[None]:
     try:
-        with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):  # would send the name elsewhere
+        with (
+            patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # would send the name elsewhere
+            patch.object(constants, "HF_HUB_DISABLE_XET", True),  # may keep chunks in a cache of its own
+        ):
             yield
     except UserError:
         raise

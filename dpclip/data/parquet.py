@@ -33,7 +33,7 @@ def _split_named_in(name: str) -> str | None:
 
 def open_files(name: str, files: Sequence[Path], cache_dir: Path | None) -> Source:
     split = _split_named_in(Path(name).name) or "train"
-    return Source(name, {split: partial(_read, files, (files[0].parent,), cache_dir)}, own_split=split)
+    return Source(name, {split: partial(_read, files, (), cache_dir)}, own_split=split)
 
 
 def open_folder(folder: Path, files: Sequence[Path], cache_dir: Path | None) -> Source:
@@ -42,13 +42,12 @@ def open_folder(folder: Path, files: Sequence[Path], cache_dir: Path | None) -> 
     splits: dict[str, list[Path]] = {}
     for file, split in named.items():
         splits.setdefault(split or (file.stem if any(named.values()) else "train"), []).append(file)
-    readers = {
-        split: partial(_read, members, (members[0].parent, folder), cache_dir) for split, members in splits.items()
-    }
-    return Source(str(folder), readers)
+    return Source(str(folder), {split: partial(_read, group, (folder,), cache_dir) for split, group in splits.items()})
 
 
 def _read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
+    if len({file.parent for file in files}) == 1:  # else one file's rows could find another's images
+        image_roots = (files[0].parent, *image_roots)
     with _blaming(files[0]):
         schema = parquet.read_schema(files[0])
     batches = _batches(files, schema)

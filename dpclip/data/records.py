@@ -17,7 +17,7 @@ from dpclip.data.images import decode
 from dpclip.data.table import Table
 from dpclip.errors import UserError
 
-Key = str | bytes
+Key = str | bytes | tuple[str, bytes]
 _ROWS_PROBED = 64
 
 
@@ -57,6 +57,16 @@ class Records:
         # os.path.isfile says no where Path.is_file raises, as for a name that is too long.
         files = (root / path for root in self._roots if path and os.path.isfile(root / path))  # noqa: PTH113
         return next(map(decode, files), None)
+
+    @property
+    def distinct_images(self) -> set[Key]:
+        """By the hash of the bytes, or else by path, whatever their units."""
+        return {image for _, image in self.image_keys if image}
+
+    @property
+    def repeats_across_units(self) -> int:
+        """How many times an image turns up in a further unit."""
+        return len({key for key in self.image_keys if key[1]}) - len(self.distinct_images)
 
     @cached_property
     def captions(self) -> list[Lines]:
@@ -108,14 +118,18 @@ class Records:
         return _parts(self._images[row].column(0)[0].as_py())
 
     def _read_keys(self) -> tuple[list[Key], list[tuple[Key, Key | None]]]:
-        """Each row's unit (COCO's id, else the path, else the bytes' hash), and its image within the unit."""
+        """Each row's unit (COCO's id, else the path, else the bytes' hash), and its image within the unit.
+
+        An embedded image keeps only its file's name, which unlike images may share, so its hash counts too.
+        """
         coco_ids = self._column(self.columns.coco_id) if self.columns.coco_id else None
         cells = (cell for batch in self._images.iter(256) for cell in batch.column(0).to_pylist())
         unit_keys: list[Key] = []
         image_keys: list[tuple[Key, Key | None]] = []
         for row, (data, path) in enumerate(map(_parts, cells)):
             digest = hashlib.sha256(data).digest() if data else None
-            key = (path or digest) if coco_ids is None else _id_text(coco_ids[row])
+            image = (path, digest) if path and digest else path or digest
+            key = image if coco_ids is None else _id_text(coco_ids[row])
             if not key:
                 raise UserError(
                     f"Row {row} (counting from 0) has nothing in column "

@@ -38,7 +38,9 @@ class Embeddings:
 class EvalSet:
     """The distinct images and texts of a data set, and how the tasks link them."""
 
-    def __init__(self, records: Records, tasks: Collection[str], limit: int | None = None) -> None:
+    def __init__(
+        self, records: Records, tasks: Collection[str], limit: int | None = None, *, present_classes_only: bool = False
+    ) -> None:
         self._records = records
         first_rows: dict[Hashable, int] = {}
         for row, key in enumerate(records.image_keys):
@@ -53,6 +55,10 @@ class EvalSet:
             self._links["retrieval"] = links
         if "zeroshot" in tasks:
             names, labels = records.classes(from_rows_if_unnamed=True)
+            if present_classes_only:
+                places = {label: place for place, label in enumerate(sorted({x for x in labels if x is not None}))}
+                names = tuple(names[label] for label in places)
+                labels = [None if label is None else places[label] for label in labels]
             self._prompts = torch.tensor([list(map(self._text, prompts(n, records.templates))) for n in names])
             labelled = ((image, label) for row, image in rows if (label := labels[row]) is not None)
             self._links["zeroshot"] = list(dict.fromkeys(labelled))

@@ -31,12 +31,18 @@ def load_data(
         if eval_split == split:
             raise UserError(f"--eval-split names the training split, {split!r}. Name another, or give --eval-data.")
     held_out = Records(source.splits[eval_split](), config)
-    if config.eval_public and not set(held_out.unit_keys).isdisjoint(records.unit_keys):
+    if config.eval_public and _overlap(held_out, records):
         raise UserError(
-            "--eval-public is set, but the evaluation data shares images (by key) with the private training "
+            "--eval-public is set, but the evaluation data shares images or keys with the private training "
             "data, so its scores cannot be published. Remove those images, or drop --eval-public."
         )
-    return records, EvalSet(held_out, _tasks(held_out, config), config.eval_limit)
+    # `datasets` makes a ClassLabel from the folders or values of every split, the private one included.
+    present_only = config.eval_public and not config.labels
+    return records, EvalSet(held_out, _tasks(held_out, config), config.eval_limit, present_classes_only=present_only)
+
+
+def _overlap(first: Records, second: Records) -> bool:
+    return bool(set(first.unit_keys) & set(second.unit_keys) or first.distinct_images & second.distinct_images)
 
 
 def _tasks(records: Records, config: DPConfig) -> list[str]:

@@ -32,6 +32,12 @@ def announce_plan(learner: Learner) -> None:
             "Privacy: ε = %(epsilon)s at δ = %(delta).3g, by a noise multiplier of %(noise_multiplier).4g.",
             plan,
         )
+    if repeats := learner.units.records.repeats_across_units:
+        logger.warning(
+            "%d images repeat another under a different key. Each copy is a unit of its own, so ε does not cover "
+            "such an image as a whole. Give its copies one key (%s), or remove them.",
+            *(repeats, repr(columns.coco_id) if columns.coco_id else "one path"),
+        )
     if unused := learner.units.rows_without_text:
         logger.warning("%d rows have no caption or known label. They count in N, and teach nothing.", unused)
     if Path(learner.tuning.encoder.name, "privacy.json").is_file():
