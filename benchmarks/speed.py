@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from PIL import Image
@@ -90,6 +91,8 @@ def peak_bytes() -> int:
 
 
 def serve(contender: Contender, options: argparse.Namespace, parent: Connection) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     kind, micro_batch = contender
     config = DPConfig(
         model=options.model,
@@ -142,8 +145,8 @@ def main() -> None:
     parser.add_argument("--image-size", type=int, default=112)
     parser.add_argument("--group-size", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--stock", type=int, nargs="+", default=[8, 16, 32, 64], help="micro-batches to try")
-    parser.add_argument("--private", type=int, nargs="+", default=[16, 32], help="micro-batches to try")
+    parser.add_argument("--stock", type=int, nargs="+", default=[16, 32, 64], help="micro-batches to try")
+    parser.add_argument("--private", type=int, nargs="+", default=[32], help="micro-batches to try")
     options = parser.parse_args()
     contenders = [(kind, size) for kind in ("stock", "private") for size in getattr(options, kind)]
     speeds, peaks = measure(contenders, options)
