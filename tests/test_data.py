@@ -67,7 +67,7 @@ def test_karpathy_json_trains_on_train_and_restval(coco):
             "split": split,
             "sentences": [{"raw": f"view {n} of thing {i}"} for n in range(2)],
         }
-        for i, split in enumerate(["train", "test", "train", "val", "train", "restval"])
+        for i, split in enumerate(["train", "test", " Train ", "val", "train", "RestVal"])
     ]
     path = coco / "dataset_coco.json"
     path.write_text(json.dumps({"images": entries}), encoding="utf-8-sig")
@@ -92,6 +92,7 @@ def test_coco_editions_are_never_mixed(coco):
         ('{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1}]}', "has no 'caption'"),
         ('{"images": [], "annotations": [{"image_id": 7, "caption": "a"}]}', "image_id 7"),
         ('{"images": [{"id": null, "file_name": "a"}], "annotations": []}', "belongs to no unit"),
+        ('{"images": [{"id": NaN, "file_name": "a"}], "annotations": []}', "belongs to no unit"),
         ('{"images": [], "annotations": []}', "no rows"),
         ('{"images": [3]}', "not a COCO captions file"),
     ],
@@ -129,6 +130,7 @@ def test_the_key_is_the_coco_id_then_the_path_then_the_bytes_and_never_a_bare_id
         return len(read(Dataset.from_dict({"image": cells, "caption": ["a", "b"], **columns})))
 
     assert count([(first, "a"), (second, "b")], cocoid=[7, 7]) == 1
+    assert count([(first, "a"), (second, "b")], cocoid=[" 7", "7.0"]) == 1
     assert count([(first, "a"), (first, "a")], cocoid=[0, 8]) == 2
     assert count([(first, "a"), (first, "b")]) == 2
     assert count([(first, "a"), (first, "a")]) == 1

@@ -85,6 +85,11 @@ def test_help_imports_no_heavy_library():
         assert not imported & {"torch", "transformers", "datasets", "numpy"}
 
 
+def test_output_survives_a_terminal_without_greek(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"AdamW's \u03b2" in " ".join(python("-m", "dpclip", "train", "--help").stdout.split())
+
+
 def test_the_benchmark_compares_both_kinds_of_step(models):
     sizes = ["--pairs", 8, "--image-size", 16, "--rounds", 1, "--stock", 4, "--private", 4]
     lines = python("benchmarks/speed.py", "--model", models["siglip"], *sizes).stdout.splitlines()

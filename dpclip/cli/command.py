@@ -1,6 +1,7 @@
 """How any command runs: its output, its errors and its exit status."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -74,6 +75,8 @@ def run_script(
 
 
 def execute(parser: Parser, argv: Sequence[str] | None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "ε"
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parser.parse_args(argv)
         with _messages_on_stderr():

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dpclip.data.table import Source, Table, canonical_split, in_memory
+from dpclip.data.table import Source, Table, canonical_split, in_memory, key_text
 from dpclip.errors import UserError, first_line
 
 _PREFIX = "captions_"
@@ -56,7 +56,7 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} as JSON ({first_line(error)}). Save it as UTF-8 JSON.") from error
+        raise UserError(f"Cannot read {path} as JSON ({first_line(error)}). Mend it, and save it as UTF-8.") from error
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise UserError(f"{path} has no list of 'images'. Give COCO's captions_*.json, or Karpathy's file.")
     return document
@@ -74,15 +74,15 @@ def _expecting(path: Path, layout: str) -> Iterator[None]:
 def _read_official(path: Path, document: Mapping[str, Any] | None = None) -> Table:
     document = document or _parse(path)
     with _expecting(path, "'images' with id and file_name, and 'annotations' with image_id and caption"):
-        captions: dict[str, list[Any]] = {str(image["id"]): [] for image in document["images"]}
+        captions: dict[str, list[Any]] = {key_text(image["id"]): [] for image in document["images"]}
         for annotation in document["annotations"]:
-            if str(annotation["image_id"]) not in captions:
+            if key_text(annotation["image_id"]) not in captions:
                 raise UserError(
                     f"{path} has a caption for image_id {annotation['image_id']!r}, which is not among "
                     "its 'images'. Add the image, or remove the caption."
                 )
-            captions[str(annotation["image_id"])].append(annotation["caption"])
-        images = [(image["id"], image["file_name"], captions[str(image["id"])]) for image in document["images"]]
+            captions[key_text(annotation["image_id"])].append(annotation["caption"])
+        images = [(image["id"], image["file_name"], captions[key_text(image["id"])]) for image in document["images"]]
         return _table(images, path, path.stem.removeprefix(_PREFIX))
 
 
@@ -91,7 +91,7 @@ def _karpathy(path: Path, document: Mapping[str, Any]) -> Source:
     layout = "'annotations', or 'images' with filename, split and sentences"
     with _expecting(path, layout):
         for image in document["images"]:
-            split = "train" if image["split"] == "restval" else canonical_split(image["split"])
+            split = canonical_split(image["split"]).replace("restval", "train")
             file = str(Path(image.get("filepath", ""), image["filename"]))
             captions = [sentence["raw"] for sentence in image["sentences"]]
             splits.setdefault(split, []).append((image.get("cocoid", file), file, captions))
@@ -102,7 +102,7 @@ def _karpathy(path: Path, document: Mapping[str, Any]) -> Source:
 def _table(images: Sequence[_Image], path: Path, subfolder: str) -> Table:
     rows = pa.table(
         {
-            "cocoid": pa.array([None if key is None else str(key) for key, _, _ in images], pa.string()),
+            "cocoid": pa.array([key_text(key) for key, _, _ in images], pa.string()),
             "image": pa.array([_storable(file) for _, file, _ in images], pa.string()),
             "caption": pa.array([list(map(_storable, texts)) for _, _, texts in images], pa.list_(pa.string())),
         }

@@ -14,7 +14,7 @@ from dpclip.config import EvalConfig, Lines
 from dpclip.data import labels
 from dpclip.data.columns import choose_columns
 from dpclip.data.images import decode
-from dpclip.data.table import Table
+from dpclip.data.table import Table, key_text
 from dpclip.errors import UserError
 
 Key = str | bytes | tuple[str, bytes]
@@ -129,7 +129,7 @@ class Records:
         for row, (data, path) in enumerate(map(_parts, cells)):
             digest = hashlib.sha256(data).digest() if data else None
             image = (path, digest) if path and digest else path or digest
-            key = image if coco_ids is None else _id_text(coco_ids[row])
+            key = image if coco_ids is None else key_text(coco_ids[row])
             if not key:
                 raise UserError(
                     f"Row {row} (counting from 0) has nothing in column "
@@ -151,8 +151,3 @@ class Records:
         else:
             remedy = "It must hold image files, such as JPEG or PNG. Check --image-column."
         raise UserError(f"None of {len(rows)} images tried in column {self.columns.image!r} is readable. {remedy}")
-
-
-def _id_text(value: Any) -> str:
-    is_nan = value != value
-    return "" if value is None or is_nan else str(value).strip()

@@ -16,7 +16,14 @@ SPLIT_WORDS = ("train", "validation", "test", *_ALIASES)
 
 
 def canonical_split(name: str) -> str:
-    return _ALIASES.get(name.lower(), name.lower())
+    name = name.strip().lower()
+    return _ALIASES.get(name, name)
+
+
+def key_text(value: object) -> str:
+    """One spelling for 17, 17.0 and " 17", so that they are one unit. Empty if there is no key."""
+    is_nan = value != value
+    return "" if value is None or is_nan else str(value).strip().removesuffix(".0")
 
 
 @dataclass(frozen=True)
