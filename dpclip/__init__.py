@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from dpclip.config import DPConfig
-from dpclip.errors import UserError
+from dpclip.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from dpclip.training.trainer import DPTrainer
 
 __version__ = "0.1.0"
-__all__ = ["DPConfig", "DPTrainer", "UserError"]
+__all__ = ["DPConfig", "DPTrainer", "Interrupted", "UserError"]
 
 
 def __getattr__(name: str) -> Any:

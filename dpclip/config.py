@@ -121,7 +121,7 @@ class EvalConfig(Settings):
     micro_batch_size: int | None = _setting(
         "run", "images in one forward pass, which sets memory (default: 32; 128 on a GPU)", least=1
     )
-    cache_dir: str | None = _setting("run", "keeps downloaded and converted data between runs; mode 0700")
+    cache_dir: str | None = _setting("run", "keeps data and frozen layers between runs; mode 0700")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +153,11 @@ class DPConfig(EvalConfig, BudgetConfig):
         "auto",
         choices=("auto", "bf16", "fp32"),
     )
+    gradient_checkpointing: bool = _setting("run", "recompute each layer in the backward pass, to save memory", False)
+    workers: int | None = _setting("run", "processes that decode images (default: up to 8; 0 on a CPU)", least=0)
+    cache: bool = _setting("run", "compute frozen layers once, and keep their output on disk (default: on)", True)
+    checkpoint_every: int | None = _setting("run", "steps between checkpoints (default: 1; 10 for full)", least=1)
+    resume: bool = _setting("run", "continue the run in --output, if there is one", False)
     report_to: Lines = _setting("run", "trackers: tensorboard, wandb, mlflow", ())
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ import yaml
 
 from dpclip.config import Settings, kinds
 from dpclip.errors import UserError
+from dpclip.files import replacing
 
 FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
@@ -65,4 +66,5 @@ def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
 def write_settings(config: Settings, path: Path) -> None:
     values = {name: value for name, value in asdict(config).items() if value is not None}
     text = yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
-    path.write_text(text, encoding="utf-8")
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,32 +1,44 @@
-"""The device and the precision, through Accelerate."""
+"""The device, the processes and the precision, through Accelerate."""
 
 import os
+from datetime import timedelta
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 
 from dpclip.errors import UserError
+from dpclip.team import Team
+
+_LONGEST_WAIT = timedelta(hours=2)  # for a process that is alive but busy, as with a download; a death shows sooner
 
 
 def start_accelerator() -> Accelerator:
-    # Checked first, because an Accelerator would wait for its peers.
-    _require_one_process(int(os.environ.get("WORLD_SIZE") or 1))
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower() not in ("no", "bf16"):
         raise UserError(
             "fp16 and fp8 need a loss scaler, whose skipped steps would depend on the private data. "
             "Launch with `accelerate launch --mixed_precision bf16`, or `no`."
         )
-    accelerator = Accelerator(cpu=torch.backends.mps.is_available())  # Apple's GPUs lack float64
-    _require_one_process(accelerator.num_processes)
+    launched = int(os.environ.get("WORLD_SIZE") or 1)
+    if launched > 1 and "RANK" not in os.environ:
+        raise _unjoined(launched)
+    # Apple's GPUs lack float64.
+    cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    group = InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=_LONGEST_WAIT)
+    accelerator = Accelerator(cpu=cpu, kwargs_handlers=[group] if launched > 1 else [])
+    if accelerator.num_processes < launched:
+        raise _unjoined(launched)
     return accelerator
 
 
-def _require_one_process(processes: int) -> None:
-    if processes > 1:
-        raise UserError(
-            f"dpclip runs in one process, but {processes} were started, and each would spend the budget. "
-            "Launch with `accelerate launch --num_processes 1`."
-        )
+def _unjoined(launched: int) -> UserError:
+    return UserError(
+        f"WORLD_SIZE is {launched}, but the processes have not joined up, and each would spend the budget. "
+        "Start them with `accelerate launch` or torchrun, or unset WORLD_SIZE."
+    )
+
+
+def team_of(accelerator: Accelerator) -> Team:
+    return Team(accelerator.device, accelerator.process_index, accelerator.num_processes)
 
 
 def uses_bf16(accelerator: Accelerator, precision: str) -> bool:
@@ -38,3 +50,9 @@ def uses_bf16(accelerator: Accelerator, precision: str) -> bool:
 
 def default_micro_batch(device: torch.device) -> int:
     return 32 if device.type == "cpu" else 128
+
+
+def default_workers(device: torch.device) -> int:
+    """None on a CPU, whose cores the model already fills."""
+    spare_cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1) - 1
+    return 0 if device.type == "cpu" else max(0, min(8, spare_cores))

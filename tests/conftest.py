@@ -7,6 +7,7 @@ from dpclip import DPConfig, DPTrainer
 from dpclip.cli import main
 
 transformers.logging.disable_progress_bar()
+torch.backends.cudnn.allow_tf32 = False  # the reference convolution must be exact
 torch.set_num_threads(1)  # tiny tensors only lose time to threads
 
 

@@ -115,7 +115,7 @@ def test_of_two_trainers_on_one_folder_only_the_first_trains(trainer, tmp_path):
 
 @pytest.mark.parametrize(
     ("variable", "value", "phrase"),
-    [("WORLD_SIZE", "2", "--num_processes 1"), ("ACCELERATE_MIXED_PRECISION", "fp16", "loss scaler")],
+    [("WORLD_SIZE", "2", "have not joined up"), ("ACCELERATE_MIXED_PRECISION", "fp16", "loss scaler")],
 )
 def test_launches_that_would_break_the_guarantee_are_refused(train, monkeypatch, variable, value, phrase):
     monkeypatch.setenv(variable, value)
@@ -198,3 +198,4 @@ def test_the_cpu_forecast_follows_the_work_and_says_how_to_try_less(models, monk
     assert "roughly 4 hours" in announced() and "To try less" in announced()
     assert "roughly 6 hours" in announced(tune="full")
     assert "roughly 30 minutes" in announced(tune="head")
+    assert "roughly 2 hours" in announced(last_layers=1) and "roughly 3 hours" in announced(last_layers=1, cache=False)

@@ -19,6 +19,7 @@ from dpclip.data import images, labels, parquet
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.units import Units
+from dpclip.models.pixels import Decoder
 
 
 def read(data, cache_dir=None, **settings):
@@ -31,7 +32,7 @@ def contents(units):
     found = []
     for unit in range(len(units)):
         pairs = [pair for _ in range(40) for pair in units.draw_pairs(unit)]
-        found.append((units.images(pairs[0])[0].tobytes(), sorted({pair.caption for pair in pairs})))
+        found.append((units.records.image(pairs[0].row).tobytes(), sorted({pair.caption for pair in pairs})))
     return found
 
 
@@ -246,4 +247,6 @@ def test_views_are_fresh_each_draw_unless_fixed(rows):
     assert fresh.draw_pairs(0) != fresh.draw_pairs(0)
     assert fixed.draw_pairs(0) == fixed.draw_pairs(0)
     assert fixed.draw_pairs(0)[0].views != fixed.draw_pairs(1)[0].views
-    assert fresh.images(fresh.draw_pairs(3)[0])[0].tobytes() == tiny.picture(3).tobytes()
+    decoder = Decoder(fresh.records, lambda images, **_: {"images": [image.tobytes() for image in images]})
+    original, *views = decoder.inputs(fresh.draw_pairs(3)[0])["images"]
+    assert original == tiny.picture(3).tobytes() and len({original, *views}) == 3

@@ -1,16 +1,16 @@
 """The packed pass against the plain loop over transformers' own forward pass."""
 
-import math
 from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from oracle import assert_same_as_reference
 from tiny import flat
 
 from dpclip import UserError
-from dpclip.gradients import forms, packed, reference
+from dpclip.gradients import forms, packed
 from dpclip.gradients.tape import Tape
 from dpclip.methods import contrastive
 from dpclip.models import towers
@@ -18,21 +18,6 @@ from dpclip.models.tuning import Tuning
 from dpclip.privacy.clipping import clip_weights
 
 TUNES = ("lora", "head", "full")
-
-
-def assert_same_as_reference(learner, terms, micro_batch, tolerance=2e-4):
-    norms = reference.clipped_sum(learner.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
-    weigh = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
-    expected = reference.clipped_sum(learner.objective, terms, weigh)
-    result = packed.clipped_sum(learner.objective, terms, weigh, micro_batch)
-    scale = flat(expected.sums).norm()
-    assert scale > 0
-    torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
-    torch.testing.assert_close(result.loss, expected.loss, rtol=tolerance, atol=1e-6)
-    assert result.dropped_rows == expected.dropped_rows
-    for name, got, want in zip(learner.tuning.named_parameters(), result.sums, expected.sums, strict=True):
-        assert got.dtype == torch.float32
-        assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
 
 
 @pytest.mark.parametrize("loss", ["infonce", "sigmoid"])
@@ -62,6 +47,7 @@ def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
         "temperature": pick(None, 0.2),
         "loss": pick("infonce", "sigmoid"),
         "lora_rank": pick(1, 4, 16),
+        "gradient_checkpointing": pick(False, True),
     }
     learner = tiny.learner(models[pick(*tiny.FAMILIES)], rows, **settings)
     terms = tiny.terms_of(learner, [2, *random.integers(0, 7, 4)])
@@ -72,9 +58,30 @@ def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
 def test_every_form_of_gradient_is_compared(models, rows, family):
     learner = tiny.learner(models[family], rows, tune="full", image_size=16)
     terms = tiny.terms_of(learner, [2, 1, 2, 3])
-    tape, _, _ = packed._record(learner.objective, terms, 32, lambda rows: None)
+    tape, _, _ = packed.record(learner.objective, terms, 32, lambda rows: None)
     assert {type(form) for form in tape.gradients.values()} == {forms.Dense, forms.Factored, forms.Sparse}
     assert_same_as_reference(learner, terms, micro_batch=32)
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("family", ["clip", "naflex"])
+def test_gradient_checkpointing_saves_less_and_changes_nothing(models, rows, family, tune):
+    saved = {}
+    for recompute in (False, True):
+        learner, sizes = tiny.learner(models[family], rows, tune=tune, gradient_checkpointing=recompute), []
+        terms = tiny.terms_of(learner, [3, 5])
+        assert_same_as_reference(learner, terms, micro_batch=4)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()), lambda _: None):
+            towers.embed_texts(learner.tuning.encoder, learner.tuning.encoder.text_inputs(["a long caption"]), Tape())
+        saved[recompute] = sum(sizes)
+    assert saved[True] < saved[False] / 3
+
+
+def test_clip_text_stops_at_the_last_end_token_and_siglip_never_does(models, rows):
+    for family, lengths in (("clip", [3, 6]), ("siglip", [24, 24])):
+        encoder = tiny.learner(models[family], rows, tune="head").tuning.encoder
+        states = towers.text_states(encoder, encoder.text_inputs(["a", "a cat"]), depth=1)
+        assert list(map(len, states)) == lengths
 
 
 def test_clip_checkpoints_with_the_old_end_token(models, rows):

@@ -179,7 +179,7 @@ def test_the_reviewed_packages_stand_alone(package):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imported.add("dpclip" if node.level > 1 else node.module.split(".")[0])
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                imported.add("dpclip" if node.level else node.module.split(".")[0])
     assert "torch" in imported
     assert not imported & {"dpclip", "transformers", "peft"}

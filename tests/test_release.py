@@ -19,7 +19,7 @@ from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.config_file import read_settings
 from dpclip.gradients.tape import Tape
 from dpclip.privacy.accounting import PoissonGaussian, compose
-from dpclip.training import trainer as trainer_module
+from dpclip.training import keeper
 
 
 def files_in(folder):
@@ -29,7 +29,7 @@ def files_in(folder):
 @torch.no_grad()
 def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     """The export, and the adapter on the base model, give the embeddings that training ended with."""
-    learner, export, trained = run._learner, trainer_module.export, []
+    learner, export, trained = run._learner, keeper.export, []
     pairs = tiny.terms_of(learner, [3])[0]
 
     def embed_then_export(*arguments):
@@ -38,7 +38,7 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
         trained.extend([normalize(images[:, 0]).cpu(), normalize(texts).cpu()])
         export(*arguments)
 
-    monkeypatch.setattr(trainer_module, "export", embed_then_export)
+    monkeypatch.setattr(keeper, "export", embed_then_export)
     with torch.enable_grad():
         folder = run.train().model_folder
     captions = [caption.lower() for caption in rows[:3]["caption"]]
@@ -125,8 +125,10 @@ def test_the_private_folder(trainer):
     assert {path.name for path in root.iterdir()} == {"model", "private"}
     private = root / "private"
     assert private.stat().st_mode & 0o777 == 0o700
-    assert {p.name for p in private.iterdir()} == {
+    assert {p.name for p in private.iterdir()} - {"lock"} == {
+        "checkpoint.safetensors",
         "config.yaml",
+        "fingerprints.json",
         "ledger.json",
         "result.json",
         "steps.jsonl",

@@ -35,13 +35,13 @@ def hostile_learner(models, rows, monkeypatch):
             lambda row: {"image": {"bytes": tiny.png(row["image"]), "path": "copy.png"}}, keep_in_memory=True
         )
         learner = tiny.learner(models[family], concatenate_datasets([rows, copy]), **settings)
-        pixels = learner.objective.pairs._pixels
+        pixels = learner.objective.pairs.feed.decoder.inputs
 
         def hostile_pixels(pair):
             inputs = pixels(pair)
             return inputs | {"pixel_values": inputs["pixel_values"] * HOSTILE_PIXELS.get(pair.unit, 1.0)}
 
-        monkeypatch.setattr(learner.objective.pairs, "_pixels", hostile_pixels)
+        monkeypatch.setattr(learner.objective.pairs.feed.decoder, "inputs", hostile_pixels)
         return learner
 
     return build

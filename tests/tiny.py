@@ -99,11 +99,11 @@ def records(rows, **settings):
     return Records(Table(rows), DPConfig(**settings))
 
 
-def learner(model, rows, **settings):
+def learner(model, rows, run_cache=None, **settings):
     """A learner a little way into training: at the start, half of LoRA's gradients are zero."""
     config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
     encoder = load_encoder(model, image_size=config.image_size)
-    result = Learner(encoder, Records(Table(rows), config), config, start_accelerator())
+    result = Learner(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in result.objective.parameters:

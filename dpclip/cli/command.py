@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from dpclip.cli.flags import Config, add_flags, read_flags
-from dpclip.errors import UserError
+from dpclip.errors import Interrupted, UserError
 
 
 class Report(Protocol):
@@ -84,18 +84,27 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except Interrupted as stop:
+        if _is_main():
+            print(stop, file=sys.stderr)
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report)
+    if _is_main():
+        print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report)
     return 0
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 @contextmanager
 def _messages_on_stderr() -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logger, handler = logging.getLogger("dpclip"), logging.StreamHandler()
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if _is_main() else logging.ERROR)
     logger.addHandler(handler)
     logger.propagate = False  # opacus gives the root logger a handler of its own
     try:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,23 @@ class Records:
     def image(self, row: int) -> Image.Image | None:
         """None if it is missing, unreadable or oversized."""
         data, path = self._image_parts(row)
-        if data is not None:
-            return decode(data)
+        source = data or self._file(path)
+        return None if source is None else decode(source)
+
+    def image_digest(self, row: int) -> bytes | None:
+        """The hash of the image's bytes as they are now. None if its file cannot be read."""
+        _, known = self.image_keys[row]
+        if isinstance(known, bytes):
+            return known
+        file = self._file(known) if isinstance(known, str) else None
+        if file is not None:
+            with suppress(OSError), file.open("rb") as stream:
+                return hashlib.file_digest(stream, "sha256").digest()
+        return None
+
+    def _file(self, path: str | None) -> Path | None:
         # os.path.isfile says no where Path.is_file raises, as for a name that is too long.
-        files = (root / path for root in self._roots if path and os.path.isfile(root / path))  # noqa: PTH113
-        return next(map(decode, files), None)
+        return next((root / path for root in self._roots if path and os.path.isfile(root / path)), None)  # noqa: PTH113
 
     @property
     def distinct_images(self) -> set[Key]:

@@ -15,11 +15,12 @@ from dpclip.config import EvalConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.device import default_micro_batch, start_accelerator
+from dpclip.device import default_micro_batch, start_accelerator, team_of
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
 from dpclip.models.dual import DualEncoder, concatenate
 from dpclip.models.loading import load_encoder
+from dpclip.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -72,11 +73,15 @@ class EvalSet:
         return self._texts.setdefault(text, len(self._texts))
 
     @torch.no_grad()
-    def embed(self, encoder: DualEncoder, micro_batch: int) -> Embeddings:
-        images, texts, readable, captions = [], [], [], list(self._texts)
-        with tqdm(desc="Scoring", total=sum(self.size), leave=False, delay=2) as bar:
-            for start in range(0, len(self._image_rows), micro_batch):
-                rows, inputs = self._image_rows[start : start + micro_batch], []
+    def embed(self, encoder: DualEncoder, micro_batch: int, team: Team) -> Embeddings:
+        """Each process encodes a share, and all get the whole."""
+        images, texts, readable = [torch.zeros(0)], [torch.zeros(0)], []
+        own_rows = self._image_rows[team.share(len(self._image_rows))]
+        captions = list(self._texts)[team.share(len(self._texts))]
+        total = len(own_rows) + len(captions)
+        with tqdm(desc="Scoring", total=total, leave=False, delay=2, disable=not team.is_main) as bar:
+            for start in range(0, len(own_rows), micro_batch):
+                rows, inputs = own_rows[start : start + micro_batch], []
                 for image in map(self._records.image, rows):
                     readable.append(image is not None)
                     if image is not None:
@@ -87,11 +92,13 @@ class EvalSet:
             for start in range(0, len(captions), micro_batch):
                 texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
                 bar.update(len(texts[-1]))
-        if not images or not texts:
+        parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
+        embeddings = Embeddings(*map(team.gather, parts))
+        if not len(embeddings.images) or not len(embeddings.texts):
             raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
-        if not all(readable):
-            logger.warning("The scores leave out %d unreadable images.", readable.count(False))
-        return Embeddings(torch.cat(images), torch.tensor(readable), torch.cat(texts))
+        if unreadable := int((~embeddings.readable).sum()):
+            logger.warning("The scores leave out %d unreadable images.", unreadable)
+        return embeddings
 
     def score(self, embeddings: Embeddings) -> Scores:
         scores: Scores = {}
@@ -122,11 +129,12 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         raise UserError(f"The task must be retrieval or zeroshot, but is {task!r}.")
     if config.data is None:
         raise UserError("Name the data to score on with --data.")
-    device = start_accelerator().device
+    team = team_of(start_accelerator())
     encoder = load_encoder(config.model, image_size=config.image_size)
     source = open_source(config.data, Path(config.cache_dir).expanduser() if config.cache_dir else None)
     split = source.evaluation_split(config.split)
     eval_set = EvalSet(Records(source.splits[split](), config), [task], config.eval_limit)
-    encoder.model.to(device)
-    metrics = eval_set.score(eval_set.embed(encoder, config.micro_batch_size or default_micro_batch(device)))
+    encoder.model.to(team.device)
+    embeddings = eval_set.embed(encoder, config.micro_batch_size or default_micro_batch(team.device), team)
+    metrics = team.on_main(lambda: eval_set.score(embeddings))
     return {"dataset": config.data, "split": split, "model": config.model, "task": task, "metrics": metrics}

@@ -43,9 +43,8 @@ class Dense:
     def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
         values = self.values.reshape(len(weights), -1)
         if any_left_out:
-            values, weights = values[weights > 0], weights[weights > 0]
-        if len(weights):
-            total.view(-1).addmv_(values.T, weights.to(total.dtype))
+            values = torch.where(weights[:, None] > 0, values, 0.0)
+        total.view(-1).addmv_(values.T, weights.to(total.dtype))
 
     def add_to(self, dense: torch.Tensor) -> None:
         dense += self.values.view_as(dense)
@@ -72,10 +71,10 @@ class Factored:
 
     def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
         inputs, grads = self._inputs, self._output_grads
-        sizes = torch.tensor(self._sizes, device=weights.device)
+        sizes = torch.tensor(self._sizes).to(weights.device, non_blocking=True)
         weights = weights.repeat_interleave(sizes, output_size=len(inputs))
         if any_left_out:
-            inputs, grads, weights = inputs[weights > 0], grads[weights > 0], weights[weights > 0]
+            inputs, grads = (torch.where(weights[:, None] > 0, factor, 0.0) for factor in (inputs, grads))
         total += ((grads.double() * weights[:, None]).T @ inputs.double()).view_as(total).to(total.dtype)
 
     def add_to(self, dense: torch.Tensor) -> None:

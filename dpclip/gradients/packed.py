@@ -1,15 +1,23 @@
 """The fast path: many terms share one forward and one backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import compress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from .objective import ClippedSum, Objective, Weigh, finite_rows
+from .objective import ClippedSum, Objective, Outputs, Weigh, finite_rows
 from .tape import Tape
 
 Row = TypeVar("Row")
+OnRowsDone = Callable[[int], object]
+
+
+class LossGradient(NamedTuple):
+    grads: dict[int, torch.Tensor]  # by output, with an entry for every row
+    kept: torch.Tensor  # on the CPU: whether each row is finite
+    loss: torch.Tensor
 
 
 def clipped_sum(
@@ -17,29 +25,32 @@ def clipped_sum(
     terms: Sequence[Sequence[Row]],
     weigh: Weigh,
     micro_batch: int,
-    on_rows_done: Callable[[int], object] = lambda rows: None,
+    on_rows_done: OnRowsDone = lambda rows: None,
 ) -> ClippedSum:
     """Σ weigh(‖g‖) × g over the terms' gradients g, with activations held for `micro_batch` rows at most."""
     parameters = objective.parameters
-    sums: dict[torch.Tensor, torch.Tensor] = {
-        parameter: torch.zeros_like(parameter, memory_format=torch.contiguous_format) for parameter in parameters
-    }
+    sums = zero_sums(parameters)
     norms = parameters[0].new_zeros(len(terms), dtype=torch.float64)
     loss, dropped_rows = parameters[0].new_zeros(()), 0
     for members in pack([len(term) for term in terms], micro_batch):
-        tape, pack_loss, dropped = _record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
+        tape, pack_loss, dropped = record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
         loss += pack_loss
         dropped_rows += dropped
         if not tape.gradients:
             continue
         pack_norms = torch.stack([form.squared_norms() for form in tape.gradients.values()]).sum(0).sqrt()
-        norms[members] = pack_norms
+        norms[torch.tensor(members).to(norms.device, non_blocking=True)] = pack_norms
         weights = weigh(pack_norms)
-        any_left_out = not bool((weights > 0).all())
+        # Asking a GPU would stall the host, so there every term goes through the selection.
+        any_left_out = weights.device.type != "cpu" or not bool((weights > 0).all())
         while tape.gradients:
             parameter, form = tape.gradients.popitem()
             form.add_weighted(sums[parameter], weights, any_left_out)
     return ClippedSum(list(sums.values()), norms, loss, dropped_rows)
+
+
+def zero_sums(parameters: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    return {parameter: torch.zeros_like(parameter, memory_format=torch.contiguous_format) for parameter in parameters}
 
 
 def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -58,11 +69,44 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return packs
 
 
-def _record(
+def passes(terms: Sequence[Sequence[Row]], micro_batch: int) -> Iterator[list[Row]]:
+    """The rows of each call that `clipped_sum` makes to `encode`, in order."""
+    for members in pack([len(term) for term in terms], micro_batch):
+        rows = [row for i in members for row in terms[i]]
+        first, *overflow = _chunks(len(rows), micro_batch)
+        yield from (rows[chunk] for chunk in (*overflow, first, *overflow))
+
+
+def _chunks(rows: int, micro_batch: int) -> list[slice]:
+    return [slice(start, start + micro_batch) for start in range(0, rows, micro_batch)]
+
+
+def loss_gradient(
+    objective: Objective[Row], rows: Sequence[Row], row_terms: torch.Tensor, outputs: Outputs
+) -> LossGradient:
+    """The gradient of the terms' losses by the outputs. Rows that are not finite take no part."""
+    kept = finite_rows(outputs).cpu()  # a pass's one wait for the device
+    places = kept.nonzero()[:, 0].to(outputs[0].device, non_blocking=True)
+    leaves = [output[places].requires_grad_() for output in outputs]
+    loss = outputs[0].new_zeros(())
+    if kept.any():
+        for part in objective.losses(leaves, list(compress(rows, kept.tolist())), row_terms[kept]):
+            part.backward()
+            loss += part.detach()
+    grads = {
+        i: torch.zeros_like(outputs[i]).index_copy_(0, places, leaf.grad)
+        for i, leaf in enumerate(leaves)
+        if leaf.grad is not None
+    }
+    return LossGradient(grads, kept, loss)
+
+
+def record(
     objective: Objective[Row],
     terms: Sequence[Sequence[Row]],
     micro_batch: int,
-    on_rows_done: Callable[[int], object],
+    on_rows_done: OnRowsDone,
+    differentiate: Callable[[Outputs], LossGradient] | None = None,
 ) -> tuple[Tape, torch.Tensor, int]:
     """The terms' gradients, their summed loss, and the number of rows dropped as not finite.
 
@@ -71,26 +115,13 @@ def _record(
     """
     rows = [row for term in terms for row in term]
     row_terms = torch.tensor([i for i, term in enumerate(terms) for _ in term])
-    first, *overflow = (slice(start, start + micro_batch) for start in range(0, len(rows), micro_batch))
+    first, *overflow = _chunks(len(rows), micro_batch)
     tape = Tape(len(terms))
     with torch.no_grad():
         cached = [objective.encode(rows[chunk], tape) for chunk in overflow]
     traced = objective.encode(rows[first], tape)
     outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
-
-    on_device = finite_rows(outputs)
-    kept = on_device.cpu()
-    leaves = [output[on_device].requires_grad_() for output in outputs]
-    loss = outputs[0].new_zeros(())
-    if kept.any():
-        for part in objective.losses(leaves, list(compress(rows, kept.tolist())), row_terms[kept]):
-            part.backward()
-            loss += part.detach()
-    grads = {
-        i: torch.zeros_like(outputs[i]).index_put_((on_device,), leaf.grad)
-        for i, leaf in enumerate(leaves)
-        if leaf.grad is not None
-    }
+    grads, kept, loss = (differentiate or partial(loss_gradient, objective, rows, row_terms))(outputs)
 
     for chunk in (first, *overflow):
         if chunk is not first:
@@ -105,7 +136,7 @@ def _record(
 
 def unclippable(objective: Objective[Row], public_rows: Sequence[Row]) -> list[torch.Tensor]:
     """Trainable tensors that would collect pure noise, or whose gradient would bypass the tape."""
-    tape, _, _ = _record(objective, [public_rows], len(public_rows), lambda rows: None)
+    tape, _, _ = record(objective, [public_rows], len(public_rows), lambda rows: None)
     faulty: list[torch.Tensor] = [
         parameter for parameter in objective.parameters if parameter not in tape.gradients or parameter.grad is not None
     ]

@@ -67,8 +67,8 @@ class Tape:
             return
         device = outputs[0].device
         self._rows = len(row_terms)
-        self._kept = None if kept.all() else kept.to(device)
-        self._row_terms = row_terms[kept].to(device)
+        self._kept = None if kept.all() else kept.nonzero()[:, 0].to(device, non_blocking=True)
+        self._row_terms = row_terms[kept].to(device, non_blocking=True)
         self._rows_per_term: list[int] = row_terms[kept].bincount(minlength=self.terms).tolist()
         traced = [i for i, output in enumerate(outputs) if output.requires_grad]
         torch.autograd.backward([outputs[i] for i in traced], [output_grads[i] for i in traced])

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dpclip.config import BudgetConfig
 from dpclip.errors import UserError
 from dpclip.privacy.mechanism import Mechanism
@@ -32,7 +34,11 @@ class Method(ABC):
     def default_batch_size(self) -> int: ...
 
     @abstractmethod
-    def mechanism(self, ledger_path: Path, insecure_seed: int | None) -> Mechanism: ...
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> Mechanism: ...
+
+    @abstractmethod
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        """The mechanism's weights, for the processes that have no mechanism."""
 
     @abstractmethod
     def epsilon_after(self, steps: int) -> float:

@@ -37,7 +37,7 @@ class ContrastiveObjective:
 
     def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
         scalars = (scalar.expand(len(rows)) for scalar in (self._log_scale, self._bias))
-        return self._outputs(*self.pairs.embed(rows, None), *scalars)
+        return self._outputs(*self.pairs.embed_plainly(rows), *scalars)
 
     def _outputs(
         self, images: torch.Tensor, texts: torch.Tensor, log_scale: torch.Tensor, bias: torch.Tensor
@@ -48,10 +48,10 @@ class ContrastiveObjective:
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         images, texts, log_scale, bias = outputs
         count, slots, _ = images.shape
-        terms = terms.to(images.device)
+        share = (1 / terms.bincount()[terms]).to(images.device, non_blocking=True)
+        terms = terms.to(images.device, non_blocking=True)
         units = _codes((row.unit for row in rows), images.device)
         meanings = _codes((row.meaning for row in rows), images.device)
-        share = 1 / terms.bincount()[terms]
         everyone = torch.arange(count, device=images.device)
 
         for queries in everyone.split(max(1, MAX_LOGITS // (count * slots))):
@@ -76,7 +76,7 @@ class ContrastiveObjective:
 
 def _codes(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
     seen: dict[Hashable, int] = {}
-    return torch.tensor([seen.setdefault(value, len(seen)) for value in values], device=device)
+    return torch.tensor([seen.setdefault(value, len(seen)) for value in values]).to(device, non_blocking=True)
 
 
 def _infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:

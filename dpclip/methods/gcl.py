@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dpclip.config import BudgetConfig
 from dpclip.errors import UserError
 from dpclip.methods.base import Method
@@ -40,8 +42,11 @@ class GroupClipping(Method):
         # The noise is shared among the groups of a step, so batches must be large.
         return min(8192, max(1024, self.units // 32))
 
-    def mechanism(self, ledger_path: Path, insecure_seed: int | None) -> GroupMechanism:
-        return GroupMechanism(self.plan, ledger_path, insecure_seed)
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> GroupMechanism:
+        return GroupMechanism(self.plan, ledger_path, insecure_seed, resume=resume)
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return self.plan.weights(norms)
 
     def epsilon_after(self, steps: int) -> float:
         return self.plan.spent_after(steps).epsilon

@@ -4,8 +4,11 @@ import logging
 import math
 from pathlib import Path
 
+import torch
+
 from dpclip.config import BudgetConfig
 from dpclip.methods.base import Method
+from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.mechanism import NoMechanism
 
 logger = logging.getLogger(__name__)
@@ -20,8 +23,12 @@ class NonPrivate(Method):
     def default_batch_size(self) -> int:
         return 256
 
-    def mechanism(self, ledger_path: Path, insecure_seed: int | None) -> NoMechanism:
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> NoMechanism:
+        Ledger(ledger_path, resume=resume)  # it stays empty, and marks the run as started
         return NoMechanism(self.units, self.batch_size, insecure_seed)
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return NoMechanism.weights(norms)
 
     def epsilon_after(self, steps: int) -> float:
         return math.inf

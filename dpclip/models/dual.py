@@ -23,6 +23,7 @@ class DualEncoder:
     model: Any
     processor: Any
     name: str  # the Hub id or folder that it came from
+    recomputes_layers: bool = False  # gradient checkpointing, in `towers`
 
     def __post_init__(self) -> None:
         tokenizer, text_config = self.processor.tokenizer, self.model.config.text_config
@@ -67,7 +68,7 @@ class DualEncoder:
         return inputs
 
     def to_device(self, inputs: Inputs) -> Inputs:
-        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        return {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}
 
     def embed_images(self, inputs: Inputs) -> torch.Tensor:
         return self.model.get_image_features(**self.to_device(inputs)).pooler_output

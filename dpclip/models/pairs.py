@@ -1,100 +1,111 @@
 """From training pairs to their embeddings."""
 
-from collections.abc import Callable, Hashable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from functools import lru_cache, partial
 
 import torch
-from PIL import Image
-from tqdm.auto import tqdm
 
 from dpclip.data.units import Pair
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
-from dpclip.models.dual import Inputs, concatenate
+from dpclip.models.dual import DualEncoder, concatenate
+from dpclip.models.frozen import FrozenLayers, content_key
+from dpclip.models.pixels import Pairs, PixelFeed
 from dpclip.models.tuning import Tuning
 
 Autocast = Callable[[], AbstractContextManager[object]]
-
-
-class PairImages(Protocol):
-    def images(self, pair: Pair) -> list[Image.Image] | None: ...
-
-    def image_key(self, pair: Pair) -> Hashable: ...
+_REMEMBERED_CAPTIONS = 1 << 16
 
 
 class PairEncoder:
-    """Puts each pair through the towers. With no tape it uses the transformers forward pass."""
+    def __init__(self, tuning: Tuning, feed: PixelFeed, frozen: Mapping[str, FrozenLayers], autocast: Autocast) -> None:
+        self.tuning, self.feed, self.frozen, self._autocast = tuning, feed, frozen, autocast
+        self._own_name = uuid.uuid4()
+        self._caption_key = lru_cache(_REMEMBERED_CAPTIONS)(partial(_caption_key, tuning.encoder))
 
-    def __init__(self, tuning: Tuning, source: PairImages, autocast: Autocast) -> None:
-        self.tuning, self._source, self._autocast = tuning, source, autocast
+    def expect(self, passes: Iterable[Sequence[Pair]]) -> None:
+        """Announce a step's calls of `embed`, in order, so that its images can be decoded ahead."""
+        for layers in self.frozen.values():
+            if layers.store:
+                layers.store.refresh()
+        if self.feed.workers:
+            self.feed.expect(self._images_to_decode(passes))
 
-    def prepare(self, pairs: Sequence[Pair], micro_batch: int) -> None:
-        """Do ahead of a step what is better done for its whole batch."""
-
-    def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def embed(self, pairs: Sequence[Pair], tape: Tape) -> tuple[torch.Tensor, torch.Tensor]:
         """Images as (pairs, 1 + views, width) and captions as (pairs, width), in float32."""
-        return self._images(pairs, tape), self._texts([pair.caption for pair in pairs], tape)
-
-    def _images(self, pairs: Sequence[Pair], tape: Tape | None) -> torch.Tensor:
-        encoder, inputs = self.tuning.encoder, concatenate(map(self._pixels, pairs))
         with self._autocast():
-            embeddings = towers.embed_images(encoder, inputs, tape) if tape else encoder.embed_images(inputs)
-        return embeddings.float().unflatten(0, (len(pairs), -1))
+            images, texts = self._images(tuple(pairs), tape), self._texts([pair.caption for pair in pairs], tape)
+        return self._through_heads(images, texts, tape)
 
-    def _texts(self, captions: Sequence[str], tape: Tape | None) -> torch.Tensor:
+    def embed_plainly(self, pairs: Sequence[Pair]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same by the transformers forward pass, with no cache and no workers."""
         encoder = self.tuning.encoder
-        inputs = encoder.text_inputs(captions)
         with self._autocast():
-            return (towers.embed_texts(encoder, inputs, tape) if tape else encoder.embed_texts(inputs)).float()
+            images = encoder.embed_images(concatenate(map(self.feed.decoder.inputs, pairs)))
+            texts = encoder.embed_texts(encoder.text_inputs([pair.caption for pair in pairs]))
+        return self._through_heads(images, texts, None)
 
-    def _pixels(self, pair: Pair) -> Inputs:
-        images = self._source.images(pair)
-        inputs = self.tuning.encoder.image_inputs(images or [Image.new("RGB", (32, 32))] * (1 + len(pair.views)))
-        if images is None:  # so it is dropped like any pair whose embedding is not finite
-            inputs["pixel_values"] = torch.full_like(inputs["pixel_values"], torch.nan)
-        return inputs
-
-
-class HeadPairEncoder(PairEncoder):
-    """For `--tune head`: an input passes the frozen towers when first drawn, and is then kept in memory."""
-
-    def __init__(self, tuning: Tuning, source: PairImages, autocast: Autocast) -> None:
-        super().__init__(tuning, source, autocast)
-        self._frozen_images: dict[Hashable, torch.Tensor] = {}
-        self._frozen_texts: dict[str, torch.Tensor] = {}
-
-    @torch.no_grad()
-    def prepare(self, pairs: Sequence[Pair], micro_batch: int) -> None:
-        by_key = {self._source.image_key(pair): pair for pair in pairs}
-        keys = [key for key in by_key if key not in self._frozen_images]
-        captions = [text for text in dict.fromkeys(p.caption for p in pairs) if text not in self._frozen_texts]
-        if not keys and not captions:
-            return
-        with tqdm(desc="Encoding", total=len(keys) + len(captions), leave=False, delay=2) as bar:
-            for start in range(0, max(len(keys), len(captions)), micro_batch):
-                some_keys, some_captions = (
-                    keys[start : start + micro_batch],
-                    captions[start : start + micro_batch],
-                )
-                if some_keys:
-                    images = self._images([by_key[key] for key in some_keys], Tape()).cpu()
-                    self._frozen_images.update(zip(some_keys, images, strict=True))
-                if some_captions:
-                    texts = self._texts(some_captions, Tape()).cpu()
-                    self._frozen_texts.update(zip(some_captions, texts, strict=True))
-                bar.update(len(some_keys) + len(some_captions))
-
-    def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
-        if tape is None:
-            images, texts = super().embed(pairs, None)
-        else:
-            self.prepare(pairs, len(pairs))
-            device = self.tuning.encoder.device
-            images = torch.stack([self._frozen_images[self._source.image_key(pair)] for pair in pairs]).to(device)
-            texts = torch.stack([self._frozen_texts[pair.caption] for pair in pairs]).to(device)
+    def _through_heads(
+        self, images: torch.Tensor, texts: torch.Tensor, tape: Tape | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        images, texts = images.float().unflatten(0, (len(texts), -1)), texts.float()
         return self.tuning.through_head("image", images, tape), self.tuning.through_head("text", texts, tape)
 
+    def _images(self, pairs: Pairs, tape: Tape) -> torch.Tensor:
+        encoder, frozen = self.tuning.encoder, self.frozen["image"]
+        if frozen.store is None:
+            return towers.embed_images(encoder, self.feed.take(pairs), tape)
+        slots = 1 + len(pairs[0].views)
 
-def pair_encoder(tuning: Tuning, source: PairImages, autocast: Autocast) -> PairEncoder:
-    return (HeadPairEncoder if tuning.head_maps else PairEncoder)(tuning, source, autocast)
+        def compute(places: list[int]) -> Sequence[torch.Tensor]:
+            inputs = self.feed.take(tuple(pairs[place] for place in places))
+            if frozen.depth is None:
+                return towers.embed_images(encoder, inputs, tape).split(slots)
+            return towers.image_states(encoder, inputs, frozen.depth)
+
+        states = self._on_device(frozen.states(list(map(self._image_key, pairs)), compute))
+        return torch.cat(states) if frozen.depth is None else towers.finish_images(encoder, states, frozen.depth, tape)
+
+    def _texts(self, captions: Sequence[str], tape: Tape) -> torch.Tensor:
+        encoder, frozen = self.tuning.encoder, self.frozen["text"]
+        if frozen.depth == 0:
+            return towers.embed_texts(encoder, encoder.text_inputs(captions), tape)
+
+        def compute(places: list[int]) -> Sequence[torch.Tensor]:
+            inputs = encoder.text_inputs([captions[place] for place in places])
+            if frozen.depth is None:
+                return towers.embed_texts(encoder, inputs, tape).split(1)
+            return towers.text_states(encoder, inputs, frozen.depth)
+
+        states = self._on_device(frozen.states(list(map(self._caption_key, captions)), compute))
+        if frozen.depth is None:
+            return torch.cat(states)
+        return towers.finish_texts(encoder, encoder.text_inputs(captions), states, frozen.depth, tape)
+
+    def _on_device(self, states: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device = self.tuning.encoder.device
+        return [state.to(device, torch.float32, non_blocking=True) for state in states]
+
+    def _image_key(self, pair: Pair) -> bytes:
+        # A missing file might turn up, so its key must mean nothing to other runs.
+        return content_key(self.feed.decoder.rows.image_digest(pair.row) or (self._own_name, pair.row), pair.views)
+
+    def _images_to_decode(self, passes: Iterable[Sequence[Pair]]) -> list[Pairs]:
+        store = self.frozen["image"].store
+        if store is None:
+            return list(map(tuple, passes))
+        seen: set[bytes] = set()
+
+        def is_new(pair: Pair) -> bool:
+            key = self._image_key(pair)
+            new = key not in store and key not in seen
+            seen.add(key)
+            return new
+
+        return [new_pairs for pairs in passes if (new_pairs := tuple(filter(is_new, pairs)))]
+
+
+def _caption_key(encoder: DualEncoder, caption: str) -> bytes:
+    return content_key({name: tensor.tolist() for name, tensor in encoder.text_inputs([caption]).items()})

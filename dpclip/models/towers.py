@@ -6,50 +6,124 @@ SigLIP's pooling head. The tests hold this file to the same embeddings and gradi
 Hidden states are 2-D, (inputs × tokens, width), so that a LoRA can add to its base layer in place.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from dpclip.gradients.tape import Tape
 from dpclip.models.dual import DualEncoder, Inputs
 
 
+class _Layout(NamedTuple):
+    """Which tokens attend to which, and which one an input's embedding comes from, if it is one."""
+
+    mask: torch.Tensor | None
+    pooled: torch.Tensor | None
+
+
 def embed_texts(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Tensor:
-    tower, inputs = encoder.model.text_model, encoder.to_device(inputs)
-    ids = inputs["input_ids"]
-    count, length = ids.shape
-    hidden = tape.embedding(ids, tower.embeddings.token_embedding.weight)
-    hidden = hidden + tape.repeat(tower.embeddings.position_embedding.weight, count)
-    positions, mask = torch.arange(length, device=ids.device), _key_mask(inputs.get("attention_mask"))
+    lengths, layout = _text_layout(encoder, inputs)
+    return _upper_text(encoder, _text_tokens(encoder, inputs, max(lengths), tape), layout, 0, tape)
+
+
+def text_states(encoder: DualEncoder, inputs: Inputs, depth: int) -> list[torch.Tensor]:
+    """Each caption's tokens after the first `depth` layers, which must be frozen."""
+    (lengths, layout), tape = _text_layout(encoder, inputs), Tape()
+    hidden = _text_tokens(encoder, inputs, max(lengths), tape)
+    return _states(encoder, encoder.model.text_model.encoder.layers[:depth], hidden, layout, lengths)
+
+
+def finish_texts(
+    encoder: DualEncoder, inputs: Inputs, states: list[torch.Tensor], depth: int, tape: Tape
+) -> torch.Tensor:
+    return _upper_text(encoder, pad_sequence(states, batch_first=True), _text_layout(encoder, inputs)[1], depth, tape)
+
+
+def embed_images(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Tensor:
+    hidden, lengths = _image_tokens(encoder, inputs, tape)
+    return _upper_image(encoder, hidden, _image_layout(encoder, hidden, lengths), 0, tape)
+
+
+def image_states(encoder: DualEncoder, inputs: Inputs, depth: int) -> list[torch.Tensor]:
+    """Each image's tokens after the first `depth` layers, which must be frozen."""
+    hidden, lengths = _image_tokens(encoder, inputs, Tape())
+    layout = _image_layout(encoder, hidden, lengths)
+    return _states(encoder, encoder.model.vision_model.encoder.layers[:depth], hidden, layout, lengths)
+
+
+def finish_images(encoder: DualEncoder, states: list[torch.Tensor], depth: int, tape: Tape) -> torch.Tensor:
+    hidden = pad_sequence(states, batch_first=True)
+    return _upper_image(encoder, hidden, _image_layout(encoder, hidden, list(map(len, states))), depth, tape)
+
+
+def _states(
+    encoder: DualEncoder, layers: Any, hidden: torch.Tensor, layout: _Layout, lengths: list[int]
+) -> list[torch.Tensor]:
+    hidden = _layers(encoder, layers, hidden, Tape(), _Layout(layout.mask, None)).view(hidden.shape)
+    return [tokens[:length] for tokens, length in zip(hidden, lengths, strict=True)]
+
+
+def _text_layout(encoder: DualEncoder, inputs: Inputs) -> tuple[list[int], _Layout]:
+    """Also the tokens that each caption needs. CLIP attends backwards only, so it needs none past its end."""
+    ids, device = inputs["input_ids"], encoder.device
+    mask: torch.Tensor | None
     if encoder.is_clip:
+        end_token = encoder.model.text_model.eos_token_id
         # Older checkpoints give a wrong end token of 2; theirs is the highest id.
-        pooled = (ids if tower.eos_token_id == 2 else (ids == tower.eos_token_id).int()).argmax(-1)
-        causal = (positions <= positions[:, None])[None, None]
-        mask = causal if mask is None else causal & mask
+        pooled = (ids if end_token == 2 else (ids == end_token).int()).argmax(-1)
+        length = int(pooled.max()) + 1
+        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).tril()
     else:
-        pooled = positions[-1].expand(count)
-    hidden = _layers(tower.encoder.layers, hidden, tape, mask, pooled)
+        pooled = torch.full((len(ids),), ids.shape[1] - 1)
+        mask = _key_mask(inputs["attention_mask"], device) if "attention_mask" in inputs else None
+    return (pooled + 1).tolist(), _Layout(mask, pooled.to(device, non_blocking=True))
+
+
+def _image_layout(encoder: DualEncoder, hidden: torch.Tensor, lengths: list[int]) -> _Layout:
+    mask = None
+    if encoder.is_naflex:
+        mask = _key_mask(torch.arange(hidden.shape[1]) < torch.tensor(lengths)[:, None], hidden.device)
+    return _Layout(mask, hidden.new_zeros(len(hidden), dtype=torch.long) if encoder.is_clip else None)
+
+
+def _text_tokens(encoder: DualEncoder, inputs: Inputs, length: int, tape: Tape) -> torch.Tensor:
+    embeddings = encoder.model.text_model.embeddings
+    ids = inputs["input_ids"][:, :length].to(encoder.device, non_blocking=True)
+    positions = tape.repeat(embeddings.position_embedding.weight, len(ids))
+    return tape.embedding(ids, embeddings.token_embedding.weight) + positions[:, :length]
+
+
+def _image_tokens(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> tuple[torch.Tensor, list[int]]:
+    hidden = _patch_tokens(encoder, inputs, tape)
+    if encoder.is_clip:
+        hidden = tape.layer_norm(hidden, encoder.model.vision_model.pre_layrnorm)
+    lengths = inputs["pixel_attention_mask"].sum(1).tolist() if encoder.is_naflex else [hidden.shape[1]] * len(hidden)
+    return hidden, lengths
+
+
+def _upper_text(encoder: DualEncoder, hidden: torch.Tensor, layout: _Layout, depth: int, tape: Tape) -> torch.Tensor:
+    tower = encoder.model.text_model
+    hidden = _layers(encoder, tower.encoder.layers[depth:], hidden, tape, layout)
     projection = encoder.model.text_projection if encoder.is_clip else tower.head
     return _linear(projection, tape.layer_norm(hidden, tower.final_layer_norm), tape)
 
 
-def embed_images(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Tensor:
-    tower, inputs = encoder.model.vision_model, encoder.to_device(inputs)
-    hidden = _patch_tokens(encoder, inputs, tape)
-    count = len(hidden)
+def _upper_image(encoder: DualEncoder, hidden: torch.Tensor, layout: _Layout, depth: int, tape: Tape) -> torch.Tensor:
+    tower, count = encoder.model.vision_model, len(hidden)
+    hidden = tape.layer_norm(_layers(encoder, tower.encoder.layers[depth:], hidden, tape, layout), tower.post_layernorm)
     if encoder.is_clip:
-        class_token = torch.zeros(count, dtype=torch.long, device=hidden.device)
-        hidden = _layers(tower.encoder.layers, tape.layer_norm(hidden, tower.pre_layrnorm), tape, None, class_token)
-        return _linear(encoder.model.visual_projection, tape.layer_norm(hidden, tower.post_layernorm), tape)
-    mask = _key_mask(inputs.get("pixel_attention_mask"))
-    hidden = tape.layer_norm(_layers(tower.encoder.layers, hidden, tape, mask, None), tower.post_layernorm)
-    return _attention_pool(tower.head, hidden.unflatten(0, (count, -1)), tape, mask)
+        return _linear(encoder.model.visual_projection, hidden, tape)
+    return _attention_pool(tower.head, hidden.unflatten(0, (count, -1)), tape, layout.mask)
 
 
 def _patch_tokens(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Tensor:
-    embeddings, pixels = encoder.model.vision_model.embeddings, inputs["pixel_values"]
+    embeddings = encoder.model.vision_model.embeddings
+    pixels = inputs["pixel_values"].to(encoder.device, non_blocking=True)
     positions = tape.repeat(embeddings.position_embedding.weight, len(pixels))
     if encoder.is_naflex:
         # Resizing is linear, so resizing the identity gives each image's own matrix.
@@ -67,30 +141,35 @@ def _patch_tokens(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Ten
     return tokens + positions
 
 
-def _layers(
-    layers: Any, hidden: torch.Tensor, tape: Tape, mask: torch.Tensor | None, pooled: torch.Tensor | None
-) -> torch.Tensor:
-    """Where `pooled` names one token an input, the last layer computes and returns only that one."""
-    count, length, _ = hidden.shape
-    hidden = hidden.flatten(0, 1)
+def _layers(encoder: DualEncoder, layers: Any, hidden: torch.Tensor, tape: Tape, layout: _Layout) -> torch.Tensor:
+    """Where one token an input is pooled, the last layer computes and returns only that one."""
+    count, hidden = len(hidden), hidden.flatten(0, 1)
     for layer in layers:
-        attention = layer.self_attn
-        normed = queries = tape.layer_norm(hidden, layer.layer_norm1)
-        if pooled is not None and layer is layers[-1]:
-            each = torch.arange(count, device=hidden.device)
-            hidden, queries = hidden[each * length + pooled], normed[each * length + pooled]
-            if mask is not None:
-                mask = mask.expand(count, 1, length, length)[each, :, pooled, None]
-        attended = _attend(
-            _linear(attention.q_proj, queries, tape).unflatten(0, (count, -1)),
-            _linear(attention.k_proj, normed, tape).unflatten(0, (count, -1)),
-            _linear(attention.v_proj, normed, tape).unflatten(0, (count, -1)),
-            attention.num_heads,
-            mask,
-        )
-        hidden = hidden + _linear(attention.out_proj, attended, tape)
-        hidden = hidden + _mlp(layer.mlp, tape.layer_norm(hidden, layer.layer_norm2), tape)
+        run = partial(_layer, layer, count, tape, layout if layer is layers[-1] else _Layout(layout.mask, None))
+        if encoder.recomputes_layers and torch.is_grad_enabled():
+            hidden = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
+        else:
+            hidden = run(hidden)
     return hidden
+
+
+def _layer(layer: Any, count: int, tape: Tape, layout: _Layout, hidden: torch.Tensor) -> torch.Tensor:
+    attention, (mask, pooled) = layer.self_attn, layout
+    normed = queries = tape.layer_norm(hidden, layer.layer_norm1)
+    if pooled is not None:
+        each, length = torch.arange(count, device=hidden.device), len(hidden) // count
+        hidden, queries = hidden[each * length + pooled], normed[each * length + pooled]
+        if mask is not None:
+            mask = mask.expand(count, 1, length, length)[each, :, pooled, None]
+    attended = _attend(
+        _linear(attention.q_proj, queries, tape).unflatten(0, (count, -1)),
+        _linear(attention.k_proj, normed, tape).unflatten(0, (count, -1)),
+        _linear(attention.v_proj, normed, tape).unflatten(0, (count, -1)),
+        attention.num_heads,
+        mask,
+    )
+    hidden = hidden + _linear(attention.out_proj, attended, tape)
+    return hidden + _mlp(layer.mlp, tape.layer_norm(hidden, layer.layer_norm2), tape)
 
 
 def _attention_pool(head: Any, hidden: torch.Tensor, tape: Tape, mask: torch.Tensor | None) -> torch.Tensor:
@@ -124,5 +203,5 @@ def _linear(layer: Any, inputs: torch.Tensor, tape: Tape) -> torch.Tensor:
     return tape.linear(low_rank, layer.lora_B[adapter].weight, plus=_linear(layer.base_layer, inputs, tape))
 
 
-def _key_mask(attention_mask: torch.Tensor | None) -> torch.Tensor | None:
-    return None if attention_mask is None else attention_mask.bool()[:, None, None]
+def _key_mask(is_token: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return is_token.bool()[:, None, None].to(device, non_blocking=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from xxhash import xxh3_128
 
 from dpclip.config import DPConfig
 from dpclip.errors import UserError
@@ -17,6 +18,7 @@ from dpclip.privacy.randomness import RandomStream
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj")  # of encoder layers; a pooling head never calls one
 _TOWERS = {"image": "vision_model", "text": "text_model"}
+_UNWEIGHTED_SETTINGS = ("model_type", "hidden_act", "layer_norm_eps", "num_attention_heads", "eos_token_id")
 
 
 class Tuning:
@@ -24,16 +26,27 @@ class Tuning:
 
     def __init__(self, encoder: DualEncoder, config: DPConfig) -> None:
         self.encoder = encoder
+        self.base_fingerprint = {side: self._fingerprint(side) for side in _TOWERS}
         self.head_maps = nn.ParameterDict()  # embedding + map @ embedding, so that zero is the base model
         self._peft_model: Any = None
         self._sides = [side for side in _TOWERS if side != config.freeze]
         encoder.model.requires_grad_(False)
         {"lora": self._add_lora, "head": self._add_head_maps, "full": self._unfreeze}[config.tune](config)
         encoder.model.eval()  # no dropout
+        encoder.recomputes_layers = config.gradient_checkpointing
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         named = [*self.encoder.model.named_parameters(), *self.head_maps.named_parameters("head_map")]
         return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def frozen_depth(self, side: str) -> int | None:
+        """How many layers lie below everything that trains in a tower. None if nothing in it trains."""
+        tower = getattr(self.encoder.model, _TOWERS[side])
+        if not any(parameter.requires_grad for parameter in tower.parameters()):
+            return None
+        if any(parameter.requires_grad for parameter in tower.embeddings.parameters()):
+            return 0
+        return [any(p.requires_grad for p in layer.parameters()) for layer in tower.encoder.layers].index(True)
 
     def through_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
         if side not in self.head_maps:
@@ -47,8 +60,24 @@ class Tuning:
         if self.head_maps:
             self._express_head_maps_as_lora()
         yield self._peft_model
+        self.merge()
+
+    def merge(self) -> None:
+        if self.head_maps:
+            self._express_head_maps_as_lora()
         if self._peft_model is not None:
             self.encoder.model, self._peft_model = self._peft_model.merge_and_unload(), None
+
+    def _fingerprint(self, side: str) -> str:
+        """Of everything that a tower's embedding depends on, wherever the model came from."""
+        model, digest = self.encoder.model, xxh3_128()
+        config = getattr(model, _TOWERS[side]).config
+        digest.update(repr([getattr(config, name, None) for name in _UNWEIGHTED_SETTINGS]).encode())
+        for module in filter(None, [_TOWERS[side], self._projection(side)]):
+            for name, tensor in model.get_submodule(module).named_parameters():
+                digest.update(f"{name}{tuple(tensor.shape)}".encode())
+                digest.update(tensor.detach().cpu().contiguous().numpy())
+        return digest.hexdigest()
 
     def _layers(self, side: str, config: DPConfig) -> list[str]:
         depth = len(getattr(self.encoder.model, _TOWERS[side]).encoder.layers)

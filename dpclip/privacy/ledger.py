@@ -5,19 +5,24 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from .accounting import PoissonGaussian
+from .accounting import PlanError, PoissonGaussian
 
 FORMAT_VERSION = 1
 
 
 class Ledger:
-    """A list of events that only grows. Raises FileExistsError rather than start over another ledger."""
+    """A list of events that only grows. The caller sees to it that one process at a time has it open.
 
-    def __init__(self, path: Path) -> None:
-        path.touch(mode=0o600, exist_ok=False)
+    Without `resume`, it raises FileExistsError rather than start over another ledger.
+    """
+
+    def __init__(self, path: Path, *, resume: bool = False) -> None:
         self._path = path
-        self._write(())
-        self.events: tuple[PoissonGaussian, ...] = ()
+        self.events: tuple[PoissonGaussian, ...] = _read(path) if resume else ()
+        if not resume:
+            if path.exists():
+                raise FileExistsError(path)
+            self._write(())
 
     def charge(self, event: PoissonGaussian) -> None:
         """Add `event` durably. If this raises, the caller must not go on to spend it."""
@@ -40,3 +45,17 @@ class Ledger:
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+def _read(path: Path) -> tuple[PoissonGaussian, ...]:
+    try:
+        stored = json.loads(path.read_bytes())
+        events = [PoissonGaussian(e["sampling_rate"], e["noise_multiplier"], e["steps"]) for e in stored["events"]]
+        whole = stored == {"format_version": FORMAT_VERSION, "events": [event.to_json() for event in events]}
+        if whole and all(type(event.steps) is int and event.steps > 0 for event in events):
+            return tuple(events)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise PlanError(
+        f"{path} is damaged or from a later dpclip, so what the run has spent is unknown. Restore it, or upgrade."
+    )

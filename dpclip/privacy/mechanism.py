@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from .accounting import compose
+from .accounting import PlanError, compose
 from .clipping import clip_weights
 from .ledger import Ledger
 from .plan import GroupPlan
@@ -18,6 +18,10 @@ from .sampling import Units, independent_groups, poisson_sample
 
 class Mechanism(Protocol):
     """A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum."""
+
+    @property
+    def steps_charged(self) -> int | None:
+        """Over all sittings, finished or not. None where steps cost nothing."""
 
     def draw(self) -> list[Units]:
         """The units of each term of the next step."""
@@ -33,18 +37,30 @@ class Mechanism(Protocol):
 
 
 class GroupMechanism:
-    """Carries out a `GroupPlan`."""
+    """Carries out a `GroupPlan`, or with `resume` what its ledger leaves of it. One process of a run has one."""
 
-    def __init__(self, plan: GroupPlan, ledger_path: Path, insecure_seed: int | None = None) -> None:
+    def __init__(
+        self, plan: GroupPlan, ledger_path: Path, insecure_seed: int | None = None, *, resume: bool = False
+    ) -> None:
         self.plan = plan
-        self._ledger = Ledger(ledger_path)
+        self._ledger = Ledger(ledger_path, resume=resume)
+        if any(event != plan.event(event.steps) for event in self._ledger.events):
+            raise PlanError(
+                f"{ledger_path} has another sampling rate or noise than these settings give. Resume with the "
+                "settings and the versions of dpclip and opacus that the run started with."
+            )
         self._secret = insecure_seed is None
-        self._coins = RandomStream("sampling", insecure_seed)
-        self._noise = RandomStream("noise", insecure_seed)
+        sitting = f" after {self.steps_charged}" if self.steps_charged else ""  # a seed must not replay either
+        self._coins = RandomStream(f"sampling{sitting}", insecure_seed)
+        self._noise = RandomStream(f"noise{sitting}", insecure_seed)
         self._awaiting_release = False
 
+    @property
+    def steps_charged(self) -> int:
+        return sum(event.steps for event in self._ledger.events)
+
     def draw(self) -> list[Units]:
-        if sum(event.steps for event in self._ledger.events) >= self.plan.steps:
+        if self.steps_charged >= self.plan.steps:
             raise RuntimeError("Every planned step is spent.")
         self._ledger.charge(self.plan.event(1))
         self._awaiting_release = True
@@ -52,7 +68,7 @@ class GroupMechanism:
         return independent_groups(sample, self.plan.groups, self._coins)
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
-        return clip_weights(norms, self.plan.clip_norm)
+        return self.plan.weights(norms)
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
         if not self._awaiting_release:
@@ -83,6 +99,8 @@ class GroupMechanism:
 class NoMechanism:
     """Ordinary training: shuffled batches of one size, each a single term, with no clip and no noise."""
 
+    steps_charged = None
+
     def __init__(self, units: int, batch_size: int, insecure_seed: int | None = None) -> None:
         self._units, self._batch_size = units, batch_size
         self._random = RandomStream("sampling", insecure_seed)
@@ -94,7 +112,8 @@ class NoMechanism:
         batch, self._queue = np.split(self._queue, [self._batch_size])
         return [batch]
 
-    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+    @staticmethod
+    def weights(norms: torch.Tensor) -> torch.Tensor:
         return clip_weights(norms, math.inf)
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from .accounting import PlanError, PoissonGaussian, Spent, calibrate, compose, default_delta
+from .clipping import clip_weights
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ class GroupPlan:
     def noise_std(self) -> float:
         """Of the noise on each coordinate of the clipped sum."""
         return self.sensitivity * self.noise_multiplier
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return clip_weights(norms, self.clip_norm)
 
     def event(self, steps: int) -> PoissonGaussian:
         return PoissonGaussian(self.sampling_rate, self.noise_multiplier, steps)

@@ -48,7 +48,7 @@ class RandomStream:
         """
         for chunk in tensor.view(-1).split(_NOISE_CHUNK):
             half = (len(chunk) + 1) // 2
-            draws = torch.from_numpy(self.uniform(2 * half)).to(chunk.device)
+            draws = torch.from_numpy(self.uniform(2 * half)).to(chunk.device, non_blocking=True)
             radius = draws[:half].log().mul_(-2).sqrt_().mul_(std)  # Box-Muller
             angle = draws[half:] * (2 * math.pi)
             noise = torch.cat([radius * angle.cos(), radius * angle.sin()])

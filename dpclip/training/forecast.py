@@ -20,14 +20,23 @@ _LONG_SECONDS = 600
 
 def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each: int) -> None:
     """Announce the time for data of a known size that has not been downloaded yet."""
-    if start_accelerator().device.type == "cpu":
+    accelerator = start_accelerator()
+    if accelerator.device.type == "cpu":
         METHODS[config.method].check(config)
         images = min(scored_images, config.eval_limit or scored_images)
         encoder = load_encoder(config.model, image_size=config.image_size)
-        announce_cpu_time(encoder, config, METHODS[config.method](config, units), (images, images * captions_each))
+        announce_cpu_time(
+            encoder,
+            config,
+            METHODS[config.method](config, units),
+            (images, images * captions_each),
+            accelerator.num_processes,
+        )
 
 
-def announce_cpu_time(encoder: DualEncoder, config: DPConfig, method: Method, scored: tuple[int, int]) -> None:
+def announce_cpu_time(
+    encoder: DualEncoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
+) -> None:
     """On a CPU, say how long the run will take. `scored` counts the images and texts of the evaluation."""
     if encoder.device.type != "cpu":
         return
@@ -35,7 +44,7 @@ def announce_cpu_time(encoder: DualEncoder, config: DPConfig, method: Method, sc
     texts = encoder.text_inputs(["grey"] * _TIMED_INPUTS)
     image_time = _seconds_each(lambda: encoder.embed_images(images))
     text_time = _seconds_each(lambda: encoder.embed_texts(texts))
-    seconds = estimate_seconds(encoder, config, method, scored, {"image": image_time, "text": text_time})
+    seconds = estimate_seconds(encoder, config, method, scored, {"image": image_time, "text": text_time}) / processes
     logger.info("On this CPU the run will take roughly %s.", duration(seconds))
     if seconds > _LONG_SECONDS:
         logger.info(
@@ -54,10 +63,16 @@ def estimate_seconds(
     )
     a_pair = {"image": forward["image"] * (1 + config.views), "text": forward["text"]}
     if config.tune == "head":
-        return scoring + min(pairs, method.units) * sum(a_pair.values())
+        return scoring + (min(pairs, method.units) if config.cache else pairs) * sum(a_pair.values())
     depth = encoder.model.config.text_config.num_hidden_layers
-    backward = min(1, (config.last_layers or depth) / depth) * (2 if config.tune == "full" else 1)
-    return 2 * scoring + pairs * sum(t * (1 + backward * (side != config.freeze)) for side, t in a_pair.items())
+    backward = (2 if config.tune == "full" else 1) + config.gradient_checkpointing
+    total = 2 * scoring
+    for side, seconds in a_pair.items():
+        trained = 0 if side == config.freeze else min(1, (config.last_layers or depth) / depth)
+        cached = config.cache and not (side == "image" and config.views)
+        total += seconds * (1 - trained) * (min(pairs, method.units) if cached else pairs)
+        total += seconds * trained * pairs * (1 + backward)
+    return total
 
 
 def duration(seconds: float) -> str:

@@ -1,22 +1,25 @@
 """One step of training: draw, clip, release, update."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
-from dpclip.data.units import Units
-from dpclip.device import default_micro_batch, uses_bf16
-from dpclip.gradients.packed import clipped_sum
+from dpclip.data.units import Pair, Units
+from dpclip.device import default_micro_batch, default_workers, team_of, uses_bf16
+from dpclip.gradients.shared import clipped_sum
 from dpclip.methods import METHODS
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.dual import DualEncoder
-from dpclip.models.pairs import pair_encoder
+from dpclip.models.frozen import frozen_layers
+from dpclip.models.pairs import PairEncoder
+from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor
@@ -41,8 +44,15 @@ class StepLog:
 class Learner:
     """Holds what a step needs. Building one spends nothing and writes nothing."""
 
-    def __init__(self, encoder: DualEncoder, records: Records, config: DPConfig, accelerator: Accelerator) -> None:
-        self.config = config
+    def __init__(
+        self,
+        encoder: DualEncoder,
+        records: Records,
+        config: DPConfig,
+        accelerator: Accelerator,
+        run_cache: Path | None = None,
+    ) -> None:
+        self.config, self.team = config, team_of(accelerator)
         self.units = Units(records, config, fixed_views=config.tune == "head")
         self.method = METHODS[config.method](config, len(self.units))
         self.tuning = Tuning(encoder, config)
@@ -51,52 +61,69 @@ class Learner:
         self.tuning.head_maps.to(device)
         self.bf16 = uses_bf16(accelerator, config.precision)
         autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=self.bf16)
-        self.objective = ContrastiveObjective(pair_encoder(self.tuning, self.units, autocast), config)
+        workers = default_workers(device) if config.workers is None else config.workers
+        feed = PixelFeed(Decoder(records, encoder.processor.image_processor), workers, device.type == "cuda")
+        frozen = frozen_layers(self.tuning, config, self.bf16, run_cache)
+        self.objective = ContrastiveObjective(PairEncoder(self.tuning, feed, frozen, autocast), config)
         require_clippable(self.tuning, config, autocast)
 
         self.micro_batch = config.micro_batch_size or default_micro_batch(device)
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         default_rate = default_learning_rate(config, self.method, self.parameter_count)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
-        self._optimizer = build_optimizer(
+        self.optimizer = build_optimizer(
             self.objective.parameters, config, self.peak_rate, noisy=self.method.release_noise > 0
         )
-        self.steps_done = 0
+        self.steps_done = 0  # counts the lost ones
+        self.steps_lost = 0  # charged, but undone by a crash
 
-    def step(self, mechanism: Mechanism, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:
-        """`on_progress` is told each further share of the step that is done."""
-        started = time.perf_counter()
-        terms = [[pair for unit in term for pair in self.units.draw_pairs(unit)] for term in mechanism.draw()]
-        pairs = [pair for term in terms for pair in term]
+    def follow_main(self) -> None:
+        """Take the main process's weights and place in the run."""
+        self.steps_done = self.team.on_main(lambda: self.steps_done)
+        self.team.copy_from_main_(self.objective.parameters)
+
+    def step(self, mechanism: Mechanism | None, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:
+        """Only the main process has a mechanism. It draws, adds the noise and updates; all share the gradient's work.
+
+        `on_progress` is told each further share of the step that is done. The log is whole in the main process.
+        """
+        started, weigh = time.perf_counter(), (mechanism or self.method).weights
+        drawn = self.team.on_main(lambda: mechanism and self._draw(mechanism))
+        terms = [list(map(Pair.from_json, term)) for term in drawn]
         pairs_a_pass = max(1, self.micro_batch // (1 + self.config.views))
-        self.objective.pairs.prepare(pairs, pairs_a_pass)
         result = clipped_sum(
-            self.objective,
-            terms,
-            mechanism.weights,
-            pairs_a_pass,
-            lambda done: on_progress(done / len(pairs)),
+            self.objective, terms, weigh, pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
         )
-        mechanism.release_(result.sums)
-
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        for parameter, release in zip(self.objective.parameters, result.sums, strict=True):
-            parameter.grad = release
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        if mechanism:
+            mechanism.release_(result.sums)
+            self._update(result.sums, rate)
+        self.team.copy_from_main_(self.objective.parameters)
         self.steps_done += 1
 
         finite = result.norms[result.norms.isfinite()]
         return StepLog(
             step=self.steps_done,
             learning_rate=rate,
-            pairs=len(pairs),
+            pairs=sum(map(len, terms)),
             dropped_pairs=result.dropped_rows,
             loss=float(result.loss) / len(terms) if terms and result.loss.isfinite() else None,
             median_norm=float(finite.median()) if len(finite) else None,
-            clipped_share=float((mechanism.weights(finite) < 1).float().mean()) if len(finite) else None,
+            clipped_share=float((weigh(finite) < 1).float().mean()) if len(finite) else None,
             zeroed_terms=len(terms) - len(finite),
             seconds=time.perf_counter() - started,
         )
+
+    def _draw(self, mechanism: Mechanism) -> list[list[object]]:
+        return [
+            [pair.to_json() for unit in term.tolist() for pair in self.units.draw_pairs(unit)]
+            for term in mechanism.draw()
+        ]
+
+    def _update(self, releases: Sequence[torch.Tensor], rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        for parameter, release in zip(self.objective.parameters, releases, strict=True):
+            parameter.grad = release
+        self.optimizer.step()
+        self.optimizer.zero_grad()

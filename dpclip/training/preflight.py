@@ -1,7 +1,5 @@
 """A trial of the gradient path before training, on made-up inputs that reveal nothing."""
 
-from collections.abc import Hashable
-
 from PIL import Image
 
 from dpclip.config import DPConfig
@@ -9,20 +7,24 @@ from dpclip.data.units import Pair
 from dpclip.errors import UserError, listing
 from dpclip.gradients.packed import unclippable
 from dpclip.methods.contrastive import ContrastiveObjective
-from dpclip.models.pairs import Autocast, pair_encoder
+from dpclip.models.frozen import FrozenLayers
+from dpclip.models.pairs import Autocast, PairEncoder
+from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.models.tuning import Tuning
 
 
 class _Greys:
-    def images(self, pair: Pair) -> list[Image.Image]:
-        return [Image.new("RGB", (64, 64), (64 * pair.row,) * 3)]
+    def image(self, row: int) -> Image.Image:
+        return Image.new("RGB", (64, 64), (64 * row,) * 3)
 
-    def image_key(self, pair: Pair) -> Hashable:
-        return pair.row
+    def image_digest(self, row: int) -> None:
+        return None
 
 
 def require_clippable(tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
-    objective = ContrastiveObjective(pair_encoder(tuning, _Greys(), autocast), config)
+    feed = PixelFeed(Decoder(_Greys(), tuning.encoder.processor.image_processor))
+    frozen = {side: FrozenLayers(tuning.frozen_depth(side)) for side in ("image", "text")}
+    objective = ContrastiveObjective(PairEncoder(tuning, feed, frozen, autocast), config)
     pairs = [Pair(row, row, caption, caption) for row, caption in enumerate(["black", "grey"])]
     faulty = set(unclippable(objective, pairs))
     if names := [name for name, parameter in tuning.named_parameters().items() if parameter in faulty]:

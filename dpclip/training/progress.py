@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from dpclip.methods import Method
 from dpclip.training.learner import Learner, StepLog
 
 logger = logging.getLogger(__name__)
@@ -45,11 +44,14 @@ def announce_plan(learner: Learner) -> None:
 
 
 class Progress:
-    def __init__(self, method: Method, seeded: bool) -> None:
-        self._method, self._seeded, self._loss = method, seeded, ""
-        self.bar = tqdm(total=method.steps, bar_format=_FORMAT, smoothing=0.05, mininterval=1, desc="Training")
+    def __init__(self, learner: Learner, *, shown: bool) -> None:
+        self._method, self._seeded, self._loss = learner.method, learner.config.insecure_seed is not None, ""
+        extent = {"initial": learner.steps_done, "total": learner.method.steps}
+        self.bar = tqdm(desc="Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, disable=not shown, **extent)
 
     def start_step(self, step: int) -> None:
+        if self.bar.disable:
+            return
         stride = math.ceil(self._method.steps / _EPSILON_UPDATES)
         epsilon = self._method.epsilon_after(min(self._method.steps, math.ceil(step / stride) * stride))
         spent = f"ε ≤ {epsilon}" if math.isfinite(epsilon) and not self._seeded else "no guarantee"

@@ -1,5 +1,6 @@
 """What a finished run reports to its owner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from dpclip.release.card import guarantee
 from dpclip.tables import comparison
 
 FORMAT_VERSION = 1
+_OWN_FIELDS = ("base", "tuned", "scores_are_public", "steps_lost")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class TrainResult:
     base: Scores | None
     tuned: Scores | None
     scores_are_public: bool
+    steps_lost: int = 0  # in crashes; ε includes them
 
     @property
     def epsilon(self) -> float | None:
@@ -25,8 +28,15 @@ class TrainResult:
         return self.privacy["epsilon"]
 
     def to_json(self) -> dict[str, Any]:
-        scores = {"base": self.base, "tuned": self.tuned}
-        return {"format_version": FORMAT_VERSION, "model": str(self.model_folder), **self.privacy, **scores}
+        own = {name: getattr(self, name) for name in _OWN_FIELDS}
+        return {"format_version": FORMAT_VERSION, "model": str(self.model_folder), **self.privacy, **own}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any], model_folder: Path) -> "TrainResult":
+        privacy = {
+            name: value for name, value in values.items() if name not in ("format_version", "model", *_OWN_FIELDS)
+        }
+        return cls(model_folder, privacy, **{name: values[name] for name in _OWN_FIELDS})
 
     def public_values(self) -> dict[str, Any]:
         values = self.privacy | self.privacy["events"][0] if self.privacy["events"] else dict(self.privacy)
@@ -42,4 +52,6 @@ class TrainResult:
             lines += [comparison(self.base, self.tuned), ""]
             if not self.scores_are_public:
                 lines.append("These scores are as private as the data behind them, so the card omits them.")
+        if self.steps_lost:
+            lines.append(f"Steps lost in crashes, which ε includes: {self.steps_lost}.")
         return "\n".join([*lines, guarantee(self.privacy), f"It is in {self.model_folder}"])

@@ -6,50 +6,90 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder
 
+_CACHES = "cache-*"
+
 
 class RunFolder:
-    def __init__(self, output: str) -> None:
-        """Checks that the folder is free. Nothing is written until `claim`."""
+    """Nothing is written until `claim`, copies of the data in `scratch` aside."""
+
+    def __init__(self, output: str, scratch_name: str) -> None:
         self.root = Path(output).expanduser()
         self.model, self.private = self.root / "model", self.root / "private"
         self.ledger = self.private / "ledger.json"
         self.config = self.private / "config.yaml"
-        self.scratch = self.private / f"cache-{os.getpid()}"
+        self.fingerprints = self.private / "fingerprints.json"
+        self.checkpoint = self.private / "checkpoint.safetensors"
+        self.result = self.private / "result.json"
+        self.scratch = self.private / f"cache-{scratch_name}"
+        self.layer_cache = self.private / "cache-layers"
+        self._lock = self.private / "lock"
+
+    def check(self, *, resume: bool) -> None:
+        """Say early what `claim` would refuse."""
         existing = next(path for path in (self.root, *self.root.absolute().parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"Cannot write the run: {existing} is no writable folder. Choose another --output.")
-        if os.path.lexists(self.model) or any(self._private_files()):
-            raise self._taken()
+        if self._lock.exists():
+            self._acquire().release()
+        self._require_usable(resume)
 
-    def _private_files(self) -> Iterator[Path]:
-        return (path for path in self.private.glob("*") if not path.name.startswith("cache-"))
-
-    def _taken(self) -> UserError:
-        return UserError(f"{self.root} already holds a run, and nothing is overwritten. Choose another --output.")
-
-    def claim(self) -> None:
-        """Of two runs that were given one folder, only the first gets past this."""
+    def claim(self, *, resume: bool) -> FileLock:
+        """Of several runs that were given one folder, one at a time gets past this. The lock dies with its holder."""
         make_private_folder(self.private)
+        lock = self._acquire()
         try:
-            self.config.touch(exist_ok=False)
-        except FileExistsError:
-            raise self._taken() from None
+            self._require_usable(resume)
+        except UserError:
+            lock.release()
+            raise
+        return lock
+
+    def _acquire(self) -> FileLock:
+        lock = FileLock(self._lock, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.root} now. Stop it, or choose another --output.") from None
+        return lock
+
+    def _require_usable(self, resume: bool) -> None:
+        files = {path for path in self.private.glob("*") if not path.match(_CACHES) and path != self._lock}
+        finished = os.path.lexists(self.model)
+        if not resume and (finished or files):
+            remedy = "Choose another --output" + ("." if finished else ", or continue this one with --resume.")
+            raise UserError(f"{self.root} already holds a run, and nothing is overwritten. {remedy}")
+        set_up = {self.config, self.fingerprints}
+        if not self.ledger.exists() and (finished or any(p not in set_up and p.suffix != ".draft" for p in files)):
+            raise UserError(
+                f"{self.ledger} is missing, so what this run has spent is unknown. Restore it, or choose "
+                "another --output."
+            )
 
     def remove_scratch(self) -> None:
-        """Delete copies of the data, and the folders that were made only for them."""
+        """Delete this sitting's copies of the data, and the folders that were made only for them."""
         if self.scratch.exists():
             shutil.rmtree(self.scratch, ignore_errors=True)
             with suppress(OSError):
                 self.private.rmdir()
                 self.root.rmdir()
 
+    def remove_caches(self) -> None:
+        for cache in self.private.glob(_CACHES):
+            shutil.rmtree(cache, ignore_errors=True)
+
     @contextmanager
     def staging_model(self) -> Iterator[Path]:
         """`model/` appears whole or not at all."""
         draft = self.private / "model-draft"
-        draft.mkdir(exist_ok=True)
-        yield draft
-        draft.rename(self.model)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+            draft.rename(self.model)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

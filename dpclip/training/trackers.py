@@ -37,10 +37,12 @@ class Trackers:
                 raise UserError(f"--report-to {name} needs its package: pip install {name}")
         self._folder = private_folder
         self._outside = [*(name for name in names if name != "tensorboard"), *custom]
-        self._board = TensorBoardTracker("tensorboard", private_folder) if "tensorboard" in names else None
+        self._wants_board = "tensorboard" in names
+        self._board: TensorBoardTracker | None = None
 
     def start(self) -> None:
-        if self._board:
+        if self._wants_board:
+            self._board = TensorBoardTracker("tensorboard", self._folder)
             self._board.start()
 
     def log_private(self, log: StepLog) -> None:
@@ -49,14 +51,17 @@ class Trackers:
         if self._board:
             self._board.log(asdict(log), step=log.step)
 
-    def finish(self, public_values: Mapping[str, Any]) -> None:
-        """Outside trackers start only now: a live log would give away each step's time."""
+    def close(self) -> None:
         if self._board:
             self._board.finish()
+
+    def publish(self, public_values: Mapping[str, Any]) -> None:
+        """Outside trackers start only now: a live log would give away each step's time."""
         if not self._outside:
             return
         os.environ["MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"] = "false"
         accelerator = Accelerator(log_with=self._outside)
         accelerator.init_trackers(_PROJECT, init_kwargs={"wandb": {"settings": _WANDB_SETTINGS}})
         accelerator.log({name: value for name, value in public_values.items() if type(value) in (int, float)})
-        accelerator.end_training()
+        for tracker in accelerator.trackers:  # `end_training` would also disband the processes
+            tracker.finish()

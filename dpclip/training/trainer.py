@@ -2,33 +2,33 @@
 
 import logging
 import shutil
+import uuid
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.tracking import GeneralTracker
 
 from dpclip.config import DPConfig
-from dpclip.config_file import write_settings
 from dpclip.data.sources import Data
-from dpclip.device import start_accelerator
-from dpclip.errors import UserError
+from dpclip.device import start_accelerator, team_of
+from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.tasks import Embeddings
-from dpclip.files import write_json
 from dpclip.methods import METHODS
 from dpclip.models.loading import load_encoder
-from dpclip.privacy.mechanism import Mechanism
-from dpclip.release.export import export
-from dpclip.tables import comparison
+from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.forecast import announce_cpu_time
+from dpclip.training.interrupts import StopRequest
+from dpclip.training.keeper import Keeper
 from dpclip.training.learner import Learner
 from dpclip.training.progress import Progress, announce_plan
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder
-from dpclip.training.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class DPTrainer:
     Building a trainer checks the settings, the model and the data, and raises `UserError` before any
     budget is spent. `model`, `train_dataset` and `eval_dataset` take the place of `args.model`, `args.data`
     and `args.eval_data`, and may be objects. A model object is trained in place. `trackers` are Accelerate
-    trackers, which get public values only, after the last step.
+    trackers, which get public values only, after the last step. With several processes, all make the same calls.
     """
 
     def __init__(
@@ -59,16 +59,22 @@ class DPTrainer:
         METHODS[args.method].check(args)
         self.args = args
         self.accelerator = start_accelerator()
-        self._folder = RunFolder(args.output)
-        self._trackers = Trackers(args.report_to, trackers, self._folder.private)
-        self._remove_scratch = weakref.finalize(self, self._folder.remove_scratch)
+        team = self._team = team_of(self.accelerator)
+        folder = self._folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
+        team.on_main(lambda: folder.check(resume=args.resume))
+        self._keeper = Keeper(args, folder, trackers)
+        weakref.finalize(self, folder.remove_scratch)
         self._frozen_eval: Embeddings | None = None
+        self._has_trained = False
 
         encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size)
-        cache_dir = Path(args.cache_dir).expanduser() if args.cache_dir else self._folder.scratch
+        cache_dir = Path(args.cache_dir).expanduser() if args.cache_dir else folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         records, self._eval_set = load_data(args, train_data, eval_data, cache_dir)
-        self._learner = Learner(encoder, records, args, self.accelerator)
+        self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
+        if team.size > 1:
+            self._require_one_run()
+        team.on_main(lambda: self._keeper.check_identity(self._learner))
 
     @property
     def model(self) -> Any:
@@ -80,64 +86,86 @@ class DPTrainer:
         return self._learner.tuning.encoder.processor
 
     def train(self) -> TrainResult:
-        """Score the base model, train, export to `OUTPUT/model`, and score again. A trainer trains once."""
-        learner = self._learner
-        if learner.steps_done:
+        """Score the base model, train, score again, and export to `OUTPUT/model`. A trainer trains once.
+
+        Raises `Interrupted`, with a checkpoint saved, on SIGTERM or Ctrl-C.
+        """
+        learner, keeper, team = self._learner, self._keeper, self._team
+        if self._has_trained:
             raise UserError("This trainer has spent its budget. Training again needs a new trainer and --output.")
+        if earlier := team.on_main(lambda: keeper.earlier_result(learner)):
+            self._has_trained = True
+            learner.follow_main()
+            return self._conclude(earlier)
         announce_plan(learner)
         scored = self._eval_set.size if self._eval_set else (0, 0)
-        announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored)
+        announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored, team.size)
         base = self.evaluate() if self._eval_set else None
 
-        self._folder.claim()
-        write_settings(self.args, self._folder.config)
-        mechanism = learner.method.mechanism(self._folder.ledger, self.args.insecure_seed)
-        self._run_steps(mechanism)
+        self._has_trained = True
+        try:
+            team.on_main(lambda: keeper.open(learner))
+            learner.follow_main()
+            self._run_steps()
+            tuned = self.evaluate() if self._eval_set else None
+            result = team.on_main(lambda: keeper.finish(learner, base, tuned))
+        finally:
+            learner.objective.pairs.feed.close()
+            keeper.close()
+        return self._conclude(result)
 
-        tuned = self.evaluate() if self._eval_set else None
-        privacy = {"method": self.args.method, "unit": "image", **mechanism.statement()}
-        published = (base, tuned) if base and tuned and self.args.eval_public else None
-        with self._folder.staging_model() as folder:
-            export(learner.tuning, privacy, comparison(*published) if published else None, folder)
+    def _conclude(self, result: dict[str, Any]) -> TrainResult:
+        self._learner.tuning.merge()
         self._frozen_eval = None  # the maps are in the model now
-        result = TrainResult(self._folder.model, privacy, base, tuned, self.args.eval_public)
-        write_json(self._folder.private / "result.json", result.to_json())
-        self._remove_scratch()
-        self._trackers.finish(result.public_values())
-        return result
+        self._folder.remove_caches()  # in every process: a node may have a disk of its own
+        return TrainResult.from_json(result, self._folder.model)
 
     def evaluate(self) -> Scores:
         """The scores of the model as it stands. Choosing a model by private scores costs privacy."""
         if self._eval_set is None:
             raise UserError("There is no evaluation data. Give eval_dataset, or --eval-data.")
-        tuning = self._learner.tuning
-        embeddings = self._frozen_eval or self._eval_set.embed(tuning.encoder, self._learner.micro_batch)
+        eval_set, tuning = self._eval_set, self._learner.tuning
+        embeddings = self._frozen_eval or eval_set.embed(tuning.encoder, self._learner.micro_batch, self._team)
         if tuning.head_maps:
             self._frozen_eval = embeddings
-        return self._eval_set.score(embeddings.mapped(tuning.through_head))
+        return self._team.on_main(lambda: eval_set.score(embeddings.mapped(tuning.through_head)))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Copy the export to a new folder. `train` has already written it to `OUTPUT/model`."""
+        self._team.on_main(lambda: self._copy_model(Path(output_dir or self._folder.model)))
+
+    def _copy_model(self, target: Path) -> None:
         if not self._folder.model.is_dir():
             raise UserError("There is no tuned model yet. Call train() first.")
-        if output_dir is None or Path(output_dir).resolve() == self._folder.model.resolve():
+        if target.resolve() == self._folder.model.resolve():
             return
-        if Path(output_dir).is_file() or any(Path(output_dir).glob("*")):
-            raise UserError(f"{output_dir} is not empty, and nothing is overwritten. Choose a new folder.")
-        shutil.copytree(self._folder.model, output_dir, dirs_exist_ok=True)
+        if target.is_file() or any(target.glob("*")):
+            raise UserError(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")
+        shutil.copytree(self._folder.model, target, dirs_exist_ok=True)
 
-    def _run_steps(self, mechanism: Mechanism) -> None:
-        learner, dropped, zeroed = self._learner, 0, 0
-        self._trackers.start()
-        progress = Progress(learner.method, seeded=self.args.insecure_seed is not None)
-        with progress.bar:
-            for step in range(1, learner.method.steps + 1):
-                progress.start_step(step)
-                log = learner.step(mechanism, progress.advance)
+    def _require_one_run(self) -> None:
+        own = identity.fingerprints(self._learner, images=False) | identity.fixed_settings(self.args)
+        if changed := identity.differences(self._team.on_main(lambda: own), own):
+            raise UserError(
+                f"Process {self._team.rank} differs from the main one in: {'; '.join(changed)}. "
+                "Give every node the same command, model and data."
+            )
+
+    def _run_steps(self) -> None:
+        learner, keeper, team, dropped, zeroed = self._learner, self._keeper, self._team, 0, 0
+        progress = Progress(learner, shown=team.is_main)
+        with progress.bar, StopRequest() as request:
+            while learner.steps_done < learner.method.steps:
+                progress.start_step(learner.steps_done + 1)
+                log = keeper.step(learner, progress.advance)
                 progress.end_step(log)
-                self._trackers.log_private(log)
                 dropped, zeroed = dropped + log.dropped_pairs, zeroed + log.zeroed_terms
-        if unreadable := sorted(learner.units.unreadable_rows):
+                team.on_main(partial(keeper.note_step, learner, log))
+                if stop := int(team.gather(torch.tensor([request.signal_number])).max()):
+                    team.on_main(lambda: keeper.save(learner))
+                    raise Interrupted(stop, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
+        unreadable_here = torch.tensor(list(learner.objective.pairs.feed.unreadable_rows), dtype=torch.long)
+        if unreadable := team.gather(unreadable_here).unique().tolist():
             logger.warning("%d images were unreadable and left out, as in rows %s.", len(unreadable), unreadable[:10])
         if dropped or zeroed:
             logger.warning("%d drawn pairs and %d groups were unusable, and left out of their steps.", dropped, zeroed)

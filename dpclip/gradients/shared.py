@@ -1,0 +1,109 @@
+"""The clipped sum over several processes. It is whole in the main process only."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+
+from . import packed
+from .forms import Dense
+from .objective import ClippedSum, Objective, Outputs, Weigh
+
+Row = TypeVar("Row")
+_CACHING_COST = 0.5  # of a row that is encoded twice, beyond that of any row
+
+
+class Processes(Protocol):
+    rank: int
+    size: int
+
+    def share(self, count: int) -> slice: ...
+
+    def gather(self, rows: torch.Tensor) -> torch.Tensor: ...
+
+    def total(self, *values: float) -> list[float]: ...
+
+    def sum_on_main_(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+
+def clipped_sum(
+    objective: Objective[Row],
+    terms: Sequence[Sequence[Row]],
+    weigh: Weigh,
+    micro_batch: int,
+    team: Processes,
+    announce: Callable[[Iterable[Sequence[Row]]], object] = lambda passes: None,
+    on_progress: Callable[[float], object] = lambda share: None,
+) -> ClippedSum:
+    """Every process gives the same `terms`. `announce` is told the rows that this one will encode, by pass.
+
+    Whole terms are dealt out. A lone term is split instead, and clipped once its parts are summed.
+    """
+    split = team.size > 1 and len(terms) == 1
+    if split:
+        own = [terms[0][team.share(len(terms[0]))]]
+    else:
+        own = [terms[i] for i in deal([len(term) for term in terms], team.size, micro_batch)[team.rank]]
+    announce(packed.passes(own, micro_batch))
+    own_rows = sum(map(len, own))
+
+    def on_rows_done(rows: int) -> None:
+        on_progress(rows / own_rows)
+
+    if split:
+        return _split_term(objective, terms[0], weigh, micro_batch, team, on_rows_done)
+    result = packed.clipped_sum(objective, own, weigh, micro_batch, on_rows_done)
+    if team.size == 1:
+        return result
+    team.sum_on_main_(result.sums)
+    loss, dropped = team.total(float(result.loss), result.dropped_rows)
+    return ClippedSum(result.sums, team.gather(result.norms), torch.tensor(loss), int(dropped))
+
+
+def deal(sizes: Sequence[int], processes: int, micro_batch: int) -> list[list[int]]:
+    """Each process's terms, in ascending order: the costliest term goes to whoever has least to do."""
+    hands: list[list[int]] = [[] for _ in range(processes)]
+    loads = [(0.0, rank) for rank in range(processes)]
+    for term in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        load, rank = loads[0]
+        hands[rank].append(term)
+        heapq.heapreplace(loads, (load + sizes[term] + _CACHING_COST * max(0, sizes[term] - micro_batch), rank))
+    return [sorted(hand) for hand in hands]
+
+
+def _split_term(
+    objective: Objective[Row],
+    rows: Sequence[Row],
+    weigh: Weigh,
+    micro_batch: int,
+    team: Processes,
+    on_rows_done: packed.OnRowsDone,
+) -> ClippedSum:
+    """Each process encodes a share of the rows. All see all the outputs, so every row is a negative."""
+    parameters, own = objective.parameters, team.share(len(rows))
+    sums = packed.zero_sums(parameters)
+    loss, dropped = parameters[0].new_zeros(()), 0
+
+    def differentiate(own_outputs: Outputs) -> packed.LossGradient:
+        nonlocal loss, dropped
+        count = int(team.gather(torch.tensor([len(own_outputs)])).max())
+        outputs = [team.gather(output) for output in own_outputs or [parameters[0].new_zeros(0)] * count]
+        grads, kept, loss = packed.loss_gradient(objective, rows, torch.zeros(len(rows), dtype=torch.long), outputs)
+        dropped = int((~kept).sum())
+        return packed.LossGradient({i: grad[own] for i, grad in grads.items()}, kept[own], loss)
+
+    if rows[own]:
+        tape, _, _ = packed.record(objective, [rows[own]], micro_batch, on_rows_done, differentiate)
+        while tape.gradients:
+            parameter, form = tape.gradients.popitem()
+            form.add_to(sums[parameter][None])
+    elif rows:
+        differentiate([])
+    totals = list(sums.values())
+    team.sum_on_main_(totals)
+    norm = torch.stack([Dense(total[None]).squared_norms() for total in totals]).sum(0).sqrt()
+    weight = float(weigh(norm))
+    for total in totals:
+        total.mul_(weight) if weight > 0 else total.zero_()
+    return ClippedSum(totals, norm, loss, dropped)

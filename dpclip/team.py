@@ -1,0 +1,97 @@
+"""The processes of a run, and what they tell each other. Alone, every call is free."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import distributed
+
+from dpclip.errors import UserError, first_line
+
+
+class Team:
+    """Every process must make the same calls in the same order, even one that has no work."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> slice:
+        """This process's part of `count` items. The parts are in the order of the ranks."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def on_main(self, job: Callable[[], Any]) -> Any:
+        """Run `job` in the main process alone. All get its result, which must suit JSON, or its `UserError`."""
+        if self.size == 1:
+            return job()
+        message = b""
+        if self.is_main:
+            try:
+                message = json.dumps({"result": job()}).encode()
+            except UserError as error:
+                message = json.dumps({"error": str(error)}).encode()
+        size = torch.tensor(len(message), device=self.device)
+        with _needing_everyone():
+            distributed.broadcast(size, 0)
+            data = torch.frombuffer(bytearray(message or int(size)), dtype=torch.uint8).to(self.device)
+            distributed.broadcast(data, 0)
+        answer = json.loads(data.cpu().numpy().tobytes())
+        if "error" in answer:
+            raise UserError(answer["error"])
+        return answer["result"]
+
+    def gather(self, rows: torch.Tensor) -> torch.Tensor:
+        """Everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape."""
+        if self.size == 1:
+            return rows
+        own_shape = torch.tensor([len(rows), rows[:1].numel(), rows.dim(), *rows.shape[1:], 0, 0, 0][:6])
+        shapes = self._all_gather(own_shape).tolist()
+        most, row_size, axes, *row_shape = max(shapes)
+        padded = rows.new_zeros(max(1, most * row_size))
+        padded[: rows.numel()] = rows.flatten()
+        parts = [part[: shape[0] * row_size] for part, shape in zip(self._all_gather(padded), shapes, strict=True)]
+        return torch.cat(parts).view(sum(shape[0] for shape in shapes), *row_shape[: axes - 1]).to(rows.device)
+
+    def total(self, *values: float) -> list[float]:
+        """Each value summed over the processes."""
+        return self.gather(torch.tensor([values], dtype=torch.float64)).sum(0).tolist()
+
+    def sum_on_main_(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The main process's tensors become the sum of everyone's. The others' are left undefined."""
+        self._as_one(tensors, distributed.reduce)
+
+    def copy_from_main_(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._as_one(tensors, distributed.broadcast)
+
+    @torch.no_grad()
+    def _as_one(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor, int], object]) -> None:
+        if self.size == 1:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        with _needing_everyone():
+            collective(flat, 0)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+    def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self.device)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        with _needing_everyone():
+            distributed.all_gather(parts, tensor)
+        return torch.stack(parts)
+
+
+@contextmanager
+def _needing_everyone() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError(
+            f"Another process of this run has died or cannot be reached ({first_line(error)}). See its log for the "
+            "cause. Training continues from its last checkpoint with --resume."
+        ) from error

@@ -1,0 +1,138 @@
+"""The main process's charge of a run's folder: its ledger, checkpoints, logs and export."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from accelerate.tracking import GeneralTracker
+from safetensors import SafetensorError
+
+from dpclip.config import DPConfig
+from dpclip.config_file import write_settings
+from dpclip.errors import UserError, first_line
+from dpclip.evaluation.metrics import Scores
+from dpclip.files import write_json
+from dpclip.privacy.accounting import PlanError
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.release.export import export
+from dpclip.tables import comparison
+from dpclip.training import checkpoint, identity
+from dpclip.training.learner import Learner, StepLog
+from dpclip.training.result import TrainResult
+from dpclip.training.run_folder import RunFolder
+from dpclip.training.trackers import Trackers
+
+logger = logging.getLogger(__name__)
+_STEPS_A_CHECKPOINT = {"full": 10}  # otherwise every step: they are small, and a lost step costs budget
+
+
+class Keeper:
+    mechanism: Mechanism | None = None  # from `open` on, in the main process
+
+    def __init__(self, config: DPConfig, folder: RunFolder, trackers: Sequence[GeneralTracker]) -> None:
+        self._config, self._folder = config, folder
+        self._trackers = Trackers(config.report_to, trackers, folder.private)
+        self._fingerprints: dict[str, str] = {}
+        self._open = ExitStack()
+        self._saved_step = 0
+
+    def check_identity(self, learner: Learner) -> None:
+        """Refuse to resume with other data or settings."""
+        self._fingerprints = self._fingerprints or identity.fingerprints(learner, images=True)
+        if self._folder.ledger.exists():
+            identity.require_same_run(self._config, self._fingerprints, self._folder.config, self._folder.fingerprints)
+
+    def earlier_result(self, learner: Learner) -> dict[str, object] | None:
+        """The result of a run that `--resume` finds finished. `learner` gets its weights."""
+        if not (self._config.resume and self._folder.model.exists()):
+            return None
+        logger.info("This run had already finished, so nothing more is spent.")
+        try:
+            checkpoint.load(learner, self._folder.checkpoint)
+            return json.loads(self._folder.result.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"There is nothing to resume. The model is in {self._folder.model}.") from error
+
+    def open(self, learner: Learner) -> None:
+        """Take the folder, and bring `learner` to where the run stands."""
+        config, folder = self._config, self._folder
+        with _writing(folder):
+            self._open.callback(folder.claim(resume=config.resume).release)
+            if folder.model.exists():
+                raise UserError(f"Another run has just finished in {folder.root}.")
+            self.check_identity(learner)
+            resuming = folder.ledger.exists()
+            if not resuming:  # the ledger comes last: a folder that has one has these too
+                write_settings(replace(config, resume=False), folder.config)
+                write_json(folder.fingerprints, {"format_version": identity.FORMAT_VERSION, **self._fingerprints})
+            try:
+                self.mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed, resume=resuming)
+            except PlanError as error:
+                raise UserError(str(error)) from error
+            if resuming:
+                self._catch_up(learner, self.mechanism.steps_charged)
+            self._trackers.start()
+
+    def _catch_up(self, learner: Learner, charged: int | None) -> None:
+        if self._folder.checkpoint.exists():
+            checkpoint.load(learner, self._folder.checkpoint)
+        lost = 0 if charged is None else charged - learner.steps_done
+        if lost < 0:
+            raise UserError(
+                f"{self._folder.ledger} shows {charged} steps, but the checkpoint has {learner.steps_done}. "
+                "A ledger must never be rolled back: restore the latest one."
+            )
+        learner.steps_done += lost
+        learner.steps_lost += lost
+        if lost:  # so that a run whose last step was lost has a final checkpoint too
+            self.save(learner)
+        logger.info("Resuming after step %d of %d.", learner.steps_done, learner.method.steps)
+        if learner.steps_lost:
+            logger.warning("Steps lost in crashes, which are paid for and not repeated: %d.", learner.steps_lost)
+
+    def step(self, learner: Learner, on_progress: Callable[[float], object]) -> StepLog:
+        with _writing(self._folder):
+            return learner.step(self.mechanism, on_progress)
+
+    def note_step(self, learner: Learner, log: StepLog) -> None:
+        every = self._config.checkpoint_every or _STEPS_A_CHECKPOINT.get(self._config.tune, 1)
+        if log.step % every == 0 or log.step == learner.method.steps:
+            self.save(learner)
+        with _writing(self._folder):
+            self._trackers.log_private(log)
+
+    def save(self, learner: Learner) -> None:
+        if self._saved_step != learner.steps_done:
+            with _writing(self._folder):
+                checkpoint.save(learner, self._folder.checkpoint)
+            self._saved_step = learner.steps_done
+
+    def finish(self, learner: Learner, base: Scores | None, tuned: Scores | None) -> dict[str, object]:
+        """Export the model, and give the result as JSON."""
+        assert self.mechanism is not None
+        config, folder = self._config, self._folder
+        privacy = {"method": config.method, "unit": "image", **self.mechanism.statement()}
+        published = comparison(base, tuned) if base and tuned and config.eval_public else None
+        result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, learner.steps_lost)
+        with _writing(folder), folder.staging_model() as draft:
+            export(learner.tuning, privacy, published, draft)
+            write_json(folder.result, result.to_json())
+        self._trackers.publish(result.public_values())
+        return result.to_json()
+
+    def close(self) -> None:
+        self._trackers.close()
+        self._open.close()
+
+
+@contextmanager
+def _writing(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write to {folder.root} ({first_line(error)}). The ledger and the last checkpoint are whole: "
+            "free some space, then repeat the command with --resume."
+        ) from error
