@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# The CUDA and bf16 tests, then the speed benchmark on random weights. Needs no network and installs nothing.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+python=${PYTHON:-python}
+"$python" -c 'import torch; print(torch.cuda.get_device_name(), "with torch", torch.__version__)'
+"$python" -m pytest -q tests/test_cuda.py tests/test_fast_path.py
+sizes=(--model siglip-b16 --image-size 224 --pairs 512 --stock 32 64 128 --private 128)
+"$python" benchmarks/speed.py "${sizes[@]}" "$@"

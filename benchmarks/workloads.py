@@ -1,0 +1,79 @@
+"""Models and pairs for the benchmarks. Random weights and pixels cost the same as real ones, and need no network."""
+
+import io
+from dataclasses import dataclass
+from itertools import cycle, islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import transformers
+from datasets import Dataset
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from dpclip import DPConfig
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from dpclip.data.table import Table
+from dpclip.models.dual import DualEncoder
+from dpclip.models.loading import load_encoder
+
+SIGLIP = "google/siglip-base-patch16-224"
+_TINY = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+# Changes to each tower of the default configs, which are SigLIP B/16 and CLIP B/32.
+SHAPES = {"siglip-b16": {}, "clip-b32": {}, "siglip-one-layer": {"num_hidden_layers": 1}, "siglip-tiny": _TINY}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # a Hub id, a folder, or one of SHAPES
+    pairs: int
+    data: str | None = None  # real pairs, with embedded images
+    captions: str | None = None  # a source of real captions, for random pixels
+
+    def encoder(self, config: DPConfig) -> DualEncoder:
+        if self.model not in SHAPES:
+            return load_encoder(self.model, image_size=config.image_size)
+        tower, clip = SHAPES[self.model], self.model.startswith("clip")
+        towers = {"text_config": tower | {"eos_token_id": 1, "bos_token_id": 0}, "vision_config": dict(tower)}
+        model = transformers.AutoModel.from_config(
+            (transformers.CLIPConfig if clip else transformers.SiglipConfig)(**towers)
+        )
+        images = (transformers.CLIPImageProcessorPil if clip else transformers.SiglipImageProcessorPil)()
+        processor = SimpleNamespace(tokenizer=_word_tokenizer(), image_processor=images)
+        return load_encoder(model, processor, config.image_size)
+
+    def records(self, config: DPConfig) -> Records:
+        if self.data:
+            return Records(Table(_training_table(self.data).rows.select(range(self.pairs))), config)
+        if self.captions:
+            real = Records(_training_table(self.captions), config).captions
+            captions = list(islice(cycle(text for texts in real for text in texts), self.pairs))
+        else:
+            captions = [f"a photo of item {i} on a table" for i in range(self.pairs)]
+        images = [random_jpeg(seed) for seed in range(self.pairs)]
+        return Records(Table(Dataset.from_dict({"image": images, "caption": captions})), config)
+
+
+def random_jpeg(seed: int, height: int = 80, width: int = 60) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)).save(file, "JPEG")
+    return file.getvalue()
+
+
+def _training_table(data: str) -> Table:
+    source = open_source(data)
+    return source.splits[source.training_split(None)]()
+
+
+def _word_tokenizer() -> Any:
+    """One token a word or mark, about as CLIP's gives for plain English. Only numbers are told apart."""
+    vocabulary = {word: i for i, word in enumerate(["<start>", "<end>", "<word>", *map(str, range(20_000))])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<word>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    ends = [("<start>", 0), ("<end>", 1)]
+    tokenizer.post_processor = processors.TemplateProcessing("<start> $A <end>", special_tokens=ends)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<end>", model_input_names=["input_ids"]
+    )
