@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 _NOISE_CHUNK = 1 << 18  # bounds the float64 scratch space
+_AES_BLOCK = 16
 
 
 class RandomStream:
@@ -46,10 +47,16 @@ class RandomStream:
         The sum is formed in float64 and rounded once, which discards the low bits where a
         floating-point sampler's gaps would show.
         """
-        for chunk in tensor.view(-1).split(_NOISE_CHUNK):
+        chunks = tensor.view(-1).split(_NOISE_CHUNK)
+        zeros = memoryview(bytes(8 * (len(chunks[0]) + 1)))
+        keystream = bytearray(len(zeros) + _AES_BLOCK)
+        for chunk in chunks:
             half = (len(chunk) + 1) // 2
-            draws = torch.from_numpy(self.uniform(2 * half)).to(chunk.device, non_blocking=True)
-            radius = draws[:half].log().mul_(-2).sqrt_().mul_(std)  # Box-Muller
-            angle = draws[half:] * (2 * math.pi)
-            noise = torch.cat([radius * angle.cos(), radius * angle.sin()])
+            self._keystream.update_into(zeros[: 16 * half], keystream)
+            words = torch.frombuffer(keystream, dtype=torch.int64, count=2 * half).to(chunk.device)
+            noise = words.bitwise_and_(2**53 - 1).add_(1).double()  # 2⁵³ × uniform on (0, 1]
+            radius = noise[:half].mul_(2.0**-53).log().mul_(-2).sqrt_().mul_(std)  # Box-Muller
+            angle = noise[half:].mul_(2 * math.pi / 2**53)
+            torch.cos(angle, out=noise[:half]).mul_(radius)
+            angle.sin_().mul_(radius)
             chunk.copy_(noise[: len(chunk)].add_(chunk))
