@@ -38,6 +38,14 @@ class Contender:
 
 def run(contenders: Sequence[Contender], rounds: int, *, warm_up: bool = True) -> None:
     """Fills in each contender's measurements."""
+    try:
+        _take_turns(contenders, rounds, warm_up)
+    finally:
+        for child in multiprocessing.active_children():  # if one crashed, the others still wait for their turn
+            child.kill()
+
+
+def _take_turns(contenders: Sequence[Contender], rounds: int, warm_up: bool) -> None:
     pipes = {contender: _start(contender) for contender in contenders}
     for number in range(0 if warm_up else 1, rounds + 1):
         for contender in contenders[:: -1 if number % 2 else 1]:

@@ -15,7 +15,7 @@ from dpclip.tables import table
 _KINDS: dict[str, tuple[str, Callable[..., contest.Step], list[int]]] = {
     "stock": ("stock", steps.stock, [16, 32, 64]),
     "private": ("dpclip", steps.private, [32]),
-    "opacus": ("stock Opacus (no valid ε)", partial(steps.stock, opacus=True), []),
+    "opacus": ("stock Opacus (no valid ε)", partial(steps.stock, opacus=True), [32]),
 }
 
 
@@ -31,6 +31,8 @@ def main() -> None:
     for kind, (_, _, sizes) in _KINDS.items():
         parser.add_argument(f"--{kind}", type=int, nargs="+", default=sizes, help=f"micro-batches (default: {sizes})")
     options = parser.parse_args()
+    if options.tune == "full":  # Opacus's hooks miss the position embeddings and the pooling head
+        options.opacus = []
     workload = Workload(options.model, options.pairs, captions=options.captions)
     settings = {name: getattr(options, name) for name in ("tune", "image_size", "group_size")}
     settings |= {"steps": options.rounds + 1, "batch_size": options.pairs, "noise_multiplier": 1.0, "cache": False}

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import cache
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
@@ -38,7 +39,13 @@ def _unjoined(launched: int) -> UserError:
 
 
 def team_of(accelerator: Accelerator) -> Team:
-    return Team(accelerator.device, accelerator.process_index, accelerator.num_processes)
+    size = accelerator.num_processes
+    return Team(accelerator.device, accelerator.process_index, size, _host_group() if size > 1 else None)
+
+
+@cache
+def _host_group() -> object:
+    return torch.distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
 
 
 def uses_bf16(accelerator: Accelerator, precision: str) -> bool:

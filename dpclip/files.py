@@ -20,14 +20,18 @@ def make_private_folder(path: Path) -> Path:
     return path
 
 
+def flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write. After any crash, `path` is the whole old file or the whole new one."""
     draft = path.with_suffix(".draft")
     try:
         yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+        flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

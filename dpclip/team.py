@@ -12,10 +12,13 @@ from dpclip.errors import UserError, first_line
 
 
 class Team:
-    """Every process must make the same calls in the same order, even one that has no work."""
+    """Every process must make the same calls in the same order, even one that has no work.
 
-    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
-        self.device, self.rank, self.size = device, rank, size
+    Each call first meets on `host_group` (gloo), where a dead process raises an error. NCCL would only wait.
+    """
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
+        self.device, self.rank, self.size, self._host_group = device, rank, size, host_group
 
     @property
     def is_main(self) -> bool:
@@ -35,18 +38,21 @@ class Team:
                 message = json.dumps({"result": job()}).encode()
             except UserError as error:
                 message = json.dumps({"error": str(error)}).encode()
-        size = torch.tensor(len(message), device=self.device)
+        size = torch.tensor(len(message))
         with _needing_everyone():
-            distributed.broadcast(size, 0)
-            data = torch.frombuffer(bytearray(message or int(size)), dtype=torch.uint8).to(self.device)
-            distributed.broadcast(data, 0)
-        answer = json.loads(data.cpu().numpy().tobytes())
+            distributed.broadcast(size, 0, self._host_group)
+            data = torch.frombuffer(bytearray(message or int(size)), dtype=torch.uint8)
+            distributed.broadcast(data, 0, self._host_group)
+        answer = json.loads(data.numpy().tobytes())
         if "error" in answer:
             raise UserError(answer["error"])
         return answer["result"]
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        """Everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape."""
+        """Everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape.
+
+        All must give the same dtype, and all a tensor on the CPU or all one on their device.
+        """
         if self.size == 1:
             return rows
         own_shape = torch.tensor([len(rows), rows[:1].numel(), rows.dim(), *rows.shape[1:], 0, 0, 0][:6])
@@ -55,7 +61,7 @@ class Team:
         padded = rows.new_zeros(max(1, most * row_size))
         padded[: rows.numel()] = rows.flatten()
         parts = [part[: shape[0] * row_size] for part, shape in zip(self._all_gather(padded), shapes, strict=True)]
-        return torch.cat(parts).view(sum(shape[0] for shape in shapes), *row_shape[: axes - 1]).to(rows.device)
+        return torch.cat(parts).view(sum(shape[0] for shape in shapes), *row_shape[: axes - 1])
 
     def total(self, *values: float) -> list[float]:
         """Each value summed over the processes."""
@@ -74,15 +80,15 @@ class Team:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         with _needing_everyone():
+            distributed.barrier(self._host_group)
             collective(flat, 0)
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(part.view_as(tensor))
 
     def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.to(self.device)
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         with _needing_everyone():
-            distributed.all_gather(parts, tensor)
+            distributed.all_gather(parts, tensor, self._host_group if tensor.is_cpu else None)
         return torch.stack(parts)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import launching
@@ -87,7 +88,7 @@ def test_dealing_keeps_terms_whole_and_loads_level(seed):
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_process_that_dies_ends_the_run_and_another_number_resumes_it(models, parquet, tmp_path, dying):
     arguments = ["train", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
-    arguments += ["--noise-multiplier", 1, "--steps", 8, "--resume"]
+    arguments += ["--noise-multiplier", 1, "--steps", 8, "--workers", 1, "--resume"]
     log = tmp_path / "log"
     processes = launching.start(arguments, log, processes=2, step_seconds=0.2)
     launching.wait_until(lambda: launching.drawn(log) >= 2)
@@ -107,14 +108,27 @@ def test_a_signal_to_one_process_stops_all_after_the_step(models, parquet, tmp_p
     log = tmp_path / "log"
     processes = launching.start([*arguments, "--noise-multiplier", 1, "--steps", 50], log, 2, step_seconds=0.2)
     launching.wait_until(lambda: launching.drawn(log) >= 1)
-    processes[1].terminate()
+    for _ in range(2):  # from a scheduler, then again from the launcher
+        processes[1].terminate()
+        time.sleep(0.02)
     assert launching.finish(processes) == [143, 143]
     assert f"Saved after step {launching.drawn(log)}." in log.with_suffix(".0").read_text()
 
 
-def test_nodes_with_different_data_are_refused(models, parquet, tmp_path):
-    common = ["train", "--model", models["siglip"], "--output", tmp_path / "run", "--noise-multiplier", 1]
-    arguments = [[*common, "--data", parquet / name] for name in ("train.parquet", "validation.parquet")]
+@pytest.mark.parametrize(
+    ("flag", "values", "named"),
+    [
+        ("--micro-batch-size", [4, 8], "--micro-batch-size (4, not 8)"),
+        ("--image-root", ["a", "b"], "the images of --data"),
+    ],
+)
+def test_nodes_that_differ_are_refused(models, tmp_path, flag, values, named):
+    for seed, folder in enumerate([tmp_path / "a", tmp_path / "b"]):
+        folder.mkdir()
+        tiny.picture(seed).save(folder / "1.png")
+    tiny.Dataset.from_list([{"image": "1.png", "caption": "a"}]).to_parquet(tmp_path / "a/rows.parquet")
+    common = ["train", "--model", models["siglip"], "--data", tmp_path / "a", "--output", tmp_path / "run"]
+    arguments = [[*common, "--noise-multiplier", 1, flag, tmp_path / v if isinstance(v, str) else v] for v in values]
     assert launching.finish(launching.start(arguments.__getitem__, tmp_path / "log", processes=2)) == [2, 2]
-    assert "differs from the main one in: the units of --data" in (tmp_path / "log.1").read_text()
+    assert "Process 1 differs" in (tmp_path / "log.0").read_text() and named in (tmp_path / "log.1").read_text()
     assert not (tmp_path / "run").exists()

@@ -6,9 +6,11 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 
 import launching
 import numpy as np
+import psutil
 import pytest
 import tiny
 import torch
@@ -144,6 +146,22 @@ def test_a_damaged_folder_is_refused(trainer, stop, name, old, new, message):
         trainer(output=file.parent.parent, resume=True, steps=4).train()
 
 
+def test_of_two_holders_of_one_ledger_only_one_goes_on(tmp_path):
+    plan = mechanism.GroupPlan(200, 50, 3, 1, 1.0, 1.0, 1e-5)
+    first, second = (mechanism.GroupMechanism(plan, tmp_path / "ledger.json", resume=r) for r in (False, True))
+    first.draw()
+    with pytest.raises(ValueError, match="Another run has charged"):
+        second.draw()
+
+
+def test_resuming_clears_what_killed_sittings_left(trainer, stop):
+    private = stop(1) / "private"
+    (private / "cache-0123").mkdir()
+    (private / ".tmpAbC").touch()
+    stop(2, resume=True)
+    assert not (private / "cache-0123").exists() and not (private / ".tmpAbC").exists()
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(trainer, tmp_path, monkeypatch):
     save, run = checkpoint.save_file, tmp_path / "run"
 
@@ -189,6 +207,25 @@ def test_a_second_run_on_a_folder_is_refused_and_a_second_signal_ends_at_once(co
     assert launching.finish([process]) == [-signal.SIGTERM]
     assert status == 2 and "Another run is using" in errors
     assert charged(tmp_path / "run") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_workers_outlast_a_signal_but_not_the_trainer(command, tmp_path, number):
+    log = tmp_path / "log"
+    [process] = launching.start([*command, "--steps", 100, "--workers", 2], log, step_seconds=0.2)
+    launching.wait_until(lambda: launching.drawn(log) >= 2)
+    workers = psutil.Process(process.pid).children()
+    for each in [process, *workers] if number == signal.SIGTERM else [process]:
+        os.kill(each.pid, number)
+    assert launching.finish([process]) == [143 if number == signal.SIGTERM else -number]
+
+    def has_ended(worker):
+        with suppress(psutil.NoSuchProcess):
+            return worker.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    assert len(workers) == 2
+    launching.wait_until(lambda: all(map(has_ended, workers)))
 
 
 def test_twenty_kills_at_random_moments(command, tmp_path):

@@ -91,6 +91,10 @@ def test_output_survives_a_terminal_without_greek(monkeypatch):
 
 
 def test_the_benchmark_compares_both_kinds_of_step(models):
-    sizes = ["--pairs", 8, "--image-size", 16, "--rounds", 1, "--stock", 4, "--private", 4]
+    sizes = ["--pairs", 8, "--image-size", 16, "--rounds", 1, "--stock", 4, "--private", 4, "--opacus", 4]
     lines = python("benchmarks/speed.py", "--model", models["siglip"], *sizes).stdout.splitlines()
-    assert [line.split("|")[1].strip() for line in lines[2:]] == ["stock at 4 (best)", "dpclip at 4"]
+    assert [line.split("|")[1].strip() for line in lines[2:]] == [
+        "stock at 4 (best)",
+        "dpclip at 4",
+        "stock Opacus (no valid ε) at 4",
+    ]

@@ -44,6 +44,7 @@ class Records:
         self._images = table.rows.select_columns([self.columns.image]).with_format("arrow")
         roots = (Path(config.image_root).expanduser(),) if config.image_root else (*table.image_roots, Path())
         self._roots = list(dict.fromkeys(p for root in roots for p in (root / table.image_subfolder, root)))
+        self._file_digests: dict[object, bytes] = {}
         self.unit_keys, self.image_keys = self._read_keys()
         self._require_a_readable_image()
 
@@ -63,8 +64,13 @@ class Records:
             return known
         file = self._file(known) if isinstance(known, str) else None
         if file is not None:
-            with suppress(OSError), file.open("rb") as stream:
-                return hashlib.file_digest(stream, "sha256").digest()
+            with suppress(OSError):
+                status = file.stat()
+                state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                if (known, state) not in self._file_digests:
+                    with file.open("rb") as stream:
+                        self._file_digests[known, state] = hashlib.file_digest(stream, "sha256").digest()
+                return self._file_digests[known, state]
         return None
 
     def _file(self, path: str | None) -> Path | None:

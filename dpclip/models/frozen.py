@@ -41,7 +41,8 @@ class FrozenLayers:
             with torch.no_grad():
                 computed = dict(zip((keys[place] for place in missing), compute(missing), strict=True))
             if self.store:
-                on_host = {key: state.cpu() for key, state in computed.items()}
+                states = list(computed.values())
+                on_host = dict(zip(computed, torch.cat(states).cpu().split(list(map(len, states))), strict=True))
                 # An unreadable image is not kept: the cause may pass, and its owner has to hear of it.
                 self.store.put({key: state for key, state in on_host.items() if state.isfinite().all()})
             found |= computed
@@ -67,7 +68,8 @@ def frozen_layers(
         if depth == 0 or folder is None or not config.cache:
             return FrozenLayers(depth)
         # A caption's key is its tokens, which covers the tokenizer.
-        preprocessing = encoder.processor.image_processor.to_json_string() if side == "image" else ""
+        images = encoder.processor.image_processor
+        preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
         namespace = content_key(side, depth, tuning.base_fingerprint[side], preprocessing, bf16, libraries)
         return FrozenLayers(depth, StateStore(folder, namespace.hex()[:32], keep_free))
 

@@ -1,7 +1,14 @@
 """From pairs to the image tower's inputs, in this process or ahead of time in workers."""
 
+import os
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from multiprocessing import RawValue
+from multiprocessing.util import Finalize
 from typing import Any, Protocol
 
 import torch
@@ -50,6 +57,7 @@ class PixelFeed:
         self._passes: list[Pairs] = []
         self._arrivals: Iterator[tuple[Pairs, Inputs]] = iter(())
         self._pin_memory = pin_memory
+        self._dismiss: Callable[[], object] = lambda: None
         self._loader: DataLoader[tuple[Pairs, Inputs]] | None = None
 
     def expect(self, passes: Sequence[Pairs]) -> None:
@@ -58,15 +66,19 @@ class PixelFeed:
             return
         self._passes[:] = passes
         if self._loader is None:
+            dismissed = RawValue("b", 0)
+            # At the latest on exit, where multiprocessing would wait for ever on workers that ignore SIGTERM.
+            self._dismiss = Finalize(self, setattr, (dismissed, "value", 1), exitpriority=0)
             self._loader = DataLoader(
                 self.decoder,
                 batch_size=None,
                 sampler=self._passes,
                 collate_fn=_unchanged,
                 num_workers=self.workers,
+                multiprocessing_context="fork" if sys.platform == "linux" else "spawn",  # each a direct child
                 persistent_workers=True,
                 pin_memory=self._pin_memory,
-                worker_init_fn=_leave_signals_to_the_trainer,
+                worker_init_fn=partial(_serve_the_trainer, dismissed),
             )
         self._arrivals = iter(self._loader)
 
@@ -79,13 +91,23 @@ class PixelFeed:
         return inputs
 
     def close(self) -> None:
-        self._loader, self._arrivals = None, iter(())  # its workers end with it
+        self._loader, self._arrivals = None, iter(())
+        self._dismiss()
 
 
 def _unchanged(item: Any) -> Any:
     return item
 
 
-def _leave_signals_to_the_trainer(worker: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # it still needs the workers to finish its step
+def _serve_the_trainer(dismissed: Any, worker: int) -> None:
+    """A worker outlasts a signal, since the trainer finishes its step, but never outlasts the trainer."""
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    parent = os.getppid()
+
+    def leave_with_it() -> None:  # an orphan would keep its peers' sockets and the folder's lock open
+        while os.getppid() == parent and not dismissed.value:
+            time.sleep(0.05)
+        os._exit(0)
+
+    threading.Thread(target=leave_with_it, daemon=True).start()

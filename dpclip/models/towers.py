@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from dpclip.gradients.tape import Tape
 from dpclip.models.dual import DualEncoder, Inputs
+
+# Not cuDNN's, which plans anew for each shape: passes vary in size.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Layout(NamedTuple):
@@ -187,7 +191,8 @@ def _attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: int, mask: torch.Tensor | None
 ) -> torch.Tensor:
     queries, keys, values = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
-    attended = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+    with sdpa_kernel(_ATTENTION_KERNELS):
+        attended = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
     return attended.transpose(1, 2).flatten(2).flatten(0, 1)
 
 

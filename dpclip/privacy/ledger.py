@@ -26,6 +26,8 @@ class Ledger:
 
     def charge(self, event: PoissonGaussian) -> None:
         """Add `event` durably. If this raises, the caller must not go on to spend it."""
+        if _read(self._path) != self.events:  # some network disks do not honour locks
+            raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
         events = (*self.events, event)
         if self.events and replace(self.events[-1], steps=event.steps) == event:
             events = (*self.events[:-1], replace(event, steps=self.events[-1].steps + event.steps))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 
+import torch
+
 from dpclip.config import DPConfig, flag
 from dpclip.config_file import read_settings
 from dpclip.errors import UserError, first_line
@@ -34,17 +36,29 @@ def _digest(values: Iterable[object]) -> str:
     return digest.hexdigest()
 
 
-def fingerprints(learner: Learner, *, images: bool) -> dict[str, str]:
-    """Private, like the data. With `images`, every image file is read."""
+def fingerprints(learner: Learner) -> dict[str, str]:
+    """Private, like the data. Every image file is read."""
     records = learner.units.records
-    parts: dict[str, Iterable[object]] = {
-        "model": learner.tuning.base_fingerprint.values(),
-        "units": records.unit_keys,
-        "texts": learner.units.texts,
+    return {
+        "model": _digest(learner.tuning.base_fingerprint.values()),
+        "units": _digest(records.unit_keys),
+        "texts": _digest(learner.units.texts),
+        "images": _digest(map(records.image_digest, range(len(records)))),
     }
-    if images:
-        parts["images"] = map(records.image_digest, range(len(records)))
-    return {name: _digest(values) for name, values in parts.items()}
+
+
+def require_one_run(learner: Learner, own_fingerprints: Mapping[str, str]) -> None:
+    """The sensitivity holds only if all processes deal the groups alike, and any gives a group the same gradient."""
+    resolved = {"--micro-batch-size": learner.micro_batch, "--precision": "bf16" if learner.bf16 else "fp32"}
+    own, team = {**own_fingerprints, **fixed_settings(learner.config), **resolved}, learner.team
+    changed = differences(team.on_main(lambda: own), own)
+    odd_ones = team.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
+    if odd_ones:
+        how = f" in: {'; '.join(changed)}" if changed else " (its log says how)"
+        raise UserError(
+            f"Process {team.rank if changed else odd_ones[0]} differs from the main one{how}. "
+            "Give every node the same command, model and data."
+        )
 
 
 def fixed_settings(config: DPConfig) -> dict[str, object]:

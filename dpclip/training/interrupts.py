@@ -3,17 +3,23 @@
 import signal
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_RELAY_SECONDS = 1.0
 
 
 class StopRequest:
-    """While it is open, the first SIGTERM or Ctrl-C only sets `signal_number`. A second ends the process."""
+    """While it is open, the first SIGTERM or Ctrl-C only sets `signal_number`. A second ends the process.
 
-    def __init__(self) -> None:
+    With `relayed`, one signal may come twice, from a scheduler and from the launcher, so a prompt repeat is ignored.
+    """
+
+    def __init__(self, *, relayed: bool = False) -> None:
         self.signal_number = 0
+        self._relayed, self._signalled_at = relayed, 0.0
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
@@ -26,9 +32,15 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.signal_number = number
-        for each in _SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
+        if self.signal_number:
+            if time.monotonic() - self._signalled_at > _RELAY_SECONDS:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
+        self.signal_number, self._signalled_at = number, time.monotonic()
+        if not self._relayed:  # the default acts even while Python is inside a library's call
+            for each in _SIGNALS:
+                signal.signal(each, signal.SIG_DFL)
         try:
             print("\nStopping after this step, which is paid for. Signal again to stop at once.", file=sys.stderr)
         except (RuntimeError, OSError):  # the signal came during another write, or the terminal is gone

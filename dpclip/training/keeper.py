@@ -38,9 +38,9 @@ class Keeper:
         self._open = ExitStack()
         self._saved_step = 0
 
-    def check_identity(self, learner: Learner) -> None:
+    def check_identity(self, fingerprints: dict[str, str]) -> None:
         """Refuse to resume with other data or settings."""
-        self._fingerprints = self._fingerprints or identity.fingerprints(learner, images=True)
+        self._fingerprints = fingerprints
         if self._folder.ledger.exists():
             identity.require_same_run(self._config, self._fingerprints, self._folder.config, self._folder.fingerprints)
 
@@ -62,15 +62,13 @@ class Keeper:
             self._open.callback(folder.claim(resume=config.resume).release)
             if folder.model.exists():
                 raise UserError(f"Another run has just finished in {folder.root}.")
-            self.check_identity(learner)
+            self.check_identity(self._fingerprints)
+            folder.remove_leftovers()
             resuming = folder.ledger.exists()
             if not resuming:  # the ledger comes last: a folder that has one has these too
                 write_settings(replace(config, resume=False), folder.config)
                 write_json(folder.fingerprints, {"format_version": identity.FORMAT_VERSION, **self._fingerprints})
-            try:
-                self.mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed, resume=resuming)
-            except PlanError as error:
-                raise UserError(str(error)) from error
+            self.mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed, resume=resuming)
             if resuming:
                 self._catch_up(learner, self.mechanism.steps_charged)
             self._trackers.start()
@@ -131,6 +129,8 @@ class Keeper:
 def _writing(folder: RunFolder) -> Iterator[None]:
     try:
         yield
+    except PlanError as error:
+        raise UserError(str(error)) from error
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot write to {folder.root} ({first_line(error)}). The ledger and the last checkpoint are whole: "

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dpclip.errors import UserError
-from dpclip.files import make_private_folder
+from dpclip.files import flush, make_private_folder
 
 _CACHES = "cache-*"
 
@@ -78,6 +78,13 @@ class RunFolder:
                 self.private.rmdir()
                 self.root.rmdir()
 
+    def remove_leftovers(self) -> None:
+        """Delete the copies of the data, and the half-written files, of sittings that were killed."""
+        for cache in set(self.private.glob(_CACHES)) - {self.scratch, self.layer_cache}:
+            shutil.rmtree(cache, ignore_errors=True)
+        for file in self.private.glob(".tmp*"):  # safetensors writes through these
+            file.unlink()
+
     def remove_caches(self) -> None:
         for cache in self.private.glob(_CACHES):
             shutil.rmtree(cache, ignore_errors=True)
@@ -90,6 +97,8 @@ class RunFolder:
         draft.mkdir()
         try:
             yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                flush(file)
             draft.rename(self.model)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -72,9 +72,9 @@ class DPTrainer:
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         records, self._eval_set = load_data(args, train_data, eval_data, cache_dir)
         self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
-        if team.size > 1:
-            self._require_one_run()
-        team.on_main(lambda: self._keeper.check_identity(self._learner))
+        fingerprints = identity.fingerprints(self._learner)
+        identity.require_one_run(self._learner, fingerprints)
+        team.on_main(lambda: self._keeper.check_identity(fingerprints))
 
     @property
     def model(self) -> Any:
@@ -143,18 +143,10 @@ class DPTrainer:
             raise UserError(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")
         shutil.copytree(self._folder.model, target, dirs_exist_ok=True)
 
-    def _require_one_run(self) -> None:
-        own = identity.fingerprints(self._learner, images=False) | identity.fixed_settings(self.args)
-        if changed := identity.differences(self._team.on_main(lambda: own), own):
-            raise UserError(
-                f"Process {self._team.rank} differs from the main one in: {'; '.join(changed)}. "
-                "Give every node the same command, model and data."
-            )
-
     def _run_steps(self) -> None:
         learner, keeper, team, dropped, zeroed = self._learner, self._keeper, self._team, 0, 0
         progress = Progress(learner, shown=team.is_main)
-        with progress.bar, StopRequest() as request:
+        with progress.bar, StopRequest(relayed=team.size > 1) as request:
             while learner.steps_done < learner.method.steps:
                 progress.start_step(learner.steps_done + 1)
                 log = keeper.step(learner, progress.advance)
