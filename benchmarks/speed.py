@@ -13,7 +13,7 @@ from dpclip import DPConfig
 from dpclip.tables import table
 
 _KINDS: dict[str, tuple[str, Callable[..., contest.Step], list[int]]] = {
-    "stock": ("stock", steps.stock, [16, 32, 64]),
+    "stock": ("stock", steps.stock, [16, 32]),
     "private": ("dpclip", steps.private, [32]),
     "opacus": ("stock Opacus (no valid ε)", partial(steps.stock, opacus=True), [32]),
 }

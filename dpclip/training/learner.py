@@ -22,6 +22,7 @@ from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor
 from dpclip.training.preflight import require_clippable
 
@@ -91,9 +92,10 @@ class Learner:
         drawn = self.team.on_main(lambda: mechanism and self._draw(mechanism))
         terms = [list(map(Pair.from_json, term)) for term in drawn]
         pairs_a_pass = max(1, self.micro_batch // (1 + self.config.views))
-        result = clipped_sum(
-            self.objective, terms, weigh, pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
-        )
+        with keeping_freed_memory(self.team.device):
+            result = clipped_sum(
+                self.objective, terms, weigh, pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
+            )
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
         if mechanism:
             mechanism.release_(result.sums)
