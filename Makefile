@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[demo,test,lint]'
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[test,lint]'
 	touch $@
 
 demo: install

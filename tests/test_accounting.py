@@ -7,7 +7,8 @@ import pytest
 from dp_accounting.pld import privacy_loss_distribution
 from scipy import optimize, stats
 
-from dpclip.privacy.accounting import PlanError, PoissonGaussian, calibrate, compose, default_delta
+from dpclip.privacy.accounting import calibrate, compose, default_delta
+from dpclip.privacy.events import PlanError, PoissonGaussian
 
 GRID = 1e-4
 

@@ -14,7 +14,7 @@ from scipy import stats
 
 import dpclip
 from dpclip.privacy import mechanism as mechanism_module
-from dpclip.privacy.accounting import PlanError, PoissonGaussian
+from dpclip.privacy.events import PlanError, PoissonGaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.mechanism import GroupMechanism, NoMechanism
 from dpclip.privacy.plan import GroupPlan

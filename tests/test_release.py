@@ -16,9 +16,10 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.config_file import read_settings
+from dpclip.config.file import read_settings
 from dpclip.gradients.tape import Tape
-from dpclip.privacy.accounting import PoissonGaussian, compose
+from dpclip.privacy.accounting import compose
+from dpclip.privacy.events import PoissonGaussian
 from dpclip.training import keeper
 
 

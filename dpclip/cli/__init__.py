@@ -1,14 +1,16 @@
 """The `dpclip` program. No module here imports torch before its command runs."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 
 from dpclip import __version__
-from dpclip.cli import demo, evaluate, plan, train
 from dpclip.cli.command import Parser, execute, run_script
 
 __all__ = ["main", "run_script"]
 
-_COMMANDS = (demo.COMMAND, plan.COMMAND, train.COMMAND, evaluate.COMMAND)
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+_COMMANDS = [module.COMMAND for module in _MODULES if hasattr(module, "COMMAND")]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

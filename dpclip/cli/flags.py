@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from dpclip.config import ALTERNATIVES, Lines, Settings, flag, kinds
-from dpclip.config_file import read_settings
+from dpclip.config.file import read_settings
 
 Config = TypeVar("Config", bound=Settings)
 _GROUPS = ("model", "data", "privacy", "method", "optimisation", "run")

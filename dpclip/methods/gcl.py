@@ -8,7 +8,7 @@ import torch
 from dpclip.config import BudgetConfig
 from dpclip.errors import UserError
 from dpclip.methods.base import Method
-from dpclip.privacy.accounting import PlanError
+from dpclip.privacy.events import PlanError
 from dpclip.privacy.mechanism import GroupMechanism
 from dpclip.privacy.plan import GroupPlan
 

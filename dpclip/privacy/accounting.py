@@ -2,15 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from opacus.accountants import PRVAccountant, RDPAccountant
 
+from .events import Event, PlanError, PoissonGaussian
+
 _DECIMALS = 3
-_NOISE_RANGE = (2.0**-7, 2.0**20)
+_NOISE_RATIO = 1.001  # calibrated noise is a whole power of this
+_LEAST_POWER, _MOST_POWER = -4_855, 13_870  # 2⁻⁷ and 2²⁰
+_GUIDED_TRIES = 8
 # PRV's grid grows with ε and with the root of the steps. Past these it overflows or takes gigabytes.
 _PRV_MAX_EPSILON = 300.0
 _PRV_MAX_STEPS = 2_000_000
@@ -18,22 +21,6 @@ _PRV_MAX_STEPS = 2_000_000
 _PRV_MIN_DELTA_A_STEP = 1e-13
 # Opacus's default orders stop at 63, which cannot certify an ε below about 0.1.
 _RDP_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512, 1024]
-
-
-class PlanError(ValueError):
-    """Privacy settings that cannot give the guarantee that they ask for."""
-
-
-@dataclass(frozen=True)
-class PoissonGaussian:
-    """`steps` Gaussian releases, each on a Poisson sample. The multiplier is noise std ÷ sensitivity."""
-
-    sampling_rate: float
-    noise_multiplier: float
-    steps: int
-
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "poisson_gaussian", **asdict(self)}
 
 
 @dataclass(frozen=True)
@@ -48,7 +35,7 @@ def default_delta(units: int) -> float:
     return min(1e-5, units**-1.1)
 
 
-def compose(events: Sequence[PoissonGaussian], delta: float) -> Spent:
+def compose(events: Sequence[Event], delta: float) -> Spent:
     """The ε of all `events` together at `delta`, rounded up."""
     return _compose(tuple((e.noise_multiplier, e.sampling_rate, e.steps) for e in events if e.steps), delta)
 
@@ -85,20 +72,26 @@ def _prv_epsilon(history: Sequence[tuple[float, float, int]], delta: float, roug
 
 def calibrate(epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
     """The least noise multiplier, to 0.1%, whose stated ε is within the target."""
+    return least_noise(epsilon, delta, lambda noise: [PoissonGaussian(sampling_rate, noise, steps)])
 
-    def suffices(noise: float) -> bool:
-        return compose([PoissonGaussian(sampling_rate, noise, steps)], delta).epsilon <= epsilon
 
-    least, most = _NOISE_RANGE
-    enough = 1.0
-    while not suffices(enough):
-        enough *= 2
-        if enough > most:
-            raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
-    while enough > least and suffices(enough / 2):
-        enough /= 2
-    too_little = enough / 2
-    while enough > too_little * 1.001:
-        middle = math.sqrt(too_little * enough)
-        too_little, enough = (too_little, middle) if suffices(middle) else (middle, enough)
-    return enough
+def least_noise(epsilon: float, delta: float, events_at: Callable[[float], Sequence[Event]]) -> float:
+    """The least noise, to 0.1%, at which the stated ε of `events_at(noise)` is within the target."""
+    too_little, enough = _LEAST_POWER - 1, _MOST_POWER + 1
+    power, tried = 700, list[tuple[int, float]]()
+    while enough - too_little > 1:
+        spent = compose(events_at(_NOISE_RATIO**power), delta).epsilon
+        too_little, enough = (too_little, power) if spent <= epsilon else (power, enough)
+        tried.append((power, math.log(spent / epsilon, _NOISE_RATIO)))
+        guess = _next_power(tried) if len(tried) < _GUIDED_TRIES else None
+        power = min(max((too_little + enough) // 2 if guess is None else guess, too_little + 1), enough - 1)
+    if enough > _MOST_POWER:
+        raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
+    return _NOISE_RATIO**enough
+
+
+def _next_power(tried: Sequence[tuple[int, float]]) -> int | None:
+    """By the secant: log ε is nearly linear in log noise, and each try takes up to a second."""
+    power, excess = tried[-1]
+    slope = (excess - tried[-2][1]) / (power - tried[-2][0]) if len(tried) > 1 else -2.0
+    return math.ceil(power - excess / slope) if math.isfinite(excess) and -math.inf < slope < 0 else None

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from .accounting import PlanError, PoissonGaussian
+from .events import Event, PlanError, PoissonGaussian, event_from_json
 
 FORMAT_VERSION = 1
 
@@ -18,23 +18,24 @@ class Ledger:
 
     def __init__(self, path: Path, *, resume: bool = False) -> None:
         self._path = path
-        self.events: tuple[PoissonGaussian, ...] = _read(path) if resume else ()
+        self.events: tuple[Event, ...] = _read(path) if resume else ()
         if not resume:
             if path.exists():
                 raise FileExistsError(path)
             self._write(())
 
-    def charge(self, event: PoissonGaussian) -> None:
+    def charge(self, event: Event) -> None:
         """Add `event` durably. If this raises, the caller must not go on to spend it."""
         if _read(self._path) != self.events:  # some network disks do not honour locks
             raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
         events = (*self.events, event)
-        if self.events and replace(self.events[-1], steps=event.steps) == event:
-            events = (*self.events[:-1], replace(event, steps=self.events[-1].steps + event.steps))
+        last = self.events[-1] if self.events else None
+        if isinstance(last, PoissonGaussian) and replace(last, steps=event.steps) == event:
+            events = (*self.events[:-1], replace(last, steps=last.steps + event.steps))
         self._write(events)
         self.events = events
 
-    def _write(self, events: tuple[PoissonGaussian, ...]) -> None:
+    def _write(self, events: tuple[Event, ...]) -> None:
         draft = self._path.with_suffix(".draft")
         with draft.open("w", encoding="utf-8") as file:
             json.dump({"format_version": FORMAT_VERSION, "events": [e.to_json() for e in events]}, file)
@@ -49,13 +50,12 @@ class Ledger:
                 os.close(folder)
 
 
-def _read(path: Path) -> tuple[PoissonGaussian, ...]:
+def _read(path: Path) -> tuple[Event, ...]:
     try:
         stored = json.loads(path.read_bytes())
-        events = [PoissonGaussian(e["sampling_rate"], e["noise_multiplier"], e["steps"]) for e in stored["events"]]
-        whole = stored == {"format_version": FORMAT_VERSION, "events": [event.to_json() for event in events]}
-        if whole and all(type(event.steps) is int and event.steps > 0 for event in events):
-            return tuple(events)
+        events = tuple(map(event_from_json, stored["events"]))
+        if stored == {"format_version": FORMAT_VERSION, "events": [event.to_json() for event in events]}:
+            return events
     except (ValueError, KeyError, TypeError):
         pass
     raise PlanError(

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from .accounting import PlanError, compose
+from .accounting import compose
 from .clipping import clip_weights
+from .events import PlanError
 from .ledger import Ledger
 from .plan import GroupPlan
 from .randomness import RandomStream

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .accounting import PlanError, PoissonGaussian, Spent, calibrate, compose, default_delta
+from .accounting import Spent, calibrate, compose, default_delta
 from .clipping import clip_weights
+from .events import PlanError, PoissonGaussian
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,11 @@ from pathlib import Path
 import torch
 
 from dpclip.config import DPConfig, flag
-from dpclip.config_file import read_settings
+from dpclip.config.file import read_settings
 from dpclip.errors import UserError, first_line
 from dpclip.training.learner import Learner
 
 FORMAT_VERSION = 1
-# They say where things are, which the fingerprints check, or leave the trained weights as they are.
-_MAY_CHANGE = {
-    *("model", "data", "split", "image_column", "caption_column", "label_column", "labels", "templates"),
-    *("image_root", "eval_data", "eval_split", "eval_limit", "eval_public", "output", "report_to"),
-    *("micro_batch_size", "precision", "workers", "gradient_checkpointing", "cache", "cache_dir"),
-    *("checkpoint_every", "resume"),
-}
 _MEANINGS = {
     "model": "the base model's weights (--model)",
     "units": "the units of --data",
@@ -62,7 +55,7 @@ def require_one_run(learner: Learner, own_fingerprints: Mapping[str, str]) -> No
 
 
 def fixed_settings(config: DPConfig) -> dict[str, object]:
-    return {flag(s.name): getattr(config, s.name) for s in fields(config) if s.name not in _MAY_CHANGE}
+    return {flag(s.name): getattr(config, s.name) for s in fields(config) if not s.metadata["may_change"]}
 
 
 def differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:

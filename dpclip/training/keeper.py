@@ -10,11 +10,11 @@ from accelerate.tracking import GeneralTracker
 from safetensors import SafetensorError
 
 from dpclip.config import DPConfig
-from dpclip.config_file import write_settings
+from dpclip.config.file import write_settings
 from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
-from dpclip.privacy.accounting import PlanError
+from dpclip.privacy.events import PlanError
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.release.export import export
 from dpclip.tables import comparison

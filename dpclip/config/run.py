@@ -1,0 +1,97 @@
+"""The settings of planning, scoring and training."""
+
+from dataclasses import dataclass
+
+from dpclip.config.base import Settings, option
+from dpclip.config.data import SourceSettings, TrainingDataSettings
+from dpclip.config.release import ReleaseSettings
+from dpclip.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetConfig(Settings):
+    """The settings that fix the guarantee, together with the number of units."""
+
+    epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
+    noise_multiplier: float | None = option(
+        "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
+    )
+    delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
+    clip_norm: float = option("privacy", "bound on each group's gradient norm", 1.0, least=1e-12)
+    method: str = option(
+        "method",
+        "gcl clips small groups; batch clips the whole batch; nonprivate gives no guarantee",
+        "gcl",
+        choices=("gcl", "batch", "nonprivate"),
+    )
+    group_size: int = option("method", "expected units in a gcl group", 8, least=1)
+    batch_size: int | None = option("optimisation", "expected units a step (default: from N)", least=1)
+    steps: int | None = option("optimisation", "optimizer steps, in place of --epochs", least=1)
+    epochs: float | None = option("optimisation", "expected passes over the units (default: 5)", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig(BudgetConfig):
+    """The settings of `dpclip plan`."""
+
+    units: int | None = option("data", "N, the number of images", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(SourceSettings):
+    """A model and data to put through it: the settings of `dpclip eval`."""
+
+    model: str | None = option("model", "Hub id or folder of a CLIP, SigLIP or SigLIP 2", may_change=True)
+    image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1)
+    eval_limit: int | None = option("data", "score only this many images", least=1, may_change=True)
+    micro_batch_size: int | None = option(
+        "run", "images in one forward pass, which sets memory (default: 32; 128 on a GPU)", least=1, may_change=True
+    )
+    cache_dir: str | None = option("run", "keeps data and frozen layers between runs; mode 0700", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
+    """The settings of `DPTrainer` and `dpclip train`. Each field is also a flag and a YAML key."""
+
+    insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
+    views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0)
+    loss: str = option("method", "the contrastive loss", "infonce", choices=("infonce", "sigmoid"))
+    temperature: float | None = option("method", "fixed for the loss (default: the model's own)", above=0)
+    tune: str = option("model", "what trains", "lora", choices=("lora", "head", "full"))
+    lora_rank: int = option("model", "rank of each LoRA", 8, least=1)
+    last_layers: int | None = option("model", "train only this many top layers of each tower", least=1)
+    freeze: str | None = option("model", "a tower to leave as it is", choices=("image", "text"))
+    learning_rate: float | None = option("optimisation", "peak rate (default: from the plan)", least=0)
+    optimizer: str = option("optimisation", "the optimizer", "adamw", choices=("adamw", "sgd"))
+    schedule: str = option("optimisation", "decay of the rate", "linear", choices=("cosine", "linear", "constant"))
+    momentum: float | None = option(
+        "optimisation", "SGD's momentum (default: 0), or AdamW's β₁ (default: 0.5; 0.9 with no noise)", least=0, below=1
+    )
+    weight_decay: float = option("optimisation", "decay of weight matrices", 0.0, least=0)
+    output: str | None = option("run", "a new folder for the run", may_change=True)
+    precision: str = option(
+        "run",
+        "of forward and backward; auto is bf16 on a GPU that has it",
+        "auto",
+        choices=("auto", "bf16", "fp32"),
+        may_change=True,
+    )
+    gradient_checkpointing: bool = option(
+        "run", "recompute each layer in the backward pass, to save memory", False, may_change=True
+    )
+    workers: int | None = option(
+        "run", "processes that decode images (default: up to 8; 0 on a CPU)", least=0, may_change=True
+    )
+    cache: bool = option(
+        "run", "compute frozen layers once, and keep their output on disk (default: on)", True, may_change=True
+    )
+    checkpoint_every: int | None = option(
+        "run", "steps between checkpoints (default: 1; 10 for full)", least=1, may_change=True
+    )
+    resume: bool = option("run", "continue the run in --output, if there is one", False, may_change=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tune == "head" and self.last_layers is not None:
+            raise UserError("--tune head trains no layers. Drop --last-layers, or use --tune lora or full.")
