@@ -20,15 +20,18 @@ _Measured = dict[str, Sequence[Sequence[float]]]  # each quantity's rounds, at t
 
 
 def batch(options: argparse.Namespace) -> _Measured:
-    workload, above_idle = Workload(options.model, max(options.sizes)), []
+    """Each size trains on as many pairs: the heap fragments with the passes, however they are cut into steps."""
+    workload, by_size = Workload(options.model, max(options.sizes)), []
     for size in options.sizes:
-        config = DPConfig(batch_size=size, steps=1, micro_batch_size=32, image_size=112, noise_multiplier=1)
-        contenders = [
-            contest.Contender(f"batch {size}", partial(steps.private, workload, config)) for _ in range(options.rounds)
-        ]
-        contest.run(contenders, rounds=1, warm_up=False)
-        above_idle.append([(contender.peak_bytes - contender.idle_bytes) / 2**20 for contender in contenders])
-    return {"memory above idle, MiB": above_idle}
+        count = workload.pairs // size
+        config = DPConfig(batch_size=size, steps=count, micro_batch_size=32, image_size=112, noise_multiplier=1)
+        build = partial(steps.private, workload, config)
+        by_size.append([contest.Contender(f"batch {size}", build) for _ in range(options.rounds)])
+        contest.run(by_size[-1], rounds=count, warm_up=False)
+    return {
+        f"MiB above idle, {when}": [[(one.peaks[step] - one.idle_bytes) / 2**20 for one in same] for same in by_size]
+        for when, step in (("after one step", 0), (f"after {workload.pairs} pairs", -1))
+    }
 
 
 def units(options: argparse.Namespace) -> _Measured:
@@ -75,7 +78,7 @@ def main() -> None:
         command.add_argument("--sizes", type=int, nargs=2, default=sizes)
         command.add_argument("--rounds", type=int, default=3)
         command.set_defaults(measure=measure)
-    commands.choices["processes"].add_argument("--pairs", type=int, default=128)
+    commands.choices["processes"].add_argument("--pairs", type=int, default=256)
     options = parser.parse_args()
     rows = [
         [name, f"{statistics.median(small):.2f}", f"{statistics.median(large):.2f}", contest.ratio(large, small)]
