@@ -1,0 +1,7 @@
+"""An attack on the real training loop, with canaries. `dpclip.privacy.audit` turns its success into a bound on ε."""
+
+from dpclip.audit.result import AuditResult
+from dpclip.audit.run import run_audit
+from dpclip.config.audit import AuditConfig
+
+__all__ = ["AuditConfig", "AuditResult", "run_audit"]

@@ -1,0 +1,129 @@
+"""One audit, from the settings to the bound."""
+
+import logging
+import math
+import uuid
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any, cast
+
+from dpclip.audit.canaries import Canaries, PlantedUnits, chance_of_being_sampled
+from dpclip.audit.gradients import GradientCanaries
+from dpclip.audit.mismatches import MismatchedPairs
+from dpclip.audit.result import AuditResult
+from dpclip.config.audit import AuditConfig
+from dpclip.data.records import Records
+from dpclip.data.sources import Data, open_source
+from dpclip.device import start_accelerator, team_of
+from dpclip.errors import UserError, first_line
+from dpclip.files import write_json
+from dpclip.methods import METHODS
+from dpclip.models.loading import load_encoder
+from dpclip.privacy.accounting import default_delta
+from dpclip.privacy.audit import Game
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.training import identity
+from dpclip.training.learner import Learner
+from dpclip.training.progress import Progress
+from dpclip.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+_KINDS: dict[str, type[Canaries]] = {"gradient": GradientCanaries, "pair": MismatchedPairs}
+_GUESSED_SHARE = 0.1  # of the canaries that a step samples
+
+
+def run_audit(
+    config: AuditConfig, model: Any = None, train_dataset: Data | None = None, processing_class: Any = None
+) -> AuditResult:
+    """Train once with canaries, and write `OUTPUT/private/audit.json`. The other arguments are `DPTrainer`'s.
+
+    No model is exported. A model object is trained in place, and is then fit only to be discarded.
+    """
+    data = config.data if train_dataset is None else train_dataset
+    if data is None:
+        raise UserError("Name the training data with --data, or with train_dataset.")
+    METHODS[config.method].check(config)
+    accelerator = start_accelerator()
+    team = team_of(accelerator)
+    folder = RunFolder(*team.on_main(lambda: [_new_folder(config.output), uuid.uuid4().hex]))
+    team.on_main(lambda: folder.check(resume=False))
+    with ExitStack() as cleanup:
+        cleanup.callback(folder.remove_scratch)
+        encoder = load_encoder(config.model if model is None else model, processing_class, config.image_size)
+        source = open_source(data, Path(config.cache_dir).expanduser() if config.cache_dir else folder.scratch)
+        records = Records(source.splits[source.training_split(config.split)](), config)
+        learner = Learner(encoder, records, config, accelerator, folder.layer_cache)
+        cleanup.callback(learner.objective.pairs.feed.close)
+        if team.size > 1:
+            identity.require_one_run(learner, identity.fingerprints(learner))
+        canaries = _KINDS[config.canary](learner, config)
+        game = Game(len(canaries.pairs), _guesses(canaries), config.insecure_seed)
+
+        team.on_main(lambda: _claim(folder, cleanup))
+        cleanup.callback(folder.remove_caches)
+        try:
+            mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed) if team.is_main else None
+            _train(canaries, game, mechanism)
+            return AuditResult(**team.on_main(lambda: _conclude(canaries, game, cast(Mechanism, mechanism), folder)))
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder.root} ({first_line(error)}). Free some space, and audit in a new --output."
+            ) from error
+
+
+def _new_folder(output: str | None) -> str:
+    if output is None:
+        return next(name for number in count(1) if not Path(name := f"runs/audit-{number}").exists())
+    if any(Path(output).expanduser().glob("*")):
+        raise UserError(f"{output} is not empty. An audit overwrites and resumes nothing: choose a new --output.")
+    return output
+
+
+def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
+    cleanup.callback(folder.claim(resume=False).release)
+
+
+def _guesses(canaries: Canaries) -> int:
+    planted = len(canaries.pairs)
+    default = max(1, round(_GUESSED_SHARE * planted * chance_of_being_sampled(canaries.learner)))
+    guesses = canaries.config.guesses or default
+    if guesses > planted:
+        raise UserError(f"--guesses is {guesses}, but there are {planted} canaries. Use fewer, or more --canaries.")
+    return guesses
+
+
+def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None) -> None:
+    """Only the main process draws pairs, so only its coins count."""
+    learner, steps = canaries.learner, canaries.learner.method.steps
+    planted = {pair.unit: [pair] if heads else [] for pair, heads in zip(canaries.pairs, game.included, strict=True)}
+    learner.units = cast(Any, PlantedUnits(learner.units, learner.method.units, planted))
+    logger.info("Auditing %d steps with %d %s canaries.", steps, len(planted), canaries.config.canary)
+    learner.follow_main()
+    canaries.watch()
+    progress = Progress(learner, shown=learner.team.is_main)
+    with progress.bar:
+        while learner.steps_done < steps:
+            progress.end_step(learner.step(mechanism, progress.advance))
+
+
+def _conclude(canaries: Canaries, game: Game, mechanism: Mechanism, folder: RunFolder) -> dict[str, Any]:
+    method, statement = canaries.learner.method, mechanism.statement()
+    # A seed voids the guarantee, but this attacker does not use it, so the plan's ε is still a claim to test.
+    stated = statement["epsilon"] or method.epsilon_after(method.steps)
+    delta = statement["delta"] or default_delta(method.units)
+    outcome = game.play(canaries.scores())
+    result = AuditResult(
+        epsilon=stated if math.isfinite(stated) else None,
+        epsilon_lower_bound=outcome.lower_bound(delta),
+        ceiling=outcome.ceiling(delta),
+        delta=delta,
+        method=canaries.config.method,
+        canary=canaries.config.canary,
+        events=statement["events"],
+        **vars(outcome),
+    )
+    path = folder.private / "audit.json"
+    write_json(path, result.to_json())
+    logger.info("The result is in %s", path)
+    return vars(result)
