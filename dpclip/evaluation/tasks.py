@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ class EvalSet:
     def __init__(
         self, records: Records, tasks: Collection[str], limit: int | None = None, *, present_classes_only: bool = False
     ) -> None:
-        self._records = records
+        self.records = records
         first_rows: dict[Hashable, int] = {}
         for row, key in enumerate(records.image_keys):
             first_rows.setdefault(key, row)
@@ -60,6 +60,7 @@ class EvalSet:
                 places = {label: place for place, label in enumerate(sorted({x for x in labels if x is not None}))}
                 names = tuple(names[label] for label in places)
                 labels = [None if label is None else places[label] for label in labels]
+            self.class_names = names
             self._prompts = torch.tensor([list(map(self._text, prompts(n, records.templates))) for n in names])
             labelled = ((image, label) for row, image in rows if (label := labels[row]) is not None)
             self._links["zeroshot"] = list(dict.fromkeys(labelled))
@@ -69,6 +70,11 @@ class EvalSet:
         """The numbers of images and of texts."""
         return len(self._image_rows), len(self._texts)
 
+    @property
+    def texts(self) -> list[str]:
+        """In the order of their embeddings."""
+        return list(self._texts)
+
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))
 
@@ -77,12 +83,12 @@ class EvalSet:
         """Each process encodes a share, and all get the whole."""
         images, texts, readable = [torch.zeros(0)], [torch.zeros(0)], []
         own_rows = self._image_rows[team.share(len(self._image_rows))]
-        captions = list(self._texts)[team.share(len(self._texts))]
+        captions = self.texts[team.share(len(self._texts))]
         total = len(own_rows) + len(captions)
         with tqdm(desc="Scoring", total=total, leave=False, delay=2, disable=not team.is_main) as bar:
             for start in range(0, len(own_rows), micro_batch):
                 rows, inputs = own_rows[start : start + micro_batch], []
-                for image in map(self._records.image, rows):
+                for image in map(self.records.image, rows):
                     readable.append(image is not None)
                     if image is not None:
                         inputs.append(encoder.image_inputs([image]))
@@ -100,15 +106,27 @@ class EvalSet:
             logger.warning("The scores leave out %d unreadable images.", unreadable)
         return embeddings
 
-    def score(self, embeddings: Embeddings) -> Scores:
-        scores: Scores = {}
-        place_among_readable = embeddings.readable.cumsum(0) - 1
+    def readable_rows(self, embeddings: Embeddings) -> list[int]:
+        """The row of `records` behind each image embedding."""
+        return list(compress(self._image_rows, embeddings.readable.tolist()))
+
+    def links(self, embeddings: Embeddings) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """For each task, places among the image embeddings, and the text or class that belongs to each."""
+        place_among_readable, usable_links = embeddings.readable.cumsum(0) - 1, {}
         for task, links in self._links.items():
             images, targets = torch.tensor(links, dtype=torch.long).reshape(-1, 2).T
             usable = embeddings.readable[images]
-            images, targets = place_among_readable[images[usable]], targets[usable]
-            if not len(images):
+            if not usable.any():
                 raise UserError(f"No readable image has a caption or label to score {task} by. Check the data.")
+            usable_links[task] = place_among_readable[images[usable]], targets[usable]
+        return usable_links
+
+    def class_embeddings(self, embeddings: Embeddings) -> torch.Tensor:
+        return functional.normalize(embeddings.texts, dim=1)[self._prompts].mean(1)
+
+    def score(self, embeddings: Embeddings) -> Scores:
+        scores: Scores = {}
+        for task, (images, targets) in self.links(embeddings).items():
             if task == "retrieval":
                 scores |= RetrievalRecall().compute(
                     predictions=embeddings.texts[targets].numpy(),
@@ -116,9 +134,10 @@ class EvalSet:
                     images=embeddings.images,
                 )
             else:
-                classes = functional.normalize(embeddings.texts, dim=1)[self._prompts].mean(1)
                 scores |= ZeroShotAccuracy().compute(
-                    predictions=embeddings.images[images].numpy(), references=targets.numpy(), classes=classes
+                    predictions=embeddings.images[images].numpy(),
+                    references=targets.numpy(),
+                    classes=self.class_embeddings(embeddings),
                 )
         return scores
 

@@ -1,0 +1,69 @@
+"""What the report shows of the steps."""
+
+import json
+import math
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from dpclip.report.chart import Chart, Series, line_chart
+from dpclip.training import trackers
+from dpclip.training.learner import Learner
+
+_EPSILON_POINTS = 20  # the progress bar's own, which the accountant still remembers
+
+
+def read_steps(path: Path) -> dict[str, Series]:
+    """Each logged number by step. After a crash, a line may be cut short and have the next one joined to it."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):
+                log = json.loads(line[line.rindex('{"format_version"') :])
+                if log["format_version"] != trackers.FORMAT_VERSION:
+                    continue
+                for name, value in log.items():
+                    if type(value) in (int, float) and math.isfinite(value):
+                        series[name][int(log["step"])] = value
+    return dict(series)
+
+
+def step_charts(logs: dict[str, Series], learner: Learner, *, private: bool) -> list[Chart]:
+    method = learner.method
+    plan, steps, stride = method.describe(), method.steps, math.ceil(method.steps / _EPSILON_POINTS)
+    clipped = {step: 100 * share for step, share in logs.get("clipped_share", {}).items() if "clip_norm" in plan}
+    signal = logs.get("signal_norm", {})
+    noise = dict.fromkeys(signal, plan.get("noise_std", 0) * math.sqrt(learner.parameter_count))
+    spent = {step: method.epsilon_after(step) for step in [*range(stride, steps, stride), steps] if private}
+    charts = [
+        line_chart(
+            "Loss",
+            "The mean over a step's clipped terms, on the training data. It should fall.",
+            {"loss": logs.get("loss", {})},
+            steps,
+        ),
+        line_chart(
+            "Clipped share (%)",
+            "Terms whose gradient was longer than the clip. Near 100% is usual. "
+            "Far below that, a lower --clip-norm gives the same signal with less noise.",
+            {"clipped": clipped},
+            steps,
+            top=100,
+        ),
+        line_chart(
+            "Signal against noise",
+            "The length of a step's summed gradient, and of the noise added to it. The noise is usually far longer: "
+            "it cancels over steps, and the signal does not. A larger batch narrows the gap.",
+            {"signal": signal, "noise": noise},
+            steps,
+            logarithmic=True,
+        ),
+        line_chart(
+            "ε spent",
+            "By this run, up to each step. Steps lost in a crash count too.",
+            {"ε": spent},
+            steps,
+            joined=True,
+        ),
+    ]
+    return [chart for chart in charts if chart]
