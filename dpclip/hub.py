@@ -1,4 +1,4 @@
-"""Telling Hub ids from paths, and saying why a download failed."""
+"""Telling Hub ids from paths, and saying why a call to the Hub failed."""
 
 import re
 from pathlib import Path
@@ -20,3 +20,12 @@ def download_failure(what: str, name: str, error: BaseException) -> str:
         f"({first_line(error)}). Check the name and the network connection, run `hf auth login` if it is "
         f"private, or download it elsewhere and pass its folder."
     )
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, which the Hub's client may have wrapped in others."""
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return response.status_code
+        error = error.__cause__
+    return None

@@ -30,6 +30,30 @@ def run_script(script, *arguments, endpoint, home):
     return subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=300)
 
 
+class Replies(BaseHTTPRequestHandler):
+    def send_json(self, value):
+        self.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+
+    def send_file(self, data, commit=COMMIT):
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": commit}
+        if span := self.headers.get("Range"):
+            first, last = span.removeprefix("bytes=").split("-")
+            self.reply(206, data[int(first) : int(last or len(data)) + 1], headers)
+        else:
+            self.reply(200, data, headers)
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
 @contextmanager
 def serving(repo_id, folder):
     """Yields the endpoint."""
@@ -37,7 +61,7 @@ def serving(repo_id, folder):
     entries = {name: {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()}
     entries["data"] = {"type": "directory", "path": "data", "oid": "0"}
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(Replies):
         def do_GET(self):
             url = urlparse(self.path)
             path, api = unquote(url.path), f"/api/datasets/{repo_id}"
@@ -61,30 +85,14 @@ def serving(repo_id, folder):
             wanted = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
             self.send_json([entries[name] for name in wanted if name in entries])
 
-        def send_json(self, value):
-            self.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
+    with listening(Handler) as endpoint:
+        yield endpoint
 
-        def send_file(self, data):
-            headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
-            if span := self.headers.get("Range"):
-                first, last = span.removeprefix("bytes=").split("-")
-                self.reply(206, data[int(first) : int(last or len(data)) + 1], headers)
-            else:
-                self.reply(200, data, headers)
 
-        def reply(self, status, body, headers):
-            self.send_response(status)
-            for header in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(*header)
-            self.end_headers()
-            if self.command != "HEAD":
-                self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+@contextmanager
+def listening(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

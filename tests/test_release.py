@@ -11,6 +11,7 @@ from accelerate.tracking import GeneralTracker
 from datasets import ClassLabel
 from huggingface_hub import ModelCard, snapshot_download
 from peft import PeftModel
+from releases import files_in
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import normalize
 from transformers import AutoModel, AutoProcessor
@@ -21,10 +22,6 @@ from dpclip.gradients.tape import Tape
 from dpclip.privacy.accounting import compose
 from dpclip.privacy.events import PoissonGaussian
 from dpclip.training import keeper
-
-
-def files_in(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @torch.no_grad()
@@ -163,7 +160,7 @@ def test_scores_leave_the_run_only_if_declared_public(trainer, tmp_path, public)
     ).train()
     [written] = recorder.writes
     settings = {"epsilon", "delta", "units", "groups", "clip_norm", "sensitivity", "sampling_rate", "noise_multiplier"}
-    assert {name for name in written if "/" not in name} == settings | {"steps"}
+    assert {name for name in written if "/" not in name} == settings | {"steps", "pairs_per_unit"}
     assert any("/" in name for name in written) == public
     assert ("retrieval_recall" in (result.model_folder / "README.md").read_text()) == public
     assert "retrieval_recall@1" in str(result) and "acc1" in str(result)

@@ -1,12 +1,46 @@
 """The settings of what a run publishes."""
 
+import re
 from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Settings, option
+from dpclip.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReleaseSettings(Settings):
+class CardSettings(Settings):
+    """What the card says that no run can know."""
+
+    license: str | None = option(
+        "run", "the card's licence, as a Hub id such as apache-2.0 (default: the base model's)", may_change=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.license is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.+-]*", self.license):
+            raise UserError(f"--license must be the Hub's id of one, such as apache-2.0, but is {self.license!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseSettings(CardSettings):
     """Where the tuned model and the run's public values go."""
 
+    disjoint_units: bool = option(
+        "privacy", "--model is a dpclip model that saw none of these units, so its ε is not added", False
+    )
     report_to: Lines = option("run", "trackers: tensorboard, wandb, mlflow", (), may_change=True)
+    push_to_hub: str | None = option("run", "Hub id to push the model to, privately, after training", may_change=True)
+    public: bool = option("run", "let --push-to-hub publish to a public repository", False, may_change=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.public and self.push_to_hub is None:
+            raise UserError("--public is for --push-to-hub. Name a repository, or drop it. See also --eval-public.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(CardSettings):
+    """The settings of `dpclip export`."""
+
+    model: str | None = option("model", "the run's base model, if it has moved (default: the run's --model)")
+    output: str | None = option("run", "a new folder for the release")

@@ -1,47 +1,99 @@
-"""The model card."""
+"""The model card. Its figures all come from the record, and `claims.py` says which of them it must quote."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-_LIMITS = """\
-The guarantee is for adding or removing one {unit} with all of its captions. Whoever ran the training is
-trusted, and the number of {unit}s is public. `privacy.json` lists the events that ε is computed from.
+from dpclip.privacy.composition import Run, left_out
+from dpclip.release import claims, plot, wording
+from dpclip.release.record import Record, guarantee_of, runs_of
+from dpclip.tables import comparison
 
-It does not cover:
+FILE_NAME = "README.md"
+_METHODS = {
+    "gcl": "DP-GCL. Each sampled unit draws a small group. Each group's gradient is clipped, and the sum gets noise.",
+    "batch": "Batch clipping. The whole sample's gradient is clipped, and gets noise.",
+    "anchored": "DP-SGD, with no private unit as a negative. Each unit's gradient is clipped, and the sum gets noise.",
+}
+_EVENTS = {
+    "poisson_gaussian": "Gaussian noise on a Poisson sample (each unit joins by its own coin)",
+    "gaussian": "Gaussian noise on all units, once",
+}
+_ACCOUNTANTS = {"prv": "Opacus's PRV accountant", "rdp": "Opacus's Rényi DP analysis"}
+_SETTINGS = {
+    "groups": "Groups a step",
+    "pairs_per_unit": "Most pairs that a unit brings to a step",
+    "clip_norm": "Clip (L2 norm)",
+    "sensitivity": "Sensitivity (L2 norm)",
+}
+_SAID_ELSEWHERE = {"private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "disjoint"}
 
-- the base model's own training data, or any earlier tuning of it;
-- other runs on the same data, such as a search for settings;
-- a person with several images, or copies of an image under different keys: each is a separate unit;
-- attacks on floating-point rounding.
-"""
 
-
-def guarantee(privacy: Mapping[str, Any]) -> str:
-    if not privacy["private"]:
-        return "This model has NO privacy guarantee."
-    return (
-        f"This model is (ε = {privacy['epsilon']}, δ = {privacy['delta']})-differentially private "
-        f"for each of the {privacy['units']} {privacy['unit']}s that it was tuned on."
+def write_card(folder: Path, record: Record, licence: Mapping[str, str], *, lower_case: bool) -> None:
+    runs = runs_of(record)
+    if guarantee := guarantee_of(runs):
+        marks = tuple((row["false_positive_rate"], row["true_positive_rate"]) for row in record["membership_test"])
+        (folder / plot.FILE_NAME).write_bytes(plot.membership_plot(guarantee, marks))
+    text = _template().render(
+        record=record,
+        runs=runs,
+        left_out=left_out(list(map(Run.from_json, runs))),
+        settings={
+            _SETTINGS.get(name, name.replace("_", " ").capitalize()): value
+            for name, value in runs[-1].items()
+            if name not in _SAID_ELSEWHERE and value is not None
+        },
+        lower_case=lower_case,
     )
+    card = ModelCard(f"---\n{_metadata(record, licence).to_yaml()}\n---\n\n{text}")
+    (folder / FILE_NAME).write_bytes(card.content.encode())
 
 
-def write_card(path: Path, privacy: Mapping[str, Any], public_scores: str | None, *, lower_case: bool) -> None:
-    metadata = ModelCardData(
-        base_model=privacy["base_model"],
+@cache
+def _template() -> Template:
+    """Compiled once: `ModelCard.from_template` would compile it for every card, and takes no filters."""
+    environment = Environment(
+        loader=PackageLoader("dpclip.release", ""),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": wording.unit_of}
+    environment.globals |= {"guarantee": wording.guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
+    environment.globals |= {"methods": _METHODS, "event_kinds": _EVENTS, "accountants": _ACCOUNTANTS}
+    return environment.get_template("card.md.jinja")
+
+
+def _metadata(record: Record, licence: Mapping[str, str]) -> ModelCardData:
+    fields: dict[str, Any] = {**licence, claims.METADATA_KEY: claims.metadata(record)}
+    if base_model := record["base_model"]:
+        fields |= {"base_model": base_model, "base_model_relation": "finetune"}
+    if scores := record["scores"]:
+        name = f"{base_model.rpartition('/')[2]}-dpclip" if base_model else "dpclip-model"
+        fields |= {"model_name": name, "eval_results": _results(scores)}
+    return ModelCardData(
         library_name="transformers",
         pipeline_tag="zero-shot-image-classification",
-        tags=["dpclip", "differential-privacy"] if privacy["private"] else ["dpclip"],
+        tags=["dpclip", "differential-privacy"] if record["private"] else ["dpclip"],
+        **fields,
     )
-    usage = 'Load it with `AutoModel` and `AutoProcessor`, and pass `padding="max_length"` for text.'
-    if lower_case:
-        usage += " Lower-case all text first: training did, and this tokenizer does not."
-    sections = [f"---\n{metadata.to_yaml()}\n---", f"**{guarantee(privacy)}**"]
-    if privacy["private"]:
-        sections.append(_LIMITS.format(unit=privacy["unit"]).rstrip())
-    sections += ["## Use", usage]
-    if public_scores:
-        sections += ["## Scores", "On data that the publisher declared public.", public_scores]
-    path.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _results(scores: Record) -> list[EvalResult]:
+    """The tuned model's only: the Hub would credit this model with the base's too."""
+    return [
+        EvalResult(
+            task_type="image-text-retrieval" if "retrieval" in metric else "zero-shot-image-classification",
+            dataset_type=scores["dataset"] or "unnamed",
+            dataset_name=scores["dataset"] or "Data that the publisher declared public",
+            metric_type=metric,
+            metric_value=round(value, 4),
+        )
+        for metric, value in scores["tuned"].items()
+        if value is not None
+    ]

@@ -4,7 +4,10 @@ Both follow from released gradients alone. No generator state is saved: a resume
 """
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,12 +15,14 @@ from safetensors.torch import save_file
 
 from dpclip.errors import UserError, first_line
 from dpclip.files import replacing
+from dpclip.models.tuning import Tuning
 from dpclip.training.learner import Learner
 
 FORMAT_VERSION = 1
 
 
-def save(learner: Learner, path: Path) -> None:
+def save(learner: Learner, path: Path, accounts: Mapping[str, Any]) -> None:
+    """`accounts` goes in the header: it is what an export needs to state ε without the data."""
     tensors = {}
     for name, parameter in learner.tuning.named_parameters().items():
         tensors[f"weight/{name}"] = parameter.detach().contiguous()
@@ -25,6 +30,7 @@ def save(learner: Learner, path: Path) -> None:
             if value is not None:
                 tensors[f"{slot}/{name}"] = value.contiguous()
     header = {"format_version": FORMAT_VERSION, "steps_done": learner.steps_done, "steps_lost": learner.steps_lost}
+    header |= {"steps_planned": learner.method.steps, **accounts}
     with replacing(path) as draft:
         try:
             save_file(tensors, draft, {"dpclip": json.dumps(header)})
@@ -37,20 +43,33 @@ def load(learner: Learner, path: Path) -> None:
     order = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(order)}
     state: dict[int, dict[str, torch.Tensor]] = {}
+    with _restoring(learner.tuning, path) as (file, header):
+        for slot, name in (key.split("/", 1) for key in file.keys()):  # noqa: SIM118 (not a mapping)
+            if slot != "weight":
+                state.setdefault(places[parameters[name]], {})[slot] = file.get_tensor(f"{slot}/{name}").clone()
+        learner.steps_done, learner.steps_lost = header["steps_done"], header["steps_lost"]
+    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
+
+
+def load_weights(tuning: Tuning, path: Path) -> dict[str, Any]:
+    """Returns the header."""
+    with _restoring(tuning, path) as (_, header):
+        return {name: header[name] for name in ("steps_done", "steps_lost", "steps_planned", "runs", "charges")}
+
+
+@contextmanager
+def _restoring(tuning: Tuning, path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Gives `tuning` the weights, and yields the open file and its header."""
     try:
         with safe_open(path, "pt") as file, torch.no_grad():
             header = json.loads(file.metadata()["dpclip"])
             if header["format_version"] != FORMAT_VERSION:
                 raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
-            for name, parameter in parameters.items():
+            for name, parameter in tuning.named_parameters().items():
                 parameter.copy_(file.get_tensor(f"weight/{name}"))
-            for slot, name in (key.split("/", 1) for key in file.keys()):  # noqa: SIM118 (not a mapping)
-                if slot != "weight":
-                    state.setdefault(places[parameters[name]], {})[slot] = file.get_tensor(f"{slot}/{name}").clone()
-            learner.steps_done, learner.steps_lost = header["steps_done"], header["steps_lost"]
+            yield file, header
     except (SafetensorError, OSError, KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
         raise UserError(
             f"Cannot read the checkpoint {path} ({first_line(error)}). Restore it from a copy, or delete it to "
             "spend the remaining steps from the base model."
         ) from error
-    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
@@ -11,11 +11,14 @@ import torch
 from dpclip.config import DPConfig, flag
 from dpclip.config.file import read_settings
 from dpclip.errors import UserError, first_line
+from dpclip.models.tuning import Tuning
+from dpclip.release.record import Record
 from dpclip.training.learner import Learner
 
 FORMAT_VERSION = 1
 _MEANINGS = {
     "model": "the base model's weights (--model)",
+    "ancestors": "the base model's ledger (--model)",
     "units": "the units of --data",
     "texts": "the captions or labels of --data",
     "images": "the images of --data",
@@ -29,11 +32,12 @@ def _digest(values: Iterable[object]) -> str:
     return digest.hexdigest()
 
 
-def fingerprints(learner: Learner) -> dict[str, str]:
+def fingerprints(learner: Learner, ancestors: Sequence[Record] = ()) -> dict[str, str]:
     """Private, like the data. Every image file is read."""
     records = learner.units.records
     return {
         "model": _digest(learner.tuning.base_fingerprint.values()),
+        "ancestors": _digest([json.dumps(list(ancestors), sort_keys=True)]),
         "units": _digest(records.unit_keys),
         "texts": _digest(learner.units.texts),
         "images": _digest(map(records.image_digest, range(len(records)))),
@@ -71,7 +75,7 @@ def _shown(value: object) -> str:
     return "unset" if value is None else str(value)
 
 
-def require_same_run(config: DPConfig, current: Mapping[str, str], settings_file: Path, stored_file: Path) -> None:
+def _read_fingerprints(stored_file: Path) -> dict[str, object]:
     try:
         stored = json.loads(stored_file.read_bytes())
         version = stored["format_version"]
@@ -79,6 +83,16 @@ def require_same_run(config: DPConfig, current: Mapping[str, str], settings_file
         raise UserError(f"Cannot read {stored_file} ({first_line(error)}). Restore it, or start anew.") from error
     if version != FORMAT_VERSION:
         raise UserError(f"{stored_file} is from a later dpclip. Upgrade to resume it.")
+    return stored
+
+
+def require_same_base(tuning: Tuning, stored_file: Path) -> None:
+    if _read_fingerprints(stored_file).get("model") != _digest(tuning.base_fingerprint.values()):
+        raise UserError(f"{tuning.encoder.name} is not the base model that this run tuned. Name that one with --model.")
+
+
+def require_same_run(config: DPConfig, current: Mapping[str, str], settings_file: Path, stored_file: Path) -> None:
+    stored = _read_fingerprints(stored_file)
     earlier = fixed_settings(DPConfig(**read_settings(settings_file, DPConfig)))
     # A changed setting such as --image-size changes fingerprints too, and is the cause to name.
     if changed := differences(earlier, fixed_settings(config)) or differences(stored, current):

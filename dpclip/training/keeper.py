@@ -15,9 +15,11 @@ from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.privacy.events import PlanError
+from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.release import record
 from dpclip.release.export import export
-from dpclip.tables import comparison
+from dpclip.release.record import Record
 from dpclip.training import checkpoint, identity
 from dpclip.training.learner import Learner, StepLog
 from dpclip.training.result import TrainResult
@@ -30,11 +32,13 @@ _STEPS_A_CHECKPOINT = {"full": 10}  # otherwise every step: they are small, and 
 
 class Keeper:
     mechanism: Mechanism | None = None  # from `open` on, in the main process
+    ancestors: Sequence[Record] = ()  # the runs that made the base model
 
     def __init__(self, config: DPConfig, folder: RunFolder, trackers: Sequence[GeneralTracker]) -> None:
         self._config, self._folder = config, folder
         self._trackers = Trackers(config.report_to, trackers, folder.private)
         self._fingerprints: dict[str, str] = {}
+        self._runs_at_opening: list[Record] = []  # a checkpoint keeps these, and its export brings them up to date
         self._open = ExitStack()
         self._saved_step = 0
 
@@ -69,9 +73,14 @@ class Keeper:
                 write_settings(replace(config, resume=False), folder.config)
                 write_json(folder.fingerprints, {"format_version": identity.FORMAT_VERSION, **self._fingerprints})
             self.mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed, resume=resuming)
+            self._runs_at_opening = self._runs()
             if resuming:
                 self._catch_up(learner, self.mechanism.steps_charged)
             self._trackers.start()
+
+    def _runs(self) -> list[Record]:
+        assert self.mechanism is not None
+        return [*self.ancestors, record.own_run(self._config, self.mechanism.statement())]
 
     def _catch_up(self, learner: Learner, charged: int | None) -> None:
         if self._folder.checkpoint.exists():
@@ -104,18 +113,18 @@ class Keeper:
     def save(self, learner: Learner) -> None:
         if self._saved_step != learner.steps_done:
             with _writing(self._folder):
-                checkpoint.save(learner, self._folder.checkpoint)
+                charges = sum(event.steps for event in Ledger(self._folder.ledger, resume=True).events)
+                checkpoint.save(learner, self._folder.checkpoint, {"runs": self._runs_at_opening, "charges": charges})
             self._saved_step = learner.steps_done
 
-    def finish(self, learner: Learner, base: Scores | None, tuned: Scores | None) -> dict[str, object]:
+    def finish(
+        self, learner: Learner, base: Scores | None, tuned: Scores | None, scored_on: str | None = None
+    ) -> dict[str, object]:
         """Export the model, and give the result as JSON."""
-        assert self.mechanism is not None
-        config, folder = self._config, self._folder
-        privacy = {"method": config.method, "unit": "image", **self.mechanism.statement()}
-        published = comparison(base, tuned) if base and tuned and config.eval_public else None
-        result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, learner.steps_lost)
+        config, folder, privacy = self._config, self._folder, record.statement(self._runs())
+        result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, learner.steps_lost, scored_on)
         with _writing(folder), folder.staging_model() as draft:
-            export(learner.tuning, privacy, published, draft)
+            export(learner.tuning, privacy, draft, config.license, result.public_scores())
             write_json(folder.result, result.to_json())
         self._trackers.publish(result.public_values())
         return result.to_json()

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.evaluation.metrics import Scores
-from dpclip.release.card import guarantee
+from dpclip.release.push import Pushed
+from dpclip.release.wording import guarantee
 from dpclip.tables import comparison
 
 FORMAT_VERSION = 1
-_OWN_FIELDS = ("base", "tuned", "scores_are_public", "steps_lost")
+_OWN_FIELDS = ("base", "tuned", "scores_are_public", "steps_lost", "scored_on", "pushed")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class TrainResult:
     tuned: Scores | None
     scores_are_public: bool
     steps_lost: int = 0  # in crashes; ε includes them
+    scored_on: str | None = None  # the Hub id of --eval-data, if it has one
+    pushed: dict[str, Any] | None = None  # what `dpclip push --json` prints
 
     @property
     def epsilon(self) -> float | None:
@@ -38,8 +41,16 @@ class TrainResult:
         }
         return cls(model_folder, privacy, **{name: values[name] for name in _OWN_FIELDS})
 
+    def public_scores(self) -> dict[str, Any] | None:
+        if self.scores_are_public and self.base and self.tuned:
+            return {"dataset": self.scored_on, "base": self.base, "tuned": self.tuned}
+        return None
+
     def public_values(self) -> dict[str, Any]:
-        values = self.privacy | self.privacy["events"][0] if self.privacy["events"] else dict(self.privacy)
+        values, events = dict(self.privacy), self.privacy["events"]
+        for place, event in enumerate(events):
+            prefix = f"event_{place + 1}/" if len(events) > 1 else ""
+            values |= {prefix + name: value for name, value in event.items()}
         if self.scores_are_public and self.base and self.tuned:
             for stage, scores in (("base", self.base), ("tuned", self.tuned)):
                 # MLflow refuses "@" in a name.
@@ -54,4 +65,7 @@ class TrainResult:
                 lines.append("These scores are as private as the data behind them, so the card omits them.")
         if self.steps_lost:
             lines.append(f"Steps lost in crashes, which ε includes: {self.steps_lost}.")
-        return "\n".join([*lines, guarantee(self.privacy), f"It is in {self.model_folder}"])
+        lines += [guarantee(self.privacy), f"It is in {self.model_folder}"]
+        if self.pushed:
+            lines.append(str(Pushed.from_json(self.pushed)))
+        return "\n".join(lines)

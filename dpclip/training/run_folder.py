@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -89,16 +89,24 @@ class RunFolder:
         for cache in self.private.glob(_CACHES):
             shutil.rmtree(cache, ignore_errors=True)
 
-    @contextmanager
-    def staging_model(self) -> Iterator[Path]:
-        """`model/` appears whole or not at all."""
-        draft = self.private / "model-draft"
+    def staging_model(self) -> AbstractContextManager[Path]:
+        return staging(self.private / "model-draft", self.model)
+
+
+@contextmanager
+def staging(draft: Path, target: Path) -> Iterator[Path]:
+    """Yields `draft` to be filled. `target` appears whole or not at all."""
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            flush(file)
+        draft.rename(target)
+    finally:
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            yield draft
-            for file in filter(Path.is_file, draft.rglob("*")):
-                flush(file)
-            draft.rename(self.model)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+
+
+def require_empty(target: Path) -> None:
+    if target.is_file() or any(target.glob("*")):
+        raise UserError(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")

@@ -1,10 +1,12 @@
 """`DPTrainer`: a whole run, from settings to an exported model."""
 
 import logging
+import math
 import shutil
 import uuid
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,11 @@ from dpclip.device import start_accelerator, team_of
 from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.tasks import Embeddings
+from dpclip.hub import is_hub_id
 from dpclip.methods import METHODS
 from dpclip.models.loading import load_encoder
+from dpclip.release import lineage, record
+from dpclip.release.push import Pushed, check_destination, push
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.forecast import announce_cpu_time
@@ -28,7 +33,7 @@ from dpclip.training.keeper import Keeper
 from dpclip.training.learner import Learner
 from dpclip.training.progress import Progress, announce_plan
 from dpclip.training.result import TrainResult
-from dpclip.training.run_folder import RunFolder
+from dpclip.training.run_folder import RunFolder, require_empty
 
 logger = logging.getLogger(__name__)
 
@@ -62,19 +67,30 @@ class DPTrainer:
         team = self._team = team_of(self.accelerator)
         folder = self._folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
         team.on_main(lambda: folder.check(resume=args.resume))
+        if repo := args.push_to_hub:
+            team.on_main(lambda: check_destination(repo, public=args.public))
         self._keeper = Keeper(args, folder, trackers)
         weakref.finalize(self, folder.remove_scratch)
         self._frozen_eval: Embeddings | None = None
         self._has_trained = False
 
         encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size)
+        ancestors = self._keeper.ancestors = lineage.ancestors_of(encoder)
         cache_dir = Path(args.cache_dir).expanduser() if args.cache_dir else folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
+        self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         records, self._eval_set = load_data(args, train_data, eval_data, cache_dir)
         self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
-        fingerprints = identity.fingerprints(self._learner)
+        fingerprints = identity.fingerprints(self._learner, ancestors)
         identity.require_one_run(self._learner, fingerprints)
         team.on_main(lambda: self._keeper.check_identity(fingerprints))
+        team.on_main(self._check_guarantee)
+
+    def _check_guarantee(self) -> None:
+        args, method = self.args, self._learner.method
+        private = args.insecure_seed is None and math.isfinite(method.epsilon_after(method.steps))
+        if not (private and lineage.check_composition(self._keeper.ancestors, args)) and args.push_to_hub:
+            raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
 
     @property
     def model(self) -> Any:
@@ -105,20 +121,40 @@ class DPTrainer:
         self._has_trained = True
         try:
             team.on_main(lambda: keeper.open(learner))
+            if self.args.tune == "full":  # the weights change in place, and no ledger goes with them until the end
+                lineage.stamp(self.model, [*keeper.ancestors, record.own_run(self.args, {"private": False})])
             learner.follow_main()
             self._run_steps()
             tuned = self.evaluate() if self._eval_set else None
-            result = team.on_main(lambda: keeper.finish(learner, base, tuned))
+            result = team.on_main(lambda: keeper.finish(learner, base, tuned, self._scored_on))
         finally:
             learner.objective.pairs.feed.close()
             keeper.close()
         return self._conclude(result)
 
-    def _conclude(self, result: dict[str, Any]) -> TrainResult:
+    def _conclude(self, values: dict[str, Any]) -> TrainResult:
         self._learner.tuning.merge()
         self._frozen_eval = None  # the maps are in the model now
         self._folder.remove_caches()  # in every process: a node may have a disk of its own
-        return TrainResult.from_json(result, self._folder.model)
+        result = TrainResult.from_json(values, self._folder.model)
+        # A further trainer may be handed this model, which is the export now and not the base.
+        lineage.stamp(self.model, record.runs_of(result.privacy))
+        self.model.name_or_path = str(self._folder.model.absolute())
+        if self.args.push_to_hub is None:
+            return result
+        try:
+            return replace(result, pushed=self.push_to_hub(self.args.push_to_hub, public=self.args.public).to_json())
+        except UserError as error:
+            raise UserError(f"{error}\n\nThe training itself is finished.\n{result}") from error
+
+    def push_to_hub(self, repo: str, *, public: bool = False) -> Pushed:
+        """Verify the export and push it, as `dpclip push` does."""
+        return Pushed.from_json(self._team.on_main(lambda: push(self._exported(), repo, public=public).to_json()))
+
+    def _exported(self) -> Path:
+        if not self._folder.model.is_dir():
+            raise UserError("There is no tuned model yet. Call train() first, or see `dpclip export` for a checkpoint.")
+        return self._folder.model
 
     def evaluate(self) -> Scores:
         """The scores of the model as it stands. Choosing a model by private scores costs privacy."""
@@ -135,13 +171,9 @@ class DPTrainer:
         self._team.on_main(lambda: self._copy_model(Path(output_dir or self._folder.model)))
 
     def _copy_model(self, target: Path) -> None:
-        if not self._folder.model.is_dir():
-            raise UserError("There is no tuned model yet. Call train() first.")
-        if target.resolve() == self._folder.model.resolve():
-            return
-        if target.is_file() or any(target.glob("*")):
-            raise UserError(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")
-        shutil.copytree(self._folder.model, target, dirs_exist_ok=True)
+        if target.resolve() != self._exported().resolve():
+            require_empty(target)
+            shutil.copytree(self._folder.model, target, dirs_exist_ok=True)
 
     def _run_steps(self) -> None:
         learner, keeper, team, dropped, zeroed = self._learner, self._keeper, self._team, 0, 0

@@ -1,0 +1,60 @@
+"""How well any test can tell that a unit was in the data.
+
+A test that flags a share α of absent units flags at most δ(t) + eᵗ·α of present ones, for every t, where δ(t) is
+the events' privacy profile. The least of these lines is far below what the one stated (ε, δ) allows.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from opacus.accountants import PRVAccountant
+
+from .composition import Exposure, Guarantee
+from .events import Event
+
+Rates = NDArray[np.float64]
+_EPSILON_ERROR, _DELTA_ERROR = 0.01, 1e-8  # the discretisation's, which the bound adds back
+_LINES = 2_000
+_LARGEST_EXPONENT = 700.0
+
+
+def best_true_positive_rates(guarantee: Guarantee, false_positive_rates: Sequence[float]) -> list[float]:
+    """An upper bound at each rate, for the most exposed unit."""
+    rates = np.asarray(false_positive_rates, dtype=np.float64)
+    return np.max([_bound(exposure, rates) for exposure in guarantee.exposures], axis=0).tolist()
+
+
+def _bound(exposure: Exposure, rates: Rates) -> Rates:
+    odds, delta = math.exp(min(exposure.spent.epsilon, _LARGEST_EXPONENT)), exposure.delta
+    bound = np.minimum(delta + odds * rates, 1 - (1 - delta - rates) / odds)
+    # Where the accountant did not trust PRV with these events, only the stated point is known.
+    if exposure.spent.accountant == "prv" and (lines := _lines(exposure.events, exposure.spent.epsilon)):
+        intercepts, slopes = lines
+        bound = np.minimum(bound, (intercepts + slopes * rates[:, None]).min(axis=1))
+    return bound.clip(rates, 1.0)
+
+
+@lru_cache(maxsize=64)
+def _lines(events: tuple[Event, ...], epsilon: float) -> tuple[Rates, Rates] | None:
+    """δ(t) and eᵗ on a grid of t, rounded against us as Gopi, Lee and Wutschitz (arXiv 2106.02848) require."""
+    accountant, error = PRVAccountant(), max(_EPSILON_ERROR, epsilon / 500)
+    accountant.history = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in events]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # log(0) at q = 1
+        try:
+            losses = accountant._get_dprv(eps_error=error, delta_error=_DELTA_ERROR)
+        except (RuntimeError, ValueError):  # its own checks on rounding error
+            return None
+    # Below this, the transform's rounding error in a tiny mass is multiplied by a huge e⁻ᵗ.
+    kept = losses.domain.ts > -10
+    loss, mass = losses.domain.ts[kept], losses.pmf[kept]
+    mass_above = np.cumsum(mass[::-1])[::-1]
+    absent_mass_above = np.cumsum((mass * np.exp(-loss))[::-1])[::-1]
+    grid = slice(None, None, max(1, len(loss) // _LINES))
+    profile = mass_above[grid] - np.exp(loss[grid]) * absent_mass_above[grid]
+    intercepts, slopes = profile.clip(min=0) + _DELTA_ERROR, np.exp(loss[grid] + error)
+    return (intercepts, slopes) if np.isfinite(intercepts).all() else None

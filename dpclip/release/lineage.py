@@ -1,0 +1,71 @@
+"""The runs that a model has been through.
+
+They are kept in its config, so that they go wherever the weights go: to the Hub, to a copy made by
+`save_pretrained`, and to a second trainer that is handed the model in memory.
+"""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dpclip.config import DPConfig
+from dpclip.errors import UserError, first_line
+from dpclip.models.dual import DualEncoder
+from dpclip.privacy.composition import Run, overlapping
+from dpclip.release import record
+from dpclip.release.record import Record
+from dpclip.release.wording import unit_of
+
+logger = logging.getLogger(__name__)
+
+
+def stamp(model: Any, runs: Sequence[Record]) -> None:
+    setattr(model.config, record.CONFIG_KEY, record.for_config(runs))
+
+
+def ancestors_of(encoder: DualEncoder) -> list[Record]:
+    """Oldest first. Empty for a model that dpclip never trained."""
+    file = Path(encoder.name, record.FILE_NAME)
+    beside = record.runs_of(record.read(file)) if encoder.name and file.is_file() else []
+    stamped = getattr(encoder.model.config, record.CONFIG_KEY, None)
+    if stamped is None:
+        return beside
+    try:
+        if stamped != record.for_config(runs := stamped["runs"]):
+            raise ValueError("another format")
+        record.check_runs(runs)
+        if runs[: len(beside)] != beside:
+            raise ValueError(f"it differs from {record.FILE_NAME}")
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"What the base model has spent is unknown: cannot use `{record.CONFIG_KEY}` in its config.json "
+            f"({first_line(error)}). Restore the files that dpclip wrote, or upgrade if a later dpclip wrote them."
+        ) from error
+    return runs
+
+
+def check_composition(ancestors: Sequence[Record], config: DPConfig) -> bool:
+    """Say what the ancestors mean for a private run, before it spends anything. False if they void its guarantee."""
+    if not ancestors:
+        if config.disjoint_units:
+            logger.warning("--disjoint-units changes nothing: the base model is no dpclip model.")
+        return True
+    planned = Run(private=True, unit_column=config.unit_column, disjoint=config.disjoint_units)
+    earlier = overlapping([*map(Run.from_json, ancestors), planned])[:-1]
+    remedy = "If none of this data's units was in any of its runs, add --disjoint-units."
+    if not all(run.private for run in earlier):
+        logger.warning("This run will have NO privacy guarantee: the base model was tuned without one. %s", remedy)
+        return False
+    if others := [run.unit_column for run in earlier if run.unit_column != config.unit_column]:
+        raise UserError(
+            f"The base model's ε is for {unit_of(others[0])}, and this run's is for {unit_of(config.unit_column)}, "
+            f"so the two cannot be added up. Use the same --unit-column. {remedy}"
+        )
+    if earlier:
+        logger.warning(
+            "The base model is a dpclip model. --epsilon is this run's share: the card will state the total of all "
+            "%d runs, which is higher. %s",
+            *(len(earlier) + 1, remedy),
+        )
+    return True

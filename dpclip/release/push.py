@@ -1,0 +1,166 @@
+"""Publishing a verified release to the Hub, in one commit."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from time import sleep
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from dpclip.errors import UserError, first_line, listing
+from dpclip.hub import status_of
+from dpclip.release import record
+from dpclip.release.sources import may_be_loaded, on_hub
+from dpclip.release.verify import Verified, verify
+from dpclip.tables import table
+
+logger = logging.getLogger(__name__)
+_RETRY_SECONDS = (1, 5)  # the client retries uploads by itself, but not the commit or the calls before it
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to {repo}."
+
+
+@dataclass(frozen=True)
+class Pushed:
+    repo: str
+    private: bool
+    files: dict[str, int]  # sizes in bytes
+    commit_url: str | None  # None after a dry run
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "dry_run": self.commit_url is None}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Pushed":
+        return cls(**{name: value for name, value in values.items() if name != "dry_run"})
+
+    def __str__(self) -> str:
+        visibility = "private" if self.private else "PUBLIC"
+        if self.commit_url is not None:
+            return f"Pushed {len(self.files)} files to {self.repo}, which is {visibility}: {self.commit_url}"
+        sizes = table(["file", "bytes"], [[name, f"{size:,}"] for name, size in self.files.items()])
+        return f"{sizes}\n\nThese would go to {self.repo} ({visibility}). The Hub was not contacted."
+
+
+def push(folder: str | Path, repo: str, *, public: bool = False, dry_run: bool = False) -> Pushed:
+    """Uploads `privacy.json` and the files that it lists, and nothing else. It can always be repeated."""
+    _require_repo_id(repo)
+    verified = verify(Path(folder))
+    if verified.unlisted:
+        logger.warning("Not part of the release, and not uploaded: %s.", listing(verified.unlisted))
+    paths = {name: verified.release.path_of(name) for name in [*verified.record["files"], record.FILE_NAME]}
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    if dry_run:
+        return Pushed(repo, not public, sizes, None)
+    _require_token(repo)
+    waits = iter(_RETRY_SECONDS)
+    while True:
+        try:
+            full_name, private, commit_url = _commit(verified, paths, repo, public)
+            return Pushed(full_name, private, sizes, commit_url)
+        except UserError:
+            raise
+        except Exception as error:  # the HTTP client's errors share no base class
+            if not _may_pass(error) or (wait := next(waits, None)) is None:
+                raise UserError(
+                    f"The push to {repo} failed ({_gist(error)}). {_remedy(error, repo)} Nothing is lost: repeat it "
+                    f"with `dpclip push {folder} --repo {repo}{' --public' * public}`."
+                ) from error
+            logger.warning("The push failed (%s). Trying again in %d s.", _gist(error), wait)
+            sleep(wait)
+
+
+def check_destination(repo: str, *, public: bool) -> None:
+    """Before training, refuse what would make the push fail after it. It writes nothing to the Hub."""
+    _require_repo_id(repo)
+    _require_token(repo)
+    api = HfApi()
+    try:
+        account = api.whoami()
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise UserError(f"The Hub token may only read. {_LOG_IN.format(repo=repo)}")
+        _existing(api, repo if "/" in repo else f"{account['name']}/{repo}", public)
+    except UserError:
+        raise
+    except Exception as error:
+        if status_of(error) in (401, 403):
+            raise UserError(f"The Hub refuses the token ({_gist(error)}). {_LOG_IN.format(repo=repo)}") from error
+        logger.warning("Cannot check %s now (%s). The push is tried after training.", repo, _gist(error))
+
+
+def _require_repo_id(repo: str) -> None:
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise UserError(f"{repo!r} is no Hub id ({first_line(error)}). Give one such as my-org/my-model.") from error
+
+
+def _require_token(repo: str) -> None:
+    if not get_token():
+        raise UserError(f"There is no Hub token. {_LOG_IN.format(repo=repo)}")
+
+
+def _existing(api: HfApi, repo: str, public: bool) -> ModelInfo | None:
+    try:
+        info = api.model_info(repo)
+    except RepositoryNotFoundError:
+        return None
+    if not info.private and not public:
+        raise UserError(f"{repo} exists and is public. Add --public to publish there, or name another repository.")
+    return info
+
+
+def _commit(verified: Verified, paths: dict[str, Path], repo: str, public: bool) -> tuple[str, bool, str]:
+    api = HfApi()
+    repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+    # Asked after creating, which leaves an existing repository's visibility as it is.
+    if (info := _existing(api, repo, public)) is None:
+        raise ConnectionError("the Hub does not show the new repository yet")
+    stale = _stale_files(api, repo, info, verified.record)
+    commit = api.create_commit(
+        repo,
+        [*(CommitOperationAdd(name, path) for name, path in paths.items()), *map(CommitOperationDelete, stale)],
+        commit_message=f"Release at ε = {verified.record['epsilon']}, δ = {verified.record['delta']}",
+        parent_commit=info.sha,
+    )
+    if public and info.private:
+        logger.warning("%s stays private: opening it would publish its whole history. Do that in its settings.", repo)
+    return repo, bool(info.private), commit.commit_url
+
+
+def _stale_files(api: HfApi, repo: str, info: ModelInfo, new: record.Record) -> list[str]:
+    """Those of the repository's earlier release that this one lacks. No other file is ever deleted."""
+    remote, earlier_files = on_hub(api, repo, info), set()
+    if record.FILE_NAME in remote.files:
+        earlier = record.read(remote.path_of(record.FILE_NAME), f"{repo}/{record.FILE_NAME}")
+        earlier_files = set(earlier["files"])
+        if earlier != new:
+            logger.warning("%s keeps an earlier release in its history. A separate run's ε adds to this one.", repo)
+    others = {*remote.files} - {*new["files"], record.FILE_NAME}
+    if foreign := sorted(filter(may_be_loaded, others - earlier_files)):
+        raise UserError(
+            f"{repo} holds {listing(foreign)}, which could be loaded as a part of this model. Delete that there, or "
+            "name another repository."
+        )
+    return sorted(others & earlier_files)
+
+
+def _may_pass(error: Exception) -> bool:
+    if (status := status_of(error)) is not None:
+        return status in (412, 429) or status >= 500  # 412: the repository has moved on from `parent_commit`
+    return not isinstance(error, OfflineModeIsEnabled)
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def _remedy(error: Exception, repo: str) -> str:
+    status = status_of(error)
+    if status in (401, 403):
+        return _LOG_IN.format(repo=repo)
+    if status == 400:
+        return "If the Hub refuses the licence, `dpclip export RUN --license ID --output FOLDER` names another."
+    return "Check the network connection, or wait a while."

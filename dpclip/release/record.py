@@ -1,0 +1,137 @@
+"""`privacy.json`: what it states, and reading it back."""
+
+import hashlib
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dpclip.config import DPConfig
+from dpclip.errors import UserError, first_line
+from dpclip.privacy.composition import Guarantee, Run, stated, total
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.tradeoff import best_true_positive_rates
+
+FORMAT_VERSION = 1
+FILE_NAME = "privacy.json"
+CONFIG_KEY = "dpclip_ledger"  # of config.json, which holds the runs too
+Record = dict[str, Any]
+_FALSE_POSITIVE_RATES = (0.01, 0.001)
+# What a record says of the release. Any other field is of the last run.
+_RELEASE_FIELDS = (
+    *("format_version", "runs", "membership_test", "checkpoint_step", "scores"),
+    *("base_model", "dpclip", "libraries", "files"),
+)
+_FILE_IN_RELEASE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+
+
+def own_run(config: DPConfig, mechanism_statement: Mapping[str, Any]) -> Record:
+    return {
+        "method": config.method,
+        "unit": config.unit_column or "image",
+        "unit_column": config.unit_column,
+        "pairs_per_unit": config.pairs_per_unit,
+        "disjoint": config.disjoint_units,
+        **mechanism_statement,
+    }
+
+
+def statement(runs: Sequence[Record]) -> Record:
+    """The last run's fields, with the guarantee of all the runs together in place of its own."""
+    guarantee = guarantee_of(runs)
+    lineage = {"runs": list(runs)} if len(runs) > 1 else {}
+    return runs[-1] | stated(guarantee) | {"membership_test": guarantee and membership_test(guarantee)} | lineage
+
+
+def runs_of(record: Mapping[str, Any]) -> list[Record]:
+    """Each run's own statement, oldest first."""
+    return record.get("runs") or [{name: value for name, value in record.items() if name not in _RELEASE_FIELDS}]
+
+
+def for_config(runs: Sequence[Record]) -> Record:
+    return {"format_version": FORMAT_VERSION, "runs": list(runs)}
+
+
+def guarantee_of(runs: Sequence[Record]) -> Guarantee | None:
+    return total(list(map(Run.from_json, runs)))
+
+
+def membership_test(guarantee: Guarantee) -> list[dict[str, float]]:
+    bounds = best_true_positive_rates(guarantee, _FALSE_POSITIVE_RATES)
+    return [
+        {"false_positive_rate": rate, "true_positive_rate": math.ceil(bound * 10_000) / 10_000}
+        for rate, bound in zip(_FALSE_POSITIVE_RATES, bounds, strict=True)
+    ]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read(path: Path, shown_as: object = None) -> Record:
+    """A record whose fields have the right form. Whether they are true is for `verify`."""
+    name = shown_as or path
+    try:
+        record = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        _require(isinstance(record, dict) and type(record.get("format_version")) is int, "format_version")
+        if record["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{name} is from a later dpclip. Upgrade to read it.")
+        _check_fields(record)
+    except UserError:
+        raise
+    except (OSError, ValueError, RecursionError, OverflowError) as error:
+        raise UserError(
+            f"Cannot read {name} ({first_line(error)}). Restore the file that dpclip wrote, or upgrade if a later "
+            "dpclip wrote it."
+        ) from error
+    return record
+
+
+def check_runs(runs: Any) -> None:
+    """Raises ValueError unless each run can be accounted for and shown."""
+    _require(isinstance(runs, list) and runs and all(isinstance(run, dict) for run in runs), "runs")
+    for run in runs:
+        _require(isinstance(run.get("method"), str), "method")
+        if Run.from_json(run).private:
+            _require(_is_number(run.get("epsilon")), "epsilon")
+
+
+def _check_fields(record: Record) -> None:
+    _require(record["format_version"] == FORMAT_VERSION, "format_version")
+    check_runs(runs_of(record))
+    _require(type(record.get("private")) is bool, "private")
+    if record["private"]:
+        for field in ("epsilon", "delta", "units"):
+            _require(_is_number(record.get(field)), field)
+        _require(_is_membership_test(record.get("membership_test")), "membership_test")
+        _require(isinstance(record.get("libraries"), dict), "libraries")
+    files = record.get("files")
+    # A name must stay inside the release: `verify` opens it, and `push` uploads it.
+    _require(isinstance(files, dict) and all(map(_FILE_IN_RELEASE.fullmatch, files)), "files")
+
+
+def _is_membership_test(rows: Any) -> bool:
+    if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
+        return False
+    at_the_usual_rates = tuple(row.get("false_positive_rate") for row in rows) == _FALSE_POSITIVE_RATES
+    return at_the_usual_rates and all(_is_number(row.get("true_positive_rate")) for row in rows)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.float_info.max
+
+
+def _require(condition: object, field: str) -> None:
+    if not condition:
+        raise PlanError(f"`{field}` is missing or has an impossible value")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+    names = [name for name, _ in pairs]
+    if len(set(names)) < len(names):  # a person would read the first, and a program the last
+        raise ValueError(f"{max(names, key=names.count)!r} is given twice")
+    return dict(pairs)

@@ -1,0 +1,76 @@
+"""A release of a run's latest checkpoint. It reads no data and takes no lock, so the run may be going on."""
+
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from dpclip.config import DPConfig
+from dpclip.config.file import read_settings
+from dpclip.config.release import ExportConfig
+from dpclip.errors import UserError, first_line
+from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Tuning
+from dpclip.privacy.composition import stated
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.ledger import Ledger
+from dpclip.release import record
+from dpclip.release.export import export
+from dpclip.release.record import Record
+from dpclip.training import checkpoint, identity
+from dpclip.training.result import TrainResult
+from dpclip.training.run_folder import RunFolder, require_empty, staging
+
+
+def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
+    """Its ε is that of the whole ledger, which may be ahead of the checkpoint."""
+    folder = RunFolder(str(run), scratch_name="export")
+    if not folder.checkpoint.is_file():
+        raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
+    target = _target(settings, folder)
+    config = DPConfig(**read_settings(folder.config, DPConfig))
+    if (base := settings.model or config.model) is None:
+        raise UserError("This run was given its base model in Python. Name that model with --model.")
+    tuning = Tuning(load_encoder(base, image_size=config.image_size), config)
+    identity.require_same_base(tuning, folder.fingerprints)
+    header = checkpoint.load_weights(tuning, folder.checkpoint)
+    # The ledger is read after the weights, so it has every step that they have.
+    statement = record.statement([*header["runs"][:-1], _charged_so_far(header, folder)])
+    finished = header["steps_done"] == header["steps_planned"]
+    earlier = _earlier_result(folder) if finished else None
+    try:
+        with staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+            scores, step = earlier and earlier.public_scores(), None if finished else header["steps_done"]
+            export(tuning, statement, draft, settings.license or config.license, scores, step)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write to {target} ({first_line(error)}). Choose another --output.") from error
+    return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])
+
+
+def _target(settings: ExportConfig, folder: RunFolder) -> Path:
+    if settings.output is None:
+        raise UserError("Name a new folder for the release with --output.")
+    target = Path(settings.output).expanduser().resolve()
+    if any(target.is_relative_to(own.resolve()) for own in (folder.model, folder.private)):
+        raise UserError(f"{target} is the run's own. Choose another --output, such as {folder.root / 'checkpoint'}.")
+    require_empty(target)
+    return target
+
+
+def _charged_so_far(header: Record, folder: RunFolder) -> Record:
+    try:
+        events = Ledger(folder.ledger, resume=True).events
+    except (OSError, PlanError) as error:
+        raise UserError(f"Cannot tell what the run has spent ({first_line(error)}). Restore its ledger.") from error
+    if sum(event.steps for event in events) < header["charges"]:
+        raise UserError(f"{folder.ledger} is behind the checkpoint. It must never be rolled back: restore the latest.")
+    run = header["runs"][-1] | {"events": [event.to_json() for event in events]}
+    return run | stated(record.guarantee_of([run]))
+
+
+def _earlier_result(folder: RunFolder) -> TrainResult | None:
+    with suppress(OSError, ValueError, KeyError):  # only the scores come from it
+        return TrainResult.from_json(json.loads(folder.result.read_bytes()), folder.model)
+    return None

@@ -1,0 +1,193 @@
+"""Pushing with the real client to a stand-in for the Hub."""
+
+import json
+
+import pytest
+import releases
+import tiny
+import torch
+from huggingface_hub import ModelCard
+from model_hub import CUT, Repo
+from releases import card_of, files_in, record_of, refusal, rewrite, train_on
+from transformers import AutoModel, AutoProcessor
+
+from dpclip import DPConfig, DPTrainer, UserError
+
+hub, release = releases.hub, releases.release  # fixtures
+
+REPO = "org/tuned"
+
+
+def uploaded(hub, repo=REPO):
+    return {name: data for name, data in hub.repos[repo].files.items() if name != ".gitattributes"}
+
+
+def test_a_push_is_one_private_commit_of_the_listed_files(cli, hub, release):
+    expected = files_in(release)
+    (release / "notes.txt").write_text("patient 7 looks odd")
+    status, out, err = cli("push", release, "--repo", REPO, "--json")
+    assert status == 0 and "'notes.txt'" in err
+    assert json.loads(out)["files"] == {name: len(data) for name, data in expected.items()}
+    assert hub.repos[REPO].private and hub.calls.count("commit") == 1 and uploaded(hub) == expected
+    inputs = AutoProcessor.from_pretrained(REPO)(
+        images=[tiny.picture(0)], text=["a", "b"], padding="max_length", return_tensors="pt"
+    )
+    remote, local = (AutoModel.from_pretrained(name)(**inputs).logits_per_image for name in (REPO, release))
+    assert torch.equal(remote, local)
+
+
+def test_nothing_planted_reaches_the_hub(cli, hub, models, tmp_path):
+    folder = tmp_path / "PLANTED-folder"
+    folder.mkdir()
+    for split, seeds in {"train": range(12), "validation": range(50, 54)}.items():
+        for seed in seeds:
+            tiny.picture(seed).save(folder / f"PLANTED-file-{seed}.png")
+        columns = {
+            "image": [str(folder / f"PLANTED-file-{seed}.png") for seed in seeds],
+            "caption": [f"PLANTED-caption {seed} <b>x</b>\n---\nlicense: mit" for seed in seeds],
+            "cocoid": [f"PLANTED-key-{seed}" for seed in seeds],
+        }
+        tiny.Dataset.from_dict(columns).to_parquet(folder / f"{split}.parquet")
+    settings = ["--noise-multiplier", 1, "--steps", 2, "--batch-size", 12, "--eval-public", "--push-to-hub", REPO]
+    status, out, _ = cli("train", "--model", models["siglip"], "--data", folder, "--output", folder / "run", *settings)
+    assert status == 0 and f"to {REPO}, which is private" in out
+    assert uploaded(hub) == files_in(folder / "run/model") and b"model-index" in uploaded(hub)["README.md"]
+    fingerprints = json.loads((folder / "run/private/fingerprints.json").read_text())
+    secrets = ["PLANTED", str(tmp_path.parent), str(models["siglip"].parent), fingerprints["images"]]
+    for data in [*hub.received, *uploaded(hub).values()]:
+        assert not [secret for secret in secrets if secret.lower().encode() in data.lower()]
+
+
+def test_a_dry_run_lists_the_files_and_contacts_no_one(cli, hub, release, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    status, out, _ = cli("push", release, "--repo", REPO, "--dry-run")
+    assert status == 0 and all(name in out for name in files_in(release)) and not hub.calls
+
+
+def test_a_public_repository_needs_the_flag(cli, hub, release):
+    hub.repos[REPO] = Repo(private=False)
+    assert "--public" in refusal(cli("push", release, "--repo", REPO))
+    assert not {"preupload", "upload", "commit"} & set(hub.calls)
+    assert "PUBLIC" in cli("push", release, "--repo", REPO, "--public")[1] and uploaded(hub) == files_in(release)
+    assert cli("push", release, "--repo", "new", "--public")[0] == 0 and not hub.repos["me/new"].private
+
+
+def test_a_private_repository_stays_private(cli, hub, release):
+    hub.repos[REPO] = Repo(private=True)
+    _, out, err = cli("push", release, "--repo", REPO, "--public")
+    assert "which is private" in out and "stays private" in err and hub.repos[REPO].private
+
+
+def test_what_cannot_be_pushed_contacts_no_one(cli, hub, release, trainer, monkeypatch):
+    seeded = trainer(insecure_seed=0).train().model_folder
+    assert "NO privacy guarantee" in refusal(cli("push", seeded, "--repo", REPO))
+    assert f"Did you mean {seeded}?" in refusal(cli("push", seeded.parent, "--repo", REPO))
+    assert "dpclip export" in refusal(cli("push", seeded.parent / "private", "--repo", REPO))
+    assert "no Hub id" in refusal(cli("push", release, "--repo", "a/b/c"))
+    monkeypatch.delenv("HF_TOKEN")
+    assert "hf auth login" in refusal(cli("push", release, "--repo", REPO))
+    rewrite(release, epsilon=0.5)
+    assert "fails verification" in refusal(cli("push", release, "--repo", REPO, "--dry-run"))
+    assert not hub.calls
+
+
+@pytest.mark.parametrize(
+    ("route", "fault", "phrase"),
+    [
+        ("create", 401, "hf auth login"),
+        ("commit", 401, "hf auth login"),
+        ("commit", 429, "429"),
+        ("info", 500, "500"),
+        ("validate", 502, "wait a while"),
+        ("preupload", 503, "503"),
+        ("commit", 500, "500"),
+        ("upload", CUT, "Error while uploading"),
+        ("commit", CUT, "wait a while"),
+    ],
+)
+def test_a_failed_push_loses_nothing_and_can_be_repeated(cli, hub, release, route, fault, phrase):
+    before, hub.faults[route] = files_in(release), [fault] * 1000
+    message = refusal(cli("push", release, "--repo", REPO))
+    assert phrase in message and f"dpclip push {release} --repo {REPO}" in message
+    assert files_in(release) == before and not any(uploaded(hub, name) for name in hub.repos)
+    assert (hub.calls.count(route) == 1) == (fault == 401)
+    hub.faults.clear()
+    assert cli("push", release, "--repo", REPO)[0] == 0 and uploaded(hub) == before
+
+
+def test_passing_faults_are_tried_again(cli, hub, release):
+    hub.faults = {"create": [429], "upload": [CUT, 503], "commit": [500]}
+    assert cli("push", release, "--repo", REPO)[0] == 0
+    assert not any(hub.faults.values()) and uploaded(hub) == files_in(release) and len(hub.repos[REPO].history) == 2
+
+
+def test_a_second_release_replaces_the_first_and_nothing_else(cli, hub, release, trainer):
+    assert cli("push", release, "--repo", REPO)[0] == 0
+    hub.repos[REPO].history.append(hub.repos[REPO].files | {"LICENSE": b"mine"})
+    second = trainer(tune="full").train().model_folder
+    assert "earlier release" in cli("push", second, "--repo", REPO)[2]
+    assert uploaded(hub) == files_in(second) | {"LICENSE": b"mine"} and cli("verify", REPO)[0] == 0
+    hub.repos["org/other"] = Repo(True, [{"pytorch_model.bin": b""}])
+    assert "'pytorch_model.bin'" in refusal(cli("push", second, "--repo", "org/other"))
+
+
+def test_a_push_that_would_fail_is_caught_before_training(hub, trainer, tmp_path, monkeypatch):
+    def assert_refused(phrase, **settings):
+        with pytest.raises(UserError, match=phrase):
+            trainer(**{"push_to_hub": REPO, "output": tmp_path / "run"} | settings)
+        assert not (tmp_path / "run").exists()
+
+    for settings in ({"insecure_seed": 0}, {"method": "nonprivate"}, {"noise_multiplier": 0}):
+        assert_refused("NO privacy guarantee", **settings)
+    hub.repos["me/open"] = Repo(private=False)
+    assert_refused("--public", push_to_hub="open")
+    assert_refused("is for --push-to-hub", push_to_hub=None, public=True)
+    hub.role = "read"
+    assert_refused("may only read")
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert_refused("refuses the token")
+    monkeypatch.delenv("HF_TOKEN")
+    assert_refused("no Hub token")
+    assert set(hub.calls) == {"whoami", "info"}
+
+
+def test_a_run_outlives_a_hub_that_is_down(hub, trainer, tmp_path):
+    hub.faults = {"whoami": [503], "create": [503] * 3}
+    settings = {"push_to_hub": REPO, "output": tmp_path / "run"}
+    with pytest.raises(UserError, match=r"(?s)dpclip push.*training itself is finished.*ε = "):
+        trainer(**settings).train()
+    finished = files_in(tmp_path / "run/model")
+    assert trainer(**settings, resume=True).train().pushed["private"] and uploaded(hub) == finished
+
+
+def test_a_base_on_the_hub_gives_its_id_its_licence_and_its_ledger(cli, hub, models, rows, tmp_path):
+    card = b"---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE\n---\n"
+    hub.repos["org/base"] = Repo(False, [files_in(models["clip"]) | {"README.md": card}])
+    first = train_on("org/base", rows, tmp_path / "first", push_to_hub=REPO).train()
+    data = ModelCard(card_of(first.model_folder)).data
+    assert (data.base_model, data.license, data.license_name, data.license_link) == ("org/base", "other", "own", None)
+    second = train_on(REPO, rows, tmp_path / "second", license="No-Such-Licence").train()
+    assert second.epsilon > first.epsilon and record_of(second.model_folder)["base_model"] == REPO
+    assert "--license" in refusal(cli("push", second.model_folder, "--repo", "org/second"))
+    assert cli("export", tmp_path / "second", "--model", REPO, "--license", "MIT", "--output", tmp_path / "mit")[0] == 0
+    assert cli("push", tmp_path / "mit", "--repo", "org/second")[0] == 0
+
+
+def test_verify_reads_one_commit_of_a_hub_id(cli, hub, release):
+    assert "could not be fetched" in refusal(cli("verify", REPO))
+    repo = hub.repos[REPO] = Repo(True)
+    assert "no dpclip release" in refusal(cli("verify", REPO))
+    repo.history.append(repo.files | files_in(release))
+    good = json.loads(cli("verify", REPO, "--json")[1])
+    assert good["recomputed_epsilon"] == record_of(release)["epsilon"] and good["commit"] == repo.commit()[0]
+    repo.history.append(repo.files | {"model.safetensors": b"other weights"})
+    assert "model.safetensors has changed" in refusal(cli("verify", REPO))
+    assert cli("verify", REPO, "--revision", good["commit"])[0] == 0
+
+
+def test_the_trainer_pushes_on_request(hub, models, rows, tmp_path):
+    run = DPTrainer(models["clip"], DPConfig(output=tmp_path / "run", noise_multiplier=1, steps=2, batch_size=12), rows)
+    with pytest.raises(UserError, match="no tuned model yet"):
+        run.push_to_hub(REPO)
+    folder = run.train().model_folder
+    assert not hub.calls and run.push_to_hub(REPO).private and uploaded(hub) == files_in(folder)
