@@ -7,8 +7,9 @@ from itertools import product
 import dp_accounting as dp
 import pytest
 import releases
+import tiny
 import torch
-from releases import card_of, forge, record_of, refusal, rewrite, train_on
+from releases import card_of, files_in, forge, record_of, refusal, rewrite, train_on
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoProcessor
 
@@ -148,6 +149,13 @@ def test_a_checkpoint_is_released_with_the_epsilon_of_the_whole_ledger(
     run._learner.tuning.merge()
     exported = load_file(tmp_path / "early/model.safetensors")
     torch.testing.assert_close(exported, {name: run.model.state_dict()[name].cpu() for name in exported})
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_an_export_of_a_finished_run_has_its_scores_only_if_public(cli, trainer, models, tmp_path, public):
+    model = trainer(held_out=tiny.dataset(6, 50), eval_public=public).train().model_folder
+    assert cli("export", model.parent, "--model", models["siglip"], "--output", tmp_path / "again")[0] == 0
+    assert files_in(tmp_path / "again") == files_in(model) and (record_of(model)["scores"] is not None) == public
 
 
 def test_an_export_refuses_what_would_make_it_false(cli, trainer, models, tmp_path, monkeypatch):

@@ -9,8 +9,9 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from dpclip.privacy.composition import Run, left_out
-from dpclip.release import claims, plot, wording
+from dpclip.release import claims, plot
 from dpclip.release.record import Record, guarantee_of, runs_of
+from dpclip.release.wording import guarantee, unit_of
 from dpclip.tables import comparison
 
 FILE_NAME = "README.md"
@@ -35,9 +36,9 @@ _SAID_ELSEWHERE = {"private", "epsilon", "delta", "accountant", "events", "metho
 
 def write_card(folder: Path, record: Record, licence: Mapping[str, str], *, lower_case: bool) -> None:
     runs = runs_of(record)
-    if guarantee := guarantee_of(runs):
+    if total := guarantee_of(runs):
         marks = tuple((row["false_positive_rate"], row["true_positive_rate"]) for row in record["membership_test"])
-        (folder / plot.FILE_NAME).write_bytes(plot.membership_plot(guarantee, marks))
+        (folder / plot.FILE_NAME).write_bytes(plot.membership_plot(total, marks))
     text = _template().render(
         record=record,
         runs=runs,
@@ -63,8 +64,8 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": wording.unit_of}
-    environment.globals |= {"guarantee": wording.guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
+    environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
+    environment.globals |= {"guarantee": guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
     environment.globals |= {"methods": _METHODS, "event_kinds": _EVENTS, "accountants": _ACCOUNTANTS}
     return environment.get_template("card.md.jinja")
 

@@ -39,10 +39,9 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     # The ledger is read after the weights, so it has every step that they have.
     statement = record.statement([*header["runs"][:-1], _charged_so_far(header, folder)])
     finished = header["steps_done"] == header["steps_planned"]
-    earlier = _earlier_result(folder) if finished else None
+    scores, step = (_public_scores(folder), None) if finished else (None, header["steps_done"])
     try:
         with staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
-            scores, step = earlier and earlier.public_scores(), None if finished else header["steps_done"]
             export(tuning, statement, draft, settings.license or config.license, scores, step)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write to {target} ({first_line(error)}). Choose another --output.") from error
@@ -70,7 +69,7 @@ def _charged_so_far(header: Record, folder: RunFolder) -> Record:
     return run | stated(record.guarantee_of([run]))
 
 
-def _earlier_result(folder: RunFolder) -> TrainResult | None:
-    with suppress(OSError, ValueError, KeyError):  # only the scores come from it
-        return TrainResult.from_json(json.loads(folder.result.read_bytes()), folder.model)
+def _public_scores(folder: RunFolder) -> Record | None:
+    with suppress(OSError, ValueError, KeyError):  # the run may not have been scored yet
+        return TrainResult.from_json(json.loads(folder.result.read_bytes()), folder.model).public_scores()
     return None
