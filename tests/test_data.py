@@ -1,6 +1,5 @@
 """Readers, and the rule that a row's unit follows from that row's key alone."""
 
-import io
 import json
 import socket
 from collections import Counter
@@ -13,18 +12,13 @@ import tiny
 from datasets import Dataset
 from PIL import Image
 from pyarrow import parquet as arrow_parquet
+from reading import read
 
 from dpclip import DPConfig, UserError
 from dpclip.data import images, labels, parquet
-from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.units import Units
 from dpclip.models.pixels import Decoder
-
-
-def read(data, cache_dir=None, **settings):
-    source, config = open_source(data, cache_dir), DPConfig(insecure_seed=0, **settings)
-    return Units(Records(source.splits[source.training_split(config.split)](), config), config)
 
 
 def contents(units):
@@ -213,22 +207,6 @@ def test_named_classes_select_from_or_rename_the_declared_ones():
     for ambiguous in (("b", "a", "typo"), ("a", "typo")):
         with pytest.raises(UserError, match="'typo'"):
             labels.class_indices(values, ambiguous, declared)
-
-
-def test_images_are_upright_opaque_and_unclipped(monkeypatch):
-    def decoded(image, kind="PNG", **options):
-        file = io.BytesIO()
-        image.save(file, kind, **options)
-        return images.decode(file.getvalue())
-
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert decoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif).size == (2, 4)
-    assert decoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))).getpixel((0, 0)) == (255, 255, 255)
-    deep = Image.fromarray(np.array([[1000, 2000, 6000]], dtype=np.uint16))
-    assert np.asarray(decoded(deep))[0, :, 0].tolist() == [0, 51, 255]
-    monkeypatch.setattr(images, "MAX_PIXELS", 99)
-    assert decoded(Image.new("RGB", (10, 10))) is None
 
 
 @pytest.mark.parametrize("seed", range(10))

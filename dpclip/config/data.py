@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Settings, option
+from dpclip.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +11,7 @@ class SourceSettings(Settings):
     """How any source is read."""
 
     data: str | None = option(
-        "data", "Hub id, Parquet file, glob or folder, or COCO JSON file or folder", may_change=True
+        "data", "a table, a folder of images, WebDataset shards, COCO captions or a Hub id", may_change=True
     )
     split: str | None = option(
         "data", "split of --data (default: train to train; held-out to evaluate)", may_change=True
@@ -37,6 +38,19 @@ class TrainingDataSettings(SourceSettings):
     pairs_per_unit: int = option("privacy", "the most pairs that a sampled unit brings to a step", 1, least=1)
     eval_data: str | None = option("data", "data to score on (default: a held-out split of --data)", may_change=True)
     eval_split: str | None = option("data", "split to score on (default: validation, else test)", may_change=True)
+    eval_fraction: float | None = option(
+        "data", "share of the units to hold out for scoring, by a hash of their keys", above=0, below=1
+    )
     eval_public: bool = option(
         "data", "the evaluation data is public, so its scores may be published", False, may_change=True
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_fraction is not None and (self.eval_data or self.eval_split):
+            raise UserError("--eval-fraction makes the evaluation data. Drop it, or drop --eval-data and --eval-split.")
+        if self.eval_fraction is not None and self.eval_public:
+            raise UserError(
+                "--eval-fraction holds out private units, so their scores cannot be published. "
+                "Drop --eval-public, or give public data with --eval-data."
+            )

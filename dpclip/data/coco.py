@@ -9,11 +9,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from dpclip.data.table import Source, Table, canonical_split, in_memory, key_text
+from dpclip.data.keys import key_text
+from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, canonical_split, folded
+from dpclip.data.table import Source, Table, in_memory
+from dpclip.data.text import storable
 from dpclip.errors import UserError, first_line
 
 _PREFIX = "captions_"
-_Image = tuple[Any, str, list[Any]]  # COCO id, path, captions
+_Image = tuple[Any, str, list[Any], Mapping[str, Any]]  # COCO id, path, captions, and its entry
 
 
 def caption_files(folder: Path) -> list[Path]:
@@ -82,7 +85,9 @@ def _read_official(path: Path, document: Mapping[str, Any] | None = None) -> Tab
                     "its 'images'. Add the image, or remove the caption."
                 )
             captions[key_text(annotation["image_id"])].append(annotation["caption"])
-        images = [(image["id"], image["file_name"], captions[key_text(image["id"])]) for image in document["images"]]
+        images = [
+            (image["id"], image["file_name"], captions[key_text(image["id"])], image) for image in document["images"]
+        ]
         return _table(images, path, path.stem.removeprefix(_PREFIX))
 
 
@@ -94,24 +99,28 @@ def _karpathy(path: Path, document: Mapping[str, Any]) -> Source:
             split = canonical_split(image["split"]).replace("restval", "train")
             file = str(Path(image.get("filepath", ""), image["filename"]))
             captions = [sentence["raw"] for sentence in image["sentences"]]
-            splits.setdefault(split, []).append((image.get("cocoid", file), file, captions))
+            splits.setdefault(split, []).append((image.get("cocoid", file), file, captions, image))
         tables = {split: _table(images, path, "") for split, images in splits.items()}
     return Source(str(path), {split: partial(tables.__getitem__, split) for split in tables})
 
 
 def _table(images: Sequence[_Image], path: Path, subfolder: str) -> Table:
-    rows = pa.table(
-        {
-            "cocoid": pa.array([key_text(key) for key, _, _ in images], pa.string()),
-            "image": pa.array([_storable(file) for _, file, _ in images], pa.string()),
-            "caption": pa.array([list(map(_storable, texts)) for _, _, texts in images], pa.list_(pa.string())),
-        }
-    )
+    columns = {
+        "cocoid": pa.array([key_text(key) for key, *_ in images], pa.string()),
+        "image": pa.array([_storable(file) for _, file, *_ in images], pa.string()),
+        "caption": pa.array([list(map(_storable, texts)) for *_, texts, _ in images], pa.list_(pa.string())),
+    }
+    entries = [entry for *_, entry in images]
+    taken = set(map(folded, (*IMAGE_COLUMNS, *CAPTION_COLUMNS, *LABEL_COLUMNS, *COCO_ID_COLUMNS)))
+    for name in dict.fromkeys(name for entry in entries for name in entry):
+        if folded(name) not in taken:  # an entry's other fields may hold a person's id
+            cells = (entry.get(name) for entry in entries)
+            texts = [storable(str(cell)) if isinstance(cell, str | int | float) else None for cell in cells]
+            columns[storable(name)] = pa.array(texts, pa.string())
     folder = path.absolute().parent
     places = (folder.parent, folder.parent / "images", folder, folder / "images")
-    return Table(in_memory(rows), places, subfolder)
+    return Table(in_memory(pa.table(columns)), places, subfolder)
 
 
 def _storable(text: str | None) -> str | None:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
-    return None if text is None else text.encode(errors="replace").decode()
+    return None if text is None else storable(text)

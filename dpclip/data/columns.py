@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
-from datasets import ClassLabel, Dataset, Image
+from datasets import ClassLabel, Image
 
-from dpclip.config import EvalConfig
+from dpclip.config.data import SourceSettings
+from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, folded
+from dpclip.data.table import Table
 from dpclip.errors import UserError, listing
-
-_IMAGE_NAMES = ("image", "img", "jpg", "png", "image_path", "file_name", "filename", "filepath", "path")
-_CAPTION_NAMES = ("caption", "captions", "text", "txt", "sentences")
-_LABEL_NAMES = ("label", "labels", "class", "category")
-_COCO_ID_NAMES = ("cocoid", "coco_id", "image_id")  # never a bare "id", which may count captions
 
 
 @dataclass(frozen=True)
@@ -22,26 +19,49 @@ class Columns:
     caption: str | None
     label: str | None
     coco_id: str | None
+    unit: str | None = None
+
+    @property
+    def key(self) -> str | None:
+        """None where the image itself is the key."""
+        return None if self.unit == self.image else self.unit or self.coco_id
 
     def missing(self, what: str, flag: str) -> UserError:
         return _missing(self.header, f"Found no {what} column", flag)
 
 
-def choose_columns(rows: Dataset, config: EvalConfig) -> Columns:
+def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: bool = True) -> Columns:
+    rows = table.rows
     header, schema = tuple(rows.column_names), rows.data.schema
 
-    def by_name(usual: Sequence[str]) -> str | None:
-        return next((name for wanted in usual for name in header if name.strip().lower() == wanted), None)
+    def by_name(usual: Sequence[str]) -> list[str]:
+        found = [name for wanted in usual for name in header if name.strip().lower() == wanted]
+        return list(
+            dict.fromkeys(found + [name for wanted in usual for name in header if folded(name) == folded(wanted)])
+        )
 
-    def choose(given: str | None, flag: str, usual: Sequence[str], feature: type | None = None) -> str | None:
-        if given is not None and given not in header:
-            raise _missing(header, f"There is no column {given!r}", flag)
+    def named(given: str, flag: str) -> str:
+        matches = [given] if given in header else by_name([given])
+        if len(matches) != 1:
+            raise _missing(header, f"There is {'more than one' if matches else 'no'} column {given!r}", flag)
+        return matches[0]
+
+    def choose(
+        given: str | None, flag: str, usual: Sequence[str], feature: type | None = None, rivals: Sequence[str] = ()
+    ) -> str | None:
+        if given is not None:
+            return named(given, flag)
         typed = [name for name in header if feature and isinstance(rows.features[name], feature)]
-        return given or (typed[0] if len(typed) == 1 else by_name(usual))
+        candidates = typed if len(typed) == 1 else by_name(usual)
+        if candidates and candidates[0] in table.patchy and (others := [*candidates[1:], *rivals]):
+            # Otherwise one record's extra field would decide how all the others are read.
+            raise _missing(header, f"Only some rows have {candidates[0]!r}, and {others[0]!r} may be meant", flag)
+        return candidates[0] if candidates else None
 
-    image = choose(config.image_column, "--image-column", _IMAGE_NAMES, Image)
-    caption = choose(config.caption_column, "--caption-column", _CAPTION_NAMES)
-    label = choose(config.label_column, "--label-column", _LABEL_NAMES, ClassLabel)
+    image = choose(config.image_column, "--image-column", IMAGE_COLUMNS, Image)
+    label = choose(config.label_column, "--label-column", LABEL_COLUMNS, ClassLabel)
+    stand_ins = [label] if label and config.labels and not config.label_column else []
+    caption = choose(config.caption_column, "--caption-column", CAPTION_COLUMNS, rivals=stand_ins)
     if image is None:
         raise _missing(header, "Found no image column", "--image-column")
     if not _holds_images(schema.field(image).type):
@@ -54,7 +74,14 @@ def choose_columns(rows: Dataset, config: EvalConfig) -> Columns:
             fault = f"Column {label!r} holds {schema.field(label).type}, not one class name or index a row"
             raise _missing(header, fault, "--label-column")
         label = None
-    return Columns(header, image, caption, label, by_name(_COCO_ID_NAMES))
+    given = getattr(config, "unit_column", None)  # only training has units
+    unit = named(given, "--unit-column") if given and (needs_unit_column or by_name([given])) else None
+    columns = Columns(header, image, caption, label, next(iter(by_name(COCO_ID_COLUMNS)), None), unit)
+    if columns.key and pa.types.is_nested(kind := schema.field(columns.key).type):
+        raise _missing(header, f"Column {columns.key!r} holds {kind}, not one key a row", "--unit-column")
+    if not unit and columns.coco_id in table.patchy:
+        raise _missing(header, f"Only some rows have {columns.coco_id!r}, so it cannot be the key", "--unit-column")
+    return columns
 
 
 def _missing(header: Sequence[str], fault: str, flag: str) -> UserError:

@@ -2,45 +2,109 @@
 
 import io
 import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageFile, ImageOps, UnidentifiedImageError
+
+from dpclip.data import depth, dicom
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 100  # CLIP scales the short side up, so a sliver would become gigabytes
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-    "TIFF",
-    "BMP",
-    "GIF",
-    "PPM",
-    "JPEG2000",
-    "AVIF",
-)  # EPS would run Ghostscript
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")  # EPS would run Ghostscript
+NEEDS_DICOM_EXTRA = "DICOM, and pydicom is not installed"
 
 VIEW_DRAWS = 6
 View = tuple[float, ...]  # VIEW_DRAWS uniform numbers, which fix the view
 
 
+class Unreadable(Exception):
+    """Says why, in a few words."""
+
+
 def decode(source: bytes | Path) -> Image.Image | None:
     """The image, upright and in RGB, or None if it is unreadable or oversized."""
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-                return None
-            return _to_rgb(ImageOps.exif_transpose(image))
-    except Exception:  # Pillow raises many kinds, and a crash that one record causes would reveal it
+        return load(source)
+    except Unreadable:
         return None
 
 
+def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
+    """With `least_side`, a JPEG may come smaller, which is quicker and finds the same faults."""
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, refusing_truncation():
+            return _to_rgb(_load_dicom(file) if dicom.is_dicom(file) else _load_plain(file, least_side))
+    except Unreadable:
+        raise
+    except Exception as error:  # decoders raise many kinds, and a crash that one record causes would reveal it
+        raise Unreadable(_reason(error)) from error
+
+
+@contextmanager
+def refusing_truncation() -> Iterator[None]:
+    """Many scripts tell Pillow to fill in the missing part of an image. The switch is shared by all threads."""
+    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return _too_many_pixels()
+    if isinstance(error, UnidentifiedImageError):
+        return "not in a known image format"
+    if isinstance(error, PermissionError):
+        return "no permission to read it"
+    if re.search("decompress.*(plugins|dependencies)", str(error), re.DOTALL):
+        return "DICOM whose compression needs a plugin, such as python-gdcm"
+    return "truncated or damaged"
+
+
+def _too_many_pixels() -> str:
+    return f"over the limit of {MAX_PIXELS:,} pixels"
+
+
+def _require_modest(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Unreadable(_too_many_pixels())
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise Unreadable(f"more than {MAX_ASPECT_RATIO} times as long as it is wide")
+
+
+def _load_dicom(file: IO[bytes]) -> Image.Image:
+    try:
+        header = dicom.read_header(file)
+    except ImportError as error:
+        raise Unreadable(NEEDS_DICOM_EXTRA) from error
+    if header is None:
+        raise Unreadable("deflated DICOM, whose size cannot be checked")
+    if "Rows" not in header:
+        raise Unreadable("DICOM that holds no image")
+    _require_modest(header.Columns, header.Rows)
+    return Image.fromarray(dicom.displayed(file, header))
+
+
+def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
+    image = Image.open(file, formats=_FORMATS)
+    _require_modest(*image.size)
+    if least_side:
+        image.draft(None, (least_side, least_side))
+    values = depth.deep_values(image, file)
+    if values is None:
+        return ImageOps.exif_transpose(image)
+    if values.ndim == 3 and values.shape[2] in (2, 4):  # alpha has no range of its own to stretch
+        return Image.fromarray(np.dstack([depth.stretched(values[..., :-1]), (values[..., -1] >> 8).astype(np.uint8)]))
+    return Image.fromarray(depth.stretched(values))
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit values to white
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        values = (values - values.min()) / (np.ptp(values) or 1)
-        image = Image.fromarray((values * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

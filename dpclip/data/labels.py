@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dpclip.config import Lines
+from dpclip.data.text import file_lines
 from dpclip.errors import UserError
 
 _DEFAULT_TEMPLATES = ("a photo of a {}.",)
 _PLACEHOLDER = re.compile(r"\{(c|label)?\}")  # CLIP_benchmark writes {c}
+_INDEX = re.compile(r"([0-9]{1,9})(\.0)?")
 
 
 def read_lines(source: str | Lines, flag: str) -> Lines:
     """The lines of a file that are not blank, or the same from a list."""
     if isinstance(source, str):
         try:
-            data = Path(source).expanduser().read_bytes()
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except OSError as error:
-            raise UserError(f"Cannot read {flag} {source}: {error.strerror}. Give a text file.") from error
-        except UnicodeError as error:
-            raise UserError(f"{flag} {source} is not UTF-8 text. Save it as UTF-8.") from error
-        source = tuple(text.splitlines())
+            source = tuple(line for _, line in file_lines(Path(source).expanduser()))
+        except UserError as error:
+            raise UserError(f"Cannot read {flag}. {error}") from error
     lines = tuple(line.strip() for line in source if line.strip())
     if not lines:
         raise UserError(f"{flag} is empty. Give one entry a line.")
@@ -67,7 +65,12 @@ def class_indices(
                 f"Select from its {len(declared)} class names, or rename all of them in their own order."
             )
 
+    # A text file has no integers, so digits count as one there, unless they could be a name.
+    digits_are_indices = not any(name.isdecimal() for name in classes)
+
     def place(value: int | str | None) -> int | None:
+        if isinstance(value, str) and digits_are_indices and (index := _INDEX.fullmatch(value.strip())):
+            value = int(index[1])
         if isinstance(value, int):
             return places.get(names[value]) if 0 <= value < len(names) else None
         return None if value is None else places.get(value.strip())

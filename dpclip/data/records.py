@@ -1,91 +1,93 @@
 """A table's rows as keys, images, captions and labels."""
 
+import copy
 import hashlib
-import os
-import posixpath
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
+from itertools import repeat
 from typing import Any
 
 from datasets import ClassLabel
 from PIL import Image
 
-from dpclip.config import EvalConfig, Lines
-from dpclip.data import labels
+from dpclip.config import Lines
+from dpclip.config.data import SourceSettings
+from dpclip.data import labels, survey
 from dpclip.data.columns import choose_columns
-from dpclip.data.images import decode
-from dpclip.data.table import Table, key_text
+from dpclip.data.image_files import ImageFiles, image_parts
+from dpclip.data.images import Unreadable, load
+from dpclip.data.keys import Key, key_text
+from dpclip.data.table import Table
 from dpclip.errors import UserError
 
-Key = str | bytes | tuple[str, bytes]
-_ROWS_PROBED = 64
-
-
-def _parts(cell: Any) -> tuple[bytes | None, str | None]:
-    """The bytes and the path in a cell of the image column."""
-    if isinstance(cell, dict):
-        data, path = cell.get("bytes"), cell.get("path")
-    else:
-        data, path = (cell, None) if isinstance(cell, bytes) else (None, cell)
-    return data or None, posixpath.normpath(path.replace("\\", "/")) if path else None
+_ROWS_A_BATCH = 256
 
 
 class Records:
-    """What a row means depends on the header, the flags and that row, and on nothing else."""
+    """What a row means depends on the header, the flags and that row, and on nothing else.
 
-    def __init__(self, table: Table, config: EvalConfig) -> None:
+    Data that is not trained on, such as evaluation or public data, passes `needs_unit_column=False`.
+    """
+
+    def __init__(self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True) -> None:
+        table = self._table = table.resolved(config.image_column)
         if not len(table.rows):
             raise UserError("The data has no rows. Check the source and its split.")
-        self.columns = choose_columns(table.rows, config)
+        columns = self.columns = choose_columns(table, config, needs_unit_column=needs_unit_column)
+        self.uses_labels = config.caption_column is None and bool(
+            config.label_column or (columns.label and not columns.caption)
+        )
         self.templates = labels.read_templates(config.templates)
         self._named_classes = labels.read_class_names(config.labels) if config.labels else None
-        self._rows = table.rows
-        self._images = table.rows.select_columns([self.columns.image]).with_format("arrow")
-        roots = (Path(config.image_root).expanduser(),) if config.image_root else (*table.image_roots, Path())
-        self._roots = list(dict.fromkeys(p for root in roots for p in (root / table.image_subfolder, root)))
-        self._file_digests: dict[object, bytes] = {}
+        self._table_rows: Sequence[int] = range(len(table.rows))
+        self._images = table.rows.select_columns([columns.image]).with_format("arrow")
+        self.files = ImageFiles(table, config.image_root)
         self.unit_keys, self.image_keys = self._read_keys()
-        self._require_a_readable_image()
+        survey.probe(self)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._table_rows)
+
+    def subset(self, rows: Sequence[int]) -> "Records":
+        """These rows, given in rising order and numbered afresh. The table is shared, not copied."""
+        part = copy.copy(self)
+        vars(part).pop("captions", None)
+        part._table_rows = [self._table_rows[row] for row in rows]
+        part.unit_keys, part.image_keys = [self.unit_keys[row] for row in rows], [self.image_keys[row] for row in rows]
+        return part
+
+    def place(self, row: int) -> str:
+        """Where the data's owner finds the row, such as "line 7 of 'scans.csv'"."""
+        return self._table.place(self._table_rows[row])
+
+    def image_name(self, row: int) -> str | None:
+        _, known = self.image_keys[row]
+        return self._image_parts(row)[1] if isinstance(known, bytes) else known
 
     def image(self, row: int) -> Image.Image | None:
         """None if it is missing, unreadable or oversized."""
-        data, path = self._image_parts(row)
-        source = data or self._file(path)
-        return None if source is None else decode(source)
+        try:
+            return self.load_image(row)
+        except Unreadable:
+            return None
+
+    def load_image(self, row: int, least_side: int | None = None) -> Image.Image:
+        """Raises `Unreadable`, which says why."""
+        _, known = self.image_keys[row]
+        source = self.files.find(known) if isinstance(known, str) else self._image_parts(row)[0]
+        if source is None:
+            raise Unreadable(survey.NOT_FOUND if known and self.files.roots else "empty, or too large to hold")
+        return load(source, least_side=least_side)
 
     def image_digest(self, row: int) -> bytes | None:
         """The hash of the image's bytes as they are now. None if its file cannot be read."""
         _, known = self.image_keys[row]
-        if isinstance(known, bytes):
-            return known
-        file = self._file(known) if isinstance(known, str) else None
-        if file is not None:
-            with suppress(OSError):
-                status = file.stat()
-                state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                if (known, state) not in self._file_digests:
-                    with file.open("rb") as stream:
-                        self._file_digests[known, state] = hashlib.file_digest(stream, "sha256").digest()
-                return self._file_digests[known, state]
-        return None
-
-    def _file(self, path: str | None) -> Path | None:
-        # os.path.isfile says no where Path.is_file raises, as for a name that is too long.
-        return next((root / path for root in self._roots if path and os.path.isfile(root / path)), None)  # noqa: PTH113
+        return self.files.digest(known) if isinstance(known, str) else known
 
     @property
     def distinct_images(self) -> set[Key]:
         """By the hash of the bytes, or else by path, whatever their units."""
         return {image for _, image in self.image_keys if image}
-
-    @property
-    def repeats_across_units(self) -> int:
-        """How many times an image turns up in a further unit."""
-        return len({key for key in self.image_keys if key[1]}) - len(self.distinct_images)
 
     @cached_property
     def captions(self) -> list[Lines]:
@@ -95,21 +97,30 @@ class Records:
         one_a_line = self.columns.caption == "txt"  # as CLIP_benchmark's shards join them
 
         def texts(cell: Any) -> Lines:
-            if isinstance(cell, str):
-                cell = cell.splitlines() if one_a_line else [cell]
-            return tuple(text.strip() for text in cell or () if text and text.strip())
+            cells = [cell] if isinstance(cell, str) else cell or ()
+            if one_a_line:
+                cells = [line for text in cells if text for line in text.splitlines()]
+            return tuple([stripped for text in cells if text and (stripped := text.strip())])
 
-        return [texts(cell) for cell in self._column(self.columns.caption)]
+        return list(map(texts, self._cells(self.columns.caption)))
+
+    def training_texts(self) -> tuple[list[Lines], list[int | None] | None]:
+        """Each row's captions, or else the prompts for its public class, and then also each row's class."""
+        if not self.uses_labels:
+            return self.captions, None
+        names, classes = self.classes(from_rows_if_unnamed=False)
+        prompts = [labels.prompts(name, self.templates) for name in names]
+        return [() if label is None else prompts[label] for label in classes], classes
 
     @property
     def declares_classes(self) -> bool:
-        return isinstance(self._rows.features.get(self.columns.label), ClassLabel)
+        return isinstance(self._table.rows.features.get(self.columns.label), ClassLabel)
 
     def classes(self, *, from_rows_if_unnamed: bool) -> tuple[Lines, list[int | None]]:
         """The class names, and each row's place among them. Names collected from rows are private."""
         if self.columns.label is None:
             raise self.columns.missing("label", "--label-column")
-        feature, values = self._rows.features[self.columns.label], self._column(self.columns.label)
+        feature, values = self._table.rows.features[self.columns.label], list(self._cells(self.columns.label))
         declared = tuple(feature.names) if self.declares_classes else None
         names = self._named_classes or declared
         if names is None and from_rows_if_unnamed:
@@ -127,46 +138,36 @@ class Records:
             )
         return names, places
 
-    def _column(self, name: str) -> list[Any]:
+    def _cells(self, name: str) -> Iterator[Any]:
+        column = self._table.rows.select_columns([name]).with_format("arrow")
+        cells = (cell for batch in column.iter(_ROWS_A_BATCH) for cell in batch.column(0).to_pylist())
+        kept = self._table_rows if isinstance(self._table_rows, range) else set(self._table_rows)
         try:
-            return self._rows.select_columns([name]).with_format("arrow")[:].column(0).to_pylist()
+            yield from (cell for row, cell in enumerate(cells) if row in kept)
         except UnicodeError as error:
             raise UserError(f"Column {name!r} holds text that is not UTF-8. Export it again.") from error
 
     def _image_parts(self, row: int) -> tuple[bytes | None, str | None]:
-        return _parts(self._images[row].column(0)[0].as_py())
+        return image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
 
-    def _read_keys(self) -> tuple[list[Key], list[tuple[Key, Key | None]]]:
-        """Each row's unit (COCO's id, else the path, else the bytes' hash), and its image within the unit.
+    def _read_keys(self) -> tuple[list[Key], list[tuple[Key, str | bytes | None]]]:
+        """Each row's unit (the key column, else the path, else the bytes' hash), and its image within the unit.
 
         An embedded image keeps only its file's name, which unlike images may share, so its hash counts too.
         """
-        coco_ids = self._column(self.columns.coco_id) if self.columns.coco_id else None
-        cells = (cell for batch in self._images.iter(256) for cell in batch.column(0).to_pylist())
+        column = self.columns.key
+        ids = map(key_text, self._cells(column)) if column else repeat(None)
         unit_keys: list[Key] = []
-        image_keys: list[tuple[Key, Key | None]] = []
-        for row, (data, path) in enumerate(map(_parts, cells)):
+        image_keys: list[tuple[Key, str | bytes | None]] = []
+        for (data, path), given in zip(map(image_parts, self._cells(self.columns.image)), ids, strict=False):
             digest = hashlib.sha256(data).digest() if data else None
-            image = (path, digest) if path and digest else path or digest
-            key = image if coco_ids is None else key_text(coco_ids[row])
+            key = given if column else (path, digest) if path and digest else path or digest
             if not key:
+                place = self.place(len(unit_keys))
                 raise UserError(
-                    f"Row {row} (counting from 0) has nothing in column "
-                    f"{self.columns.coco_id or self.columns.image!r}, so it belongs to no unit. "
-                    "Fill it in, or remove the row."
+                    f"{place[0].upper()}{place[1:]} has nothing in column {column or self.columns.image!r}, "
+                    "so it belongs to no unit. Fill it in, or remove the row."
                 )
             unit_keys.append(key)
             image_keys.append((key, digest or path))
         return unit_keys, image_keys
-
-    def _require_a_readable_image(self) -> None:
-        rows = range(0, len(self), max(1, len(self) // _ROWS_PROBED))
-        if any(self.image(row) is not None for row in rows):
-            return
-        data, path = self._image_parts(0)
-        if data is None:
-            places = ", ".join(str(root) for root in self._roots)
-            remedy = f"Looked for {path!r} in: {places}. Give the images' folder with --image-root."
-        else:
-            remedy = "It must hold image files, such as JPEG or PNG. Check --image-column."
-        raise UserError(f"None of {len(rows)} images tried in column {self.columns.image!r} is readable. {remedy}")

@@ -1,20 +1,29 @@
 """Finding the right reader for what the user named."""
 
 import glob
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from datasets import Dataset
 
-from dpclip.data import coco, hub, parquet
-from dpclip.data.table import Source, Table
-from dpclip.errors import UserError
+from dpclip.data import coco, delimited, folders, hub, json_lines, parquet, saved, shards, workbooks
+from dpclip.data.grids import read_grids
+from dpclip.data.names import split_named_in
+from dpclip.data.table import Sheet, Source, Table
+from dpclip.errors import UserError, listing
 from dpclip.hub import is_hub_id
 
 Data: TypeAlias = str | Path | Dataset | Mapping[str, Dataset]
-_FORMS = "a Hub id, Parquet files (one, a glob or a folder), or COCO captions (a JSON file or its folder)"
+_FORMS = (
+    "a table (CSV, TSV, xlsx, JSON Lines or Parquet), a folder of images, WebDataset shards, "
+    "a save_to_disk folder, COCO captions or a Hub id"
+)
+_JSON = (*json_lines.SUFFIXES, ".json")
+_KINDS = (shards.SUFFIXES, parquet.SUFFIXES, delimited.SUFFIXES, workbooks.SUFFIXES, _JSON)
+_UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".gz")
 
 
 def open_source(data: Data, cache_dir: Path | None = None) -> Source:
@@ -29,20 +38,90 @@ def open_source(data: Data, cache_dir: Path | None = None) -> Source:
             f"Pass a datasets.Dataset, or {_FORMS}."
         )
     name, path = str(data), Path(data).expanduser()
-    if path.is_dir():
-        if annotations := coco.caption_files(path):
-            return coco.open_files(name, annotations)
-        if files := parquet.files_below(path):
-            return parquet.open_folder(path, files, cache_dir)
-        raise UserError(f"The folder {name} holds no Parquet files and no COCO captions. Give {_FORMS}.")
-    if path.is_file():
-        if path.suffix.lower() == ".json":
-            return coco.open_file(path)
-        if path.suffix.lower() in parquet.SUFFIXES:
-            return parquet.open_files(name, [path], cache_dir)
-        raise UserError(f"Cannot read {name}: that kind of file is not supported. Give {_FORMS}.")
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return _open_folder(path, cache_dir)
+    if os.path.isfile(path):  # noqa: PTH113
+        return _open_files(name, [path], (), cache_dir)
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
-        return parquet.open_files(name, [Path(match) for match in matches], cache_dir)
-    if is_hub_id(name):
+        return _open_files(name, [Path(match) for match in matches], (), cache_dir)
+    # A mistyped path may name a patient or a project, so it is not sent to the Hub.
+    is_local = isinstance(data, Path) or _kind(name) or name.lower().endswith(_UNSUPPORTED)
+    if is_hub_id(name) and not is_local:
         return hub.open_dataset(name, cache_dir)
     raise UserError(f"There is no file or folder {name}. Give {_FORMS}.")
+
+
+def _kind(name: str) -> tuple[str, ...] | None:
+    return next((suffixes for suffixes in _KINDS if name.lower().endswith(suffixes)), None)
+
+
+def _open_files(name: str, files: Sequence[Path], roots: tuple[Path, ...], cache_dir: Path | None) -> Source:
+    split, kind = split_named_in(Path(name).name) or "train", _common_kind(files)
+    if len(files) == 1 and files[0].suffix.lower() == ".json" and not json_lines.is_json_lines(files[0]):
+        return coco.open_file(files[0])
+    if len(files) == 1 and kind == workbooks.SUFFIXES:
+        return workbooks.open_workbook(files[0], split, (files[0].parent, *roots))
+    return Source(name, {split: partial(_read, files, roots, cache_dir)}, own_split=split)
+
+
+def _open_folder(folder: Path, cache_dir: Path | None) -> Source:
+    if saved.is_saved_dataset(folder):
+        return saved.open_saved(folder)
+    if annotations := coco.caption_files(folder):
+        return coco.open_files(str(folder), annotations)
+    files = folders.files_below(folder)
+    tables = _tables_among(files)
+    if not tables:
+        if source := folders.open_images(folder, files):
+            return source
+        raise UserError(f"The folder {folder} holds no images, tables or shards. Give {_FORMS}.")
+    if len(tables) == 1 and _kind(tables[0]) == workbooks.SUFFIXES:
+        return _open_files(tables[0], [folder / tables[0]], (folder,), cache_dir)
+    # Splits follow the names, as on the Hub: `data/train-00000-of-00002.parquet` or `train/metadata.csv`.
+    named = {table: split_named_in(table) for table in tables}
+    splits: dict[str, list[Path]] = {}
+    for table, split in named.items():
+        splits.setdefault(split or (Path(table).stem if any(named.values()) else "train"), []).append(folder / table)
+    for group in splits.values():
+        # Two spreadsheets are more often two versions than two parts.
+        if len({file.name for file in group}) > 1 and _kind(group[0].name) not in _KINDS[:2]:
+            raise UserError(
+                f"The folder {folder} holds several tables: {listing(file.name for file in group[:10])}. "
+                "Name one, or join them with a pattern such as 'part-*.csv'."
+            )
+    return Source(str(folder), {split: partial(_read, group, (folder,), cache_dir) for split, group in splits.items()})
+
+
+def _tables_among(files: Sequence[str]) -> list[str]:
+    """Shards, else files named `metadata`, else Parquet, else other tables. `.txt` and `.json` lie beside images."""
+    tables = [name for name in files if _kind(name) and not name.lower().endswith((".txt", ".json"))]
+    return (
+        [name for name in tables if _kind(name) == shards.SUFFIXES]
+        or [name for name in tables if Path(name).stem.lower() == "metadata"]
+        or [name for name in tables if _kind(name) == parquet.SUFFIXES]
+        or tables
+    )
+
+
+def _common_kind(files: Sequence[Path]) -> tuple[str, ...]:
+    kind = _kind(files[0].name)
+    if kind is None:
+        raise UserError(f"Cannot read {str(files[0])!r}: that kind of file is not supported. Give {_FORMS}.")
+    if other := next((file for file in files if _kind(file.name) != kind), None):
+        raise UserError(f"{str(files[0])!r} and {str(other)!r} are of different kinds. Name files of one kind.")
+    return kind
+
+
+def _read(files: Sequence[Path], roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
+    kind = _common_kind(files)
+    if len({file.parent for file in files}) == 1:  # else one file's rows could find another's images
+        roots = (files[0].parent, *roots)
+    if kind == shards.SUFFIXES:
+        return shards.read(files, cache_dir)
+    if kind == parquet.SUFFIXES:
+        return parquet.read(files, roots, cache_dir)
+    if kind == _JSON:
+        return json_lines.read(files, roots)
+    if kind == workbooks.SUFFIXES:
+        return Sheet(partial(read_grids, workbooks.open_grid, "row", files, roots))
+    return Sheet(partial(read_grids, delimited.open_grid, "line", files, roots))

@@ -1,6 +1,8 @@
 """What every reader gives back."""
 
 import uuid
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,21 +11,12 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.table import InMemoryTable
 
+from dpclip.data.names import canonical_split
 from dpclip.errors import UserError, listing
 
-_ALIASES = {"val": "validation", "valid": "validation", "dev": "validation"}
-SPLIT_WORDS = ("train", "validation", "test", *_ALIASES)
 
-
-def canonical_split(name: str) -> str:
-    name = name.strip().lower()
-    return _ALIASES.get(name, name)
-
-
-def key_text(value: object) -> str:
-    """One spelling for 17, 17.0 and " 17", so that they are one unit. Empty if there is no key."""
-    is_nan = value != value
-    return "" if value is None or is_nan else str(value).strip().removesuffix(".0")
+def _by_position(row: int) -> str:
+    return f"row {row} (counting from 0)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +24,42 @@ class Table:
     rows: Dataset
     image_roots: tuple[Path, ...] = ()  # where to look for a relative image path, in order
     image_subfolder: str = ""  # tried first within each root, as COCO's `train2017`
+    holds_its_images: bool = False  # so they are never looked for anywhere else
+    place: Callable[[int], str] = _by_position  # where its owner finds a row
+    patchy: frozenset[str] = frozenset()  # where there is no header: the columns that some rows lack
+
+    def resolved(self, image_column: str | None) -> "Table":
+        return self
+
+
+class Sheet(Table):
+    """A table that may have a title. Its header is the row that names the image column, which a flag may give."""
+
+    def __init__(self, read: Callable[[str | None], Table]) -> None:
+        self._read = read
+
+    def resolved(self, image_column: str | None) -> Table:
+        return self._read(image_column)
+
+    @property
+    def rows(self) -> Dataset:
+        return self.resolved(None).rows
+
+
+class Places:
+    """The file, and the line in it, that each row came from."""
+
+    def __init__(self, noun: str = "line") -> None:
+        self._noun, self.numbers = noun, array("q")
+        self._starts: list[int] = []
+        self._files: list[str] = []
+
+    def start(self, file: str) -> None:
+        self._starts.append(len(self.numbers))
+        self._files.append(file)
+
+    def __call__(self, row: int) -> str:
+        return f"{self._noun} {self.numbers[row]} of {self._files[bisect_right(self._starts, row) - 1]}"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
-"""Units, which the guarantee protects, and the pair that a sampled unit brings to a step."""
+"""Units, which the guarantee protects, and the pairs that a sampled unit brings to a step."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dpclip.config import DPConfig, Lines
+import numpy as np
+
+from dpclip.config import DPConfig
 from dpclip.data.images import VIEW_DRAWS, View
-from dpclip.data.labels import prompts
-from dpclip.data.records import Key, Records
+from dpclip.data.keys import number_units
+from dpclip.data.records import Records
 from dpclip.privacy.randomness import RandomStream
 
 
@@ -34,40 +36,29 @@ class Units:
     def __init__(self, records: Records, config: DPConfig, *, fixed_views: bool = False) -> None:
         self.records = records
         self._random = RandomStream("pairs", config.insecure_seed)
-        self._view_count = config.views
+        self._view_count, self._most_pairs = config.views, config.pairs_per_unit
         self._fixed_views: dict[Hashable, tuple[View, ...]] | None = {} if fixed_views else None
-        columns = records.columns
-        self.uses_labels = config.caption_column is None and bool(
-            config.label_column or (columns.label and not columns.caption)
-        )
-        self.texts: list[Lines]  # each row's
-        self._labels: list[int | None] | None = None
-        if self.uses_labels:
-            names, self._labels = records.classes(from_rows_if_unnamed=False)
-            class_prompts = [prompts(name, records.templates) for name in names]
-            self.texts = [() if label is None else class_prompts[label] for label in self._labels]
-        else:
-            self.texts = records.captions
-        rows_by_key: dict[Key, list[int]] = {}
-        for row, key in enumerate(records.unit_keys):
-            rows_by_key.setdefault(key, []).append(row)
-        self._rows = list(rows_by_key.values())
+        self.uses_labels = records.uses_labels
+        self.texts, self._labels = records.training_texts()  # each row's
+        unit_of_row = number_units(records.unit_keys)
+        self._rows_by_unit = np.argsort(unit_of_row, kind="stable")
+        self._starts = np.concatenate([[0], np.bincount(unit_of_row).cumsum()])
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._starts) - 1
 
-    @property
-    def rows_without_text(self) -> int:
-        return sum(not texts for texts in self.texts)
+    def rows(self, unit: int) -> list[int]:
+        return self._rows_by_unit[self._starts[unit] : self._starts[unit + 1]].tolist()
 
     def draw_pairs(self, unit: int) -> list[Pair]:
-        """One of the unit's own pairs, uniformly; none if it has no text."""
-        options = [(row, text) for row in self._rows[unit] for text in self.texts[row]]
-        if not options:
-            return []
-        row, text = options[self._random.integers(1, len(options))[0]]
-        meaning = " ".join(text.lower().split()) if self._labels is None else self._labels[row]
-        return [Pair(unit, row, text, meaning, self._views(row))]
+        """Up to `pairs_per_unit` of the unit's own pairs, uniformly and with no repeats. They belong in one term."""
+        options = [(row, text) for row in self.rows(unit) for text in self.texts[row]]
+        pairs = []
+        for _ in range(min(self._most_pairs, len(options))):
+            row, text = options.pop(self._random.integers(1, len(options))[0])
+            meaning = " ".join(text.lower().split()) if self._labels is None else self._labels[row]
+            pairs.append(Pair(unit, row, text, meaning, self._views(row)))
+        return pairs
 
     def _views(self, row: int) -> tuple[View, ...]:
         views = tuple(tuple(self._random.uniform(VIEW_DRAWS).tolist()) for _ in range(self._view_count))

@@ -2,25 +2,41 @@
 
 import logging
 import math
+from itertools import islice
 from pathlib import Path
 
+import torch
 from tqdm.auto import tqdm
 
+from dpclip.data import survey
+from dpclip.data.cautions import cautions
+from dpclip.data.records import Records
+from dpclip.team import Team
 from dpclip.training.learner import Learner, StepLog
 
 logger = logging.getLogger(__name__)
 _EPSILON_UPDATES = 20  # the accountant can take longer than a step
+_UNREADABLE_LISTED = 100
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
 
 
 def announce_plan(learner: Learner) -> None:
-    config, method, columns = learner.config, learner.method, learner.units.records.columns
+    """Also tries every image, and raises `UserError` if most are unreadable. All processes call it."""
+    config, method, records = learner.config, learner.method, learner.units.records
+    columns = records.columns
     text = f"prompts for {columns.label!r}" if learner.units.uses_labels else f"captions in {columns.caption!r}"
-    key = repr(columns.coco_id) if columns.coco_id else "path, or else by content"
-    logger.info("Data: %d images in %r, told apart by %s, with %s.", method.units, columns.image, key, text)
+    if columns.unit:
+        noun = "units"
+        logger.info(
+            "Data: %d units by %r, from %d rows with images in %r and %s; at most %d of a unit's pairs a step.",
+            *(method.units, columns.unit, len(records), columns.image, text, config.pairs_per_unit),
+        )
+    else:
+        noun, key = "images", repr(columns.key) if columns.key else "path, or else by content"
+        logger.info("Data: %d images in %r, told apart by %s, with %s.", method.units, columns.image, key, text)
     logger.info(
-        "Training: %s, %d steps of %d images; --tune %s (%s weights) at rate %.3g, in %s.",
-        *(config.method, method.steps, method.batch_size, config.tune, f"{learner.parameter_count:,}"),
+        "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
+        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{learner.parameter_count:,}"),
         *(learner.peak_rate, "bf16" if learner.bf16 else "fp32"),
     )
     plan = method.describe()
@@ -31,16 +47,27 @@ def announce_plan(learner: Learner) -> None:
             "Privacy: ε = %(epsilon)s at δ = %(delta).3g, by a noise multiplier of %(noise_multiplier).4g.",
             plan,
         )
-    if repeats := learner.units.records.repeats_across_units:
-        logger.warning(
-            "%d images repeat another under a different key. Each copy is a unit of its own, so ε does not cover "
-            "such an image as a whole. Give its copies one key (%s), or remove them.",
-            *(repeats, repr(columns.coco_id) if columns.coco_id else "one path"),
-        )
-    if unused := learner.units.rows_without_text:
-        logger.warning("%d rows have no caption or known label. They count in N, and teach nothing.", unused)
+    for caution in cautions(records, learner.units.texts):
+        logger.warning("%s", caution)
+    _announce_unreadable(records, learner.team)
     if Path(learner.tuning.encoder.name, "privacy.json").is_file():
         logger.warning("The base model is an earlier dpclip run. This run's ε does not include what that one spent.")
+
+
+def _announce_unreadable(records: Records, team: Team) -> None:
+    rows = survey.first_rows(records)
+    found_here = survey.faults_among(records, rows[team.share(len(rows))], shown=team.is_main)
+    found = team.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
+    faults = survey.faults_among(records, found, shown=False) if team.size > 1 else found_here
+    team.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
+    if faults:
+        lines = [survey.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
+        if len(faults) > len(lines):
+            lines.append("and more, which `dpclip inspect` lists")
+        logger.warning(
+            "%d of %d images are unreadable. Each is left out, and its unit still counts in N:\n  %s",
+            *(len(faults), len(rows), "\n  ".join(lines)),
+        )
 
 
 class Progress:

@@ -1,0 +1,130 @@
+"""Tables from records that name their own fields, and so have no header: JSON objects, and files beside an image."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+from pyarrow import compute
+
+from dpclip.data.limits import MAX_CELL, MAX_LINE, long_cell
+from dpclip.data.names import IMAGE_COLUMNS, folded
+from dpclip.data.text import lines, storable
+from dpclip.errors import UserError, first_line
+
+Fields = dict[str, Any]
+SIDECAR_SUFFIXES = (".txt", ".cls", ".json")
+MAX_FIELDS = 1000
+_ROWS_A_BATCH = 8192
+_TEXTS = pa.list_(pa.string())
+_NESTED = pa.struct({"nested JSON": pa.null()})  # fits no role, so choosing such a column is refused
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return fields
+
+
+# Numbers stay text: a float would round a long id into another person's.
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_without_repeats, strict=False
+)
+
+
+def parse_object(text: str, place: str) -> Fields:
+    try:
+        fields = _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        fault = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
+        raise UserError(f"Cannot read {place} as JSON ({fault}). It must be one whole object, {{...}}.") from error
+    if not isinstance(fields, dict):
+        raise UserError(f'Cannot read {place}: it must be a JSON object, such as {{"caption": "a cat"}}.')
+    if len(text) > MAX_CELL and any(isinstance(v, str | list) and len(str(v)) > MAX_CELL for v in fields.values()):
+        raise long_cell(place)
+    return fields
+
+
+def sidecar_fields(file: IO[bytes], name: str) -> Fields:
+    """`txt` or `cls` with the file's text, or the fields of a JSON file, less any that would pass for the image."""
+    suffix = name.rpartition(".")[2].lower()
+    most = MAX_LINE if suffix == "json" else MAX_CELL
+    data = file.read(4 * most + 1)
+    if len(data) > 4 * most or len(text := "\n".join(line for _, line in lines(io.BytesIO(data), name))) > most:
+        raise UserError(f"{name!r} is longer than the limit of {most:,} characters. Shorten it.")
+    if suffix != "json":
+        return {suffix: text}
+    fields = parse_object(text, repr(name))
+    return {field: value for field, value in fields.items() if folded(field) not in (IMAGE_COLUMNS[0], "txt", "cls")}
+
+
+def tabulate(records: Iterable[Mapping[str, Any]]) -> tuple[pa.Table, frozenset[str]]:
+    """Columns of text or lists of text, and the names of those that some records lack."""
+    spellings: dict[str, str] = {}  # the first of each folded name
+    columns: dict[str, str] = {}  # for each field as it is spelt
+    counts: Counter[str] = Counter()
+    batches = []
+    for batch in _batched(records):
+        cells: dict[str, list[Any]] = {}
+        for row, record in enumerate(batch):
+            for field, value in record.items():
+                if field not in columns:
+                    columns[field] = spellings.setdefault(folded(field), storable(field.strip()))
+                    if len(spellings) > MAX_FIELDS:
+                        raise UserError(f"The records have more than {MAX_FIELDS:,} fields. Remove the unused ones.")
+                if (name := columns[field]) not in cells:
+                    cells[name] = [...] * len(batch)
+                if cells[name][row] is not ...:
+                    raise UserError(f"A record has two fields that are both spelt like {name!r}. Rename one.")
+                cells[name][row] = value
+        counts.update({name: len(batch) - values.count(...) for name, values in cells.items()})
+        batches.append((len(batch), {name: _array(values) for name, values in cells.items()}))
+    table = pa.table({name: _joined([arrays.get(name, pa.nulls(size)) for size, arrays in batches]) for name in counts})
+    return table, frozenset(name for name, count in counts.items() if count < len(table))
+
+
+def _batched(records: Iterable[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:
+    records = iter(records)
+    while batch := list(islice(records, _ROWS_A_BATCH)):
+        yield batch
+
+
+def _cell(value: Any) -> Any:
+    """Text, None or a list of those. Anything else comes back as a dict."""
+    if isinstance(value, str):
+        return storable(value)
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, list):
+        return {} if any(isinstance(item, list | dict) for item in value) else list(map(_cell, value))
+    if isinstance(value, dict):  # `datasets` writes an image so
+        return _cell(value["path"]) if "path" in value and value.keys() <= {"bytes", "path"} else {}
+    return None
+
+
+def _array(values: list[Any]) -> pa.Array:
+    cells = list(map(_cell, values))
+    kinds = set(map(type, cells))
+    if dict in kinds:
+        return pa.nulls(len(cells), _NESTED)
+    if list in kinds:
+        return pa.array([[cell] if isinstance(cell, str) else cell for cell in cells], _TEXTS)
+    return pa.array(cells, pa.string())
+
+
+def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
+    """In the widest of their types. One text and a list of one mean the same, so no row changes another."""
+    kind = next(kind for kind in (_NESTED, _TEXTS, pa.string()) if any(array.type == kind for array in arrays))
+
+    def widened(array: pa.Array) -> pa.Array:
+        if array.type == kind:
+            return array
+        if kind == _TEXTS and array.type == pa.string():
+            return pa.ListArray.from_arrays(range(len(array) + 1), array, mask=compute.is_null(array))
+        return pa.nulls(len(array), kind)
+
+    return pa.chunked_array(list(map(widened, arrays)), kind)

@@ -1,0 +1,46 @@
+"""Finding the file that a row names."""
+
+import hashlib
+import os
+import posixpath
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dpclip.data.table import Table
+
+
+def image_parts(cell: Any) -> tuple[bytes | None, str | None]:
+    """The bytes and the path in a cell of the image column. A path has one spelling, since it may be a key."""
+    if isinstance(cell, dict):
+        data, path = cell.get("bytes"), cell.get("path")
+    else:
+        data, path = (cell, None) if isinstance(cell, bytes) else (None, cell)
+    path = path and path.strip()
+    return data or None, posixpath.normpath(path.replace("\\", "/")) if path else None
+
+
+class ImageFiles:
+    def __init__(self, table: Table, image_root: str | None) -> None:
+        if table.holds_its_images:
+            roots = table.image_roots
+        else:
+            roots = (Path(image_root).expanduser(),) if image_root else (*table.image_roots, Path())
+        self.roots = list(dict.fromkeys(path for root in roots for path in (root / table.image_subfolder, root)))
+        self._digests: dict[str, tuple[object, bytes]] = {}
+
+    def find(self, path: str) -> Path | None:
+        # os.path.isfile says no where Path.is_file raises, as for a name that is too long.
+        return next((root / path for root in self.roots if os.path.isfile(root / path)), None)  # noqa: PTH113
+
+    def digest(self, path: str) -> bytes | None:
+        """The SHA-256 of the file as it is now. None if it cannot be read."""
+        if file := self.find(path):
+            with suppress(OSError):
+                status = file.stat()
+                state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                if path not in self._digests or self._digests[path][0] != state:
+                    with file.open("rb") as stream:
+                        self._digests[path] = state, hashlib.file_digest(stream, "sha256").digest()
+                return self._digests[path][1]
+        return None

@@ -1,0 +1,29 @@
+"""Keys. Rows with equal keys are one unit, and each of these functions decides from one key alone."""
+
+import hashlib
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, or a name with that hash
+
+
+def key_text(value: object) -> str:
+    """One spelling for 17, 17.0 and " 17", so that they are one unit. Empty if there is no key."""
+    is_nan = value != value
+    return "" if value is None or is_nan else unicodedata.normalize("NFC", str(value).strip().removesuffix(".0"))
+
+
+def is_held_out(key: Key, fraction: float) -> bool:
+    """The same in every run and on every machine. A larger fraction holds out the same units and more."""
+    parts = key if isinstance(key, tuple) else (key,)
+    data = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
+    return int.from_bytes(hashlib.sha256(b"held out:" + data).digest()[:8]) < fraction * 2**64
+
+
+def number_units(keys: Sequence[Key]) -> NDArray[np.int64]:
+    """Each row's unit, counted from 0 in order of first appearance."""
+    numbers: dict[Key, int] = {}
+    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(keys))

@@ -1,0 +1,47 @@
+"""The usual names of columns, splits and image files."""
+
+import re
+from pathlib import PurePath
+
+IMAGE_COLUMNS = (
+    *("image", "img", "jpg", "png", "image_path", "file_name", "filename", "filepath", "path"),
+    *("image_file", "image_name", "file", "jpeg", "webp", "photo", "picture", "scan"),
+)
+CAPTION_COLUMNS = ("caption", "captions", "text", "txt", "sentences", "description")
+LABEL_COLUMNS = ("label", "labels", "class", "category", "cls")
+COCO_ID_COLUMNS = ("cocoid", "coco_id", "image_id")  # never a bare "id", which may count captions
+
+# HEIC cannot be decoded. It is here so that such files are reported, and not passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"),
+    *(".jp2", ".j2k", ".avif", ".dcm", ".dicom", ".heic", ".heif"),
+)
+
+_SPLIT_ALIASES = {"val": "validation", "valid": "validation", "dev": "validation"}
+SPLIT_WORDS = ("train", "validation", "test", *_SPLIT_ALIASES)
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(?![a-z])")
+_SEPARATORS = re.compile(r"[\s_-]+")
+
+
+def folded(column: str) -> str:
+    """One spelling for `patient_id`, `PatientID` and ` Patient ID`."""
+    return _SEPARATORS.sub("", column).casefold()
+
+
+def is_image_name(text: str) -> bool:
+    return text.strip(' "\t').lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_litter(name: str) -> bool:
+    """Hidden files, Excel's locks and what macOS adds to an archive."""
+    return any(part.startswith((".", "~$", "__MACOSX")) for part in PurePath(name).parts)
+
+
+def canonical_split(name: str) -> str:
+    name = name.strip().lower()
+    return _SPLIT_ALIASES.get(name, name)
+
+
+def split_named_in(name: str) -> str | None:
+    words = _SPLIT_WORD.findall(name.lower())
+    return canonical_split(words[-1]) if words else None

@@ -1,0 +1,27 @@
+"""Folders that `save_to_disk` wrote. They are mapped where they lie, with no copy."""
+
+from functools import partial
+from pathlib import Path
+
+import datasets
+
+from dpclip.data.names import split_named_in
+from dpclip.data.table import Source, Table
+from dpclip.errors import UserError, first_line
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return one_split or (folder / "dataset_dict.json").is_file()
+
+
+def open_saved(folder: Path) -> Source:
+    try:
+        saved = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False)
+    except Exception as error:  # from JSON, Arrow and `datasets`, which share no base class
+        raise UserError(f"Cannot load the data set in {folder} ({first_line(error)}). Save it again.") from error
+    roots = (folder, folder.absolute().parent)
+    if isinstance(saved, datasets.Dataset):
+        split = split_named_in(folder.name) or "train"
+        return Source(str(folder), {split: partial(Table, saved, roots)}, own_split=split)
+    return Source(str(folder), {str(split): partial(Table, rows, roots) for split, rows in saved.items()})

@@ -1,0 +1,73 @@
+"""The training records and the held-out ones, and what they must not share."""
+
+from pathlib import Path
+
+from dpclip.config.data import TrainingDataSettings
+from dpclip.data.keys import is_held_out
+from dpclip.data.records import Records
+from dpclip.data.sources import Data, open_source
+from dpclip.errors import UserError
+
+
+def read_splits(
+    config: TrainingDataSettings, train_data: Data, eval_data: Data | None, cache_dir: Path | None
+) -> tuple[Records, Records | None]:
+    """Held out are `eval_data`, or `eval_fraction` of the units, or else a split of the training source."""
+    if eval_data is not None and config.eval_fraction is not None:
+        raise UserError("--eval-fraction makes the evaluation data. Drop it, or drop eval_dataset.")
+    source = open_source(train_data, cache_dir)
+    split = source.training_split(config.split)
+    records = Records(source.splits[split](), config)
+    if config.eval_fraction is not None:
+        return hold_out(records, config.eval_fraction)
+    if eval_data is not None:
+        source = open_source(eval_data, cache_dir)
+        eval_split = source.evaluation_split(config.eval_split)
+    else:
+        wanted = config.eval_split or source.held_out_split()
+        if wanted is None or (wanted == split and config.eval_split is None):
+            return records, None
+        eval_split = source.evaluation_split(wanted)
+        if eval_split == split:
+            raise UserError(f"--eval-split names the training split, {split!r}. Name another, or give --eval-data.")
+    return records, Records(source.splits[eval_split](), config, needs_unit_column=False)
+
+
+def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
+    """Each unit goes whole to one side, by its own key. No other unit can move it."""
+    sides: tuple[list[int], list[int]] = ([], [])
+    for row, key in enumerate(records.unit_keys):
+        sides[is_held_out(key, fraction)].append(row)
+    kept, held_out = sides
+    if not kept or not held_out:
+        outcome, remedy = ("none", "Raise") if kept else ("all", "Lower")
+        raise UserError(
+            f"--eval-fraction {fraction:g} holds out {outcome} of the {len(set(records.unit_keys))} units. "
+            f"{remedy} it, or give --eval-data in its place."
+        )
+    return records.subset(kept), records.subset(held_out)
+
+
+def check_overlap(training: Records, held_out: Records, *, public: bool) -> str | None:
+    """A warning if the two share units or images, or an error if `held_out` is said to be public."""
+    # A path is no proof: two folders may each have a 1.png. So images are compared by their bytes.
+    by_column = training.columns.key and held_out.columns.key
+    comparable = by_column and bool(training.columns.unit) == bool(held_out.columns.unit)
+    units = len(set(training.unit_keys) & set(held_out.unit_keys)) if comparable else 0
+    images = len(_digests(training) & _digests(held_out))
+    if not units and not images:
+        return None
+    if public:
+        raise UserError(
+            "--eval-public is set, but the evaluation data shares images or keys with the private training "
+            "data, so its scores cannot be published. Remove those rows, or drop --eval-public."
+        )
+    shared = " and ".join(f"{count} of their {noun}" for count, noun in ((units, "units"), (images, "images")) if count)
+    return (
+        f"The training and evaluation data share {shared}, so the scores will flatter the model. "
+        "Keep each unit, with every copy of its images, on one side."
+    )
+
+
+def _digests(records: Records) -> set[bytes]:
+    return set(filter(None, map(records.image_digest, range(len(records)))))

@@ -1,0 +1,164 @@
+"""Images as cameras and scanners write them."""
+
+import io
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pydicom
+import pytest
+import tiny
+from PIL import Image, ImageFile
+from reading import read, write
+
+from dpclip import UserError
+from dpclip.data import images
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def pixels(data):
+    return np.asarray(images.load(data))
+
+
+def raw_png(width, height, colour_type, lines):
+    """16 bits a sample, which Pillow cannot write in colour."""
+    header = struct.pack(">IIBBBBB", width, height, 16, colour_type, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + line for line in lines)), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+def raw_tiff(values, photometric, deflate=False):
+    """One strip of 16-bit samples."""
+    height, width, samples = np.atleast_3d(values).shape
+    data = zlib.compress(values.astype("<u2").tobytes()) if deflate else values.astype("<u2").tobytes()
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: photometric, 273: 8, 277: samples}
+    tags |= {278: height, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def dicom(values, photometric="MONOCHROME2", syntax=None, **tags):
+    data = pydicom.Dataset()
+    data.SOPClassUID, data.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    data.set_pixel_data(values, photometric, 8 * values.itemsize)
+    data.update(tags)
+    if syntax == pydicom.uid.RLELossless:
+        data.compress(syntax)
+    elif syntax:
+        data.file_meta.TransferSyntaxUID = syntax
+    file = io.BytesIO()
+    data.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+def test_an_ordinary_jpeg_is_what_pillow_decodes():
+    data = saved(tiny.picture(0).resize((300, 200)), "JPEG")
+    assert images.decode(data).tobytes() == Image.open(io.BytesIO(data)).tobytes()
+
+
+@pytest.mark.parametrize(("kind", "deep"), [("PNG", False), ("TIFF", False), ("PNG", True), ("TIFF", True)])
+def test_every_exif_orientation_comes_upright(kind, deep):
+    upright = np.array([[0, 51, 102], [153, 204, 255]], np.uint8)
+    stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+    stored += [upright.T, np.rot90(upright), upright[::-1, ::-1].T, np.rot90(upright, -1)]
+    for orientation, values in enumerate(stored, 1):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        image = Image.fromarray(values.astype(np.uint16) * 10 if deep else values)
+        assert pixels(saved(image, kind, exif=exif))[..., 0].tolist() == upright.tolist(), orientation
+
+
+def test_cmyk_palettes_and_alpha_give_their_colours_on_white():
+    cmyk = Image.new("CMYK", (8, 8), (0, 255, 255, 0))
+    for kind in ("JPEG", "TIFF"):
+        assert pixels(saved(cmyk, kind))[0, 0].tolist() == pytest.approx([255, 0, 0], abs=2)
+    palette = Image.frombytes("P", (2, 1), b"\0\1")
+    palette.putpalette([10, 20, 30, 0, 0, 0])
+    for kind in ("PNG", "GIF"):
+        assert pixels(saved(palette, kind, transparency=1)).tolist() == [[[10, 20, 30], [255, 255, 255]]]
+    assert pixels(saved(Image.new("RGBA", (1, 1), (255, 0, 0, 51)))).tolist() == [[[255, 204, 204]]]
+    assert pixels(saved(Image.new("LA", (1, 1), (0, 0)))).tolist() == [[[255, 255, 255]]]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sixteen_bits_span_their_own_range(seed):
+    random = np.random.default_rng(seed)
+    wanted = random.integers(256, size=(4, 5, 3))
+    wanted[0, :2] = [[0], [255]]
+    colour = wanted * random.integers(1, 17) + random.integers(60_000)  # as 12 bits fill 16
+    grey, opaque = colour[..., 0].astype(np.uint16), np.full((4, 5), 65535)
+
+    def png(values, colour_type):
+        return raw_png(5, 4, colour_type, [line.astype(">u2").tobytes() for line in values])
+
+    for data in (png(colour, 2), png(np.dstack([colour, opaque]), 6), raw_tiff(colour, 2), raw_tiff(colour, 2, True)):
+        assert pixels(data).tolist() == wanted.tolist()
+    files = [saved(Image.fromarray(grey), kind) for kind in ("PNG", "TIFF", "PPM")]
+    files += [saved(Image.fromarray(grey.astype(np.float32)), "TIFF"), png(np.dstack([grey, opaque]), 4), dicom(grey)]
+    for data in (*files, raw_tiff(65535 - grey, 0)):
+        assert pixels(data)[..., 0].tolist() == wanted[..., 0].tolist()
+
+
+@pytest.mark.parametrize("syntax", [None, pydicom.uid.RLELossless])
+def test_dicom_follows_its_rescaling_window_and_inversion(syntax):
+    values = np.array([[0, 950, 1001, 1154, 1205, 4000]], np.uint16)
+    window = {"RescaleSlope": 1, "RescaleIntercept": -1000, "WindowCenter": [78, 500], "WindowWidth": [256, 10]}
+    wanted = np.array([0, 0, 51, 204, 255, 255])
+    assert pixels(dicom(values, syntax=syntax, **window))[0, :, 0].tolist() == wanted.tolist()
+    assert pixels(dicom(values, "MONOCHROME1", syntax, **window))[0, :, 0].tolist() == (255 - wanted).tolist()
+    # The window decides, even where no pixel reaches its ends.
+    assert pixels(dicom(values[:, 2:4].copy(), syntax=syntax, **window))[0, :, 0].tolist() == [51, 204]
+
+
+def test_dicom_with_a_lookup_table_colour_or_frames():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [3, 10, 8])
+    table.add_new("LUTData", "US", [20, 30, 200])
+    assert pixels(dicom(np.array([[9, 11, 13]], np.uint16), VOILUTSequence=[table]))[0, :, 0].tolist() == [20, 30, 200]
+    colour = np.asarray(tiny.picture(0))
+    assert (pixels(dicom(colour, "RGB")) == colour).all()
+    assert pixels(dicom(np.array([[[7, 9]], [[1, 2]]], np.uint8)))[0, :, 0].tolist() == [7, 9]
+
+
+def test_dicom_needs_no_suffix_and_its_missing_reader_is_named(tmp_path, monkeypatch):
+    for name in ("IM0001", "1.2.840.17", "DICOMDIR"):
+        write(tmp_path / "wrist" / name, dicom(np.eye(2, dtype=np.uint16)))
+    for seed in range(3):
+        write(tmp_path / f"wrist/{seed}.png", tiny.png(tiny.picture(seed)))
+    write(tmp_path / "LICENSE", "text")
+    assert len(read(tmp_path, labels=["wrist"])) == 5
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(UserError, match=r"pip install .*pydicom"):
+        read(tmp_path, labels=["wrist"])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "DICOM"])
+def test_a_truncated_image_is_unreadable_even_where_pillow_would_fill_it_in(monkeypatch, kind):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    picture = tiny.picture(1).resize((300, 200))
+    data = dicom(np.asarray(picture), "RGB") if kind == "DICOM" else saved(picture, kind)
+    assert images.decode(data) is not None
+    for share in (0, 0.01, 0.5, 0.9):
+        cut = data[: int(share * len(data))]
+        assert images.decode(cut) is None
+        with pytest.raises(images.Unreadable):
+            images.load(cut, least_side=32)
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_an_oversized_image_is_refused_from_its_header():
+    small = np.eye(2, dtype=np.uint16)
+    for data in (raw_png(9000, 9000, 0, []), raw_png(10**5, 10**5, 0, []), dicom(small, Rows=60_000, Columns=60_000)):
+        with pytest.raises(images.Unreadable, match="over the limit of 80,000,000 pixels"):
+            images.load(data)
+    with pytest.raises(images.Unreadable, match="deflated"):
+        images.load(dicom(small, syntax=pydicom.uid.DeflatedExplicitVRLittleEndian))

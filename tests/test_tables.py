@@ -1,0 +1,207 @@
+"""Tables as people save them: the right value, or a message that names the row."""
+
+import datetime
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+import tiny
+from reading import cells, csv_text, read, write, write_xlsx
+
+from dpclip import UserError
+from dpclip.data.limits import MAX_CELL, MAX_LINE
+from dpclip.data.sources import open_source
+
+HEADER = "image,caption,patient\n"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed, name in enumerate("abc"):
+        tiny.picture(seed).save(tmp_path / f"{name}.png")
+    return tmp_path
+
+
+@pytest.fixture
+def table(folder):
+    def cells_of(content, name="t.csv", **settings):
+        return cells(read(write(folder / name, content), **{"unit_column": "patient"} | settings))
+
+    return cells_of
+
+
+def raw_rows(path):
+    return [list(row.values()) for row in open_source(path).splits["train"]().rows.data.to_pylist()]
+
+
+@pytest.mark.parametrize("caption", ['"big cat', '12" ruler', 'ruler 12"', '"Hello" world', '"a" or "b"', '"'])
+@pytest.mark.parametrize("later", ["dog", '"dog, small"'])
+def test_a_stray_quote_is_text_and_swallows_nothing(table, caption, later):
+    assert table(f"{HEADER}a.png,{caption},1\nb.png,{later},2\nc.png,bird,3") == [
+        ("a.png", caption, "1"),
+        ("b.png", later.strip('"'), "2"),
+        ("c.png", "bird", "3"),
+    ]
+
+
+def test_a_quoted_cell_may_span_lines(table):
+    text = 'first, with commas\n\nsecond, "quoted", and more'
+    assert table(csv_text([HEADER.strip().split(","), ["a.png", text, 1], ["b.png", "dog", 2]])) == [
+        ("a.png", text, "1"),
+        ("b.png", "dog", "2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ('a.png,"cat,1\nb.png,dog,2\nc.png,ruler 12",3\n', r"opens in line 2 .* closes in line 4"),
+        ('a,"cat,1\nb,ruler 12",3\n', r"opens in line 2 .* closes in line 3"),
+        ('a.png,"cat\nand more,1\nb.png,dog,2\n', r"opens in line 2 .* does not close"),
+        ('a.png,cat,1\nb.png,"dog, small,2\n', r"Line 3 .* has 4 cells"),
+        ("a.png,cat,1\n\nb.png,dog, small,\n", r"Line 4 .* has 4 cells"),
+        ("a.png,cat,1\nb.png,dog\n", r"Line 3 .* nothing in column 'patient'"),
+        ('a.png,"two\nlines",1\nb.png,dog, \n', r"Line 4 .* nothing in column 'patient'"),
+        (f"a.png,{'x' * (MAX_CELL + 1)},1\n", r"line 2 .* limit of 100,000"),
+        (f'a.png,"{"x" * 2 * MAX_CELL}",1\n', r"line 2 .* limit of 100,000"),
+        ("x" * (MAX_LINE + 1), r"Line 2 .* limit of 1,000,000"),
+        ("a.png,\0,1\n", "is not text"),
+        ("", "no rows"),
+    ],
+    ids=range(12),
+)
+def test_an_ambiguous_or_oversized_row_is_named(table, body, message):
+    with pytest.raises(UserError, match=message):
+        table(HEADER + body)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_well_formed_csv_comes_back_exactly(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    for delimiter in ",;\t|":
+        rows = [[f"{i}.png", *("x" + "".join(random.choice(list('a ,;\t|"\né'), 6)) for _ in "ab")] for i in range(30)]
+        order = random.permutation(3)
+        header, *rows = [[row[place] for place in order] for row in [HEADER.strip().split(","), *rows]]
+        assert raw_rows(write(tmp_path / "t.csv", csv_text([header, *rows], delimiter))) == rows
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_line_changes_how_another_is_read(tmp_path, seed):
+    """Lines of stray quotes, other delimiters and mixed encodings: together they are refused, or read as alone."""
+    random, pieces, accepted = np.random.default_rng(seed), [*'""";\t aé', "image", "\u2028"], 0
+
+    def rows_of(lines):
+        return raw_rows(write(tmp_path / "t.csv", b"".join([HEADER.encode(), *lines])))
+
+    for _ in range(25):
+        texts = [f"{i}.png,{''.join(random.choice(pieces, 3))},p{i}\n" for i in range(3)]
+        lines = [text.encode(random.choice(["utf-8", "cp1252"]), "replace") for text in texts]
+        try:
+            together = rows_of(lines)
+        except UserError:
+            continue
+        accepted += 1
+        assert together == [row for line in lines for row in rows_of([line])]
+        assert [row[2] for row in together] == ["p0", "p1", "p2"]
+    assert accepted > 12
+
+
+def test_windows_1252_in_one_row_leaves_the_others_in_utf_8(table):
+    content = HEADER.encode() + "a.png,café €,Zoë\n".encode("cp1252") + "b.png,café €,Zoe\u0308\n".encode()
+    assert table(content) == [("a.png", "café €", "Zoë"), ("b.png", "café €", "Zoë")]
+
+
+def test_the_header_is_the_row_that_names_the_image_column(table):
+    text = "Scans, ward 3, March\nsep=;\n\nRöntgen Datei;Befund;Patient ID\na.png;image;1\nb.png;a, b, c, d;2\n"
+    flags = {"caption_column": "befund", "unit_column": "patient_id"}
+    assert table(text, image_column="röntgen datei", **flags) == [("a.png", "image", "1"), ("b.png", "a, b, c, d", "2")]
+    with pytest.raises(UserError, match=r"no image column.*--image-column"):
+        table(text, **flags)
+    with pytest.raises(UserError, match="has no header"):
+        table("a.png,image,1\n")
+    with pytest.raises(UserError, match=r"no column 'patient'.*'patient \(column 3\)', 'Patient \(column 4\)'"):
+        table("image,caption,patient,Patient\na.png,cat,1,2\n")
+
+
+def test_paths_follow_the_table_or_the_image_root(folder):
+    path = write(folder / "lists/t.csv", "image,caption\n ..\\a.png ,cat\n../a.png,kitten\n")
+    assert cells(read(path)) == [("../a.png", "cat", "../a.png"), ("../a.png", "kitten", "../a.png")]
+    write(path, "image,caption\na.png,cat\nb.png,dog\nlost.png,bird\n")
+    with pytest.raises(UserError, match=r"3 of 3 images .* Looked for 'a\.png' in: .*lists.*--image-root"):
+        read(path)
+    assert len(read(path, image_root=folder)) == 3
+
+
+def test_long_ids_never_pass_through_a_float(table):
+    ids = [2**63 + 1, 2**63 + 2]
+    lines = f'{{"image": "a.png", "text": 1.50, "patient": {ids[0]}.0}}\n{{"image": "b.png", "patient": {ids[1]}}}'
+    assert table(lines, "t.jsonl") == [("a.png", "1.50", str(ids[0])), ("b.png", str(ids[1]))]
+    assert [row[2] for row in table(f"{HEADER}a.png,a,{ids[0]}\nb.png,b,{ids[1]}.0\n")] == list(map(str, ids))
+
+
+def test_json_records_keep_their_meaning_whatever_the_others_hold(table, monkeypatch):
+    monkeypatch.setattr("dpclip.data.fields._ROWS_A_BATCH", 2)
+    records = [
+        {"image": "a.png", "txt": "one\ntwo", "patient": 1},
+        {"Image": {"bytes": None, "path": "b.png"}, "patient": "1"},
+        {"image": "c.png", "txt": ["three", None], "patient": 2, "extra": {"a": 1}},
+    ]
+    assert table("\n".join(map(json.dumps, records)), "t.jsonl") == [
+        ("a.png", "one", "two", "1"),
+        ("b.png", "1"),
+        ("c.png", "three", "2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"image": "b.png", "text": "dog"', r"line 3 .* as JSON"),
+        ("[1]", r"line 3 .* must be a JSON object"),
+        ('{"image": "b.png", "patient": 1, "patient": 2}', r"line 3 .*'patient' is given twice"),
+        ('{"image": "b.png", "patient": NaN}', r"Line 3 .* nothing in column 'patient'"),
+        ('{"image": "b.png", "patient": [1, 2]}', "not one key a row"),
+        ('{"image": "b.png", "patient": 2, "text": {"en": "dog"}}', "not text"),
+        ('{"image": "b.png", "patient": 2, "caption": "dog"}', "Only some rows have 'caption', and 'text'"),
+        (json.dumps({"text": "x" * (MAX_CELL + 1)}), r"line 3 .* limit of 100,000"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_json_record_is_named(table, line, message):
+    with pytest.raises(UserError, match=message):
+        table('{"image": "a.png", "text": "cat", "patient": 1}\n\n' + line, "t.jsonl")
+
+
+def test_a_workbook_gives_what_its_cells_show(folder):
+    rows = [
+        ["a.png", 7, 17.0, None, "a note"],
+        ["b.png", datetime.date(2024, 3, 1), "17"],
+        ["c.png", "#N/A", 10**14 + 1],
+    ]
+    path = write_xlsx(folder / "t.xlsx", Scans=[["Title"], HEADER.strip().split(","), *rows])
+    book = openpyxl.load_workbook(path)
+    book["Scans"]["B3"].number_format = "000"
+    book.save(path)
+    wanted = [("a.png", "007", "17"), ("b.png", "2024-03-01", "17"), ("c.png", "100000000000001")]
+    assert cells(read(path, unit_column="patient")) == cells(read(folder, unit_column="patient")) == wanted
+    book["Scans"].merge_cells("C3:C4")
+    book.save(path)
+    with pytest.raises(UserError, match=r"Row 4 of sheet 'Scans' .* nothing in column 'patient'"):
+        read(path, unit_column="patient")
+
+
+def test_sheets_are_splits_and_are_never_guessed_between(folder):
+    first, second = ([["image", "caption"], [f"{name}.png", name]] for name in "ab")
+    path = write_xlsx(folder / "t.xlsx", Old=first, New=second)
+    with pytest.raises(UserError, match="several sheets: 'Old', 'New'"):
+        read(path)
+    assert read(path, split="new").texts == [("b",)]
+    write_xlsx(path, Test=first, Scans=second)
+    assert (read(path).texts, open_source(path).held_out_split()) == ([("b",)], "Test")
+
+
+def test_digits_are_a_class_index_only_where_no_class_is_named_by_digits(folder):
+    path = write(folder / "t.csv", "image,label\na.png,0\nb.png,1.0\nc.png,2\n")
+    assert read(path, labels=["cat", "dog"], templates=["{}"]).texts == [("cat",), ("dog",), ()]
+    assert read(path, labels=["2", "3"], templates=["{}"]).texts == [(), (), ("2",)]
