@@ -1,0 +1,166 @@
+"""What training would see, for the data's owner. None of it has a guarantee."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpclip.config import DPConfig
+from dpclip.data import copies, survey
+from dpclip.data.cautions import cautions
+from dpclip.data.contact_sheet import write_contact_sheet
+from dpclip.data.images import Unreadable
+from dpclip.data.keys import number_units
+from dpclip.data.records import Records
+from dpclip.data.splits import check_overlap, read_splits
+from dpclip.errors import UserError
+from dpclip.files import make_private_folder
+
+FORMAT_VERSION = 1
+NOTICE = "This output is private: no guarantee covers it. Share it only as you would share the data."
+_DEFAULT_OUTPUT = "runs/inspect"
+_LISTED = 10
+_MOST_WORDS = 63  # SigLIP reads 64 tokens, of which one ends the text
+_TEXTS_A_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Inspection:
+    columns: dict[str, str | None]
+    rows: int
+    units: int
+    rows_per_unit: dict[str, float]
+    held_out: dict[str, int] | None
+    unreadable: list[dict[str, str | None]]
+    likely_copies: list[list[str]]
+    cut_captions: list[str]
+    caption_limit: str
+    warnings: list[str]
+    contact_sheet: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "notice": NOTICE, **asdict(self)}
+
+    def __str__(self) -> str:
+        columns = ", ".join(f"{role} in {name!r}" for role, name in self.columns.items() if name)
+        key = repr(self.columns["key"]) if self.columns["key"] else "image"
+        spread = "{least} to {most}, median {median:g}".format(**self.rows_per_unit)
+        held_out = "{units} units, in {rows} rows".format(**self.held_out) if self.held_out else "none"
+        lines = [
+            NOTICE,
+            "",
+            f"Columns: {columns}",
+            f"Units (N): {self.units}, one for each {key}, in {self.rows} rows",
+            f"Rows a unit: {spread}",
+            f"Held out: {held_out}",
+            f"Unreadable images: {len(self.unreadable)}",
+            *(f"  {entry['description']}" for entry in self.unreadable),
+            f"Likely copies under different keys: {len(self.likely_copies)}",
+            *_some([" = ".join(group[:4]) + " = …" * (len(group) > 4) for group in self.likely_copies]),
+            f"Rows with a caption that will be cut ({self.caption_limit}): {len(self.cut_captions)}",
+            *_some(self.cut_captions),
+            f"Contact sheet: {self.contact_sheet}",
+        ]
+        return "\n".join([*lines, *(f"\nWarning: {warning}" for warning in self.warnings)])
+
+
+def _some(lines: Sequence[str]) -> Iterator[str]:
+    yield from (f"  {line}" for line in lines[:_LISTED])
+    if len(lines) > _LISTED:
+        yield f"  and {len(lines) - _LISTED} more, which --json lists"
+
+
+def inspect_data(config: DPConfig) -> Inspection:
+    if config.data is None:
+        raise UserError("Name the data to inspect with --data.")
+    tokenizer = _tokenizer(config.model) if config.model else None
+    cache_dir = Path(config.cache_dir).expanduser() if config.cache_dir else None
+    records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
+    faults, likely_copies = _look_at_images(records)
+    try:
+        texts, _ = records.training_texts()
+        warnings = list(cautions(records, texts))
+    except UserError as error:  # the rest of the report helps to mend it
+        texts = [()] * len(records)
+        warnings = [f"Training would stop here. {error}", *cautions(records, [])]
+    if held_out and (overlap := check_overlap(records, held_out, public=config.eval_public)):
+        warnings.append(overlap)
+    too_long, limit = _too_long(list({text for lines in texts for text in lines}), tokenizer)
+
+    # A run ignores its folders named cache-*, and deletes them at its end, so it can share this --output.
+    private = make_private_folder(Path(config.output or _DEFAULT_OUTPUT).expanduser() / "private")
+    sheet = make_private_folder(private / "cache-inspect") / "contact-sheet.html"
+    write_contact_sheet(sheet, records, texts)
+    sizes, columns = np.bincount(number_units(records.unit_keys)), records.columns
+    return Inspection(
+        columns={
+            "images": columns.image,
+            "captions": None if records.uses_labels else columns.caption,
+            "labels": columns.label if records.uses_labels else None,
+            "key": columns.key,
+        },
+        rows=len(records),
+        units=len(sizes),
+        rows_per_unit={"least": int(sizes.min()), "median": float(np.median(sizes)), "most": int(sizes.max())},
+        held_out={"units": len(set(held_out.unit_keys)), "rows": len(held_out)} if held_out else None,
+        unreadable=_unreadable(records, faults) + (_unreadable_held_out(held_out) if held_out else []),
+        likely_copies=likely_copies,
+        cut_captions=[records.place(row) for row, lines in enumerate(texts) if not too_long.isdisjoint(lines)],
+        caption_limit=limit,
+        warnings=warnings,
+        contact_sheet=str(sheet),
+    )
+
+
+def _unreadable(records: Records, faults: survey.Faults, prefix: str = "") -> list[dict[str, str | None]]:
+    return [
+        {
+            "image": records.image_name(row),
+            "reason": fault,
+            "description": prefix + survey.describe(records, row, fault),
+        }
+        for row, fault in faults.items()
+    ]
+
+
+def _unreadable_held_out(records: Records) -> list[dict[str, str | None]]:
+    return _unreadable(records, survey.faults_among(records, survey.first_rows(records)), "held out, ")
+
+
+def _look_at_images(records: Records) -> tuple[survey.Faults, list[list[str]]]:
+    """The unreadable images, and groups of rows that show one picture under different keys."""
+    rows = survey.first_rows(records)
+    faults, thumbnails = {}, {}
+    for row, outcome in survey.look_at(records, rows, copies.thumbnail):
+        if isinstance(outcome, Unreadable):
+            faults[row] = str(outcome)
+        else:
+            thumbnails[records.image_keys[row][1]] = outcome
+    survey.require_mostly_readable(records, faults, len(rows))
+    group_of = dict(zip(thumbnails, copies.group(list(thumbnails.values())), strict=True))
+    groups: dict[int, dict[object, int]] = {}  # the first row of each unit that has the picture
+    for row, (unit, image) in enumerate(records.image_keys):
+        if image in group_of:
+            groups.setdefault(group_of[image], {}).setdefault(unit, row)
+    return faults, [list(map(records.place, group.values())) for group in groups.values() if len(group) > 1]
+
+
+def _tokenizer(model: str) -> Any:
+    from dpclip.models.loading import load_encoder
+
+    return load_encoder(model).processor.tokenizer
+
+
+def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
+    """The texts that will be cut, and by which measure."""
+    if tokenizer is None:
+        measure = f"over {_MOST_WORDS} words; --model counts tokens, and may find more"
+        return {text for text in texts if len(text.split()) > _MOST_WORDS}, measure
+    limit, found = tokenizer.model_max_length, set[str]()
+    for start in range(0, len(texts), _TEXTS_A_BATCH):
+        batch = texts[start : start + _TEXTS_A_BATCH]
+        tokens = tokenizer([text.lower() for text in batch], truncation=True, max_length=limit + 1)["input_ids"]
+        found.update(text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit)
+    return found, f"over {limit} tokens"
