@@ -68,7 +68,7 @@ def _facts(learner: Learner, result: TrainResult, totals: dict[str, float]) -> d
         "Method": config.method,
         "Tuned": f"{config.tune}, {learner.parameter_count:,} weights",
         "Units": f"{plan['units']:,}",
-        "Steps": f"{plan['steps']:,} of {plan['batch_size']:,} units ({plan['epochs']:.3g} epochs)",
+        "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
         "Optimizer": f"{config.optimizer}, peak rate {learner.peak_rate:.3g}",
         "Time in steps": str(timedelta(seconds=round(totals["seconds"]))),
     }
