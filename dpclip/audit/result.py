@@ -53,6 +53,6 @@ class AuditResult:
         if self.ceiling <= self.epsilon:
             return (
                 "The stated ε stands, but this audit could not have refuted it. For one that can, "
-                "repeat it with --epsilon 1, or with more --canaries and --guesses."
+                "repeat it with --epsilon 1, or with a lower --delta and more --canaries and --guesses."
             )
         return "The stated ε stands. An audit can refute a claim, but never prove it."
