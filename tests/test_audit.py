@@ -10,11 +10,13 @@ import torch
 from datasets import Dataset
 from PIL import Image
 from scipy import special
+from transformers import AutoModel
 
 from dpclip.audit import AuditConfig, run_audit
+from dpclip.audit.canaries import PlantedUnits
 from dpclip.audit.gradients import CraftedObjective, likelihood_scores
 from dpclip.audit.mismatches import mismatched
-from dpclip.data.units import Pair
+from dpclip.data.units import Pair, Units
 from dpclip.gradients import packed, reference
 from dpclip.methods import METHODS
 from dpclip.privacy import mechanism, plan
@@ -167,6 +169,23 @@ def test_a_canary_that_is_left_out_leaves_an_empty_slot(audit, monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *arguments: logs.append(step(*arguments)) or logs[-1])
     audit(canary="pair", canaries=20, noise_multiplier=0.0, batch_size=32)
     assert [log.pairs for log in logs] == [12 + Game(20, 1, 0).included.sum()] * 2
+
+
+def test_planted_units_show_the_same_slots_by_rows_as_by_pairs(rows):
+    units = Units(tiny.records(rows), AuditConfig())
+    planted = PlantedUnits(units, 40, {1: [], 2: units.draw_pairs(7), 35: units.draw_pairs(8)})
+    expected = {0: [0], 1: [], 2: [7], 31: [31], 32: [], 35: [8], 39: []}
+    assert {slot: planted.rows(slot) for slot in expected} == expected
+    assert {slot: [pair.row for pair in planted.draw_pairs(slot)] for slot in expected} == expected
+
+
+def test_the_audit_leaves_a_model_object_untrained_and_held_out_units_alone(models, rows, tmp_path):
+    model = AutoModel.from_pretrained(models["clip"])
+    before = tiny.flat(model.parameters())
+    settings = RUN | {"tune": "full", "batch_size": 4, "eval_fraction": 0.5, "canaries": 4, "noise_multiplier": 0.0}
+    result = run_audit(AuditConfig(output=tmp_path, **settings), model, rows)
+    assert torch.equal(tiny.flat(model.parameters()), before)
+    assert result.events[0]["sampling_rate"] > 4 / len(rows)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import logging
 import math
 import uuid
 from contextlib import ExitStack
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 from typing import Any, cast
@@ -13,8 +14,8 @@ from dpclip.audit.gradients import GradientCanaries
 from dpclip.audit.mismatches import MismatchedPairs
 from dpclip.audit.result import AuditResult
 from dpclip.config.audit import AuditConfig
-from dpclip.data.records import Records
-from dpclip.data.sources import Data, open_source
+from dpclip.data.sources import Data
+from dpclip.data.splits import read_splits
 from dpclip.device import start_accelerator, team_of
 from dpclip.errors import UserError, first_line
 from dpclip.files import write_json
@@ -38,7 +39,7 @@ def run_audit(
 ) -> AuditResult:
     """Train once with canaries, and write `OUTPUT/private/audit.json`. The other arguments are `DPTrainer`'s.
 
-    No model is exported. A model object is trained in place, and is then fit only to be discarded.
+    No model is exported. A model object is copied, so that it never holds what no ledger shows.
     """
     data = config.data if train_dataset is None else train_dataset
     if data is None:
@@ -50,9 +51,11 @@ def run_audit(
     team.on_main(lambda: folder.check(resume=False))
     with ExitStack() as cleanup:
         cleanup.callback(folder.remove_scratch)
-        encoder = load_encoder(config.model if model is None else model, processing_class, config.image_size)
-        source = open_source(data, Path(config.cache_dir).expanduser() if config.cache_dir else folder.scratch)
-        records = Records(source.splits[source.training_split(config.split)](), config)
+        encoder = load_encoder(
+            *deepcopy((config.model if model is None else model, processing_class)), config.image_size
+        )
+        cache_dir = Path(config.cache_dir).expanduser() if config.cache_dir else folder.scratch
+        records, _ = read_splits(config, data, config.eval_data, cache_dir)
         learner = Learner(encoder, records, config, accelerator, folder.layer_cache)
         cleanup.callback(learner.objective.pairs.feed.close)
         if team.size > 1:

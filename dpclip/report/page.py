@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from dpclip import __version__
 from dpclip.errors import first_line
 from dpclip.files import replacing
-from dpclip.release.card import guarantee
+from dpclip.release.wording import guarantee
 from dpclip.report import chart
 from dpclip.report.curves import read_steps, step_charts
 from dpclip.report.queries import Evaluation, sample_queries
