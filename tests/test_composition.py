@@ -105,6 +105,15 @@ def test_another_kind_of_unit_is_refused_before_training(release, rows, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_a_unit_column_is_on_the_card_and_composes_with_itself(models, rows, tmp_path):
+    data = rows.add_column("patient", [f"PLANTED-{number}" for number in range(len(rows))])
+    first = train_on(models["clip"], data, tmp_path / "first", unit_column="patient").train().model_folder
+    second = train_on(first, data, tmp_path / "second", unit_column="patient").train().model_folder
+    stated = verify(second).record
+    assert (stated["unit"], stated["unit_column"], stated["epsilon"]) == ("patient", "patient", epsilon_after(2, 2))
+    assert "32 values of `patient`" in card_of(second) and b"PLANTED" not in b"".join(files_in(second).values())
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new"), [("config.json", '"steps": 2', '"steps": 1'), ("privacy.json", '"events"', '"evens"')]
 )

@@ -15,11 +15,10 @@ def unit_of(unit_column: str | None) -> str:
 def guarantee(privacy: Mapping[str, Any]) -> str:
     if not privacy["private"]:
         return f"This model has {NO_GUARANTEE}."
-    runs = len(privacy.get("runs", ()))
     column = privacy.get("unit_column")
     units = "images" if column is None else f"values of {literal(column)}"
     return (
         f"This model is (ε = {privacy['epsilon']}, δ = {privacy['delta']})-differentially private "
         f"for each of the {privacy['units']} {units} that it was tuned on"
-        + (f", counting all {runs} of its runs." if runs else ".")
+        + (", counting every run that may have seen them." if "runs" in privacy else ".")
     )
