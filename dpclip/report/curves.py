@@ -44,8 +44,8 @@ def step_charts(logs: dict[str, Series], learner: Learner, *, private: bool) -> 
         ),
         line_chart(
             "Clipped share (%)",
-            "Terms whose gradient was longer than the clip. Near 100% is usual. "
-            "Far below that, a lower --clip-norm gives the same signal with less noise.",
+            "Terms whose gradient was longer than the clip. Most should be. "
+            "If few are, a lower --clip-norm gives the same signal with less noise.",
             {"clipped": clipped},
             steps,
             top=100,
