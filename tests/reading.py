@@ -41,6 +41,10 @@ def seen(units):
     return sorted(sorted(map(pair, units.rows(unit))) for unit in range(len(units)))
 
 
+def texts(units):
+    return list(units.texts)
+
+
 def cells(units):
     """Each row's image path, captions and key."""
     records = units.records
@@ -137,8 +141,8 @@ def write_every_form(folder, samples):
     for sample in samples:
         write(folder / "tables/my scans" / sample.name, sample.data)
         write(folder / "described/my scans" / sample.name, sample.data)
-    texts, sheets = table_variants(rows)
-    forms = {name: write(folder / "tables" / name, content) for name, content in texts.items()}
+    files_by_name, sheets = table_variants(rows)
+    forms = {name: write(folder / "tables" / name, content) for name, content in files_by_name.items()}
     for name, layout in sheets.items():
         forms[f"{name}.xlsx"] = write_xlsx(folder / f"tables/{name}.xlsx", Notes=[["see next"]], Scans=layout)
     forms["metadata file"] = write(folder / "described/metadata.csv", csv_text([["file_name", *HEADER[1:]], *rows[1:]]))

@@ -167,6 +167,13 @@ def test_captions_stay_text_and_blank_ones_leave_an_empty_unit(rows):
     assert read(table.add_column("txt", texts)).records.captions[4] == ("two", "lines")
 
 
+def test_captions_that_are_not_utf_8_are_refused_before_training(tmp_path):
+    table = pa.table({"image": [tiny.png(tiny.picture(0))], "caption": pa.array([b"caf\xe9"]).view(pa.string())})
+    arrow_parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="'caption' holds text that is not UTF-8"):
+        read(tmp_path)
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 def test_local_parquet_makes_no_request_and_no_stray_copy(tmp_path, monkeypatch, mapped):
     tiny.coco_rows(range(4)).to_parquet(tmp_path / "data/train-00000-of-00001.parquet")

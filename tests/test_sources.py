@@ -15,7 +15,7 @@ import pytest
 import tiny
 from datasets import DatasetDict
 from pyarrow import parquet as arrow_parquet
-from reading import Sample, cells, csv_text, read, seen, write, write_every_form, write_tar, write_xlsx
+from reading import Sample, cells, csv_text, read, seen, texts, write, write_every_form, write_tar, write_xlsx
 
 from dpclip import UserError
 from dpclip.data import limits, parquet, shards
@@ -86,7 +86,7 @@ def test_class_folders_need_public_labels_and_may_hold_splits(tmp_path):
     with pytest.raises(UserError, match="would be private"):
         read(tmp_path)
     units = read(tmp_path, labels=["cat", "dog"], templates=["{}"], label_column="folder")
-    assert units.texts == [("cat",), ("dog",), ()]
+    assert texts(units) == [("cat",), ("dog",), ()]
     assert [units.records.image(row).tobytes() for row in range(3)] == [tiny.picture(i).tobytes() for i in range(3)]
     assert open_source(tmp_path).held_out_split() == "val"
     (tmp_path / "val").rename(tmp_path / "bus")
@@ -117,8 +117,8 @@ def test_one_caption_file_cannot_switch_the_others_from_labels_to_captions(tmp_p
     write(tmp_path / "cat/0.txt", "a caption")
     with pytest.raises(UserError, match=r"Only some rows have 'txt'.*--caption-column"):
         read(tmp_path, labels=["cat"])
-    assert read(tmp_path, labels=["cat"], label_column="label").texts == [("a photo of a cat.",)] * 3
-    assert read(tmp_path).texts == [("a caption",), (), ()]
+    assert texts(read(tmp_path, labels=["cat"], label_column="label")) == [("a photo of a cat.",)] * 3
+    assert texts(read(tmp_path)) == [("a caption",), (), ()]
 
 
 def test_tables_in_a_folder_are_splits_or_parts_and_never_two_versions(tmp_path):
@@ -130,7 +130,7 @@ def test_tables_in_a_folder_are_splits_or_parts_and_never_two_versions(tmp_path)
     assert seen(read(tmp_path / "hub", split="test"))[0][0][0][1] == tiny.picture(1).tobytes()
     with pytest.raises(UserError, match="several tables"):
         read(tmp_path / "two")
-    assert read(str(tmp_path / "two/list-*.csv")).texts == [("train",), ("test",)]
+    assert texts(read(str(tmp_path / "two/list-*.csv"))) == [("train",), ("test",)]
     write(tmp_path / "two/list-2.csv", "caption,image\na,0.png\n")
     with pytest.raises(UserError, match="differ in their columns"):
         read(str(tmp_path / "two/list-*.csv"))
@@ -160,7 +160,7 @@ def test_shards_may_repeat_names_and_give_classes_by_index(tmp_path, monkeypatch
     write_tar(tmp_path / "data/test/0.tar", [("0.png", PNG[2]), ("0.cls", b"0")])
     monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0)
     units = read(tmp_path / "data", tmp_path / "cache", labels=["cat", "dog"], templates=["{}"])
-    assert (len(units), units.texts) == (2, [("cat",), ("dog",)])
+    assert (len(units), texts(units)) == (2, [("cat",), ("dog",)])
     assert units.records.image(1).tobytes() == tiny.picture(1).tobytes()
     assert len(list(tmp_path.glob("cache/*.arrow"))) == 1 and (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
 

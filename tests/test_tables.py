@@ -7,7 +7,7 @@ import numpy as np
 import openpyxl
 import pytest
 import tiny
-from reading import cells, csv_text, read, write, write_xlsx
+from reading import cells, csv_text, read, texts, write, write_xlsx
 
 from dpclip import UserError
 from dpclip.data.limits import MAX_CELL, MAX_LINE
@@ -95,8 +95,8 @@ def test_no_line_changes_how_another_is_read(tmp_path, seed):
         return raw_rows(write(tmp_path / "t.csv", b"".join([HEADER.encode(), *lines])))
 
     for _ in range(25):
-        texts = [f"{i}.png,{''.join(random.choice(pieces, 3))},p{i}\n" for i in range(3)]
-        lines = [text.encode(random.choice(["utf-8", "cp1252"]), "replace") for text in texts]
+        drawn = [f"{i}.png,{''.join(random.choice(pieces, 3))},p{i}\n" for i in range(3)]
+        lines = [text.encode(random.choice(["utf-8", "cp1252"]), "replace") for text in drawn]
         try:
             together = rows_of(lines)
         except UserError:
@@ -196,12 +196,12 @@ def test_sheets_are_splits_and_are_never_guessed_between(folder):
     path = write_xlsx(folder / "t.xlsx", Old=first, New=second)
     with pytest.raises(UserError, match="several sheets: 'Old', 'New'"):
         read(path)
-    assert read(path, split="new").texts == [("b",)]
+    assert texts(read(path, split="new")) == [("b",)]
     write_xlsx(path, Test=first, Scans=second)
-    assert (read(path).texts, open_source(path).held_out_split()) == ([("b",)], "Test")
+    assert (texts(read(path)), open_source(path).held_out_split()) == ([("b",)], "Test")
 
 
 def test_digits_are_a_class_index_only_where_no_class_is_named_by_digits(folder):
     path = write(folder / "t.csv", "image,label\na.png,0\nb.png,1.0\nc.png,2\n")
-    assert read(path, labels=["cat", "dog"], templates=["{}"]).texts == [("cat",), ("dog",), ()]
-    assert read(path, labels=["2", "3"], templates=["{}"]).texts == [(), (), ("2",)]
+    assert texts(read(path, labels=["cat", "dog"], templates=["{}"])) == [("cat",), ("dog",), ()]
+    assert texts(read(path, labels=["2", "3"], templates=["{}"])) == [(), (), ("2",)]

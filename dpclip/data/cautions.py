@@ -63,6 +63,5 @@ def _about_keys(column: str, keys: Sequence[str]) -> Iterator[str]:
 
 def _repeats_across_units(records: Records) -> int:
     """How many times the same bytes turn up in a further unit."""
-    digests = map(records.image_digest, range(len(records)))
-    found = {(key, digest) for key, digest in zip(records.unit_keys, digests, strict=True) if digest}
+    found = {(key, digest) for key, digest in zip(records.unit_keys, records.image_digests(), strict=True) if digest}
     return len(found) - len({digest for _, digest in found})

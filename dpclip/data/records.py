@@ -2,17 +2,19 @@
 
 import copy
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import repeat
 from typing import Any
 
-from datasets import ClassLabel
+from datasets import ClassLabel, Dataset
 from PIL import Image
 
 from dpclip.config import Lines
 from dpclip.config.data import SourceSettings
 from dpclip.data import labels, survey
+from dpclip.data.captions import Captions, not_utf8
 from dpclip.data.columns import choose_columns
 from dpclip.data.image_files import ImageFiles, image_parts
 from dpclip.data.images import Unreadable, load
@@ -40,7 +42,7 @@ class Records:
         self.templates = labels.read_templates(config.templates)
         self._named_classes = labels.read_class_names(config.labels) if config.labels else None
         self._table_rows: Sequence[int] = range(len(table.rows))
-        self._images = table.rows.select_columns([columns.image]).with_format("arrow")
+        self._images = self._column(columns.image)
         self.files = ImageFiles(table, config.image_root)
         self.unit_keys, self.image_keys = self._read_keys()
         survey.probe(self)
@@ -84,27 +86,24 @@ class Records:
         _, known = self.image_keys[row]
         return self.files.digest(known) if isinstance(known, str) else known
 
+    def image_digests(self) -> list[bytes | None]:
+        """Each row's `image_digest`, with one look at each file."""
+        digest = cache(self.files.digest)
+        return [digest(known) if isinstance(known, str) else known for _, known in self.image_keys]
+
     @property
     def distinct_images(self) -> set[Key]:
         """By the hash of the bytes, or else by path, whatever their units."""
         return {image for _, image in self.image_keys if image}
 
     @cached_property
-    def captions(self) -> list[Lines]:
+    def captions(self) -> Sequence[Lines]:
         """Each row's captions, less the blank ones."""
         if self.columns.caption is None:
             raise self.columns.missing("caption", "--caption-column (or --label-column, for class labels)")
-        one_a_line = self.columns.caption == "txt"  # as CLIP_benchmark's shards join them
+        return Captions(self.columns.caption, self._column(self.columns.caption)[:].column(0), self._table_rows)
 
-        def texts(cell: Any) -> Lines:
-            cells = [cell] if isinstance(cell, str) else cell or ()
-            if one_a_line:
-                cells = [line for text in cells if text for line in text.splitlines()]
-            return tuple([stripped for text in cells if text and (stripped := text.strip())])
-
-        return list(map(texts, self._cells(self.columns.caption)))
-
-    def training_texts(self) -> tuple[list[Lines], list[int | None] | None]:
+    def training_texts(self) -> tuple[Sequence[Lines], list[int | None] | None]:
         """Each row's captions, or else the prompts for its public class, and then also each row's class."""
         if not self.uses_labels:
             return self.captions, None
@@ -138,14 +137,16 @@ class Records:
             )
         return names, places
 
+    def _column(self, name: str) -> Dataset:
+        return self._table.rows.select_columns([name]).with_format("arrow")
+
     def _cells(self, name: str) -> Iterator[Any]:
-        column = self._table.rows.select_columns([name]).with_format("arrow")
-        cells = (cell for batch in column.iter(_ROWS_A_BATCH) for cell in batch.column(0).to_pylist())
+        cells = (cell for batch in self._column(name).iter(_ROWS_A_BATCH) for cell in batch.column(0).to_pylist())
         kept = self._table_rows if isinstance(self._table_rows, range) else set(self._table_rows)
         try:
             yield from (cell for row, cell in enumerate(cells) if row in kept)
         except UnicodeError as error:
-            raise UserError(f"Column {name!r} holds text that is not UTF-8. Export it again.") from error
+            raise not_utf8(name) from error
 
     def _image_parts(self, row: int) -> tuple[bytes | None, str | None]:
         return image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
@@ -156,7 +157,7 @@ class Records:
         An embedded image keeps only its file's name, which unlike images may share, so its hash counts too.
         """
         column = self.columns.key
-        ids = map(key_text, self._cells(column)) if column else repeat(None)
+        ids = map(sys.intern, map(key_text, self._cells(column))) if column else repeat(None)
         unit_keys: list[Key] = []
         image_keys: list[tuple[Key, str | bytes | None]] = []
         for (data, path), given in zip(map(image_parts, self._cells(self.columns.image)), ids, strict=False):

@@ -54,7 +54,7 @@ def check_overlap(training: Records, held_out: Records, *, public: bool) -> str 
     by_column = training.columns.key and held_out.columns.key
     comparable = by_column and bool(training.columns.unit) == bool(held_out.columns.unit)
     units = len(set(training.unit_keys) & set(held_out.unit_keys)) if comparable else 0
-    images = len(_digests(training) & _digests(held_out))
+    images = len(set(training.image_digests()) & set(held_out.image_digests()) - {None})
     if not units and not images:
         return None
     if public:
@@ -67,7 +67,3 @@ def check_overlap(training: Records, held_out: Records, *, public: bool) -> str 
         f"The training and evaluation data share {shared}, so the scores will flatter the model. "
         "Keep each unit, with every copy of its images, on one side."
     )
-
-
-def _digests(records: Records) -> set[bytes]:
-    return set(filter(None, map(records.image_digest, range(len(records)))))
