@@ -81,7 +81,7 @@ def test_a_unit_brings_distinct_pairs_of_its_own_uniformly():
 def test_keys_have_one_spelling_and_look_alikes_stay_apart_with_a_warning():
     for keys in (["17", "17.0", " 17", "17\xa0"], [17, 17], [17.0, 17.0]):
         assert read(people(keys), unit_column="patient").records.unit_keys == ["17"] * len(keys)
-    for keys in (["17", "017"], ["ab", "AB"], ["P007", "P7"], ["17", "17.00"]):
+    for keys in (["17", "017"], ["ab", "AB"], ["P007", "P7"], ["17", "17.00"], ["A Lee", "A\xa0Lee"]):
         assert len(read(people(keys), unit_column="patient")) == 2
         assert f"{keys[0]!r} and {keys[1]!r}" in warnings(people(keys), unit_column="patient")
     assert warnings(people(["1", "10", "100", "101", "11", "1.1", "1e1"]), unit_column="patient") == ""

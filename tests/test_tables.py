@@ -66,7 +66,7 @@ def test_a_quoted_cell_may_span_lines(table):
         (f"a.png,{'x' * (MAX_CELL + 1)},1\n", r"line 2 .* limit of 100,000"),
         (f'a.png,"{"x" * 2 * MAX_CELL}",1\n', r"line 2 .* limit of 100,000"),
         ("x" * (MAX_LINE + 1), r"Line 2 .* limit of 1,000,000"),
-        ("a.png,\0,1\n", "is not text"),
+        ("a.png,\0,1\n", r"Line 2 .* NUL byte"),
         ("", "no rows"),
     ],
     ids=range(12),
@@ -205,3 +205,9 @@ def test_digits_are_a_class_index_only_where_no_class_is_named_by_digits(folder)
     path = write(folder / "t.csv", "image,label\na.png,0\nb.png,1.0\nc.png,2\n")
     assert texts(read(path, labels=["cat", "dog"], templates=["{}"])) == [("cat",), ("dog",), ()]
     assert texts(read(path, labels=["2", "3"], templates=["{}"])) == [(), (), ("2",)]
+
+
+def test_a_class_matches_however_its_spaces_and_accents_are_typed(folder):
+    path = write(folder / "t.csv", "image,label\na.png,cafe\u0301  noir\nb.png,thé\xa0vert\n")
+    classes = write(folder / "classes.txt", "café noir\r\nthé vert\r\n".encode("cp1252"))
+    assert texts(read(path, labels=classes, templates=["{}"])) == [("café noir",), ("thé vert",)]

@@ -14,7 +14,7 @@ _PERSON_COLUMN = re.compile(
     r"individual|identity|seller|author)(s?id|uid|uuid|no\.?|nr\.?|num|number|#|name|code|key|ref|hash)?"
     r"|mrn|ssn|pid|nhs(no|number)|medicalrecord(no|number)|email(address)?|(full|last|sur)name"
 )
-_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$")
+_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$|[\s\0\u200b-\u200f\ufeff]")
 _PLACEHOLDERS = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?"})
 _ROUNDED = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 _EXAMPLES = 5
@@ -50,9 +50,9 @@ def _about_keys(column: str, keys: Sequence[str]) -> Iterator[str]:
             twins.append(f"{first!r} and {key!r}")
     if twins:
         yield (
-            f"{len(twins)} keys in {column!r} differ from another only in leading zeros or letter case, such as "
-            f"{', '.join(twins[:_EXAMPLES])}. They stay separate units, and one person under two keys has no "
-            "guarantee. If they are one person, spell them alike."
+            f"{len(twins)} keys in {column!r} differ from another only in leading zeros, spaces or letter case, "
+            f"such as {', '.join(twins[:_EXAMPLES])}. They stay separate units, and one person under two keys has "
+            "no guarantee. If they are one person, spell them alike."
         )
     if vague := [key for key in keys if key.casefold() in _PLACEHOLDERS or _ROUNDED.fullmatch(key)]:
         yield (

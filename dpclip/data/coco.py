@@ -61,7 +61,9 @@ def _parse(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as JSON ({first_line(error)}). Mend it, and save it as UTF-8.") from error
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
-        raise UserError(f"{path} has no list of 'images'. Give COCO's captions_*.json, or Karpathy's file.")
+        raise UserError(
+            f"{path} has no list of 'images'. Give COCO's captions_*.json, Karpathy's file, or one record a line."
+        )
     return document
 
 

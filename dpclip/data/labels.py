@@ -1,6 +1,8 @@
 """Class names, and the prompts made from them."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,10 +28,15 @@ def read_lines(source: str | Lines, flag: str) -> Lines:
     return lines
 
 
+def _as_seen(name: str) -> str:
+    """Without the differences that a reader cannot see: kinds of space, and ways to spell an accent."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
 def read_class_names(source: str | Lines) -> Lines:
     names = read_lines(source, "--labels")
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
+    [(repeated, count)] = Counter(map(_as_seen, names)).most_common(1)
+    if count > 1:
         raise UserError(f"--labels lists {repeated!r} twice. Give each class one name of its own.")
     return names
 
@@ -53,6 +60,7 @@ def class_indices(
 
     Where the source has `declared` names, `classes` either selects from them or renames them all, in order.
     """
+    classes, declared = tuple(map(_as_seen, classes)), declared and list(map(_as_seen, declared))
     places = {name: place for place, name in enumerate(classes)}
     names: Sequence[str] = classes
     if declared is not None and set(classes) <= set(declared):
@@ -73,6 +81,6 @@ def class_indices(
             value = int(index[1])
         if isinstance(value, int):
             return places.get(names[value]) if 0 <= value < len(names) else None
-        return None if value is None else places.get(value.strip())
+        return None if value is None else places.get(_as_seen(value))
 
     return [place(value) for value in values]

@@ -43,7 +43,7 @@ def lines(file: IO[bytes], name: str) -> Iterator[Line]:
                         f"Line {number} of {name!r} is longer than the limit of {MAX_LINE:,} characters. Shorten it."
                     )
                 if "\0" in line:
-                    raise UnicodeError
+                    raise UserError(f"Line {number} of {name!r} is not text: it has a NUL byte. Save it as UTF-8.")
                 yield number, line if line.isascii() else _mended(line, encoding)
     except UnicodeError as error:
         raise UserError(
