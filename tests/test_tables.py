@@ -9,9 +9,10 @@ import pytest
 import tiny
 from reading import cells, csv_text, read, texts, write, write_xlsx
 
-from dpclip import UserError
+from dpclip import DPConfig, UserError
 from dpclip.data.limits import MAX_CELL, MAX_LINE
 from dpclip.data.sources import open_source
+from dpclip.data.splits import read_splits
 
 HEADER = "image,caption,patient\n"
 
@@ -133,6 +134,12 @@ def test_paths_follow_the_table_or_the_image_root(folder):
     assert len(read(path, image_root=folder)) == 3
 
 
+def test_a_file_from_a_mac_is_found_by_its_typed_name(folder):
+    (folder / "a.png").rename(folder / "cafe\u0301.png")
+    units = read(write(folder / "t.csv", "image,caption\ncaf\xe9.png,cat\n"))
+    assert units.records.image(0).tobytes() == tiny.picture(0).tobytes()
+
+
 def test_long_ids_never_pass_through_a_float(table):
     ids = [2**63 + 1, 2**63 + 2]
     lines = f'{{"image": "a.png", "text": 1.50, "patient": {ids[0]}.0}}\n{{"image": "b.png", "patient": {ids[1]}}}'
@@ -199,6 +206,7 @@ def test_sheets_are_splits_and_are_never_guessed_between(folder):
     assert texts(read(path, split="new")) == [("b",)]
     write_xlsx(path, Test=first, Scans=second)
     assert (texts(read(path)), open_source(path).held_out_split()) == ([("b",)], "Test")
+    assert read_splits(DPConfig(), write_xlsx(path, Test=first), None, None)[1] is None
 
 
 def test_digits_are_a_class_index_only_where_no_class_is_named_by_digits(folder):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import posixpath
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,10 @@ class ImageFiles:
         self._digests: dict[str, tuple[object, bytes]] = {}
 
     def find(self, path: str) -> Path | None:
-        # os.path.isfile says no where Path.is_file raises, as for a name that is too long.
-        return next((root / path for root in self.roots if os.path.isfile(root / path)), None)  # noqa: PTH113
+        # A Mac spells the accents in its files' names otherwise than a keyboard does.
+        spellings = [path] if path.isascii() else [path, *(unicodedata.normalize(way, path) for way in ("NFC", "NFD"))]
+        files = (root / spelling for root in self.roots for spelling in spellings)
+        return next(filter(os.path.isfile, files), None)  # Path.is_file raises for a name that is too long
 
     def digest(self, path: str) -> bytes | None:
         """The SHA-256 of the file as it is now. None if it cannot be read."""

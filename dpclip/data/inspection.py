@@ -13,6 +13,7 @@ from dpclip.data.cautions import cautions
 from dpclip.data.contact_sheet import write_contact_sheet
 from dpclip.data.images import Unreadable
 from dpclip.data.keys import number_units
+from dpclip.data.limits import MAX_CELL
 from dpclip.data.records import Records
 from dpclip.data.splits import check_overlap, read_splits
 from dpclip.errors import UserError
@@ -161,6 +162,8 @@ def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
     limit, found = tokenizer.model_max_length, set[str]()
     for start in range(0, len(texts), _TEXTS_A_BATCH):
         batch = texts[start : start + _TEXTS_A_BATCH]
-        tokens = tokenizer([text.lower() for text in batch], truncation=True, max_length=limit + 1)["input_ids"]
+        tokens = tokenizer([text[:MAX_CELL].lower() for text in batch], truncation=True, max_length=limit + 1)[
+            "input_ids"
+        ]
         found.update(text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit)
     return found, f"over {limit} tokens"

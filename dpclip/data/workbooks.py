@@ -34,7 +34,9 @@ def open_workbook(path: Path, own_split: str, image_roots: tuple[Path, ...]) -> 
         return Sheet(partial(read_grids, partial(open_grid, title=title), "row", [path], image_roots))
 
     splits = {title: partial(sheet, title) for title in titles}
-    if own_split not in map(canonical_split, titles):
+    if len(titles) == 1 and canonical_split(titles[0]) in SPLIT_WORDS:  # else it would be on both sides
+        own_split = titles[0]
+    elif own_split not in map(canonical_split, titles):
         splits[own_split] = partial(sheet, None)
     return Source(str(path), splits, own_split)
 
