@@ -27,7 +27,7 @@ def private(workload: Workload, config: DPConfig, folder: Path) -> Step:
 
 def learner_step(learner: Learner, folder: Path) -> Step:
     mechanism = learner.method.mechanism(folder / "ledger.json", insecure_seed=None) if learner.team.is_main else None
-    learner.follow_main()
+    learner.prepare(mechanism, folder)
     return lambda: learner.step(mechanism).pairs
 
 

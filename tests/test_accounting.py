@@ -7,10 +7,14 @@ import pytest
 from dp_accounting.pld import privacy_loss_distribution
 from scipy import optimize, stats
 
-from dpclip.privacy.accounting import calibrate, compose, default_delta
+from dpclip.privacy.accounting import compose, default_delta, least_noise
 from dpclip.privacy.events import PlanError, PoissonGaussian
 
 GRID = 1e-4
+
+
+def calibrate(epsilon, delta, rate, steps):
+    return least_noise(epsilon, delta, lambda noise: [PoissonGaussian(rate, noise, steps)])
 
 
 def google_epsilon(events, delta):

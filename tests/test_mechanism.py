@@ -16,7 +16,7 @@ import dpclip
 from dpclip.privacy import mechanism as mechanism_module
 from dpclip.privacy.events import PlanError, PoissonGaussian
 from dpclip.privacy.ledger import Ledger
-from dpclip.privacy.mechanism import GroupMechanism, NoMechanism
+from dpclip.privacy.mechanism import ClippingMechanism, NoMechanism
 from dpclip.privacy.plan import GroupPlan
 from dpclip.privacy.randomness import RandomStream
 
@@ -33,7 +33,7 @@ def ledger_path(tmp_path):
 
 def test_each_unit_joins_by_its_own_coin(ledger_path):
     steps = 800
-    mechanism, joined = GroupMechanism(plan(steps=steps), ledger_path, 0), np.zeros((steps, 200))
+    mechanism, joined = ClippingMechanism(plan(steps=steps), ledger_path, 0), np.zeros((steps, 200))
     for step in range(steps):
         np.add.at(joined[step], np.concatenate(mechanism.draw()), 1)
     assert joined.max() == 1
@@ -45,7 +45,7 @@ def test_each_unit_joins_by_its_own_coin(ledger_path):
 
 @pytest.mark.parametrize(("batch_size", "group_size", "groups"), [(40, 8, 5), (40, 7, 6), (3, 8, 1), (40, 40, 1)])
 def test_the_release_is_the_noisy_sum_over_a_public_constant(ledger_path, batch_size, group_size, groups):
-    mechanism = GroupMechanism(plan(batch_size=batch_size, group_size=group_size), ledger_path, 0)
+    mechanism = ClippingMechanism(plan(batch_size=batch_size, group_size=group_size), ledger_path, 0)
     for _ in range(3):
         mechanism.draw()
         sums = [torch.full((300, 301), 6.0)]
@@ -82,7 +82,7 @@ def test_seeding_the_libraries_fixes_neither_sample_nor_noise(tmp_path):
     for name in ("first.json", "second.json"):
         torch.manual_seed(0)
         np.random.seed(0)
-        mechanism, sums = GroupMechanism(plan(), tmp_path / name), [torch.zeros(100)]
+        mechanism, sums = ClippingMechanism(plan(), tmp_path / name), [torch.zeros(100)]
         samples.append(sorted(np.concatenate(mechanism.draw())))
         mechanism.release_(sums)
         noises.append(sums[0])
@@ -97,7 +97,7 @@ def test_a_stream_cannot_be_saved(save):
 
 
 def test_a_step_is_on_disk_before_its_batch_is_drawn(ledger_path, monkeypatch):
-    mechanism, seen, sample = GroupMechanism(plan(), ledger_path), [], mechanism_module.poisson_sample
+    mechanism, seen, sample = ClippingMechanism(plan(), ledger_path), [], mechanism_module.poisson_sample
     monkeypatch.setattr(
         mechanism_module, "poisson_sample", lambda *a: seen.append(json.loads(ledger_path.read_text())) or sample(*a)
     )
@@ -111,7 +111,7 @@ def test_a_step_that_cannot_be_charged_is_not_drawn(ledger_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
 
-    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism = ClippingMechanism(plan(), ledger_path)
     mechanism.draw()
     mechanism.release_([])
     monkeypatch.setattr(os, "fsync", full_disk)
@@ -123,7 +123,7 @@ def test_a_step_that_cannot_be_charged_is_not_drawn(ledger_path, monkeypatch):
 
 
 def test_nothing_is_released_beyond_what_was_charged(ledger_path):
-    mechanism = GroupMechanism(plan(steps=1), ledger_path)
+    mechanism = ClippingMechanism(plan(steps=1), ledger_path)
     mechanism.draw()
     mechanism.release_([torch.zeros(1)])
     with pytest.raises(RuntimeError, match="not paid for"):
@@ -133,14 +133,14 @@ def test_nothing_is_released_beyond_what_was_charged(ledger_path):
 
 
 def test_sums_narrower_than_float32_are_refused(ledger_path):
-    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism = ClippingMechanism(plan(), ledger_path)
     mechanism.draw()
     with pytest.raises(TypeError, match="float32"):
         mechanism.release_([torch.zeros(4, dtype=torch.bfloat16)])
 
 
 def test_the_statement_counts_drawn_steps_whether_or_not_they_finished(ledger_path):
-    mechanism = GroupMechanism(plan(), ledger_path)
+    mechanism = ClippingMechanism(plan(), ledger_path)
     mechanism.draw()
     mechanism.draw()
     assert mechanism.statement()["epsilon"] == plan().spent_after(2).epsilon < plan().spent_after(5).epsilon

@@ -83,13 +83,16 @@ def test_lost_steps_are_paid_for_and_not_repeated(trainer, stop, caplog):
 def test_a_resumed_run_draws_fresh_samples_and_noise(tmp_path, seed):
     plan, seen = mechanism.GroupPlan(200, 50, 3, 1, 1.0, 1.0, 1e-5), []
     for resume in (False, True, True):
-        sitting, noise = mechanism.GroupMechanism(plan, tmp_path / "ledger.json", seed, resume=resume), torch.zeros(9)
+        sitting, noise = (
+            mechanism.ClippingMechanism(plan, tmp_path / "ledger.json", seed, resume=resume),
+            torch.zeros(9),
+        )
         seen.append(tuple(sitting.draw()[0]))
         sitting.release_([noise])
         seen.append(tuple(noise.tolist()))
     assert len(set(seen)) == 6
     with pytest.raises(RuntimeError, match="spent"):
-        mechanism.GroupMechanism(plan, tmp_path / "ledger.json", seed, resume=True).draw()
+        mechanism.ClippingMechanism(plan, tmp_path / "ledger.json", seed, resume=True).draw()
 
 
 @pytest.mark.parametrize(
@@ -148,7 +151,7 @@ def test_a_damaged_folder_is_refused(trainer, stop, name, old, new, message):
 
 def test_of_two_holders_of_one_ledger_only_one_goes_on(tmp_path):
     plan = mechanism.GroupPlan(200, 50, 3, 1, 1.0, 1.0, 1e-5)
-    first, second = (mechanism.GroupMechanism(plan, tmp_path / "ledger.json", resume=r) for r in (False, True))
+    first, second = (mechanism.ClippingMechanism(plan, tmp_path / "ledger.json", resume=r) for r in (False, True))
     first.draw()
     with pytest.raises(ValueError, match="Another run has charged"):
         second.draw()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from dpclip.config import ALTERNATIVES, Lines, Settings, flag, kinds
+from dpclip.config import ALTERNATIVES, Lines, Numbers, Settings, flag, kinds
 from dpclip.config.file import read_settings
 
 Config = TypeVar("Config", bound=Settings)
@@ -24,6 +24,8 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type[Settings], def
             options = {"action": argparse.BooleanOptionalAction}
         elif kind == Lines:
             options = {"nargs": "+", "metavar": "NAME"}
+        elif kind == Numbers:
+            options = {"nargs": "+", "metavar": "X", "type": float}
         elif "choices" in setting.metadata:
             options = {"choices": setting.metadata["choices"]}
         else:

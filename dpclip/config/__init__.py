@@ -1,6 +1,17 @@
 """Every setting, defined once for Python, flags and YAML. Nothing here imports torch."""
 
-from dpclip.config.base import ALTERNATIVES, Lines, Settings, flag, kinds
+from dpclip.config.base import ALTERNATIVES, Lines, Numbers, Settings, flag, kinds
 from dpclip.config.run import BudgetConfig, DPConfig, EvalConfig, PlanConfig
 
-__all__ = ["ALTERNATIVES", "BudgetConfig", "DPConfig", "EvalConfig", "Lines", "PlanConfig", "Settings", "flag", "kinds"]
+__all__ = [
+    "ALTERNATIVES",
+    "BudgetConfig",
+    "DPConfig",
+    "EvalConfig",
+    "Lines",
+    "Numbers",
+    "PlanConfig",
+    "Settings",
+    "flag",
+    "kinds",
+]

@@ -4,12 +4,14 @@ import math
 import numbers
 import os
 import types
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, get_args
 
 from dpclip.errors import UserError
 
 Lines = tuple[str, ...]
+Numbers = tuple[float, ...]
 ALTERNATIVES = (("epsilon", "noise_multiplier"), ("steps", "epochs"))
 
 
@@ -42,6 +44,13 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     kind = admitted[0]
     if kind == Lines and isinstance(value, str):
         return (value,)
+    if kind == Numbers:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_checked_scalar(float, limits, name, one) for one in values)
+    return _checked_scalar(kind, limits, name, value)
+
+
+def _checked_scalar(kind: Any, limits: Mapping[str, Any], name: str, value: Any) -> Any:
     accepted, noun = {
         bool: (bool, "true or false"),
         int: (numbers.Integral, "a whole number"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from dpclip.config import Settings, kinds
+from dpclip.config import Numbers, Settings, kinds
 from dpclip.errors import UserError
 from dpclip.files import replacing
 
@@ -49,7 +49,7 @@ def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, A
 
 def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
+        return [_as(kinds(setting)[0], item.value) for item in node.value]
     if not isinstance(node, yaml.ScalarNode):
         raise UserError(f"{place}: {setting.name} takes a plain value. Put text with braces in quotes.")
     text, kind = node.value, kinds(setting)[0]
@@ -57,9 +57,13 @@ def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
         return setting.default
     if kind is bool:
         return _BOOLEANS.get(text.lower(), text)
-    if kind in (int, float):
+    return _as(kind, text)
+
+
+def _as(kind: Any, text: str) -> Any:
+    if kind in (int, float, Numbers):
         with contextlib.suppress(ValueError):  # the config names the flag and what it takes
-            return kind(text)
+            return int(text) if kind is int else float(text)
     return text
 
 

@@ -1,11 +1,14 @@
 """The settings of planning, scoring and training."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from dpclip.config.base import Settings, option
 from dpclip.config.data import SourceSettings, TrainingDataSettings
 from dpclip.config.release import ReleaseSettings
 from dpclip.errors import UserError
+
+_AUTO_TUNING = {"anchored": "head"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,24 +20,36 @@ class BudgetConfig(Settings):
         "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
     )
     delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
-    clip_norm: float = option("privacy", "bound on each group's gradient norm", 1.0, least=1e-12)
+    clip_norm: float = option("privacy", "bound on the gradient norm of each group or unit", 0.1, least=1e-12)
     method: str = option(
         "method",
-        "gcl clips small groups; batch clips the whole batch; nonprivate gives no guarantee",
+        "anchored clips each unit; gcl, small groups; batch, the whole batch; nonprivate gives no guarantee",
         "gcl",
-        choices=("gcl", "batch", "nonprivate"),
+        choices=("gcl", "anchored", "batch", "nonprivate"),
     )
-    group_size: int = option("method", "expected units in a gcl group", 8, least=1)
+    group_size: int = option("method", "expected units in a gcl group", 4, least=1)
+    negatives: str | None = option(
+        "method", "for anchored: sketch, classes, or a SOURCE of public pairs (default: sketch)", may_change=True
+    )
+    sketch_share: float = option("privacy", "part of the budget that --negatives sketch takes", 0.15, above=0, below=1)
+    tune: str = option(
+        "model", "what trains; auto is lora, or head for anchored", "auto", choices=("auto", "lora", "head", "full")
+    )
     batch_size: int | None = option("optimisation", "expected units a step (default: from N)", least=1)
     steps: int | None = option("optimisation", "optimizer steps, in place of --epochs", least=1)
-    epochs: float | None = option("optimisation", "expected passes over the units (default: 5)", above=0)
+    epochs: float | None = option("optimisation", "expected passes over the units (default: 5; 10 for head)", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tune == "auto":
+            object.__setattr__(self, "tune", _AUTO_TUNING.get(self.method, "lora"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(BudgetConfig):
     """The settings of `dpclip plan`."""
 
-    units: int | None = option("data", "N, the number of images", least=1)
+    units: int | None = option("data", "N: the number of images, or of people with --unit-column", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +64,10 @@ class EvalConfig(SourceSettings):
     )
     cache_dir: str | None = option("run", "keeps data and frozen layers between runs; mode 0700", may_change=True)
 
+    @property
+    def cache_folder(self) -> Path | None:
+        return Path(self.cache_dir).expanduser() if self.cache_dir else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
@@ -57,8 +76,13 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
     views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0)
     loss: str = option("method", "the contrastive loss", "infonce", choices=("infonce", "sigmoid"))
-    temperature: float | None = option("method", "fixed for the loss (default: the model's own)", above=0)
-    tune: str = option("model", "what trains", "lora", choices=("lora", "head", "full"))
+    temperature: float | None = option(
+        "method", "fixed for the loss (default: the model's own; at least 1/30 for gcl)", above=0
+    )
+    bank_size: int | None = option("method", "anchored negatives a step (default: 256; 1,024 if public)", least=1)
+    precondition: bool | None = option(
+        "optimisation", "damp the embeddings' main directions, for anchored head (default: on, but for constant SGD)"
+    )
     lora_rank: int = option("model", "rank of each LoRA", 8, least=1)
     last_layers: int | None = option("model", "train only this many top layers of each tower", least=1)
     freeze: str | None = option("model", "a tower to leave as it is", choices=("image", "text"))

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from itertools import compress, islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,13 @@ from dpclip.config import EvalConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
+from dpclip.data.units import Pair
 from dpclip.device import default_micro_batch, start_accelerator, team_of
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
 from dpclip.models.dual import DualEncoder, concatenate
 from dpclip.models.loading import load_encoder
+from dpclip.models.pairs import PairEncoder
 from dpclip.team import Team
 
 logger = logging.getLogger(__name__)
@@ -99,12 +100,19 @@ class EvalSet:
                 texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
                 bar.update(len(texts[-1]))
         parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
-        embeddings = Embeddings(*map(team.gather, parts))
-        if not len(embeddings.images) or not len(embeddings.texts):
-            raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
-        if unreadable := int((~embeddings.readable).sum()):
-            logger.warning("The scores leave out %d unreadable images.", unreadable)
-        return embeddings
+        return _checked(Embeddings(*map(team.gather, parts)))
+
+    def embed_by(self, encoder: PairEncoder, team: Team) -> Embeddings:
+        """The same through `encoder`, which reads `records`, and so through its cache."""
+        by_row, by_text = (
+            [Pair(0, row, "", 0) for row in self._image_rows],
+            [Pair(0, 0, text, 0) for text in self._texts],
+        )
+        images = encoder.survey(by_row, ["image"], team, "Scoring images")["image"].cpu()
+        texts = encoder.survey(by_text, ["text"], team, "Scoring texts")["text"].cpu()
+        unreadable = team.gather(torch.tensor(list(encoder.feed.unreadable_rows), dtype=torch.long))
+        readable = ~torch.isin(torch.tensor(self._image_rows), unreadable)
+        return _checked(Embeddings(images[readable], readable, texts))
 
     def readable_rows(self, embeddings: Embeddings) -> list[int]:
         """The row of `records` behind each image embedding."""
@@ -142,6 +150,14 @@ class EvalSet:
         return scores
 
 
+def _checked(embeddings: Embeddings) -> Embeddings:
+    if not len(embeddings.images) or not len(embeddings.texts):
+        raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
+    if unreadable := int((~embeddings.readable).sum()):
+        logger.warning("The scores leave out %d unreadable images.", unreadable)
+    return embeddings
+
+
 def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     """Score `config.model` on `config.data`. The task is "retrieval" or "zeroshot"."""
     if task not in ("retrieval", "zeroshot"):
@@ -150,7 +166,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         raise UserError("Name the data to score on with --data.")
     team = team_of(start_accelerator())
     encoder = load_encoder(config.model, image_size=config.image_size)
-    source = open_source(config.data, Path(config.cache_dir).expanduser() if config.cache_dir else None)
+    source = open_source(config.data, config.cache_folder)
     split = source.evaluation_split(config.split)
     eval_set = EvalSet(Records(source.splits[split](), config), [task], config.eval_limit)
     encoder.model.to(team.device)

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 # Covers float64 rounding in a Gram norm, relative to the square of the summed sizes of its outer products.
-_GRAM_SLACK = 2.0**-40
+GRAM_SLACK = 2.0**-40
 
 
 class TermGradients(Protocol):
@@ -61,13 +61,15 @@ class Factored:
         self._inputs, self._output_grads, self._sizes = inputs, output_grads, tokens_per_term
 
     def _by_term(self, tokens: torch.Tensor) -> torch.Tensor:
+        if len(set(self._sizes)) == 1:
+            return tokens.double().unflatten(0, (len(self._sizes), -1))
         return pad_sequence(list(tokens.double().split(self._sizes)), batch_first=True)
 
     def squared_norms(self) -> torch.Tensor:
         inputs, grads = self._by_term(self._inputs), self._by_term(self._output_grads)
         products = (inputs @ inputs.mT) * (grads @ grads.mT)
         summed_sizes = products.diagonal(dim1=1, dim2=2).sqrt().sum(1)
-        return products.sum((1, 2)).clamp(min=0) + _GRAM_SLACK * summed_sizes.square()
+        return products.sum((1, 2)).clamp(min=0) + GRAM_SLACK * summed_sizes.square()
 
     def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
         inputs, grads = self._inputs, self._output_grads

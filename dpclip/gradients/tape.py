@@ -6,7 +6,7 @@ computes only the gradients of activations, and the tape forms those of the weig
 Every activation's leading axes are in row order, with the same number of entries for each row.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn import functional
 from .forms import Dense, Factored, Sparse, TermGradients
 
 Record = Callable[[torch.Tensor, torch.Tensor], None]
+HandGradients = Callable[[torch.Tensor, Sequence[torch.Tensor], list[int]], Mapping[torch.Tensor, TermGradients]]
 
 
 class _Tap(torch.autograd.Function):
@@ -135,6 +136,21 @@ class Tape:
             self._add_summed(tensor, self._by_row(grad.reshape(copies, -1)))
 
         return _Tap.apply(output, self._anchor, tensor.detach(), record)
+
+    def by_hand(self, output: torch.Tensor, saved: Sequence[torch.Tensor], gradients: HandGradients) -> torch.Tensor:
+        """An `output` that was computed without a graph. It and each of `saved` are (rows, width).
+
+        `gradients` gets the kept rows of the output's gradient and of `saved`, and how many each term has.
+        """
+        if not torch.is_grad_enabled():
+            return output
+
+        def record(_: torch.Tensor, grad: torch.Tensor) -> None:
+            grad, *kept = (self._by_row(tensor)[:, 0] for tensor in (grad, *saved))
+            for parameter, form in gradients(grad, kept, self._rows_per_term).items():
+                self._add(parameter, form)
+
+        return _Tap.apply(output, self._anchor, output, record)
 
     def _by_row(self, activation: torch.Tensor) -> torch.Tensor:
         """As (kept rows, tokens, width)."""

@@ -7,28 +7,44 @@ from typing import Any
 
 import torch
 
-from dpclip.config import BudgetConfig
+from dpclip.config import BudgetConfig, DPConfig, flag
+from dpclip.data.units import Units
 from dpclip.errors import UserError
+from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 
-DEFAULT_EPOCHS = 5
+_DEFAULT_EPOCHS = {"head": 10, "lora": 5, "full": 5}
 
 
 class Method(ABC):
+    takes_budget, takes_negatives = True, False
+    least_temperature = 0.0  # of InfoNCE, unless one is given or trained
+
     def __init__(self, config: BudgetConfig, units: int) -> None:
         self.config, self.units = config, units
         self.batch_size = config.batch_size or min(units, self.default_batch_size())
         if self.batch_size > units:
             raise UserError(
-                f"--batch-size is {self.batch_size}, but the data has only {units} units (distinct images). "
+                f"--batch-size is {self.batch_size}, but the data has only {units} units. "
                 f"Use {units} or fewer, or leave it out."
             )
-        self.steps = config.steps or math.ceil((config.epochs or DEFAULT_EPOCHS) * units / self.batch_size)
+        self.steps = config.steps or math.ceil(
+            (config.epochs or _DEFAULT_EPOCHS[config.tune]) * units / self.batch_size
+        )
 
     @classmethod
-    @abstractmethod
     def check(cls, config: BudgetConfig) -> None:
         """Whatever can be said about the settings before any data is read."""
+        for name in () if cls.takes_negatives else ("negatives", "bank_size", "precondition"):
+            if getattr(config, name, None):
+                raise UserError(f"{flag(name)} is for --method anchored, not {config.method}. Drop one of them.")
+
+    def objective(
+        self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None
+    ) -> ContrastiveObjective:
+        """`scratch` is a private folder for copies of data."""
+        return ContrastiveObjective(pairs, config, self.least_temperature)
 
     @abstractmethod
     def default_batch_size(self) -> int: ...
@@ -48,6 +64,11 @@ class Method(ABC):
     def release_noise(self) -> float:
         """The standard deviation of the noise on each coordinate that the optimizer sees."""
         return 0.0
+
+    @property
+    def signal(self) -> float:
+        """The clip over the noise on a coordinate of the whole run's mean release."""
+        return self.config.clip_norm * math.sqrt(self.steps) / self.release_noise if self.release_noise else math.inf
 
     def describe(self) -> dict[str, Any]:
         epsilon = self.epsilon_after(self.steps)

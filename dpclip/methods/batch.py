@@ -4,5 +4,7 @@ from dpclip.methods.gcl import GroupClipping
 
 
 class BatchClipping(GroupClipping):
+    least_temperature = 0.0
+
     def group_size(self) -> int:
         return self.batch_size

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch.nn import functional
 
 from dpclip.config import DPConfig
-from dpclip.data.units import Pair
+from dpclip.data.units import Pair, Units
 from dpclip.gradients.objective import Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.models.pairs import PairEncoder
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.team import Team
 
 MAX_LOGITS = 1 << 21  # held at once, so that a large term does not take memory by its square
 _CLIP_MATCH_COSINE = 0.25  # CLIP has no bias for the sigmoid loss; a fixed one puts even odds here
 
 
 class ContrastiveObjective:
-    """The `Objective` of every method here. A row's outputs: images, caption, log of the scale, and bias."""
+    """Negatives come from the term itself. A row's outputs: images, caption, log of the scale, and bias."""
 
-    def __init__(self, pairs: PairEncoder, config: DPConfig) -> None:
+    def __init__(self, pairs: PairEncoder, config: DPConfig, least_temperature: float = 0.0) -> None:
         self.pairs = pairs
         self.parameters = list(pairs.tuning.named_parameters().values())
         self._sigmoid = config.loss == "sigmoid"
@@ -27,31 +30,45 @@ class ContrastiveObjective:
         self._log_scale: torch.Tensor = model.logit_scale
         if config.temperature is not None:
             self._log_scale = torch.full_like(model.logit_scale, -math.log(config.temperature))
+        elif least_temperature and not self._sigmoid and not model.logit_scale.requires_grad:
+            self._log_scale = model.logit_scale.clamp(max=-math.log(least_temperature))
         # The bias moves with a changed scale, so that the cosine of even odds stays put.
         self._bias_factor = (self._log_scale - model.logit_scale).exp().item()
         self._bias = getattr(model, "logit_bias", -_CLIP_MATCH_COSINE * model.logit_scale.detach().exp())
 
+    def public_inputs(self) -> Iterable[object]:
+        """Whatever the loss reads besides the model and the training data."""
+        return ()
+
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, *, at_start: bool) -> None:
+        """Once a sitting, in every process. `at_start` says that no step has changed the weights."""
+
+    def begin_step(self, team: Team) -> None:
+        """In every process, once the step is charged."""
+
+    def gradient_from(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        """What the optimizer sees of a release."""
+        return release
+
     def encode(self, rows: Sequence[Pair], tape: Tape) -> Outputs:
-        scalars = (tape.repeat(scalar, len(rows)) for scalar in (self._log_scale, self._bias))
-        return self._outputs(*self.pairs.embed(rows, tape), *scalars)
+        embeddings = self.pairs.embed(rows, tape)
+        return *(functional.normalize(side, dim=-1) for side in embeddings), *self._scalars(len(rows), tape)
 
     def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
-        scalars = (scalar.expand(len(rows)) for scalar in (self._log_scale, self._bias))
-        return self._outputs(*self.pairs.embed_plainly(rows), *scalars)
+        embeddings = self.pairs.embed_plainly(rows)
+        return *(functional.normalize(side, dim=-1) for side in embeddings), *self._scalars(len(rows), None)
 
-    def _outputs(
-        self, images: torch.Tensor, texts: torch.Tensor, log_scale: torch.Tensor, bias: torch.Tensor
-    ) -> Outputs:
-        images, texts = functional.normalize(images, dim=-1), functional.normalize(texts, dim=-1)
-        return images, texts, log_scale.reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
+    def _scalars(self, rows: int, tape: Tape | None) -> Outputs:
+        log_scale, bias = (tape.repeat(x, rows) if tape else x.expand(rows) for x in (self._log_scale, self._bias))
+        return log_scale.reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         images, texts, log_scale, bias = outputs
         count, slots, _ = images.shape
         share = (1 / terms.bincount()[terms]).to(images.device, non_blocking=True)
         terms = terms.to(images.device, non_blocking=True)
-        units = _codes((row.unit for row in rows), images.device)
-        meanings = _codes((row.meaning for row in rows), images.device)
+        units = codes((row.unit for row in rows), images.device)
+        meanings = codes((row.meaning for row in rows), images.device)
         everyone = torch.arange(count, device=images.device)
 
         for queries in everyone.split(max(1, MAX_LOGITS // (count * slots))):
@@ -67,23 +84,23 @@ class ContrastiveObjective:
             scale = log_scale[queries].exp()
             by_caption = scale * (texts[queries] @ images.flatten(0, 1).T)
             if self._sigmoid:
-                loss = _sigmoid_loss(by_caption + bias[queries], own_image, negative_image)
+                loss = sigmoid_loss(by_caption + bias[queries], own_image, negative_image)
             else:
                 by_image = scale * (images[queries, 0] @ texts.T)
-                loss = (_infonce(by_caption, own_image, negative_image) + _infonce(by_image, own, negative)) / 2
+                loss = (infonce(by_caption, own_image, negative_image) + infonce(by_image, own, negative)) / 2
             yield (loss * share[queries]).sum()
 
 
-def _codes(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
+def codes(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
     seen: dict[Hashable, int] = {}
     return torch.tensor([seen.setdefault(value, len(seen)) for value in values]).to(device, non_blocking=True)
 
 
-def _infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+def infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
     candidates = torch.where(positive | negative, logits, -math.inf)
     return functional.cross_entropy(candidates, positive.int().argmax(1), reduction="none")
 
 
-def _sigmoid_loss(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+def sigmoid_loss(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
     margins = torch.where(positive, logits, torch.where(negative, -logits, math.inf))
     return functional.softplus(-margins).sum(1)

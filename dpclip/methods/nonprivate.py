@@ -15,8 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class NonPrivate(Method):
+    takes_budget = False
+
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
+        super().check(config)
         if config.epsilon is not None or config.noise_multiplier is not None:
             logger.warning("--method nonprivate adds no noise, so it ignores the privacy budget.")
 

@@ -44,6 +44,11 @@ class DualEncoder:
         return self.model.config.model_type == "siglip2"
 
     @property
+    def width(self) -> int:
+        """Of an embedding."""
+        return (self.model.text_projection if self.is_clip else self.model.text_model.head).out_features
+
+    @property
     def device(self) -> torch.device:
         return self.model.logit_scale.device
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -13,12 +14,17 @@ from dpclip.config import DPConfig
 from dpclip.models.state_store import StateStore
 from dpclip.models.tuning import Tuning
 
+Item = TypeVar("Item")
 logger = logging.getLogger(__name__)
 _MODELS_KEPT_FREE = 8  # two checkpoints of weights and AdamW's moments, and the export
 
 
 def content_key(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def pieces(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 class FrozenLayers:
@@ -31,13 +37,13 @@ class FrozenLayers:
         self.depth, self.store = depth, store
 
     def states(
-        self, keys: Sequence[bytes], compute: Callable[[list[int]], Sequence[torch.Tensor]]
+        self, keys: Sequence[bytes], compute: Callable[[Sequence[int]], Sequence[torch.Tensor]], at_once: int
     ) -> list[torch.Tensor]:
-        """One matrix for each key. `compute` gets the first place of each key that is not stored."""
+        """One matrix for each key. `compute` gets the first places of up to `at_once` keys that are not stored."""
         first_places = {key: place for place, key in reversed(list(enumerate(keys)))}
         stored = {key: self.store.get(key) for key in first_places} if self.store else {}
         found = {key: state for key, state in stored.items() if state is not None}
-        if missing := sorted(place for key, place in first_places.items() if key not in found):
+        for missing in pieces(sorted(place for key, place in first_places.items() if key not in found), at_once):
             with torch.no_grad():
                 computed = dict(zip((keys[place] for place in missing), compute(missing), strict=True))
             if self.store:
@@ -56,7 +62,7 @@ def frozen_layers(
     encoder = tuning.encoder
     keep_free = _MODELS_KEPT_FREE * sum(parameter.nbytes for parameter in encoder.model.parameters())
     libraries = (__version__, *map(version, ("transformers", "torch", "pillow")))
-    shared = Path(config.cache_dir).expanduser() if config.cache_dir else run_cache
+    shared = config.cache_folder or run_cache
     folders = {"image": shared, "text": shared}
     if config.views:  # drawn in secret: once a run for `head`, and otherwise every step
         folders["image"] = run_cache if config.tune == "head" else None

@@ -29,6 +29,7 @@ class Tuning:
         self.base_fingerprint = {side: self._fingerprint(side) for side in _TOWERS}
         self.head_maps = nn.ParameterDict()  # embedding + map @ embedding, so that zero is the base model
         self._peft_model: Any = None
+        self.is_merged = False  # and so no longer what `base_fingerprint` says
         self._sides = [side for side in _TOWERS if side != config.freeze]
         encoder.model.requires_grad_(False)
         {"lora": self._add_lora, "head": self._add_head_maps, "full": self._unfreeze}[config.tune](config)
@@ -63,6 +64,7 @@ class Tuning:
         self.merge()
 
     def merge(self) -> None:
+        self.is_merged = True
         if self.head_maps:
             self._express_head_maps_as_lora()
         if self._peft_model is not None:
@@ -103,8 +105,8 @@ class Tuning:
 
     def _add_head_maps(self, config: DPConfig) -> None:
         for side in self._sides:
-            if projection := self._projection(side):
-                width = self.encoder.model.get_submodule(projection).out_features
+            if self._projection(side):
+                width = self.encoder.width
                 self.head_maps[side] = torch.zeros(width, width, device=self.encoder.device)
         if not self.head_maps:
             raise UserError(

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from opacus.accountants import PRVAccountant, RDPAccountant
 
-from .events import Event, PlanError, PoissonGaussian
+from .events import Event, PlanError
 
 _DECIMALS = 3
 _NOISE_RATIO = 1.001  # calibrated noise is a whole power of this
@@ -68,11 +68,6 @@ def _prv_epsilon(history: Sequence[tuple[float, float, int]], delta: float, roug
         return float(accountant.get_epsilon(delta, eps_error=max(0.005, rough_epsilon / 500)))
     except (RuntimeError, ValueError):  # its own checks on rounding error
         return math.inf
-
-
-def calibrate(epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
-    """The least noise multiplier, to 0.1%, whose stated ε is within the target."""
-    return least_noise(epsilon, delta, lambda noise: [PoissonGaussian(sampling_rate, noise, steps)])
 
 
 def least_noise(epsilon: float, delta: float, events_at: Callable[[float], Sequence[Event]]) -> float:

@@ -24,14 +24,17 @@ class Ledger:
                 raise FileExistsError(path)
             self._write(())
 
-    def charge(self, event: Event) -> None:
-        """Add `event` durably. If this raises, the caller must not go on to spend it."""
+    def charge(self, *charged: Event) -> None:
+        """Add all of the events durably, or none. If this raises, the caller must not go on to spend them."""
         if _read(self._path) != self.events:  # some network disks do not honour locks
             raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
-        events = (*self.events, event)
-        last = self.events[-1] if self.events else None
-        if isinstance(last, PoissonGaussian) and replace(last, steps=event.steps) == event:
-            events = (*self.events[:-1], replace(last, steps=last.steps + event.steps))
+        events = self.events
+        for event in charged:
+            last = events[-1] if events else None
+            if isinstance(last, PoissonGaussian) and replace(last, steps=event.steps) == event:
+                events = (*events[:-1], replace(last, steps=last.steps + event.steps))
+            else:
+                events = (*events, event)
         self._write(events)
         self.events = events
 

@@ -10,11 +10,11 @@ import torch
 
 from .accounting import compose
 from .clipping import clip_weights
-from .events import PlanError
+from .events import PlanError, PoissonGaussian
 from .ledger import Ledger
-from .plan import GroupPlan
+from .plan import Plan
 from .randomness import RandomStream
-from .sampling import Units, independent_groups, poisson_sample
+from .sampling import Units, poisson_sample
 
 
 class Mechanism(Protocol):
@@ -37,28 +37,29 @@ class Mechanism(Protocol):
         """The guarantee for all steps drawn so far. It holds public values only."""
 
 
-class GroupMechanism:
-    """Carries out a `GroupPlan`, or with `resume` what its ledger leaves of it. One process of a run has one."""
+class ClippingMechanism:
+    """Carries out a `Plan`, or with `resume` what its ledger leaves of it. One process of a run has one."""
 
     def __init__(
-        self, plan: GroupPlan, ledger_path: Path, insecure_seed: int | None = None, *, resume: bool = False
+        self, plan: Plan, ledger_path: Path, insecure_seed: int | None = None, *, resume: bool = False
     ) -> None:
         self.plan = plan
         self._ledger = Ledger(ledger_path, resume=resume)
-        if any(event != plan.event(event.steps) for event in self._ledger.events):
+        if any(event not in (plan.event(event.steps), *plan.sketch_events) for event in self._ledger.events):
             raise PlanError(
                 f"{ledger_path} has another sampling rate or noise than these settings give. Resume with the "
                 "settings and the versions of dpclip and opacus that the run started with."
             )
         self._secret = insecure_seed is None
-        sitting = f" after {self.steps_charged}" if self.steps_charged else ""  # a seed must not replay either
+        charges = sum(event.steps for event in self._ledger.events)
+        sitting = f" after {charges}" if charges else ""  # a seed must not replay either
         self._coins = RandomStream(f"sampling{sitting}", insecure_seed)
         self._noise = RandomStream(f"noise{sitting}", insecure_seed)
         self._awaiting_release = False
 
     @property
     def steps_charged(self) -> int:
-        return sum(event.steps for event in self._ledger.events)
+        return sum(event.steps for event in self._ledger.events if isinstance(event, PoissonGaussian))
 
     def draw(self) -> list[Units]:
         if self.steps_charged >= self.plan.steps:
@@ -66,7 +67,7 @@ class GroupMechanism:
         self._ledger.charge(self.plan.event(1))
         self._awaiting_release = True
         sample = poisson_sample(self.plan.units, self.plan.sampling_rate, self._coins)
-        return independent_groups(sample, self.plan.groups, self._coins)
+        return self.plan.terms(sample, self._coins)
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
         return self.plan.weights(norms)
@@ -79,7 +80,7 @@ class GroupMechanism:
         self._awaiting_release = False
         for total in sums:
             self._noise.add_gaussian_(total, self.plan.noise_std)
-            total.div_(self.plan.groups)
+            total.div_(self.plan.divisor)
 
     def statement(self) -> dict[str, Any]:
         plan, spent = self.plan, compose(self._ledger.events, self.plan.delta)
@@ -89,10 +90,7 @@ class GroupMechanism:
             "epsilon": spent.epsilon if private else None,
             "delta": plan.delta,
             "accountant": spent.accountant if private else None,
-            "units": plan.units,
-            "groups": plan.groups,
-            "clip_norm": plan.clip_norm,
-            "sensitivity": plan.sensitivity,
+            **plan.describe(),
             "events": [event.to_json() for event in self._ledger.events],
         }
 

@@ -22,31 +22,35 @@ _MEANINGS = {
     "units": "the units of --data",
     "texts": "the captions or labels of --data",
     "images": "the images of --data",
+    "negatives": "the contents of --negatives",
+    "scored": "the evaluation data",
 }
 
 
-def _digest(values: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+def digest(values: Iterable[object]) -> str:
+    hashed = hashlib.sha256()
     for value in values:
-        digest.update(repr(value).encode() + b"\n")
-    return digest.hexdigest()
+        hashed.update(repr(value).encode() + b"\n")
+    return hashed.hexdigest()
 
 
 def fingerprints(learner: Learner, ancestors: Sequence[Record] = ()) -> dict[str, str]:
     """Private, like the data. Every image file is read."""
     records = learner.units.records
     return {
-        "model": _digest(learner.tuning.base_fingerprint.values()),
-        "ancestors": _digest([json.dumps(list(ancestors), sort_keys=True)]),
-        "units": _digest(records.unit_keys),
-        "texts": _digest(learner.units.texts),
-        "images": _digest(map(records.image_digest, range(len(records)))),
+        "model": digest(learner.tuning.base_fingerprint.values()),
+        "ancestors": digest([json.dumps(list(ancestors), sort_keys=True)]),
+        "units": digest(records.unit_keys),
+        "texts": digest(learner.units.texts),
+        "images": digest(map(records.image_digest, range(len(records)))),
+        "negatives": digest(learner.objective.public_inputs()),
     }
 
 
 def require_one_run(learner: Learner, own_fingerprints: Mapping[str, str]) -> None:
     """The sensitivity holds only if all processes deal the groups alike, and any gives a group the same gradient."""
     resolved = {"--micro-batch-size": learner.micro_batch, "--precision": "bf16" if learner.bf16 else "fp32"}
+    resolved["pairs a pass, which --cache changes"] = learner.pairs_a_pass
     own, team = {**own_fingerprints, **fixed_settings(learner.config), **resolved}, learner.team
     changed = differences(team.on_main(lambda: own), own)
     odd_ones = team.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
@@ -87,7 +91,7 @@ def _read_fingerprints(stored_file: Path) -> dict[str, object]:
 
 
 def require_same_base(tuning: Tuning, stored_file: Path) -> None:
-    if _read_fingerprints(stored_file).get("model") != _digest(tuning.base_fingerprint.values()):
+    if _read_fingerprints(stored_file).get("model") != digest(tuning.base_fingerprint.values()):
         raise UserError(f"{tuning.encoder.name} is not the base model that this run tuned. Name that one with --model.")
 
 

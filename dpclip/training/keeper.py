@@ -99,6 +99,11 @@ class Keeper:
         if learner.steps_lost:
             logger.warning("Steps lost in crashes, which are paid for and not repeated: %d.", learner.steps_lost)
 
+    def prepare(self, learner: Learner) -> None:
+        """In every process."""
+        with _writing(self._folder):
+            learner.prepare(self.mechanism, self._folder.private)
+
     def step(self, learner: Learner, on_progress: Callable[[float], object]) -> StepLog:
         with _writing(self._folder):
             return learner.step(self.mechanism, on_progress)

@@ -15,7 +15,6 @@ from dpclip.data.units import Pair, Units
 from dpclip.device import default_micro_batch, default_workers, team_of, uses_bf16
 from dpclip.gradients.shared import clipped_sum
 from dpclip.methods import METHODS
-from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.dual import DualEncoder
 from dpclip.models.frozen import frozen_layers
 from dpclip.models.pairs import PairEncoder
@@ -25,6 +24,8 @@ from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor
 from dpclip.training.preflight import require_clippable
+
+_LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class StepLog:
     loss: float | None
     median_norm: float | None
     clipped_share: float | None
+    signal_norm: float  # of the clipped sum, before the noise
     zeroed_terms: int
     seconds: float
 
@@ -65,10 +67,12 @@ class Learner:
         workers = default_workers(device) if config.workers is None else config.workers
         feed = PixelFeed(Decoder(records, encoder.processor.image_processor), workers, device.type == "cuda")
         frozen = frozen_layers(self.tuning, config, self.bf16, run_cache)
-        self.objective = ContrastiveObjective(PairEncoder(self.tuning, feed, frozen, autocast), config)
+        self.micro_batch = config.micro_batch_size or default_micro_batch(device)
+        pairs = PairEncoder(self.tuning, feed, frozen, autocast, max(1, self.micro_batch // (1 + config.views)))
+        self.pairs_a_pass = pairs.pairs_at_once * (_LOOKED_UP_PASS if pairs.is_looked_up else 1)
+        self.objective = self.method.objective(pairs, config, self.units, run_cache)
         require_clippable(self.tuning, config, autocast)
 
-        self.micro_batch = config.micro_batch_size or default_micro_batch(device)
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         default_rate = default_learning_rate(config, self.method, self.parameter_count)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
@@ -77,6 +81,13 @@ class Learner:
         )
         self.steps_done = 0  # counts the lost ones
         self.steps_lost = 0  # charged, but undone by a crash
+
+    def prepare(self, mechanism: Mechanism | None, folder: Path) -> None:
+        """Before a sitting's first step, in every process. `folder` has the ledger. This may spend budget."""
+        done, lost = self.team.on_main(lambda: (self.steps_done, self.steps_lost))
+        if done < self.method.steps:
+            self.objective.prepare(self.units, mechanism, self.team, folder, at_start=done == lost)
+        self.follow_main()
 
     def follow_main(self) -> None:
         """Take the main process's weights and place in the run."""
@@ -91,12 +102,13 @@ class Learner:
         started, weigh = time.perf_counter(), (mechanism or self.method).weights
         drawn = self.team.on_main(lambda: mechanism and self._draw(mechanism))
         terms = [list(map(Pair.from_json, term)) for term in drawn]
-        pairs_a_pass = max(1, self.micro_batch // (1 + self.config.views))
+        self.objective.begin_step(self.team)
         with keeping_freed_memory(self.team.device):
             result = clipped_sum(
-                self.objective, terms, weigh, pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
+                self.objective, terms, weigh, self.pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
             )
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
+        signal = torch.stack([total.norm() for total in result.sums]).norm()
         if mechanism:
             mechanism.release_(result.sums)
             self._update(result.sums, rate)
@@ -112,6 +124,7 @@ class Learner:
             loss=float(result.loss) / len(terms) if terms and result.loss.isfinite() else None,
             median_norm=float(finite.median()) if len(finite) else None,
             clipped_share=float((weigh(finite) < 1).float().mean()) if len(finite) else None,
+            signal_norm=float(signal.nan_to_num()),
             zeroed_terms=len(terms) - len(finite),
             seconds=time.perf_counter() - started,
         )
@@ -126,6 +139,6 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         for parameter, release in zip(self.objective.parameters, releases, strict=True):
-            parameter.grad = release
+            parameter.grad = self.objective.gradient_from(release, parameter)
         self.optimizer.step()
         self.optimizer.zero_grad()

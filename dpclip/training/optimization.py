@@ -9,21 +9,26 @@ from dpclip.config import DPConfig
 from dpclip.methods import Method
 
 # How far noise may move a weight over a whole run: AdamW's rate times the root of the steps.
-_REACH = {"head": 2e-2, "lora": 1e-2, "full": 1e-4}
-_REACH_WITHOUT_NOISE = 2.0  # times as far
-_AMPLE_SIGNAL = 300.0
+_REACH = {"head": 5e-2, "lora": 4e-2, "full": 1e-4}
+_REACH_WITHOUT_NOISE = {"head": 5e-2, "lora": 2e-2, "full": 2e-4}
+_SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its layers and ranks
+AMPLE_SIGNAL = {"head": 3000.0, "lora": 300.0, "full": 300.0}
+
+
+def adamw_rate(method: Method, parameter_count: int = 1) -> float:
+    """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
+    tune = method.config.tune
+    reach = (_REACH if method.release_noise else _REACH_WITHOUT_NOISE)[tune]
+    if tune == "lora" and method.release_noise:
+        reach *= min(1.0, math.sqrt(_SMALL_LORA / parameter_count))
+    return reach / math.sqrt(method.steps) * min(1.0, method.signal / AMPLE_SIGNAL[tune])
 
 
 def default_learning_rate(config: DPConfig, method: Method, parameter_count: int) -> float:
-    """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
-    rate = _REACH[config.tune] / math.sqrt(method.steps)
-    if method.release_noise:
-        signal = config.clip_norm * math.sqrt(method.steps) / method.release_noise
-        rate *= min(1.0, signal / _AMPLE_SIGNAL)
-    else:
-        rate *= _REACH_WITHOUT_NOISE
+    rate = adamw_rate(method, parameter_count)
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
-        rate /= math.hypot(method.release_noise, config.clip_norm / math.sqrt(parameter_count))
+        length = config.clip_norm if method.takes_budget else 1.0
+        rate /= math.hypot(method.release_noise, length / math.sqrt(parameter_count))
     return rate
 
 

@@ -24,7 +24,7 @@ class _Greys:
 def require_clippable(tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
     feed = PixelFeed(Decoder(_Greys(), tuning.encoder.processor.image_processor))
     frozen = {side: FrozenLayers(tuning.frozen_depth(side)) for side in ("image", "text")}
-    objective = ContrastiveObjective(PairEncoder(tuning, feed, frozen, autocast), config)
+    objective = ContrastiveObjective(PairEncoder(tuning, feed, frozen, autocast, 2), config)
     pairs = [Pair(row, row, caption, caption) for row, caption in enumerate(["black", "grey"])]
     faulty = set(unclippable(objective, pairs))
     if names := [name for name, parameter in tuning.named_parameters().items() if parameter in faulty]:

@@ -25,6 +25,7 @@ from dpclip.methods import METHODS
 from dpclip.models.loading import load_encoder
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
+from dpclip.report import Evaluation, write_report
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.forecast import announce_cpu_time
@@ -34,6 +35,7 @@ from dpclip.training.learner import Learner
 from dpclip.training.progress import Progress, announce_plan
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty
+from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -71,16 +73,16 @@ class DPTrainer:
             team.on_main(lambda: check_destination(repo, public=args.public))
         self._keeper = Keeper(args, folder, trackers)
         weakref.finalize(self, folder.remove_scratch)
-        self._frozen_eval: Embeddings | None = None
         self._has_trained = False
 
         encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size)
         ancestors = self._keeper.ancestors = lineage.ancestors_of(encoder)
-        cache_dir = Path(args.cache_dir).expanduser() if args.cache_dir else folder.scratch
+        cache_dir = args.cache_folder or folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
-        records, self._eval_set = load_data(args, train_data, eval_data, cache_dir)
+        records, eval_set = load_data(args, train_data, eval_data, cache_dir)
         self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
+        self._scorer = Scorer(self._learner, eval_set) if eval_set else None
         fingerprints = identity.fingerprints(self._learner, ancestors)
         identity.require_one_run(self._learner, fingerprints)
         team.on_main(lambda: self._keeper.check_identity(fingerprints))
@@ -114,19 +116,25 @@ class DPTrainer:
             learner.follow_main()
             return self._conclude(earlier)
         announce_plan(learner)
-        scored = self._eval_set.size if self._eval_set else (0, 0)
+        scorer = self._scorer
+        scored = scorer.data.size if scorer else (0, 0)
         announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored, team.size)
-        base = self.evaluate() if self._eval_set else None
+        before = scorer.embeddings() if scorer else None
+        base = self._score(before)
 
         self._has_trained = True
         try:
             team.on_main(lambda: keeper.open(learner))
             if self.args.tune == "full":  # the weights change in place, and no ledger goes with them until the end
                 lineage.stamp(self.model, [*keeper.ancestors, record.own_run(self.args, {"private": False})])
-            learner.follow_main()
+            keeper.prepare(learner)
             self._run_steps()
-            tuned = self.evaluate() if self._eval_set else None
+            after = scorer.embeddings() if scorer else None
+            tuned = self._score(after)
             result = team.on_main(lambda: keeper.finish(learner, base, tuned, self._scored_on))
+            evaluation = Evaluation(scorer.data, before, after) if scorer and before and after else None
+            finished = TrainResult.from_json(result, self._folder.model)
+            team.on_main(lambda: write_report(self._folder.private, learner, finished, evaluation))
         finally:
             learner.objective.pairs.feed.close()
             keeper.close()
@@ -134,7 +142,6 @@ class DPTrainer:
 
     def _conclude(self, values: dict[str, Any]) -> TrainResult:
         self._learner.tuning.merge()
-        self._frozen_eval = None  # the maps are in the model now
         self._folder.remove_caches()  # in every process: a node may have a disk of its own
         result = TrainResult.from_json(values, self._folder.model)
         # A further trainer may be handed this model, which is the export now and not the base.
@@ -158,13 +165,12 @@ class DPTrainer:
 
     def evaluate(self) -> Scores:
         """The scores of the model as it stands. Choosing a model by private scores costs privacy."""
-        if self._eval_set is None:
+        if self._scorer is None:
             raise UserError("There is no evaluation data. Give eval_dataset, or --eval-data.")
-        eval_set, tuning = self._eval_set, self._learner.tuning
-        embeddings = self._frozen_eval or eval_set.embed(tuning.encoder, self._learner.micro_batch, self._team)
-        if tuning.head_maps:
-            self._frozen_eval = embeddings
-        return self._team.on_main(lambda: eval_set.score(embeddings.mapped(tuning.through_head)))
+        return self._score(self._scorer.embeddings()) or {}
+
+    def _score(self, embeddings: Embeddings | None) -> Scores | None:
+        return self._team.on_main(lambda: self._scorer and embeddings and self._scorer.data.score(embeddings))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Copy the export to a new folder. `train` has already written it to `OUTPUT/model`."""
@@ -192,4 +198,6 @@ class DPTrainer:
         if unreadable := team.gather(unreadable_here).unique().tolist():
             logger.warning("%d images were unreadable and left out, as in rows %s.", len(unreadable), unreadable[:10])
         if dropped or zeroed:
-            logger.warning("%d drawn pairs and %d groups were unusable, and left out of their steps.", dropped, zeroed)
+            logger.warning(
+                "%d drawn pairs and %d clipped terms were unusable, and left out of their steps.", dropped, zeroed
+            )

@@ -1,0 +1,28 @@
+"""One score for a model, split by image, so that two models can be compared in pairs."""
+
+import torch
+
+from dpclip.evaluation.metrics import first_hit_ranks
+from dpclip.evaluation.tasks import Embeddings, EvalSet
+
+
+def score_name(data: EvalSet, embeddings: Embeddings) -> str:
+    return "mean recall@1" if "retrieval" in data.links(embeddings) else "zero-shot accuracy"
+
+
+def image_scores(data: EvalSet, embeddings: Embeddings) -> torch.Tensor:
+    """A number for each scored image. Their mean is recall@1 over both directions or, with no captions, accuracy."""
+    links = data.links(embeddings)
+    images, targets = links.get("retrieval") or links["zeroshot"]
+    scored, owners = images.unique(return_inverse=True)
+
+    def by_image(ranks: torch.Tensor) -> torch.Tensor:
+        return owners.bincount((ranks < 1).double()) * len(scored) / len(owners)
+
+    if "retrieval" not in links:
+        classes = data.class_embeddings(embeddings)
+        return by_image(first_hit_ranks(embeddings.images[images], classes, targets, torch.arange(len(classes))))
+    texts = embeddings.texts[targets]
+    finding_images = first_hit_ranks(texts, embeddings.images, images, torch.arange(len(embeddings.images)))
+    finding_texts = first_hit_ranks(embeddings.images[scored], texts, scored, images)
+    return (by_image(finding_images) + (finding_texts < 1)) / 2

@@ -1,0 +1,164 @@
+"""Running a comparison's trials, over one cache."""
+
+import json
+import logging
+import random
+import shutil
+import tempfile
+import uuid
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from filelock import FileLock, Timeout
+
+from dpclip.comparison import plot
+from dpclip.comparison.scores import image_scores, score_name
+from dpclip.comparison.summary import FORMAT_VERSION, Comparison
+from dpclip.comparison.trials import PUBLIC_ALONE, Trial, trials
+from dpclip.config import DPConfig
+from dpclip.config.compare import CompareConfig
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from dpclip.device import start_accelerator, team_of
+from dpclip.errors import UserError, first_line
+from dpclip.files import make_private_folder, write_json
+from dpclip.models.loading import load_encoder
+from dpclip.training import identity
+from dpclip.training.datasets import load_data
+from dpclip.training.learner import Learner
+from dpclip.training.scoring import Scorer
+
+logger = logging.getLogger(__name__)
+_WARNING = (
+    "A sweep spends privacy. Its scores have no guarantee, and no ledger shows a choice that rests on them. "
+    "Compare on public data, or treat the results as being as private as the data."
+)
+
+
+def compare(config: CompareConfig) -> Comparison:
+    """Run the trials that `OUTPUT/private/comparison.json` lacks, and write the table and the plot beside it."""
+    if config.data is None or config.output is None:
+        raise UserError("Name the training data with --data, and a folder for the results with --output.")
+    private = Path(config.output).expanduser() / "private"
+    config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
+    wanted, accelerator = trials(config), start_accelerator()
+    team = team_of(accelerator)
+    logger.warning(_WARNING)
+    with ExitStack() as cleanup:
+        team.on_main(lambda: _claim(private, cleanup))
+        scratch = make_private_folder(private) / f"scratch-{uuid.uuid4().hex}"
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        sweep, path = _Sweep(config, accelerator, make_private_folder(scratch)), private / "comparison.json"
+        stored = team.on_main(lambda: _resume(path, sweep.identity, sweep.base))
+        for number, trial in enumerate(wanted, start=1):
+            if not any(trial.name.items() <= run.items() for run in stored["runs"]):
+                stored["runs"].append(trial.name | sweep.run(trial))
+                team.on_main(lambda: _write(path, stored))
+                logger.info("%d of %d: %s", number, len(wanted), stored["runs"][-1])
+        runs = [run for trial in wanted for run in stored["runs"] if trial.name.items() <= run.items()]
+        comparison = Comparison(stored["score"], stored["base"], runs, private)
+        team.on_main(lambda: _publish(comparison))
+    return comparison
+
+
+class _Sweep:
+    def __init__(self, config: CompareConfig, accelerator: Accelerator, scratch: Path) -> None:
+        self._config, self._accelerator, self._scratch = config, accelerator, scratch
+        self._encoder = load_encoder(config.model, image_size=config.image_size)
+        records, eval_set = load_data(config, str(config.data), config.eval_data, config.cache_folder or scratch)
+        if eval_set is None:
+            raise UserError("A comparison needs scores. Give --eval-data or --eval-fraction.")
+        self._records, self._eval_set = _some_units(records, config.units), eval_set
+        first = trials(config)[-1].config
+        untrained = self._learner(first, self._records)
+        fingerprints = identity.fingerprints(untrained)
+        identity.require_one_run(untrained, fingerprints)
+        self.identity = fingerprints | identity.fixed_settings(config) | self._other_data()
+        embeddings = Scorer(untrained, eval_set).embeddings()
+        self._base_scores = image_scores(eval_set, embeddings)
+        self.base = {"score": score_name(eval_set, embeddings), "base": float(self._base_scores.mean())}
+
+    def _other_data(self) -> dict[str, str]:
+        scored = self._eval_set
+        found = {"scored": identity.digest([*scored.texts, *scored.records.image_keys, scored.size])}
+        return found | {"negatives": identity.digest([self._config.negatives])}
+
+    def _learner(self, config: DPConfig, records: Records) -> Learner:
+        encoder = self._encoder if config.tune == "head" else deepcopy(self._encoder)  # head leaves the model alone
+        return Learner(encoder, records, config, self._accelerator, self._scratch)
+
+    def run(self, trial: Trial) -> dict[str, float]:
+        learner = self._learner(trial.config, self._public() if trial.label == PUBLIC_ALONE else self._records)
+        learner.peak_rate *= trial.rate_factor
+        with ExitStack() as cleanup:
+            cleanup.callback(learner.objective.pairs.feed.close)
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+            seed = trial.config.insecure_seed
+            mechanism = learner.method.mechanism(folder / "ledger.json", seed) if learner.team.is_main else None
+            learner.prepare(mechanism, folder)
+            for _ in range(learner.method.steps):
+                learner.step(mechanism)
+        scores = image_scores(self._eval_set, Scorer(learner, self._eval_set).embeddings())
+        error = (scores - self._base_scores).std().nan_to_num() / len(scores) ** 0.5
+        return learner.team.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
+
+    def _public(self) -> Records:
+        source = open_source(str(self._config.negatives), self._config.cache_folder)
+        return Records(source.splits[source.training_split(None)](), self._config, needs_unit_column=False)
+
+
+def _some_units(records: Records, count: int | None) -> Records:
+    if count is None:
+        return records
+    keys = list(dict.fromkeys(records.unit_keys))
+    if count > len(keys):
+        raise UserError(f"--units is {count}, but the data has {len(keys)}. Use fewer, or leave it out.")
+    chosen = set(random.Random(0).sample(keys, count))
+    return records.subset([row for row, key in enumerate(records.unit_keys) if key in chosen])
+
+
+def _claim(private: Path, cleanup: ExitStack) -> None:
+    try:
+        cleanup.enter_context(FileLock(make_private_folder(private) / "lock", blocking=False))
+    except Timeout:
+        raise UserError(f"Another run is using {private.parent} now. Stop it, or choose another --output.") from None
+    for leftover in private.glob("scratch-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _resume(path: Path, own_identity: dict[str, object], base: dict[str, object]) -> dict[str, Any]:
+    if not path.exists():
+        return {"format_version": FORMAT_VERSION, "identity": own_identity, **base, "runs": []}
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] != FORMAT_VERSION:
+            raise UserError(f"{path} is from a later dpclip. Upgrade to go on with it.")
+        changed = identity.differences(stored["identity"], own_identity)
+        stored["runs"] = [dict(run) for run in stored["runs"]]
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Restore it, or choose another --output.") from error
+    if changed:
+        raise UserError(
+            f"{path} is of another comparison. These differ: {'; '.join(changed)}. Choose another --output."
+        )
+    return stored
+
+
+def _write(path: Path, stored: dict[str, Any]) -> None:
+    try:
+        write_json(path, stored)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path} ({first_line(error)}). Free some space, and repeat the command."
+        ) from error
+
+
+def _publish(comparison: Comparison) -> None:
+    (comparison.folder / "comparison.md").write_text(f"{comparison.table()}\n\n{_WARNING}\n", encoding="utf-8")
+    plot.save(comparison, comparison.folder / "comparison.png")

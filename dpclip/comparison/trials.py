@@ -1,0 +1,66 @@
+"""The runs that a comparison asks for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from itertools import product
+
+from dpclip.config import DPConfig, flag
+from dpclip.config.compare import CompareConfig
+from dpclip.errors import UserError
+from dpclip.methods import METHODS
+
+PUBLIC_ALONE = "public data alone"
+_REPLACED = {
+    "epsilon": "Use --epsilons",
+    "noise_multiplier": "Use --epsilons",
+    "insecure_seed": "Use --seeds",
+    "push_to_hub": "It exports no model, so train the one that you want",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    config: DPConfig
+    rate_factor: float
+
+    @property
+    def name(self) -> dict[str, object]:
+        """What tells it from the sweep's other trials."""
+        config = self.config
+        return {"label": self.label, "epsilon": config.epsilon, "rate": self.rate_factor, "seed": config.insecure_seed}
+
+
+def trials(config: CompareConfig) -> list[Trial]:
+    """Seed by seed, so that a sweep that is cut short still has every row."""
+    for name, remedy in _REPLACED.items():
+        if getattr(config, name) is not None:
+            raise UserError(f"A comparison takes no {flag(name)}. {remedy}.")
+    found = [
+        Trial(label, replace(settings, insecure_seed=seed), factor)
+        for seed, (label, settings), factor in product(
+            range(config.seeds), _settings(config), dict.fromkeys(config.rate_factors)
+        )
+    ]
+    if not found:
+        raise UserError("There is nothing to compare. Give --methods, --epsilons and --rate-factors a value each.")
+    for trial in found:
+        METHODS[trial.config.method].check(trial.config)
+    return found
+
+
+def _settings(config: CompareConfig) -> Iterator[tuple[str, DPConfig]]:
+    shared = DPConfig(**{setting.name: getattr(config, setting.name) for setting in fields(DPConfig)})
+    in_batch = replace(shared, negatives=None, bank_size=None, precondition=None)
+    for method in dict.fromkeys(config.methods):
+        variants = {method: replace(in_batch, method=method)}  # which checks the name
+        if METHODS[method].takes_negatives:
+            variants = {method: replace(shared, method=method, views=0, negatives=None)}
+            if config.negatives not in (None, "sketch"):
+                source = "class" if config.negatives == "classes" else "public"
+                variants[f"{method}, {source} negatives"] = replace(variants[method], negatives=config.negatives)
+                if source == "public":  # its gain may be the public data's own
+                    yield PUBLIC_ALONE, replace(in_batch, method="nonprivate", batch_size=None, views=0)
+        budgets = dict.fromkeys(config.epsilons if METHODS[method].takes_budget else [None])
+        for (label, settings), epsilon in product(variants.items(), budgets):
+            yield label, replace(settings, epsilon=epsilon)

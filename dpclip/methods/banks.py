@@ -1,0 +1,175 @@
+"""Where anchored negatives come from: a private sketch, public pairs, or the prompts of the public classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dpclip.config import BudgetConfig, DPConfig
+from dpclip.data.labels import prompts
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from dpclip.data.units import Pair, Units
+from dpclip.errors import UserError
+from dpclip.methods import sketch_file
+from dpclip.models.pairs import PairEncoder
+from dpclip.privacy import sketch
+from dpclip.privacy.anchored import AnchoredMechanism
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.privacy.randomness import RandomStream
+from dpclip.privacy.sketch import Sketch
+from dpclip.team import Team
+
+_SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
+_MOST_PUBLIC_PAIRS = 8192
+
+
+@dataclass(frozen=True)
+class Negatives:
+    """One step's. Where they have `meanings`, place i of every side means `meanings[i]`."""
+
+    embeddings: dict[str, torch.Tensor]  # by side, as the frozen towers give them
+    meanings: Sequence[Hashable] = ()
+
+
+class Bank(ABC):
+    """Every process makes the same calls, and gets the same values. All of them are public or released."""
+
+    def __init__(self, pairs: PairEncoder, config: DPConfig) -> None:
+        self._pairs, self._size = pairs, config.bank_size
+        self._sides = ["image", "text"] if config.tune == "head" else [str(config.freeze)]
+        self._random = RandomStream("bank", config.insecure_seed)
+        self.sketches: dict[str, Sketch] = {}  # from `prepare` on
+
+    @abstractmethod
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None: ...
+
+    @abstractmethod
+    def draw(self, team: Team) -> Negatives: ...
+
+    @abstractmethod
+    def contents(self) -> Iterable[object]:
+        """What must not change on --resume."""
+
+
+class SketchBank(Bank):
+    def contents(self) -> Iterable[object]:
+        return ["sketch"]
+
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+        path = folder / sketch_file.NAME
+        if team.on_main(lambda: _anchored(mechanism).needs_sketch):
+            pairs = _shared_pairs(team, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
+            embeddings = self._pairs.survey(pairs, self._sides, team, "Sketching")
+            owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=team.device)
+            team.on_main(lambda: sketch_file.save(_anchored(mechanism).release_sketches(embeddings, owners), path))
+        width = self._pairs.tuning.encoder.width
+        for side in self._sides:
+            parts = [torch.zeros(shape, device=team.device) for shape in ([width], [width, width], [width])]
+            self.sketches[side] = Sketch(*parts)
+        team.on_main(lambda: sketch_file.load_into(self.sketches, path))
+        team.copy_from_main_([part for one in self.sketches.values() for part in vars(one).values()])
+
+    def draw(self, team: Team) -> Negatives:
+        drawn = {side: one.draw(self._size or _SKETCH_BANK, self._random) for side, one in self.sketches.items()}
+        team.copy_from_main_(list(drawn.values()))
+        return Negatives(drawn)
+
+
+class _FixedBank(Bank):
+    """Real embeddings, which the frozen towers compute once."""
+
+    _all: Negatives
+
+    def _fill(self, encoder: PairEncoder, pairs: Sequence[Pair], team: Team) -> None:
+        embeddings = encoder.survey(pairs, self._sides, team, "Encoding negatives")
+        usable = torch.stack([rows.isfinite().all(1) for rows in embeddings.values()]).all(0)
+        if not usable.any():
+            raise UserError("--negatives has no readable image with a caption. Check its columns.")
+        meanings = [pair.meaning for pair, kept in zip(pairs, usable.tolist(), strict=True) if kept]
+        self._all = Negatives({side: rows[usable] for side, rows in embeddings.items()}, meanings)
+        self.sketches = {side: sketch.of_public(rows) for side, rows in self._all.embeddings.items()}
+
+
+class PublicBank(_FixedBank):
+    def __init__(self, pairs: PairEncoder, config: DPConfig, private: Records, scratch: Path | None) -> None:
+        super().__init__(pairs, config)
+        try:
+            source = open_source(str(config.negatives), config.cache_folder or scratch)
+            records = Records(source.splits[source.training_split(None)](), config, needs_unit_column=False)
+            self._units = Units(records, replace(config, pairs_per_unit=1))
+        except UserError as error:
+            raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
+        if _digests(records) & _digests(private):
+            raise UserError(
+                "--negatives must be public, but it shares images with the private training data. "
+                "Remove those from it, or use --negatives sketch."
+            )
+
+    def contents(self) -> Iterable[object]:
+        records = self._units.records
+        return [*self._units.texts, *map(records.image_digest, range(len(records)))]
+
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+        pairs = _shared_pairs(team, self._units, lambda: self._some(len(self._units), _MOST_PUBLIC_PAIRS))
+        self._fill(self._pairs.reading(self._units.records), pairs, team)
+
+    def draw(self, team: Team) -> Negatives:
+        places = team.on_main(lambda: self._some(len(self._all.meanings), self._size or _PUBLIC_BANK))
+        embeddings = {side: rows[places] for side, rows in self._all.embeddings.items()}
+        return Negatives(embeddings, [self._all.meanings[place] for place in places])
+
+    def _some(self, count: int, most: int) -> list[int]:
+        return np.sort(np.argsort(self._random.uniform(count))[:most]).tolist()
+
+
+class ClassBank(_FixedBank):
+    """Every prompt of every class, whichever classes the data has."""
+
+    def __init__(self, pairs: PairEncoder, config: DPConfig, private: Records) -> None:
+        super().__init__(pairs, config)
+        if not private.uses_labels:
+            raise UserError("--negatives classes is for training on labels. Give --label-column, or drop it.")
+        names, _ = private.classes(from_rows_if_unnamed=False)
+        self._sides = ["text"]
+        self._prompts = [
+            Pair(0, 0, text, label) for label, name in enumerate(names) for text in prompts(name, private.templates)
+        ]
+
+    def contents(self) -> Iterable[object]:
+        return self._prompts
+
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+        self._fill(self._pairs, self._prompts, team)
+
+    def draw(self, team: Team) -> Negatives:
+        return self._all
+
+
+def kind_of_negatives(config: BudgetConfig) -> str:
+    """A word that may be published, which a path may not."""
+    return {None: "sketch", "sketch": "sketch", "classes": "classes"}.get(config.negatives, "public")
+
+
+def bank_of(pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> Bank:
+    kind = kind_of_negatives(config)
+    if kind == "public":
+        return PublicBank(pairs, config, units.records, scratch)
+    return SketchBank(pairs, config) if kind == "sketch" else ClassBank(pairs, config, units.records)
+
+
+def _digests(records: Records) -> set[bytes | None]:
+    return set(map(records.image_digest, range(len(records)))) - {None}
+
+
+def _anchored(mechanism: Mechanism | None) -> AnchoredMechanism:
+    assert isinstance(mechanism, AnchoredMechanism), "the main process has the method's own mechanism"
+    return mechanism
+
+
+def _shared_pairs(team: Team, units: Units, choose: Callable[[], list[int]]) -> list[Pair]:
+    drawn = team.on_main(lambda: [pair.to_json() for unit in choose() for pair in units.draw_pairs(unit)])
+    return list(map(Pair.from_json, drawn))

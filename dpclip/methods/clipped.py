@@ -1,0 +1,57 @@
+"""What the private methods share: a plan, from which all else follows."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpclip.config import BudgetConfig
+from dpclip.errors import UserError
+from dpclip.methods.base import Method
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.mechanism import ClippingMechanism
+from dpclip.privacy.plan import Plan
+
+_LARGEST_BATCH = 8192
+
+
+class ClippedMethod(Method):
+    def __init__(self, config: BudgetConfig, units: int) -> None:
+        super().__init__(config, units)
+        budget = {name: getattr(config, name) for name in ("clip_norm", "epsilon", "noise_multiplier", "delta")}
+        try:
+            self.plan = self.create_plan(units=units, batch_size=self.batch_size, steps=self.steps, **budget)
+        except PlanError as error:
+            raise UserError(str(error)) from error
+
+    @abstractmethod
+    def create_plan(self, **sizes_and_budget: Any) -> Plan: ...
+
+    @classmethod
+    def check(cls, config: BudgetConfig) -> None:
+        super().check(config)
+        if config.epsilon is None and config.noise_multiplier is None:
+            raise UserError("Set a privacy budget: --epsilon (8 is a usual start) or --noise-multiplier.")
+
+    def default_batch_size(self) -> int:
+        """A step's terms share its noise, so batches must be large. On cached embeddings they cost little."""
+        return _LARGEST_BATCH if self.config.tune == "head" else min(_LARGEST_BATCH, max(1024, self.units // 32))
+
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> ClippingMechanism:
+        return ClippingMechanism(self.plan, ledger_path, insecure_seed, resume=resume)
+
+    def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        return self.plan.weights(norms)
+
+    def epsilon_after(self, steps: int) -> float:
+        return self.plan.spent_after(steps).epsilon
+
+    @property
+    def release_noise(self) -> float:
+        return self.plan.noise_std / self.plan.divisor
+
+    def describe(self) -> dict[str, Any]:
+        names = ("delta", "noise_multiplier", "sampling_rate", "noise_std")
+        own = {name: value for name, value in self.plan.describe().items() if value is not None}
+        return super().describe() | {name: getattr(self.plan, name) for name in names} | own

@@ -1,0 +1,81 @@
+"""The mechanism of anchored negatives: a sketch of the embeddings, once, and then plain DP-SGD."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import sketch
+from .accounting import compose
+from .events import PlanError
+from .mechanism import ClippingMechanism
+from .plan import UnitPlan
+from .sampling import Units, poisson_sample
+from .sketch import Sketch
+
+MOST_SKETCHED_UNITS = 65_536  # expected; bounds a sketch's time and memory, and its noise is small by then
+
+
+class AnchoredMechanism(ClippingMechanism):
+    """A sketch that is lost in a crash is charged again, and steps are given up to pay for it.
+
+    `negatives` is a word for the statement. `has_sketch` says that the last one charged is still at hand.
+    """
+
+    plan: UnitPlan
+
+    def __init__(
+        self,
+        plan: UnitPlan,
+        ledger_path: Path,
+        insecure_seed: int | None = None,
+        *,
+        resume: bool = False,
+        negatives: str = "sketch",
+        has_sketch: bool = False,
+    ) -> None:
+        self._negatives, self._steps_given_up = negatives, 0
+        super().__init__(plan, ledger_path, insecure_seed, resume=resume)
+        charged = [event for event in self._ledger.events if event in plan.sketch_events]
+        if plan.sketch_events and not charged and (has_sketch or self.steps_charged):
+            raise PlanError(f"{ledger_path} lacks the charge for this run's sketch. Restore the latest ledger.")
+        steps_left = self.steps_charged < plan.steps
+        self.needs_sketch = bool(plan.sketch_events) and not has_sketch and steps_left
+        sketches = [*charged, *(plan.sketch_events if self.needs_sketch else ())]
+        if len(sketches) > len(plan.sketch_events):
+            target = plan.spent_after(plan.steps).epsilon
+            affordable = bisect_right(
+                range(1, plan.steps + 1), target, key=lambda n: compose([*sketches, plan.event(n)], plan.delta).epsilon
+            )
+            if self.needs_sketch and affordable <= self.steps_charged:
+                raise PlanError(
+                    "This run's sketch is missing, and what is left of its ε cannot pay for another. Restore "
+                    "private/sketch.safetensors, or take the last checkpoint with `dpclip export`."
+                )
+            self._steps_given_up = plan.steps - max(affordable, self.steps_charged)
+
+    @property
+    def steps_charged(self) -> int:
+        return super().steps_charged + self._steps_given_up
+
+    def units_to_sketch(self) -> Units:
+        """Each by its own coin. The sketch is charged as if all took part, so this draw claims nothing."""
+        return poisson_sample(self.plan.units, MOST_SKETCHED_UNITS / self.plan.units, self._coins)
+
+    def release_sketches(self, embeddings: Mapping[str, torch.Tensor], owners: torch.Tensor) -> dict[str, Sketch]:
+        """`embeddings` has, for each tower, rows of `units_to_sketch`. `owners` gives each row's unit."""
+        events = self.plan.sketch_events
+        if not self.needs_sketch or 2 * len(embeddings) != len(events):
+            raise RuntimeError("The plan pays for one sketch of each of its towers, and no other.")
+        self._ledger.charge(*events)
+        self.needs_sketch = False
+        units, stds = min(self.plan.units, MOST_SKETCHED_UNITS), [event.noise_multiplier for event in events]
+        return {
+            side: sketch.release(rows, owners, units, (stds[2 * place], stds[2 * place + 1]), self._noise)
+            for place, (side, rows) in enumerate(embeddings.items())
+        }
+
+    def statement(self) -> dict[str, Any]:
+        return super().statement() | {"negatives": self._negatives}
