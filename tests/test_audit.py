@@ -111,7 +111,7 @@ def test_noise_cut_tenfold_in_secret_is_refuted(audit, monkeypatch):
     ("owner", "name", "fault"),
     [
         (plan, "clip_weights", lambda norms, clip_norm: torch.ones_like(norms)),
-        (mechanism.GroupMechanism, "release_", lambda self, sums: None),
+        (mechanism.ClippingMechanism, "release_", lambda self, sums: None),
         (mechanism, "independent_groups", lambda sample, groups, random: list(sample[:, None]) * 12),
     ],
     ids=["no clip", "no release", "a unit in many groups"],

@@ -128,6 +128,7 @@ def test_the_private_folder(trainer):
         "config.yaml",
         "fingerprints.json",
         "ledger.json",
+        "report.html",
         "result.json",
         "steps.jsonl",
         "tensorboard",

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 from html.parser import HTMLParser
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,11 +45,9 @@ class Page(HTMLParser):
 
 def finish(run):
     """The arguments of `write_report`, after training."""
-    learner, data = run._learner, run._eval_set
-    base = data and data.embed(learner.tuning.encoder, 8, learner.team)
-    result = run.train()
-    evaluation = data and Evaluation(data, base, data.embed(learner.tuning.encoder, 8, learner.team))
-    return run._folder.private, learner, result, evaluation
+    with mock.patch("dpclip.training.trainer.write_report") as postponed:
+        run.train()
+    return postponed.call_args.args
 
 
 def write_log(private, steps):
@@ -106,6 +105,14 @@ def test_charts_follow_the_log_and_a_lost_log_or_full_disk_spoils_nothing(traine
     (private / "report.html").mkdir()
     write_report(private, learner, result)
     assert "The model is whole" in caplog.text
+
+
+def test_training_writes_the_report_with_the_signal_from_before_the_noise(trainer):
+    run = trainer(held_out=tiny.dataset(4, start=100), tune="head", noise_multiplier=1000.0, insecure_seed=0)
+    run.train()
+    signals = read_steps(run._folder.private / "steps.jsonl")["signal_norm"]
+    assert len(signals) == 2 and all(0 < signal <= 3.001 for signal in signals.values())  # three groups, clipped to 1
+    assert {"Signal against noise", "red Thing 100"} <= set(Page(run._folder.private).texts)
 
 
 def test_a_log_that_was_cut_anywhere_loses_only_the_cut_steps(tmp_path):

@@ -44,6 +44,8 @@ def run_audit(
     data = config.data if train_dataset is None else train_dataset
     if data is None:
         raise UserError("Name the training data with --data, or with train_dataset.")
+    if config.push_to_hub:
+        raise UserError("An audit exports no model, so there is nothing to push. Drop --push-to-hub.")
     METHODS[config.method].check(config)
     accelerator = start_accelerator()
     team = team_of(accelerator)
@@ -54,7 +56,7 @@ def run_audit(
         encoder = load_encoder(
             *deepcopy((config.model if model is None else model, processing_class)), config.image_size
         )
-        cache_dir = Path(config.cache_dir).expanduser() if config.cache_dir else folder.scratch
+        cache_dir = config.cache_folder or folder.scratch
         records, _ = read_splits(config, data, config.eval_data, cache_dir)
         learner = Learner(encoder, records, config, accelerator, folder.layer_cache)
         cleanup.callback(learner.objective.pairs.feed.close)
@@ -67,7 +69,7 @@ def run_audit(
         cleanup.callback(folder.remove_caches)
         try:
             mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed) if team.is_main else None
-            _train(canaries, game, mechanism)
+            _train(canaries, game, mechanism, folder)
             return AuditResult(**team.on_main(lambda: _conclude(canaries, game, cast(Mechanism, mechanism), folder)))
         except OSError as error:
             raise UserError(
@@ -96,13 +98,13 @@ def _guesses(canaries: Canaries) -> int:
     return guesses
 
 
-def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None) -> None:
+def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None, folder: RunFolder) -> None:
     """Only the main process draws pairs, so only its coins count."""
     learner, steps = canaries.learner, canaries.learner.method.steps
     planted = {pair.unit: [pair] if heads else [] for pair, heads in zip(canaries.pairs, game.included, strict=True)}
     learner.units = cast(Any, PlantedUnits(learner.units, learner.method.units, planted))
     logger.info("Auditing %d steps with %d %s canaries.", steps, len(planted), canaries.config.canary)
-    learner.follow_main()
+    learner.prepare(mechanism, folder.private)
     canaries.watch()
     progress = Progress(learner, shown=learner.team.is_main)
     with progress.bar:

@@ -1,16 +1,14 @@
 """The `dpclip` program. No module here imports torch before its command runs."""
 
 from collections.abc import Sequence
-from importlib import import_module
-from pkgutil import iter_modules
 
 from dpclip import __version__
+from dpclip.cli import audit, demo, evaluate, export, inspect, plan, push, train, verify
 from dpclip.cli.command import Parser, execute, run_script
 
 __all__ = ["main", "run_script"]
 
-_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
-_COMMANDS = [module.COMMAND for module in _MODULES if hasattr(module, "COMMAND")]
+_COMMANDS = [module.COMMAND for module in (demo, inspect, plan, train, evaluate, audit, export, verify, push)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -92,7 +92,10 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     if _is_main():
-        print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report)
+        try:
+            print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report, flush=True)
+        except BrokenPipeError:  # as after `| head`; the flush at exit must not raise it again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 

@@ -1,7 +1,7 @@
 """`dpclip plan`"""
 
 from dpclip.cli.command import Report, TextReport, settings_command
-from dpclip.config import PlanConfig
+from dpclip.config import PlanConfig, flag
 from dpclip.errors import UserError
 from dpclip.tables import table
 
@@ -15,25 +15,37 @@ _MEANINGS = {
     "clip_norm": "clip (C)",
     "noise_multiplier": "noise multiplier (σ)",
     "noise_std": "noise std on the sum",
-    "pairs": "pairs to encode",
+    "sketch_noise_multipliers": "the sketch's noise multipliers",
+    "pairs": "units drawn in all",
 }
 
 
 def plan(config: PlanConfig) -> Report:
     if config.units is None:
-        raise UserError("Give the number of images with --units.")
+        raise UserError("Give the number of units (images, or people) with --units.")
     from dpclip.methods import METHODS
+    from dpclip.training.advice import recommend
 
     METHODS[config.method].check(config)
     values = METHODS[config.method](config, config.units).describe()
     rows = [[_MEANINGS.get(name, name), _shown(value)] for name, value in values.items()]
-    return TextReport(values, table(["plan", "value"], rows))
+    lines = [table(["plan", "value"], rows)]
+    if epsilon := values["epsilon"] and (config.epsilon or values["epsilon"]):
+        advice = recommend(config.units, epsilon, config.delta)
+        values |= {"recommended": advice.settings, "too_small": advice.too_small is not None}
+        flags = " ".join(f"{flag(name)} {value}" for name, value in advice.settings.items())
+        lines += ["", f"Recommended: {flags}", *filter(None, [advice.too_small])]
+    return TextReport(values, "\n".join(lines))
 
 
 def _shown(value: object) -> str:
     if value is None:
         return "no guarantee"
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value)) or "none"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-COMMAND = settings_command("plan", "Show a run's noise and cost, before any data is read.", PlanConfig, plan)
+COMMAND = settings_command(
+    "plan", "Show a run's noise and cost, and recommend settings, before any data is read.", PlanConfig, plan
+)

@@ -6,6 +6,7 @@ import random
 import shutil
 import tempfile
 import uuid
+from collections.abc import Hashable
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
@@ -21,6 +22,7 @@ from dpclip.comparison.summary import FORMAT_VERSION, Comparison
 from dpclip.comparison.trials import PUBLIC_ALONE, Trial, trials
 from dpclip.config import DPConfig
 from dpclip.config.compare import CompareConfig
+from dpclip.data.images import View
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.device import start_accelerator, team_of
@@ -73,6 +75,7 @@ class _Sweep:
         if eval_set is None:
             raise UserError("A comparison needs scores. Give --eval-data or --eval-fraction.")
         self._records, self._eval_set = _some_units(records, config.units), eval_set
+        self._views: dict[Hashable, tuple[View, ...]] = {}  # one set for all runs, so that it is encoded once
         first = trials(config)[-1].config
         untrained = self._learner(first, self._records)
         fingerprints = identity.fingerprints(untrained)
@@ -89,7 +92,10 @@ class _Sweep:
 
     def _learner(self, config: DPConfig, records: Records) -> Learner:
         encoder = self._encoder if config.tune == "head" else deepcopy(self._encoder)  # head leaves the model alone
-        return Learner(encoder, records, config, self._accelerator, self._scratch)
+        learner = Learner(encoder, records, config, self._accelerator, self._scratch)
+        if config.views and learner.units.fixed_views is not None:
+            learner.units.fixed_views = self._views
+        return learner
 
     def run(self, trial: Trial) -> dict[str, float]:
         learner = self._learner(trial.config, self._public() if trial.label == PUBLIC_ALONE else self._records)

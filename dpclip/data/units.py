@@ -37,7 +37,7 @@ class Units:
         self.records = records
         self._random = RandomStream("pairs", config.insecure_seed)
         self._view_count, self._most_pairs = config.views, config.pairs_per_unit
-        self._fixed_views: dict[Hashable, tuple[View, ...]] | None = {} if fixed_views else None
+        self.fixed_views: dict[Hashable, tuple[View, ...]] | None = {} if fixed_views else None
         self.uses_labels = records.uses_labels
         self.texts, self._labels = records.training_texts()  # each row's
         unit_of_row = number_units(records.unit_keys)
@@ -55,13 +55,13 @@ class Units:
         options = [(row, text) for row in self.rows(unit) for text in self.texts[row]]
         pairs = []
         for _ in range(min(self._most_pairs, len(options))):
-            row, text = options.pop(self._random.integers(1, len(options))[0])
+            row, text = options.pop(self._random.integers(1, len(options))[0] if len(options) > 1 else 0)
             meaning = " ".join(text.lower().split()) if self._labels is None else self._labels[row]
             pairs.append(Pair(unit, row, text, meaning, self._views(row)))
         return pairs
 
     def _views(self, row: int) -> tuple[View, ...]:
         views = tuple(tuple(self._random.uniform(VIEW_DRAWS).tolist()) for _ in range(self._view_count))
-        if self._fixed_views is None:
+        if self.fixed_views is None:
             return views
-        return self._fixed_views.setdefault(self.records.image_keys[row], views)
+        return self.fixed_views.setdefault(self.records.image_keys[row], views)

@@ -58,12 +58,14 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     packs: list[list[int]] = []
     with_room: dict[int, list[list[int]]] = {}
     for term in sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i]):
-        room = next((room for room in range(sizes[term], capacity) if with_room.get(room)), None)
+        room = min((room for room in with_room if room >= sizes[term]), default=None)
         if room is None:
             room, members = capacity, list[int]()
             packs.append(members)
         else:
             members = with_room[room].pop()
+            if not with_room[room]:
+                del with_room[room]
         members.append(term)
         with_room.setdefault(room - sizes[term], []).append(members)
     return packs

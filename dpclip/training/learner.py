@@ -22,7 +22,7 @@ from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
-from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor
+from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
 from dpclip.training.preflight import require_clippable
 
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
@@ -76,9 +76,7 @@ class Learner:
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         default_rate = default_learning_rate(config, self.method, self.parameter_count)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
-        self.optimizer = build_optimizer(
-            self.objective.parameters, config, self.peak_rate, noisy=self.method.release_noise > 0
-        )
+        self.optimizer = build_optimizer(self.objective.parameters, config, self.method.release_noise)
         self.steps_done = 0  # counts the lost ones
         self.steps_lost = 0  # charged, but undone by a crash
 
@@ -108,7 +106,7 @@ class Learner:
                 self.objective, terms, weigh, self.pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
             )
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
-        signal = torch.stack([total.norm() for total in result.sums]).norm()
+        signal = torch.nn.utils.get_total_norm(result.sums)
         if mechanism:
             mechanism.release_(result.sums)
             self._update(result.sums, rate)
@@ -136,8 +134,7 @@ class Learner:
         ]
 
     def _update(self, releases: Sequence[torch.Tensor], rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        set_rate(self.optimizer, rate)
         for parameter, release in zip(self.objective.parameters, releases, strict=True):
             parameter.grad = self.objective.gradient_from(release, parameter)
         self.optimizer.step()

@@ -12,6 +12,8 @@ from dpclip.methods import Method
 _REACH = {"head": 5e-2, "lora": 4e-2, "full": 1e-4}
 _REACH_WITHOUT_NOISE = {"head": 5e-2, "lora": 2e-2, "full": 2e-4}
 _SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its layers and ranks
+_AGREEMENT = 0.1  # the usual length of a mean of clipped gradients, in clips
+_HEAD_NOISE_FLOOR = 3.0
 AMPLE_SIGNAL = {"head": 3000.0, "lora": 300.0, "full": 300.0}
 
 
@@ -27,22 +29,34 @@ def adamw_rate(method: Method, parameter_count: int = 1) -> float:
 def default_learning_rate(config: DPConfig, method: Method, parameter_count: int) -> float:
     rate = adamw_rate(method, parameter_count)
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
-        length = config.clip_norm if method.takes_budget else 1.0
-        rate /= math.hypot(method.release_noise, length / math.sqrt(parameter_count))
+        length = _AGREEMENT * config.clip_norm if method.release_noise else 1.0
+        rate *= (1 - (config.momentum or 0)) / math.hypot(method.release_noise, length / math.sqrt(parameter_count))
     return rate
 
 
-def build_optimizer(
-    parameters: Sequence[torch.nn.Parameter], config: DPConfig, rate: float, *, noisy: bool
-) -> torch.optim.Optimizer:
+def build_optimizer(parameters: Sequence[torch.nn.Parameter], config: DPConfig, noise: float) -> torch.optim.Optimizer:
+    """`noise` is that on a released coordinate. Call `set_rate` before each step."""
+    # In head's few steps, AdamW's estimate of each coordinate's size is mostly chance. A floor under it makes the
+    # update nearly linear in the release, and the boost keeps a coordinate's step at about the rate.
+    floor = _HEAD_NOISE_FLOOR if noise and config.tune == "head" and config.optimizer == "adamw" else 0.0
+    boost = 1 + floor
     groups = [
-        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+        {
+            "params": [p for p in parameters if p.dim() >= 2],
+            "weight_decay": config.weight_decay / boost,
+            "boost": boost,
+        },
+        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0, "boost": boost},
     ]
     if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=rate, momentum=config.momentum or 0.0)
-    beta1 = (0.5 if noisy else 0.9) if config.momentum is None else config.momentum
-    return torch.optim.AdamW(groups, lr=rate, betas=(beta1, 0.999), fused=True)
+        return torch.optim.SGD(groups, momentum=config.momentum or 0.0)
+    beta1 = (0.5 if noise else 0.9) if config.momentum is None else config.momentum
+    return torch.optim.AdamW(groups, betas=(beta1, 0.999), eps=floor * noise or 1e-8, fused=True)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["boost"]
 
 
 def rate_factor(config: DPConfig, step: int, steps: int) -> float:

@@ -3,7 +3,6 @@
 import logging
 import math
 from itertools import islice
-from pathlib import Path
 
 import torch
 from tqdm.auto import tqdm
@@ -12,10 +11,11 @@ from dpclip.data import survey
 from dpclip.data.cautions import cautions
 from dpclip.data.records import Records
 from dpclip.team import Team
+from dpclip.training.advice import too_small
 from dpclip.training.learner import Learner, StepLog
 
 logger = logging.getLogger(__name__)
-_EPSILON_UPDATES = 20  # the accountant can take longer than a step
+_EPSILON_UPDATES = 10  # the accountant can take longer than a step
 _UNREADABLE_LISTED = 100
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
 
@@ -50,8 +50,8 @@ def announce_plan(learner: Learner) -> None:
     for caution in cautions(records, learner.units.texts):
         logger.warning("%s", caution)
     _announce_unreadable(records, learner.team)
-    if Path(learner.tuning.encoder.name, "privacy.json").is_file():
-        logger.warning("The base model is an earlier dpclip run. This run's ε does not include what that one spent.")
+    if shortfall := too_small(method):
+        logger.warning("%s", shortfall)
 
 
 def _announce_unreadable(records: Records, team: Team) -> None:

@@ -196,7 +196,8 @@ class DPTrainer:
                     raise Interrupted(stop, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
         unreadable_here = torch.tensor(list(learner.objective.pairs.feed.unreadable_rows), dtype=torch.long)
         if unreadable := team.gather(unreadable_here).unique().tolist():
-            logger.warning("%d images were unreadable and left out, as in rows %s.", len(unreadable), unreadable[:10])
+            places = "; ".join(map(learner.units.records.place, unreadable[:10]))
+            logger.warning("%d images were unreadable and left out, as at: %s.", len(unreadable), places)
         if dropped or zeroed:
             logger.warning(
                 "%d drawn pairs and %d clipped terms were unusable, and left out of their steps.", dropped, zeroed

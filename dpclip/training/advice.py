@@ -1,0 +1,37 @@
+"""What to run, and whether it is worth running, from N and the budget alone."""
+
+from dataclasses import dataclass
+
+from dpclip.config import BudgetConfig
+from dpclip.methods import METHODS, Method
+from dpclip.training.optimization import AMPLE_SIGNAL, adamw_rate
+
+_LEAST_USEFUL = 1 / 3  # of an ample signal
+
+
+@dataclass(frozen=True)
+class Advice:
+    settings: dict[str, object]  # by field of `DPConfig`
+    too_small: str | None
+
+
+def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
+    """Anchored negatives have half of gcl's sensitivity and a term for every unit, and head is the cheapest to run."""
+    config = BudgetConfig(method="anchored", tune="head", epsilon=epsilon, delta=delta)
+    method = METHODS[config.method](config, units)
+    settings = {"method": config.method, "tune": config.tune, "batch_size": method.batch_size, "steps": method.steps}
+    rate = float(f"{adamw_rate(method):.3g}")
+    return Advice({**settings, "clip_norm": config.clip_norm, "learning_rate": rate}, too_small(method))
+
+
+def too_small(method: Method) -> str | None:
+    """A warning, if noise will leave the model much as it was."""
+    shortfall = _LEAST_USEFUL * AMPLE_SIGNAL[method.config.tune] / method.signal
+    if shortfall <= 1:
+        return None
+    enough = f"It takes about {float(f'{method.units * shortfall:.2g}'):,.0f} units"
+    remedy = enough if method.takes_negatives else "Try --method anchored, more units"
+    return (
+        f"{method.units:,} units are too few for this budget and these settings, so expect little gain. "
+        f"{remedy}, or a higher --epsilon."
+    )
