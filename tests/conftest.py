@@ -1,10 +1,13 @@
+import os
+
 import pytest
 import tiny
 import torch
 import transformers
 
-from dpclip import DPConfig, DPTrainer
+from dpclip import DPConfig, DPTrainer, Interrupted
 from dpclip.cli import main
+from dpclip.training.learner import Learner
 
 transformers.logging.disable_progress_bar()
 torch.backends.cudnn.allow_tf32 = False  # the reference convolution must be exact
@@ -52,5 +55,27 @@ def cli(capsys):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def stop(trainer, tmp_path, monkeypatch):
+    """Starts a run in `tmp_path/run` that crashes, or gets a signal, during a step."""
+
+    def run(step, number=None, **settings):
+        update = Learner._update
+
+        def disturbed(learner, *arguments):
+            if learner.steps_done + 1 == step:
+                if number is None:
+                    raise MemoryError
+                os.kill(os.getpid(), number)
+            update(learner, *arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(Interrupted if number else MemoryError):
+            patch.setattr(Learner, "_update", disturbed)
+            trainer(output=tmp_path / "run", **settings).train()
+        return tmp_path / "run"
 
     return run

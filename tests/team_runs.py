@@ -13,6 +13,19 @@ CASES = {
     "gcl-full": ("clip", {"tune": "full", "group_size": 3}),
     "gcl-cached": ("naflex", {"last_layers": 1, "workers": 1}),
     "head": ("clip", {"tune": "head", "views": 1}),
+    "anchored": ("clip", {"method": "anchored", "precondition": True}),
+    "anchored-classes": (
+        "siglip",
+        {
+            "method": "anchored",
+            "tune": "lora",
+            "freeze": "text",
+            "negatives": "classes",
+            "label_column": "colour",
+            "labels": list(tiny.COLOURS),
+        },
+    ),
+    "idle-anchored": ("siglip", {"method": "anchored", "batch_size": 1, "steps": 6}),
     "batch": ("clip", {"method": "batch", "tune": "full", "micro_batch_size": 3}),
     "batch-sigmoid": ("siglip", {"method": "batch", "loss": "sigmoid", "views": 1}),
     "nonprivate": ("siglip", {"method": "nonprivate", "tune": "full", "micro_batch_size": 4}),
@@ -24,7 +37,7 @@ CASES = {
     ),
 }
 _COMMON = {"noise_multiplier": 0.002, "steps": 3, "batch_size": 14, "group_size": 4, "insecure_seed": 0}
-_COMMON |= {"optimizer": "sgd", "schedule": "constant", "learning_rate": 0.1, "precision": "fp32"}
+_COMMON |= {"optimizer": "sgd", "schedule": "constant", "learning_rate": 0.1, "precision": "fp32", "clip_norm": 1.0}
 
 
 def run_all(models, output):

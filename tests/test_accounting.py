@@ -4,34 +4,15 @@ import math
 
 import numpy as np
 import pytest
-from dp_accounting.pld import privacy_loss_distribution
+from google_accountant import assert_true_and_tight, google_epsilon
 from scipy import optimize, stats
 
 from dpclip.privacy.accounting import compose, default_delta, least_noise
 from dpclip.privacy.events import PlanError, PoissonGaussian
 
-GRID = 1e-4
-
 
 def calibrate(epsilon, delta, rate, steps):
     return least_noise(epsilon, delta, lambda noise: [PoissonGaussian(rate, noise, steps)])
-
-
-def google_epsilon(events, delta):
-    """An upper bound that is tight to within `GRID` or so."""
-    total = privacy_loss_distribution.identity(GRID)
-    for event in events:
-        step = privacy_loss_distribution.from_gaussian_mechanism(
-            event.noise_multiplier, sampling_prob=event.sampling_rate, value_discretization_interval=GRID
-        )
-        total = total.compose(step.self_compose(event.steps))
-    return total.get_epsilon_for_delta(delta)
-
-
-def assert_true_and_tight(events, delta):
-    spent, google = compose(events, delta), google_epsilon(events, delta)
-    assert spent.accountant == "prv"
-    assert google - GRID <= spent.epsilon <= google + max(0.02, 0.02 * google)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from dpclip.data.cautions import cautions
 from dpclip.data.keys import is_held_out
 from dpclip.data.splits import hold_out
 from dpclip.data.units import Pair
+from dpclip.files import make_private_folder
 from dpclip.gradients import packed
 from dpclip.training.datasets import load_data
 from dpclip.training.progress import announce_plan
@@ -32,23 +33,29 @@ def warnings(rows, **settings):
     return "\n".join(cautions(units.records, units.texts))
 
 
-@pytest.mark.parametrize(("method", "most_pairs"), [("gcl", 1), ("gcl", 4), ("gcl", 500), ("batch", 40)])
+@pytest.mark.parametrize(
+    ("method", "most_pairs"), [("gcl", 1), ("gcl", 4), ("gcl", 500), ("batch", 40), ("anchored", 500)]
+)
 def test_a_person_with_500_rows_moves_the_sum_by_at_most_the_sensitivity(models, tmp_path, method, most_pairs):
     """Neighbours as the guarantee has them: the same N slots and the same coins, and one slot left empty."""
     keys = [*map(str, range(11)), *["17", "17.0", " 17", "17 "] * 125]
     present = people(keys)
     absent = people(keys[:12]).remove_columns("caption").add_column("caption", [*present["caption"][:11], None])
     settings = {"method": method, "unit_column": "patient", "pairs_per_unit": most_pairs, "clip_norm": C}
+    if method == "anchored":  # a sketch is a release of its own
+        tiny.dataset(6, 100).to_parquet(settings.setdefault("negatives", tmp_path / "public.parquet"))
 
     def clipped_sum(rows, name):
         learner = tiny.learner(models["siglip"], rows, batch_size=12, group_size=3, steps=1, image_size=16, **settings)
-        mechanism = learner.method.mechanism(tmp_path / name, 0)
+        mechanism = learner.method.mechanism(make_private_folder(tmp_path / name) / "ledger.json", 0)
+        learner.prepare(mechanism, tmp_path / name)
+        learner.objective.begin_step(learner.team)
         terms = [list(map(Pair.from_json, term)) for term in learner._draw(mechanism)]
         own = [count for term in terms if (count := sum(pair.row >= 11 for pair in term))]
         assert (len(learner.units), own) == (12, [most_pairs] if rows is present else [])
         return tiny.flat(packed.clipped_sum(learner.objective, terms, mechanism.weights, 128).sums), mechanism
 
-    (with_them, mechanism), (without, _) = clipped_sum(present, "a.json"), clipped_sum(absent, "b.json")
+    (with_them, mechanism), (without, _) = clipped_sum(present, "a"), clipped_sum(absent, "b")
     assert 0 < (with_them - without).norm() <= mechanism.statement()["sensitivity"] * (1 + 1e-4)
 
 
@@ -60,7 +67,7 @@ def test_control_the_same_rows_as_separate_units_break_that_bound(models, tmp_pa
     assert tiny.flat(packed.clipped_sum(learner.objective, terms, mechanism.weights, 64).sums).norm() > 2 * C
 
 
-@pytest.mark.parametrize("method", ["gcl", "batch", "nonprivate"])
+@pytest.mark.parametrize("method", ["gcl", "anchored", "batch", "nonprivate"])
 def test_every_method_trains_on_people_and_scores_held_out_ones(trainer, method):
     keys = [f"p{row % 16}" for row in range(48)]
     kept = sum(not is_held_out(key, 0.3) for key in set(keys))

@@ -16,10 +16,9 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from dpclip import Interrupted, UserError
+from dpclip import UserError
 from dpclip.privacy import mechanism
 from dpclip.training import checkpoint
-from dpclip.training.learner import Learner
 
 
 def charged(run):
@@ -29,28 +28,6 @@ def charged(run):
 
 def weights(result):
     return load_file(result.model_folder / "model.safetensors")
-
-
-@pytest.fixture
-def stop(trainer, tmp_path, monkeypatch):
-    """Starts a run in `tmp_path/run` that crashes, or gets a signal, during a step."""
-
-    def run(step, number=None, **settings):
-        update = Learner._update
-
-        def disturbed(learner, *arguments):
-            if learner.steps_done + 1 == step:
-                if number is None:
-                    raise MemoryError
-                os.kill(os.getpid(), number)
-            update(learner, *arguments)
-
-        with monkeypatch.context() as patch, pytest.raises(Interrupted if number else MemoryError):
-            patch.setattr(Learner, "_update", disturbed)
-            trainer(output=tmp_path / "run", **settings).train()
-        return tmp_path / "run"
-
-    return run
 
 
 @pytest.mark.parametrize(
