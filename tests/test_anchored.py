@@ -142,7 +142,7 @@ def test_constant_sgd_moves_by_the_release_alone_unless_asked(trainer, precondit
     assert torch.allclose(mean_image @ seen["start"], -mean_image if precondition else 0 * mean_image, atol=1e-6)
 
 
-@pytest.mark.parametrize(("settings", "sketches"), [({}, 4), ({"tune": "lora", "freeze": "text"}, 2), (CLASSES, 0)])
+@pytest.mark.parametrize(("settings", "sketches"), [({}, 4), ({"tune": "lora", "freeze": "text"}, 2), (CLASSES, 2)])
 def test_a_run_learns_and_its_release_verifies(trainer, settings, sketches):
     settings = {"label_column": "colour", "learning_rate": 0.03, "noise_multiplier": 0.6} | settings
     run = trainer(

@@ -97,7 +97,9 @@ def test_the_default_rate_falls_with_the_signal_and_ignores_the_clip(method):
         config = DPConfig(method=method, tune="head", noise_multiplier=noise, **settings)
         return default_learning_rate(config, METHODS[method](config, units), 768**2)
 
-    assert rate(1000, 20) == pytest.approx(rate(1000, 10) / 2) and rate(1000, 10) == rate(1000, 10, clip_norm=7)
+    assert rate(1000, 20) == pytest.approx(rate(1000, 10) / 2) and rate(1000, 10) == pytest.approx(
+        rate(1000, 10, clip_norm=7)
+    )
     assert rate(1000, 10) <= rate(2000, 10) <= rate(2000, 1e-6) == rate(2000, 1e-7)
 
 

@@ -24,7 +24,7 @@ def plan(**changes):
 
 def embeddings(count, seed=0):
     """With a mean, and two directions that stand out."""
-    sizes = torch.tensor([4.0, 2.0, *[0.5] * (WIDTH - 2)])
+    sizes = torch.tensor([2.0, 1.5, *[0.5] * (WIDTH - 2)])
     return 1 + sizes * torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
 
 

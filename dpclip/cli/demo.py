@@ -10,14 +10,9 @@ from dpclip.config import DPConfig
 _SETTINGS = {
     "model": "google/siglip-base-patch16-224",
     "image_size": 112,
-    "tune": "head",
+    "method": "anchored",
     "templates": ("a handwritten digit {}",),
     "epsilon": 8.0,
-    "batch_size": 1024,
-    "steps": 60,
-    "group_size": 4,
-    "temperature": 0.033,
-    "learning_rate": 0.012,
 }
 
 

@@ -31,7 +31,7 @@ class BudgetConfig(Settings):
     negatives: str | None = option(
         "method", "for anchored: sketch, classes, or a SOURCE of public pairs (default: sketch)", may_change=True
     )
-    sketch_share: float = option("privacy", "part of the budget that --negatives sketch takes", 0.15, above=0, below=1)
+    sketch_share: float = option("privacy", "part of the budget that anchored's sketch takes", 0.15, above=0, below=1)
     tune: str = option(
         "model", "what trains; auto is lora, or head for anchored", "auto", choices=("auto", "lora", "head", "full")
     )
@@ -43,6 +43,11 @@ class BudgetConfig(Settings):
         super().__post_init__()
         if self.tune == "auto":
             object.__setattr__(self, "tune", _AUTO_TUNING.get(self.method, "lora"))
+
+    @property
+    def preconditions(self) -> bool:
+        """Whether a method that can precondition does."""
+        return self.tune == "head"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,3 +124,8 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
         super().__post_init__()
         if self.tune == "head" and self.last_layers is not None:
             raise UserError("--tune head trains no layers. Drop --last-layers, or use --tune lora or full.")
+
+    @property
+    def preconditions(self) -> bool:
+        plain = self.optimizer == "sgd" and self.schedule == "constant"
+        return super().preconditions and (not plain if self.precondition is None else self.precondition)

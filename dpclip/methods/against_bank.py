@@ -27,8 +27,7 @@ class AnchoredObjective(ContrastiveObjective):
     def __init__(self, pairs: PairEncoder, config: DPConfig, bank: Bank) -> None:
         super().__init__(pairs, config)
         self._bank, self._maps = bank, pairs.tuning.head_maps
-        plain = config.optimizer == "sgd" and config.schedule == "constant"
-        self._preconditions = not plain if config.precondition is None else config.precondition
+        self._preconditions = config.preconditions
         self._coordinates: dict[str, Coordinates] = {}
 
     def public_inputs(self) -> Iterable[object]:
@@ -37,7 +36,7 @@ class AnchoredObjective(ContrastiveObjective):
     @torch.no_grad()
     def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, *, at_start: bool) -> None:
         self._bank.prepare(units, mechanism, team, folder)
-        if not (self._preconditions and self._maps):
+        if not self._preconditions:
             return
         sketches, identity = self._bank.sketches, torch.eye(self.pairs.tuning.encoder.width, device=team.device)
         damping = {side: _damping(sketches[side]) if side in sketches else identity for side in SIDES}

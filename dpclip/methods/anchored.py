@@ -8,7 +8,7 @@ from dpclip.data.units import Units
 from dpclip.errors import UserError
 from dpclip.methods import sketch_file
 from dpclip.methods.against_bank import AnchoredObjective
-from dpclip.methods.banks import bank_of, kind_of_negatives
+from dpclip.methods.banks import bank_of, kind_of_negatives, sketched_sides
 from dpclip.methods.clipped import ClippedMethod
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.anchored import AnchoredMechanism
@@ -36,7 +36,7 @@ class Anchored(ClippedMethod):
             raise UserError("Views are negatives within a group, and anchored has no groups. Drop --views.")
 
     def create_plan(self, **sizes_and_budget: Any) -> UnitPlan:
-        towers = 0 if kind_of_negatives(self.config) != "sketch" else 2 if self.config.tune == "head" else 1
+        towers = len(sketched_sides(self.config))
         return UnitPlan.create(sketched_towers=towers, sketch_share=self.config.sketch_share, **sizes_and_budget)
 
     def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> AnchoredObjective:

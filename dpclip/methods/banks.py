@@ -40,12 +40,26 @@ class Bank(ABC):
 
     def __init__(self, pairs: PairEncoder, config: DPConfig) -> None:
         self._pairs, self._size = pairs, config.bank_size
-        self._sides = ["image", "text"] if config.tune == "head" else [str(config.freeze)]
+        self._sides, self._sketched = _frozen_sides(config), sketched_sides(config)
         self._random = RandomStream("bank", config.insecure_seed)
         self.sketches: dict[str, Sketch] = {}  # from `prepare` on
 
-    @abstractmethod
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None: ...
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+        """Release the private sketch, or reload it."""
+        if not self._sketched:
+            return
+        path = folder / sketch_file.NAME
+        if team.on_main(lambda: _anchored(mechanism).needs_sketch):
+            pairs = _shared_pairs(team, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
+            embeddings = self._pairs.survey(pairs, self._sketched, team, "Sketching")
+            owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=team.device)
+            team.on_main(lambda: sketch_file.save(_anchored(mechanism).release_sketches(embeddings, owners), path))
+        width = self._pairs.tuning.encoder.width
+        for side in self._sketched:
+            parts = [torch.zeros(shape, device=team.device) for shape in ([width], [width, width], [width])]
+            self.sketches[side] = Sketch(*parts)
+        team.on_main(lambda: sketch_file.load_into(self.sketches, path))
+        team.copy_from_main_([part for one in self.sketches.values() for part in vars(one).values()])
 
     @abstractmethod
     def draw(self, team: Team) -> Negatives: ...
@@ -58,20 +72,6 @@ class Bank(ABC):
 class SketchBank(Bank):
     def contents(self) -> Iterable[object]:
         return ["sketch"]
-
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
-        path = folder / sketch_file.NAME
-        if team.on_main(lambda: _anchored(mechanism).needs_sketch):
-            pairs = _shared_pairs(team, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
-            embeddings = self._pairs.survey(pairs, self._sides, team, "Sketching")
-            owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=team.device)
-            team.on_main(lambda: sketch_file.save(_anchored(mechanism).release_sketches(embeddings, owners), path))
-        width = self._pairs.tuning.encoder.width
-        for side in self._sides:
-            parts = [torch.zeros(shape, device=team.device) for shape in ([width], [width, width], [width])]
-            self.sketches[side] = Sketch(*parts)
-        team.on_main(lambda: sketch_file.load_into(self.sketches, path))
-        team.copy_from_main_([part for one in self.sketches.values() for part in vars(one).values()])
 
     def draw(self, team: Team) -> Negatives:
         drawn = {side: one.draw(self._size or _SKETCH_BANK, self._random) for side, one in self.sketches.items()}
@@ -91,7 +91,7 @@ class _FixedBank(Bank):
             raise UserError("--negatives has no readable image with a caption. Check its columns.")
         meanings = [pair.meaning for pair, kept in zip(pairs, usable.tolist(), strict=True) if kept]
         self._all = Negatives({side: rows[usable] for side, rows in embeddings.items()}, meanings)
-        self.sketches = {side: sketch.of_public(rows) for side, rows in self._all.embeddings.items()}
+        self.sketches |= {side: sketch.of_public(rows) for side, rows in self._all.embeddings.items()}
 
 
 class PublicBank(_FixedBank):
@@ -143,6 +143,7 @@ class ClassBank(_FixedBank):
         return self._prompts
 
     def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+        super().prepare(units, mechanism, team, folder)
         self._fill(self._pairs, self._prompts, team)
 
     def draw(self, team: Team) -> Negatives:
@@ -152,6 +153,16 @@ class ClassBank(_FixedBank):
 def kind_of_negatives(config: BudgetConfig) -> str:
     """A word that may be published, which a path may not."""
     return {None: "sketch", "sketch": "sketch", "classes": "classes"}.get(config.negatives, "public")
+
+
+def sketched_sides(config: BudgetConfig) -> list[str]:
+    """Prompts say nothing of the images, whose sketch preconditioning needs."""
+    by_kind = {"sketch": _frozen_sides(config), "classes": ["image"] if config.preconditions else [], "public": []}
+    return by_kind[kind_of_negatives(config)]
+
+
+def _frozen_sides(config: BudgetConfig) -> list[str]:
+    return ["image", "text"] if config.tune == "head" else [getattr(config, "freeze", "text")]
 
 
 def bank_of(pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> Bank:

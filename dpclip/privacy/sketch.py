@@ -33,7 +33,7 @@ class Sketch:
         """Made-up embeddings. This reads no private data, so it costs nothing."""
         normal = self.mean.new_zeros(count, len(self.mean))
         random.add_gaussian_(normal, 1.0)
-        offsets = functional.normalize((normal * self.variances.sqrt()) @ self.axes.T, dim=1)
+        offsets = (normal * self.variances.sqrt()) @ self.axes.T
         return functional.normalize(self.mean + self.spread.sqrt() * offsets, dim=1)
 
 
