@@ -4,11 +4,13 @@ import csv
 import io
 import json
 import tarfile
+import zipfile
 from dataclasses import dataclass
 
 import openpyxl
 from datasets import Dataset
 from datasets import Image as ImageFeature
+from openpyxl.xml.constants import ARC_CONTENT_TYPES, ARC_SHARED_STRINGS, SHARED_STRINGS, SHEET_MAIN_NS
 
 from dpclip import DPConfig
 from dpclip.data.records import Records
@@ -73,6 +75,27 @@ def write_xlsx(path, **sheets):
         for cell in (cell for row in sheet for cell in row if cell.data_type == "f"):
             cell.data_type = "s"  # text that starts with "="
     book.save(path)
+    return path
+
+
+def write_raw_xlsx(path, rows, strings="", formats=(), epoch=None, change=lambda name, xml: xml):
+    """A sheet and its shared strings from their XML, as other programs write them. Style 1 has the first format."""
+    book = openpyxl.Workbook()
+    book.epoch = epoch or book.epoch
+    for row, code in enumerate(formats, 1):
+        book.active.cell(row, 1).number_format = code
+    book.save(path)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    listed = f'<Override PartName="/{ARC_SHARED_STRINGS}" ContentType="{SHARED_STRINGS}"/></Types>'
+    parts[ARC_CONTENT_TYPES] = parts[ARC_CONTENT_TYPES].replace("</Types>", listed)
+    parts[ARC_SHARED_STRINGS] = f'<sst xmlns="{SHEET_MAIN_NS}">{strings}</sst>'
+    parts["xl/worksheets/sheet1.xml"] = (
+        f'<worksheet xmlns="{SHEET_MAIN_NS}"><dimension ref="A1"/><sheetData>{rows}</sheetData><pageSetup/></worksheet>'
+    )
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, xml in parts.items():
+            archive.writestr(name, change(name, xml))
     return path
 
 

@@ -2,17 +2,21 @@
 
 import datetime
 import json
+import re
 
 import numpy as np
 import openpyxl
 import pytest
 import tiny
-from reading import cells, csv_text, read, texts, write, write_xlsx
+from openpyxl.chart import BarChart
+from openpyxl.utils.datetime import MAC_EPOCH
+from reading import cells, csv_text, read, texts, write, write_raw_xlsx, write_xlsx
 
 from dpclip import DPConfig, UserError
 from dpclip.data.limits import MAX_CELL, MAX_LINE
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
+from dpclip.data.workbooks import open_grid
 
 HEADER = "image,caption,patient\n"
 
@@ -196,6 +200,141 @@ def test_a_workbook_gives_what_its_cells_show(folder):
     book.save(path)
     with pytest.raises(UserError, match=r"Row 4 of sheet 'Scans' .* nothing in column 'patient'"):
         read(path, unit_column="patient")
+
+
+def inline(text):
+    return f'<c t="inlineStr"><is><t>{text}</t></is></c>'
+
+
+XML_HEADER = f"<row>{inline('image')}{inline('caption')}</row>"
+FORMATS = ("000", "yyyy-mm-dd", "h:mm", "[h]:mm:ss", "0.00")
+RICH = '<r><rPr><b/></rPr><t xml:space="preserve">a </t></r><r><t>cat</t></r><rPh sb="0" eb="1"><t>neko</t></rPh>'
+STRINGS = f"<si><t>007</t></si><si/><si>{RICH}</si><si><t>a_x000D_b_x005F_c</t></si><si><t>17.0</t></si>"
+SHOWN = {
+    "<c><v>17.0</v></c>": "17",
+    "<c><v>1.7E1</v></c>": "17",
+    "<c><v>12345678901234567891</v></c>": "12345678901234567891",
+    "<c><v>0.10000000000000001</v></c>": "0.1",
+    '<c s="1"><v>7</v></c>': "007",
+    '<c s="1" t="str"><v>7</v></c>': "7",
+    '<c s="1"/>': "",
+    '<c s="2"><v>45352</v></c>': "2024-03-01",
+    '<c s="2"><v>45352.5</v></c>': "2024-03-01 12:00:00",
+    '<c s="2"><v>1e20</v></c>': "",
+    '<c s="3"><v>0.25</v></c>': "06:00:00",
+    '<c s="4"><v>1.5</v></c>': "1 day, 12:00:00",
+    '<c s="5"><v>7</v></c>': "7",
+    '<c t="d"><v>2024-03-01T00:00:00</v></c>': "2024-03-01",
+    '<c t="b"><v>1</v></c>': "TRUE",
+    '<c t="b"><v>0</v></c>': "FALSE",
+    '<c t="e"><f>1/0</f><v>#DIV/0!</v></c>': "",
+    "<c><f>1+1</f><v>2</v></c>": "2",
+    "<c><f>1+1</f><v/></c>": "",
+    '<c t="str"><f>A1</f><v>a_x000A_b</v></c>': "a\nb",
+    '<c t="s"><v>0</v></c>': "007",
+    '<c t="s"><v>1</v></c>': "",
+    '<c t="s"><v>2</v></c>': "a cat",
+    '<c t="s"><v>3</v></c>': "a\rb_c",
+    '<c t="s"><v>4</v></c>': "17.0",
+    '<c t="inlineStr"/>': "",
+    f'<c t="inlineStr"><is>{RICH}</is></c>': "a cat",
+    inline("#N/A"): "#N/A",
+    inline("_xD83D_"): "\\ud83d",
+    inline("thé &amp; &#29483;<![CDATA[</row>]]><!-- </row> -->"): "thé & 猫</row>",
+}
+
+
+def sheet_rows(folder, rows, *parts, **options):
+    return list(open_grid(write_raw_xlsx(folder / "t.xlsx", XML_HEADER + rows, *parts, **options), None).rows)
+
+
+def prefixed(name, xml):
+    if not name.endswith(("sheet1.xml", "sharedStrings.xml")):
+        return xml
+    return re.sub(r"<(/?)(?=\w)(?!row>]])", r"<\1x:", xml).replace("xmlns=", "xmlns:x=")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda name, xml: xml,
+        lambda name, xml: xml.replace("><c", ">\n  <c").replace("><row", ">\n<row"),
+        lambda name, xml: xml.encode("utf-16") if "sheet1" in name else xml,
+        prefixed,
+    ],
+    ids=["plain", "indented", "utf-16", "prefixed"],
+)
+def test_every_kind_of_cell_is_read_wherever_it_falls_in_a_long_sheet(folder, change):
+    random, kinds = np.random.default_rng(0), list(SHOWN)
+    rows = [[kinds[kind] for kind in random.permutation(len(kinds))] for _ in range(100)]
+    xml = "".join(f"<row>{''.join(row)}</row>" for row in rows)
+    wanted = [(number, [SHOWN[cell] for cell in row]) for number, row in enumerate(rows, 2)]
+    assert sheet_rows(folder, xml, STRINGS, FORMATS, change=change) == wanted
+
+
+def test_a_long_table_of_shared_strings_keeps_its_order(folder):
+    strings = "".join(f"<si><t>text {index}</t></si>" for index in range(3000))
+    xml = "".join(f'<row><c t="s"><v>{index}</v></c></row>' for index in range(3000))
+    assert sheet_rows(folder, xml, strings) == [(index + 2, [f"text {index}"]) for index in range(3000)]
+
+
+def test_dates_count_from_the_workbooks_own_epoch(folder):
+    xml = '<row><c s="2"><v>43890</v></c></row>'
+    assert sheet_rows(folder, xml, "", FORMATS, MAC_EPOCH) == [(2, ["2024-03-01"])]
+
+
+def test_a_row_is_read_whatever_the_rows_around_it(folder):
+    xml = (
+        '<row r="1048576"><c r="XFD1048576"><v>1</v></c></row>'
+        '<row r="5.0" hidden="1"><c r="C5"><v>3</v></c><c><v>4</v></c><c r="A5"><v>1</v></c></row>'
+        '<row><c r="B6"><v>2</v></c></row>'
+    )
+    assert sheet_rows(folder, xml) == [(1 << 20, [""] * 16383 + ["1"]), (5, ["1", "", "3", "4"]), (6, ["", "2"])]
+
+
+@pytest.mark.parametrize(
+    ("xml", "cause"),
+    [
+        ('<row r="1048577"/>', "more than 1,048,576 rows"),
+        ('<row r="2.5"/>', "2.5 is not a valid row number"),
+        ('<row><c r="AAAAAAA2"><v>1</v></c></row>', "not a valid column name"),
+        ('<row><c t="s"><v>9</v></c></row>', "out of range"),
+        ("<row><c><v>seven</v></c></row>", "seven"),
+        ("<row/>" * 9000 + "<row>", "mismatched tag"),
+        ("<row/>" * 9000 + "<!--", "unclosed token"),
+    ],
+    ids=range(7),
+)
+def test_a_damaged_sheet_is_refused(folder, xml, cause):
+    with pytest.raises(UserError, match=f"Cannot read .* as xlsx .*{cause}.* Save it again"):
+        sheet_rows(folder, xml)
+
+
+@pytest.mark.parametrize("part", ["sheet1.xml", "sharedStrings.xml"])
+def test_a_workbook_may_declare_no_entities(folder, part):
+    prolog = f'<!--{" " * 50_000}--><!DOCTYPE a [<!ENTITY b "c">]>'
+    with pytest.raises(UserError, match=r"Cannot read .* as xlsx .*EntitiesForbidden"):
+        sheet_rows(folder, "", change=lambda name, xml: prolog + xml if name.endswith(part) else xml)
+
+
+def test_a_long_cell_in_a_workbook_is_refused_by_its_row(folder):
+    def caption(length):
+        xml = f'{XML_HEADER}<row r="9">{inline("a.png")}<c t="s"><v>0</v></c></row>'
+        return texts(read(write_raw_xlsx(folder / "t.xlsx", xml, f"<si><t>{'x' * length}</t></si>")))
+
+    assert caption(MAX_CELL) == [("x" * MAX_CELL,)]
+    with pytest.raises(UserError, match=r"row 9 of sheet .* longer than the limit"):
+        caption(MAX_CELL + 1)
+
+
+def test_hidden_sheets_and_charts_are_no_splits(folder):
+    sheets = {title: [["image", "caption"], ["a.png", title]] for title in ("Old", "Older", "New")}
+    book = openpyxl.load_workbook(path := write_xlsx(folder / "t.xlsx", **sheets))
+    book["Old"].sheet_state, book["Older"].sheet_state = "hidden", "veryHidden"
+    book["New"].print_area = "A1:B1"
+    book.create_chartsheet("Chart").add_chart(BarChart())
+    book.save(path)
+    assert (texts(read(path)), set(open_source(path).splits)) == ([("New",)], {"New", "train"})
 
 
 def test_sheets_are_splits_and_are_never_guessed_between(folder):
