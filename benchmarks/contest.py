@@ -33,7 +33,7 @@ class Contender:
     seconds: list[float] = field(default_factory=list)  # of each round
     speeds: list[float] = field(default_factory=list)  # pairs a second
     idle_bytes: int = 0
-    peaks: list[int] = field(default_factory=list)  # bytes, up to the end of each round
+    peak_bytes: int = 0
 
 
 def run(contenders: Sequence[Contender], rounds: int, *, warm_up: bool = True) -> None:
@@ -51,10 +51,9 @@ def _take_turns(contenders: Sequence[Contender], rounds: int, warm_up: bool) -> 
         for contender in contenders[:: -1 if number % 2 else 1]:
             for pipe in pipes[contender]:
                 pipe.send(True)
-            pairs, seconds, peak = max(pipe.recv() for pipe in pipes[contender])
+            pairs, seconds, contender.peak_bytes = max(pipe.recv() for pipe in pipes[contender])
             print(f"round {number}: {contender.name}: {pairs / seconds:.2f} pairs/s", file=sys.stderr)
             if number:
-                contender.peaks.append(peak)
                 contender.seconds.append(seconds)
                 contender.speeds.append(pairs / seconds)
     for pipe in (pipe for own in pipes.values() for pipe in own):

@@ -20,18 +20,14 @@ _Measured = dict[str, Sequence[Sequence[float]]]  # each quantity's rounds, at t
 
 
 def batch(options: argparse.Namespace) -> _Measured:
-    """Each size trains on as many pairs: the heap fragments with the passes, however they are cut into steps."""
-    workload, by_size = Workload(options.model, max(options.sizes)), []
+    workload, above_idle = Workload(options.model, max(options.sizes)), []
     for size in options.sizes:
-        count = workload.pairs // size
-        config = DPConfig(batch_size=size, steps=count, micro_batch_size=32, image_size=112, noise_multiplier=1)
+        config = DPConfig(batch_size=size, steps=1, micro_batch_size=32, image_size=112, noise_multiplier=1)
         build = partial(steps.private, workload, config)
-        by_size.append([contest.Contender(f"batch {size}", build) for _ in range(options.rounds)])
-        contest.run(by_size[-1], rounds=count, warm_up=False)
-    return {
-        f"MiB above idle, {when}": [[(one.peaks[step] - one.idle_bytes) / 2**20 for one in same] for same in by_size]
-        for when, step in (("after one step", 0), (f"after {workload.pairs} pairs", -1))
-    }
+        contenders = [contest.Contender(f"batch {size}", build) for _ in range(options.rounds)]
+        contest.run(contenders, rounds=1, warm_up=False)
+        above_idle.append([(contender.peak_bytes - contender.idle_bytes) / 2**20 for contender in contenders])
+    return {"memory above idle, MiB": above_idle}
 
 
 def units(options: argparse.Namespace) -> _Measured:

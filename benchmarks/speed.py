@@ -49,8 +49,8 @@ def main() -> None:
             contender.name + (" (best)" if contender is best else ""),
             f"{statistics.median(contender.speeds):.2f}",
             contest.ratio(contender.speeds, best.speeds),
-            f"{contender.peaks[-1] / 2**30:.2f}",
-            f"{contender.peaks[-1] / best.peaks[-1]:.2f}",
+            f"{contender.peak_bytes / 2**30:.2f}",
+            f"{contender.peak_bytes / best.peak_bytes:.2f}",
         ]
         for contender in contenders
     ]

@@ -38,15 +38,22 @@ class Team:
                 message = json.dumps({"result": job()}).encode()
             except UserError as error:
                 message = json.dumps({"error": str(error)}).encode()
+            except Exception as error:  # the caller may outlive it, and the others would wait
+                self._tell(json.dumps({"error": f"The main process failed ({first_line(error)})."}).encode())
+                raise
+        answer = self._tell(message)
+        if "error" in answer:
+            raise UserError(answer["error"])
+        return answer["result"]
+
+    def _tell(self, message: bytes) -> Any:
+        """The main process's JSON."""
         size = torch.tensor(len(message))
         with _needing_everyone():
             distributed.broadcast(size, 0, self._host_group)
             data = torch.frombuffer(bytearray(message or int(size)), dtype=torch.uint8)
             distributed.broadcast(data, 0, self._host_group)
-        answer = json.loads(data.numpy().tobytes())
-        if "error" in answer:
-            raise UserError(answer["error"])
-        return answer["result"]
+        return json.loads(data.numpy().tobytes())
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
         """Everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape.

@@ -12,6 +12,4 @@ def sweep(config: CompareConfig) -> Report:
 
 
 if __name__ == "__main__":
-    run_script(
-        sweep, CompareConfig, __doc__, model="google/siglip-base-patch16-224", tune="head", output="runs/compare"
-    )
+    run_script(sweep, CompareConfig, __doc__, model="google/siglip-base-patch16-224", output="runs/compare")

@@ -41,7 +41,7 @@ def ready(models, rows, parquet, tmp_path):
         settings = {"method": "anchored", "negatives": negatives, "bank_size": 9, "steps": 2} | settings
         learner = tiny.learner(models[family], rows, **settings)
         mechanism = learner.method.mechanism(tmp_path / "ledger.json", 0)
-        learner.objective.prepare(learner.units, mechanism, learner.team, tmp_path, at_start=False)
+        learner.objective.prepare(learner.units, mechanism, learner.team, tmp_path, "", at_start=False)
         learner.objective.begin_step(learner.team)
         return learner, mechanism
 
@@ -187,7 +187,7 @@ def test_public_negatives_cost_nothing_are_not_named_and_may_not_change(trainer,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"negatives": "train.parquet"}, "shares images with the private"),
+        ({"negatives": "train.parquet"}, "shares images or keys"),
         ({"negatives": "missing.csv"}, "takes sketch, classes"),
         ({"negatives": "classes"}, "--label-column"),
         ({"tune": "lora"}, "--freeze text or --freeze image"),
@@ -200,3 +200,26 @@ def test_what_cannot_be_anchored_is_refused(trainer, parquet, monkeypatch, setti
     monkeypatch.chdir(parquet)
     with pytest.raises(UserError, match=message):
         trainer(**{"method": "anchored"} | settings)
+
+
+def test_public_negatives_may_share_a_stock_image_but_no_person(trainer, rows, caplog):
+    def build(public, **settings):
+        path = trainer().args.output + ".parquet"
+        public.to_parquet(path)
+        return trainer(train=rows.add_column("patient", range(32)), method="anchored", negatives=path, **settings)
+
+    build(tiny.dataset(100, start=31))
+    assert "1 training images are in the data of --negatives" in caplog.text
+    with pytest.raises(UserError, match="shares images or keys"):
+        build(tiny.dataset(2, start=100).add_column("patient", [31, 32]), unit_column="patient")
+
+
+def test_giving_up_on_a_second_sketch_and_restoring_the_first_loses_no_step(trainer, stop, monkeypatch):
+    settings = {"method": "anchored", "steps": 8, "noise_multiplier": 4.0}
+    sketch = (folder := stop(2, **settings)) / "private/sketch.safetensors"
+    kept = sketch.rename(folder / "kept")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("dpclip.models.pairs.PairEncoder.survey", lambda *_: 1 / 0)
+        trainer(output=folder, resume=True, **settings).train()
+    kept.rename(sketch)
+    assert trainer(output=folder, resume=True, **settings).train().steps_lost == 1

@@ -189,3 +189,14 @@ def test_resuming_needs_the_same_ancestors(release, rows, tmp_path, monkeypatch)
     forge(release, '"steps": 2', '"steps": 1')
     with pytest.raises(UserError, match="base model's ledger"):
         train_on(release, rows, tmp_path / "run", resume=True)
+
+
+def test_of_two_trainers_on_one_model_object_only_the_later_trains(models, rows, tmp_path):
+    """Else the later one would release the earlier one's tuning under its own ε, and cache it as the base's."""
+    model = transformers.AutoModel.from_pretrained(models["siglip"])
+    settings = {"tune": "head", "noise_multiplier": 1.0, "steps": 1}
+    first, second = (DPTrainer(model, DPConfig(output=tmp_path / name, **settings), rows, rows) for name in "ab")
+    for call in (first.train, first.evaluate):
+        with pytest.raises(UserError, match="same model object"):
+            call()
+    assert second.train().epsilon and not (tmp_path / "a").exists()

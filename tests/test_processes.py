@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import team_runs
 import tiny
+import torch
 from safetensors.torch import load_file
 
 from dpclip.gradients.shared import deal
+from dpclip.team import Team
 
 ROOT = Path(__file__).parent.parent
 
@@ -132,3 +134,11 @@ def test_nodes_that_differ_are_refused(models, tmp_path, flag, values, named):
     assert launching.finish(launching.start(arguments.__getitem__, tmp_path / "log", processes=2)) == [2, 2]
     assert "Process 1 differs" in (tmp_path / "log.0").read_text() and named in (tmp_path / "log.1").read_text()
     assert not (tmp_path / "run").exists()
+
+
+def test_any_error_in_the_main_process_reaches_the_others(monkeypatch):
+    team, told = Team(torch.device("cpu"), rank=0, size=2), []
+    monkeypatch.setattr(team, "_tell", lambda message: told.append(json.loads(message)))
+    with pytest.raises(FileNotFoundError):
+        team.on_main(Path("no such file").read_text)
+    assert "no such file" in told[0]["error"]

@@ -225,3 +225,14 @@ def test_twenty_kills_at_random_moments(command, tmp_path):
     assert result["events"][0]["steps"] == charged(run) == 400 >= launching.drawn(log)
     assert result["steps_lost"] <= 20
     assert tiny.flat(load_file(run / "model/model.safetensors").values()).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["checkpoint.safetensors", "sketch.safetensors"])
+def test_another_runs_file_is_refused(trainer, stop, cli, models, tmp_path, name):
+    sibling, folder = trainer(method="anchored", steps=3), stop(2, method="anchored", steps=3)
+    sibling.train()
+    shutil.copy(sibling._folder.private / name, folder / "private")
+    with pytest.raises(UserError, match="another run's"):
+        trainer(output=folder, method="anchored", steps=3, resume=True).train()
+    status, _, errors = cli("export", folder, "--model", models["siglip"], "--output", tmp_path / "export")
+    assert (status == 2 and "another run's" in errors) == name.startswith("checkpoint")

@@ -24,10 +24,10 @@ from dpclip.config import DPConfig
 from dpclip.config.compare import CompareConfig
 from dpclip.data.images import View
 from dpclip.data.records import Records
-from dpclip.data.sources import open_source
 from dpclip.device import start_accelerator, team_of
 from dpclip.errors import UserError, first_line
 from dpclip.files import make_private_folder, write_json
+from dpclip.methods.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
@@ -86,9 +86,11 @@ class _Sweep:
         self.base = {"score": score_name(eval_set, embeddings), "base": float(self._base_scores.mean())}
 
     def _other_data(self) -> dict[str, str]:
-        scored = self._eval_set
-        found = {"scored": identity.digest([*scored.texts, *scored.records.image_keys, scored.size])}
-        return found | {"negatives": identity.digest([self._config.negatives])}
+        scored, found = self._eval_set, {"negatives": kind_of_negatives(self._config)}
+        if found["negatives"] == "public":
+            public = public_records(self._config, self._scratch)
+            found["negatives"] = identity.digest([*public.training_texts()[0], *public.image_digests()])
+        return found | {"scored": identity.digest([*scored.contents(), *scored.records.image_digests()])}
 
     def _learner(self, config: DPConfig, records: Records) -> Learner:
         encoder = self._encoder if config.tune == "head" else deepcopy(self._encoder)  # head leaves the model alone
@@ -98,7 +100,8 @@ class _Sweep:
         return learner
 
     def run(self, trial: Trial) -> dict[str, float]:
-        learner = self._learner(trial.config, self._public() if trial.label == PUBLIC_ALONE else self._records)
+        records = public_records(self._config, self._scratch) if trial.label == PUBLIC_ALONE else self._records
+        learner = self._learner(trial.config, records)
         learner.peak_rate *= trial.rate_factor
         with ExitStack() as cleanup:
             cleanup.callback(learner.objective.pairs.feed.close)
@@ -111,10 +114,6 @@ class _Sweep:
         scores = image_scores(self._eval_set, Scorer(learner, self._eval_set).embeddings())
         error = (scores - self._base_scores).std().nan_to_num() / len(scores) ** 0.5
         return learner.team.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
-
-    def _public(self) -> Records:
-        source = open_source(str(self._config.negatives), self._config.cache_folder)
-        return Records(source.splits[source.training_split(None)](), self._config, needs_unit_column=False)
 
 
 def _some_units(records: Records, count: int | None) -> Records:

@@ -8,6 +8,8 @@ from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.errors import UserError
 
+_STOCK_IMAGES = 0.01  # the share of a public source that may repeat private images, as placeholders do
+
 
 def read_splits(
     config: TrainingDataSettings, train_data: Data, eval_data: Data | None, cache_dir: Path | None
@@ -49,21 +51,31 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
 
 
 def check_overlap(training: Records, held_out: Records, *, public: bool) -> str | None:
-    """A warning if the two share units or images, or an error if `held_out` is said to be public."""
-    # A path is no proof: two folders may each have a 1.png. So images are compared by their bytes.
-    by_column = training.columns.key and held_out.columns.key
-    comparable = by_column and bool(training.columns.unit) == bool(held_out.columns.unit)
-    units = len(set(training.unit_keys) & set(held_out.unit_keys)) if comparable else 0
-    images = len(set(training.image_digests()) & set(held_out.image_digests()) - {None})
-    if not units and not images:
-        return None
+    """A warning if the two share units or images, or an error if `held_out` is said to be public and is not."""
     if public:
-        raise UserError(
-            "--eval-public is set, but the evaluation data shares images or keys with the private training "
-            "data, so its scores cannot be published. Remove those rows, or drop --eval-public."
-        )
-    shared = " and ".join(f"{count} of their {noun}" for count, noun in ((units, "units"), (images, "images")) if count)
+        return check_public(training, held_out, "--eval-public")
+    counts = zip(_shared(training, held_out), ("units", "images"), strict=True)
+    if not (shared := " and ".join(f"{count} of their {noun}" for count, noun in counts if count)):
+        return None
     return (
         f"The training and evaluation data share {shared}, so the scores will flatter the model. "
         "Keep each unit, with every copy of its images, on one side."
     )
+
+
+def check_public(training: Records, public: Records, flag: str) -> str | None:
+    """An error or, for a few images, a warning. Leaving them out would make `public` depend on private data."""
+    units, images = _shared(training, public)
+    if units or images > _STOCK_IMAGES * len(set(public.image_digests())):
+        raise UserError(
+            f"{flag} is for public data, but this data shares images or keys with the private training data. "
+            f"Remove those rows from it, or drop {flag}."
+        )
+    return f"{images} training images are in the data of {flag} too, and so count as public." if images else None
+
+
+def _shared(first: Records, second: Records) -> tuple[int, int]:
+    """Units, and images. A path is no proof, since two folders may each have a 1.png, so images go by their bytes."""
+    comparable = first.columns.key and second.columns.key and bool(first.columns.unit) == bool(second.columns.unit)
+    units = len(set(first.unit_keys) & set(second.unit_keys)) if comparable else 0
+    return units, len(set(first.image_digests()) & set(second.image_digests()) - {None})

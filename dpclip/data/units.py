@@ -39,7 +39,7 @@ class Units:
         self._view_count, self._most_pairs = config.views, config.pairs_per_unit
         self.fixed_views: dict[Hashable, tuple[View, ...]] | None = {} if fixed_views else None
         self.uses_labels = records.uses_labels
-        self.texts, self._labels = records.training_texts()  # each row's
+        self.texts, _ = records.training_texts()  # each row's
         unit_of_row = number_units(records.unit_keys)
         self._rows_by_unit = np.argsort(unit_of_row, kind="stable")
         self._starts = np.concatenate([[0], np.bincount(unit_of_row).cumsum()])
@@ -56,7 +56,8 @@ class Units:
         pairs = []
         for _ in range(min(self._most_pairs, len(options))):
             row, text = options.pop(self._random.integers(1, len(options))[0] if len(options) > 1 else 0)
-            meaning = " ".join(text.lower().split()) if self._labels is None else self._labels[row]
+            # A class is known by its first prompt, since two sources may number their classes differently.
+            meaning = " ".join(text.lower().split()) if not self.uses_labels else self.texts[row][0]
             pairs.append(Pair(unit, row, text, meaning, self._views(row)))
         return pairs
 

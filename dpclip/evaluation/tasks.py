@@ -76,6 +76,10 @@ class EvalSet:
         """In the order of their embeddings."""
         return list(self._texts)
 
+    def contents(self) -> list[object]:
+        """What the scores depend on, the images aside."""
+        return [self._image_rows, self.texts, self._links]
+
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))
 

@@ -13,6 +13,7 @@ from dpclip.gradients.objective import Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.methods.banks import Bank
 from dpclip.methods.contrastive import ContrastiveObjective, codes, infonce, sigmoid_loss
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch
@@ -34,8 +35,10 @@ class AnchoredObjective(ContrastiveObjective):
         return self._bank.contents()
 
     @torch.no_grad()
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, *, at_start: bool) -> None:
-        self._bank.prepare(units, mechanism, team, folder)
+    def prepare(
+        self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, run_id: str, *, at_start: bool
+    ) -> None:
+        self._bank.prepare(units, mechanism, team, SketchFile(folder, run_id))
         if not self._preconditions:
             return
         sketches, identity = self._bank.sketches, torch.eye(self.pairs.tuning.encoder.width, device=team.device)

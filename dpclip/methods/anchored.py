@@ -6,10 +6,10 @@ from typing import Any, cast
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Units
 from dpclip.errors import UserError
-from dpclip.methods import sketch_file
 from dpclip.methods.against_bank import AnchoredObjective
 from dpclip.methods.banks import bank_of, kind_of_negatives, sketched_sides
 from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.plan import UnitPlan
@@ -49,7 +49,7 @@ class Anchored(ClippedMethod):
             insecure_seed,
             resume=resume,
             negatives=kind_of_negatives(self.config),
-            has_sketch=resume and ledger_path.with_name(sketch_file.NAME).exists(),
+            has_sketch=resume and SketchFile(ledger_path.parent).path.exists(),
         )
 
     def describe(self) -> dict[str, Any]:

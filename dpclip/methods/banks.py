@@ -1,5 +1,6 @@
 """Where anchored negatives come from: a private sketch, public pairs, or the prompts of the public classes."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +13,10 @@ from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
+from dpclip.data.splits import check_public
 from dpclip.data.units import Pair, Units
 from dpclip.errors import UserError
-from dpclip.methods import sketch_file
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy import sketch
 from dpclip.privacy.anchored import AnchoredMechanism
@@ -23,6 +25,7 @@ from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.sketch import Sketch
 from dpclip.team import Team
 
+logger = logging.getLogger(__name__)
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
 _MOST_PUBLIC_PAIRS = 8192
 
@@ -44,21 +47,20 @@ class Bank(ABC):
         self._random = RandomStream("bank", config.insecure_seed)
         self.sketches: dict[str, Sketch] = {}  # from `prepare` on
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
         """Release the private sketch, or reload it."""
         if not self._sketched:
             return
-        path = folder / sketch_file.NAME
         if team.on_main(lambda: _anchored(mechanism).needs_sketch):
             pairs = _shared_pairs(team, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
             embeddings = self._pairs.survey(pairs, self._sketched, team, "Sketching")
             owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=team.device)
-            team.on_main(lambda: sketch_file.save(_anchored(mechanism).release_sketches(embeddings, owners), path))
+            team.on_main(lambda: file.save(_anchored(mechanism).release_sketches(embeddings, owners)))
         width = self._pairs.tuning.encoder.width
         for side in self._sketched:
             parts = [torch.zeros(shape, device=team.device) for shape in ([width], [width, width], [width])]
             self.sketches[side] = Sketch(*parts)
-        team.on_main(lambda: sketch_file.load_into(self.sketches, path))
+        team.on_main(lambda: file.load_into(self.sketches))
         team.copy_from_main_([part for one in self.sketches.values() for part in vars(one).values()])
 
     @abstractmethod
@@ -97,23 +99,16 @@ class _FixedBank(Bank):
 class PublicBank(_FixedBank):
     def __init__(self, pairs: PairEncoder, config: DPConfig, private: Records, scratch: Path | None) -> None:
         super().__init__(pairs, config)
-        try:
-            source = open_source(str(config.negatives), config.cache_folder or scratch)
-            records = Records(source.splits[source.training_split(None)](), config, needs_unit_column=False)
-            self._units = Units(records, replace(config, pairs_per_unit=1))
-        except UserError as error:
-            raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
-        if _digests(records) & _digests(private):
-            raise UserError(
-                "--negatives must be public, but it shares images with the private training data. "
-                "Remove those from it, or use --negatives sketch."
-            )
+        records = public_records(config, scratch)
+        self._units = Units(records, replace(config, pairs_per_unit=1))
+        if warning := check_public(private, records, "--negatives"):
+            logger.warning("%s", warning)
 
     def contents(self) -> Iterable[object]:
         records = self._units.records
-        return [*self._units.texts, *map(records.image_digest, range(len(records)))]
+        return [*self._units.texts, *records.image_digests()]
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
         pairs = _shared_pairs(team, self._units, lambda: self._some(len(self._units), _MOST_PUBLIC_PAIRS))
         self._fill(self._pairs.reading(self._units.records), pairs, team)
 
@@ -135,15 +130,14 @@ class ClassBank(_FixedBank):
             raise UserError("--negatives classes is for training on labels. Give --label-column, or drop it.")
         names, _ = private.classes(from_rows_if_unnamed=False)
         self._sides = ["text"]
-        self._prompts = [
-            Pair(0, 0, text, label) for label, name in enumerate(names) for text in prompts(name, private.templates)
-        ]
+        by_class = [prompts(name, private.templates) for name in names]
+        self._prompts = [Pair(0, 0, text, texts[0]) for texts in by_class for text in texts]
 
     def contents(self) -> Iterable[object]:
         return self._prompts
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path) -> None:
-        super().prepare(units, mechanism, team, folder)
+    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
+        super().prepare(units, mechanism, team, file)
         self._fill(self._pairs, self._prompts, team)
 
     def draw(self, team: Team) -> Negatives:
@@ -172,8 +166,16 @@ def bank_of(pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | 
     return SketchBank(pairs, config) if kind == "sketch" else ClassBank(pairs, config, units.records)
 
 
-def _digests(records: Records) -> set[bytes | None]:
-    return set(map(records.image_digest, range(len(records)))) - {None}
+def public_records(config: DPConfig, scratch: Path | None) -> Records:
+    """Paths are relative to the source: --image-root is where the private images are."""
+    try:
+        source = open_source(str(config.negatives), config.cache_folder or scratch)
+        table = source.splits[source.training_split(None)]()
+        records = Records(table, replace(config, image_root=None), needs_unit_column=False)
+        records.training_texts()
+    except UserError as error:
+        raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
+    return records
 
 
 def _anchored(mechanism: Mechanism | None) -> AnchoredMechanism:

@@ -40,7 +40,9 @@ class ContrastiveObjective:
         """Whatever the loss reads besides the model and the training data."""
         return ()
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, *, at_start: bool) -> None:
+    def prepare(
+        self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, run_id: str, *, at_start: bool
+    ) -> None:
         """Once a sitting, in every process. `at_start` says that no step has changed the weights."""
 
     def begin_step(self, team: Team) -> None:

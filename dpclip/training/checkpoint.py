@@ -38,12 +38,12 @@ def save(learner: Learner, path: Path, accounts: Mapping[str, Any]) -> None:
             raise OSError(first_line(error)) from error
 
 
-def load(learner: Learner, path: Path) -> None:
+def load(learner: Learner, path: Path, run_id: str) -> None:
     parameters = learner.tuning.named_parameters()
     order = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(order)}
     state: dict[int, dict[str, torch.Tensor]] = {}
-    with _restoring(learner.tuning, path) as (file, header):
+    with _restoring(learner.tuning, path, run_id) as (file, header):
         for slot, name in (key.split("/", 1) for key in file.keys()):  # noqa: SIM118 (not a mapping)
             if slot != "weight":
                 state.setdefault(places[parameters[name]], {})[slot] = file.get_tensor(f"{slot}/{name}").clone()
@@ -51,20 +51,22 @@ def load(learner: Learner, path: Path) -> None:
     learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
 
 
-def load_weights(tuning: Tuning, path: Path) -> dict[str, Any]:
+def load_weights(tuning: Tuning, path: Path, run_id: str) -> dict[str, Any]:
     """Returns the header."""
-    with _restoring(tuning, path) as (_, header):
+    with _restoring(tuning, path, run_id) as (_, header):
         return {name: header[name] for name in ("steps_done", "steps_lost", "steps_planned", "runs", "charges")}
 
 
 @contextmanager
-def _restoring(tuning: Tuning, path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _restoring(tuning: Tuning, path: Path, run_id: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Gives `tuning` the weights, and yields the open file and its header."""
     try:
         with safe_open(path, "pt") as file, torch.no_grad():
             header = json.loads(file.metadata()["dpclip"])
             if header["format_version"] != FORMAT_VERSION:
                 raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
+            if header["run_id"] != run_id:
+                raise UserError(f"{path} is another run's, so this ledger does not cover it. Restore this run's own.")
             for name, parameter in tuning.named_parameters().items():
                 parameter.copy_(file.get_tensor(f"weight/{name}"))
             yield file, header

@@ -35,7 +35,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
     tuning = Tuning(load_encoder(base, image_size=config.image_size), config)
     identity.require_same_base(tuning, folder.fingerprints)
-    header = checkpoint.load_weights(tuning, folder.checkpoint)
+    header = checkpoint.load_weights(tuning, folder.checkpoint, identity.run_id(folder.fingerprints))
     # The ledger is read after the weights, so it has every step that they have.
     statement = record.statement([*header["runs"][:-1], _charged_so_far(header, folder)])
     finished = header["steps_done"] == header["steps_planned"]

@@ -1,9 +1,11 @@
 """Keeping freed memory through a step on the CPU, as PyTorch does on a GPU.
 
-glibc hands a pass's activations back to the system, and the next pass pays a page fault for every 4 kB.
+glibc hands a pass's activations back to the system, and the next pass pays a page fault for every 4 kB. The
+price is a heap with holes in it. Whoever prefers memory to speed sets glibc's MALLOC_MMAP_THRESHOLD_.
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ _USUAL_MMAP_THRESHOLD = 32 << 20  # where glibc's own tuning ends up, with a tri
 
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from dpclip.config import DPConfig, flag
 from dpclip.config.file import read_settings
 from dpclip.errors import UserError, first_line
+from dpclip.files import write_json
 from dpclip.models.tuning import Tuning
 from dpclip.release.record import Record
 from dpclip.training.learner import Learner
@@ -77,6 +79,14 @@ def differences(first: Mapping[str, object], second: Mapping[str, object]) -> li
 
 def _shown(value: object) -> str:
     return "unset" if value is None else str(value)
+
+
+def write_fingerprints(own: Mapping[str, str], stored_file: Path) -> None:
+    write_json(stored_file, {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **own})
+
+
+def run_id(stored_file: Path) -> str:
+    return str(_read_fingerprints(stored_file).get("run_id"))
 
 
 def _read_fingerprints(stored_file: Path) -> dict[str, object]:

@@ -41,6 +41,7 @@ class Keeper:
         self._runs_at_opening: list[Record] = []  # a checkpoint keeps these, and its export brings them up to date
         self._open = ExitStack()
         self._saved_step = 0
+        self._run_id = ""  # in each file that follows from the ledger's releases, so that no other run's is taken
 
     def check_identity(self, fingerprints: dict[str, str]) -> None:
         """Refuse to resume with other data or settings."""
@@ -54,7 +55,7 @@ class Keeper:
             return None
         logger.info("This run had already finished, so nothing more is spent.")
         try:
-            checkpoint.load(learner, self._folder.checkpoint)
+            checkpoint.load(learner, self._folder.checkpoint, identity.run_id(self._folder.fingerprints))
             return json.loads(self._folder.result.read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(f"There is nothing to resume. The model is in {self._folder.model}.") from error
@@ -71,7 +72,8 @@ class Keeper:
             resuming = folder.ledger.exists()
             if not resuming:  # the ledger comes last: a folder that has one has these too
                 write_settings(replace(config, resume=False), folder.config)
-                write_json(folder.fingerprints, {"format_version": identity.FORMAT_VERSION, **self._fingerprints})
+                identity.write_fingerprints(self._fingerprints, folder.fingerprints)
+            self._run_id = identity.run_id(folder.fingerprints)
             self.mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed, resume=resuming)
             self._runs_at_opening = self._runs()
             if resuming:
@@ -84,7 +86,7 @@ class Keeper:
 
     def _catch_up(self, learner: Learner, charged: int | None) -> None:
         if self._folder.checkpoint.exists():
-            checkpoint.load(learner, self._folder.checkpoint)
+            checkpoint.load(learner, self._folder.checkpoint, self._run_id)
         lost = 0 if charged is None else charged - learner.steps_done
         if lost < 0:
             raise UserError(
@@ -93,7 +95,7 @@ class Keeper:
             )
         learner.steps_done += lost
         learner.steps_lost += lost
-        if lost:  # so that a run whose last step was lost has a final checkpoint too
+        if lost and learner.steps_done == learner.method.steps:  # no later step will write the final checkpoint
             self.save(learner)
         logger.info("Resuming after step %d of %d.", learner.steps_done, learner.method.steps)
         if learner.steps_lost:
@@ -102,7 +104,7 @@ class Keeper:
     def prepare(self, learner: Learner) -> None:
         """In every process."""
         with _writing(self._folder):
-            learner.prepare(self.mechanism, self._folder.private)
+            learner.prepare(self.mechanism, self._folder.private, self._run_id)
 
     def step(self, learner: Learner, on_progress: Callable[[float], object]) -> StepLog:
         with _writing(self._folder):
@@ -119,7 +121,8 @@ class Keeper:
         if self._saved_step != learner.steps_done:
             with _writing(self._folder):
                 charges = sum(event.steps for event in Ledger(self._folder.ledger, resume=True).events)
-                checkpoint.save(learner, self._folder.checkpoint, {"runs": self._runs_at_opening, "charges": charges})
+                accounts = {"run_id": self._run_id, "runs": self._runs_at_opening, "charges": charges}
+                checkpoint.save(learner, self._folder.checkpoint, accounts)
             self._saved_step = learner.steps_done
 
     def finish(

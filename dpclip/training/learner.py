@@ -80,11 +80,11 @@ class Learner:
         self.steps_done = 0  # counts the lost ones
         self.steps_lost = 0  # charged, but undone by a crash
 
-    def prepare(self, mechanism: Mechanism | None, folder: Path) -> None:
+    def prepare(self, mechanism: Mechanism | None, folder: Path, run_id: str = "") -> None:
         """Before a sitting's first step, in every process. `folder` has the ledger. This may spend budget."""
         done, lost = self.team.on_main(lambda: (self.steps_done, self.steps_lost))
         if done < self.method.steps:
-            self.objective.prepare(self.units, mechanism, self.team, folder, at_start=done == lost)
+            self.objective.prepare(self.units, mechanism, self.team, folder, run_id, at_start=done == lost)
         self.follow_main()
 
     def follow_main(self) -> None:

@@ -38,6 +38,8 @@ from dpclip.training.run_folder import RunFolder, require_empty
 from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
+# A trainer changes its model in place. Another that had seen the model before would not know what is in it.
+_LATEST_CLAIM: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 class DPTrainer:
@@ -76,6 +78,7 @@ class DPTrainer:
         self._has_trained = False
 
         encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size)
+        self._claim = _LATEST_CLAIM[encoder.model] = object()
         ancestors = self._keeper.ancestors = lineage.ancestors_of(encoder)
         cache_dir = args.cache_folder or folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
@@ -111,6 +114,7 @@ class DPTrainer:
         learner, keeper, team = self._learner, self._keeper, self._team
         if self._has_trained:
             raise UserError("This trainer has spent its budget. Training again needs a new trainer and --output.")
+        self._require_own_model()
         if earlier := team.on_main(lambda: keeper.earlier_result(learner)):
             self._has_trained = True
             learner.follow_main()
@@ -167,7 +171,15 @@ class DPTrainer:
         """The scores of the model as it stands. Choosing a model by private scores costs privacy."""
         if self._scorer is None:
             raise UserError("There is no evaluation data. Give eval_dataset, or --eval-data.")
+        self._require_own_model()
         return self._score(self._scorer.embeddings()) or {}
+
+    def _require_own_model(self) -> None:
+        if _LATEST_CLAIM.get(self.model) is not self._claim:
+            raise UserError(
+                "A later trainer was built on this same model object, which it tunes in place. Give each trainer a "
+                "model of its own (a name, or a copy.deepcopy), or build each only once the last has finished."
+            )
 
     def _score(self, embeddings: Embeddings | None) -> Scores | None:
         return self._team.on_main(lambda: self._scorer and embeddings and self._scorer.data.score(embeddings))
