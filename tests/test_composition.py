@@ -9,11 +9,12 @@ import pytest
 import releases
 import tiny
 import torch
+import transformers
 from releases import card_of, files_in, forge, record_of, refusal, rewrite, train_on
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoProcessor
 
-from dpclip import UserError
+from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.privacy.accounting import Spent, compose
 from dpclip.privacy.composition import Run, left_out, total
 from dpclip.privacy.events import Gaussian, PoissonGaussian
