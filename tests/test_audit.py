@@ -112,13 +112,22 @@ def test_noise_cut_tenfold_in_secret_is_refuted(audit, monkeypatch):
     [
         (plan, "clip_weights", lambda norms, clip_norm: torch.ones_like(norms)),
         (mechanism.ClippingMechanism, "release_", lambda self, sums: None),
-        (mechanism, "independent_groups", lambda sample, groups, random: list(sample[:, None]) * 12),
+        (plan, "independent_groups", lambda sample, groups, random: list(sample[:, None]) * 12),
     ],
     ids=["no clip", "no release", "a unit in many groups"],
 )
 def test_a_fault_elsewhere_in_the_loop_is_refuted(audit, monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
     assert audit(epsilon=1, canaries=200, guesses=20, group_size=1).refuted
+
+
+def test_anchored_stands_and_is_refuted_with_a_tenth_of_its_noise(audit, monkeypatch):
+    settings = {"method": "anchored", "epsilon": 1, "canaries": 600, "guesses": 60, "group_size": 1}
+    sound = audit(**settings)
+    assert not sound.refuted and len(sound.events) == 5
+    add = RandomStream.add_gaussian_
+    monkeypatch.setattr(RandomStream, "add_gaussian_", lambda self, tensor, std: add(self, tensor, std / 10))
+    assert audit(**settings).refuted
 
 
 def test_a_crafted_gradient_takes_its_groups_clip_and_leaves_other_groups_alone(models, rows):

@@ -154,4 +154,4 @@ def test_workers_decode_every_image_and_change_nothing(trainer, rows, monkeypatc
     caplog.clear()
     torch.testing.assert_close(load_file(helped.train().model_folder / "model.safetensors"), expected)
     assert len(decoded_here) <= (0 if "views" in settings else 16)  # an unreadable image is never cached
-    assert "as in rows [32]" in caplog.text
+    assert "as at: row 32" in caplog.text

@@ -65,7 +65,7 @@ def test_the_card_says_what_a_privacy_officer_asks(release):
     for label, bound in zip(["1%", r"0\.1%"], bounds, strict=True):
         [shown] = re.findall(rf"^\| {label} \| ([\d.]+)% \|$", card.text, re.MULTILINE)
         assert bound <= float(shown) / 100 < bound + 1e-4
-    for phrase in ("one image with all of its captions", "Who is trusted", "Poisson", "| Sensitivity (L2 norm) | 2.0"):
+    for phrase in ("one image with all of its captions", "Who is trusted", "Poisson", "| Sensitivity (L2 norm) | 0.2"):
         assert phrase in card.text
     for phrase in ("PRV", "opacus 1.", "own training data", "several settings", "different keys", "Floating-point"):
         assert phrase in card.text

@@ -166,7 +166,7 @@ def test_python_settings_are_checked_like_flags(models, rows, tmp_path):
 def test_plan_gives_the_noise_that_train_uses(cli, train):
     settings = ["--epsilon", 3, "--batch-size", 8, "--epochs", 1, "--group-size", 2, "--json"]
     planned, trained = json.loads(cli("plan", "--units", 32, *settings)[1]), json.loads(train(*settings)[1])
-    assert (planned["steps"], planned["groups"], planned["sensitivity"]) == (4, 4, 2)
+    assert (planned["steps"], planned["groups"], planned["sensitivity"]) == (4, 4, 0.2)
     assert planned["noise_multiplier"] == trained["events"][0]["noise_multiplier"]
     assert planned["epsilon"] == trained["epsilon"]
     assert "no guarantee" in cli("plan", "--units", 32, "--method", "nonprivate")[1]

@@ -74,7 +74,7 @@ def test_the_real_siglip(rows, tmp_path, monkeypatch):
         snapshot_download(name, allow_patterns=["*.json", "*.model", "*.safetensors"])
     except OSError:
         pytest.skip("the Hub is out of reach")
-    settings = {"image_size": 112, "batch_size": 4, "steps": 1, "learning_rate": 0.003, "precision": "fp32"}
+    settings = {"image_size": 112, "batch_size": 4, "steps": 1, "learning_rate": 0.01, "precision": "fp32"}
     run = DPTrainer(name, DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
     assert_plain_libraries_agree(run, name, rows, monkeypatch)
     assert ModelCard.load(tmp_path / "model/README.md").data.base_model == name

@@ -111,7 +111,7 @@ def test_training_writes_the_report_with_the_signal_from_before_the_noise(traine
     run = trainer(held_out=tiny.dataset(4, start=100), tune="head", noise_multiplier=1000.0, insecure_seed=0)
     run.train()
     signals = read_steps(run._folder.private / "steps.jsonl")["signal_norm"]
-    assert len(signals) == 2 and all(0 < signal <= 3.001 for signal in signals.values())  # three groups, clipped to 1
+    assert len(signals) == 2 and all(0 < signal <= 0.3001 for signal in signals.values())  # three groups of 0.1
     assert {"Signal against noise", "red Thing 100"} <= set(Page(run._folder.private).texts)
 
 

@@ -1,6 +1,7 @@
 """The privacy rules as the whole trainer keeps them, and what each option trains."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -96,7 +97,7 @@ def test_nonprivate_is_the_plain_gradient_with_the_whole_batch_as_negatives(mode
 
 def test_an_empty_batch_is_noised_stepped_and_charged(models, rows, tmp_path, monkeypatch):
     monkeypatch.setattr("dpclip.privacy.mechanism.poisson_sample", lambda *_: torch.arange(0).numpy())
-    learner = tiny.learner(models["siglip"], rows, batch_size=16, group_size=4, **PLAIN_SGD)
+    learner = tiny.learner(models["siglip"], rows, batch_size=16, group_size=4, clip_norm=1, **PLAIN_SGD)
     assert flat(one_step(learner, tmp_path / "ledger.json").values()).std() == pytest.approx(2 / 4, rel=0.05)
     assert json.loads((tmp_path / "ledger.json").read_text())["events"][0]["steps"] == 1
 
@@ -146,7 +147,7 @@ def test_unusable_rows_count_in_n_and_stop_nothing(trainer, caplog, family, tune
     result = trainer(family, Dataset.from_list(good + bad), tune=tune, batch_size=12, views=1).train()
     assert result.privacy["units"] == 12
     assert flat(weights(result).values()).isfinite().all()
-    assert "3 images were unreadable and left out, as in rows [6, 7, 10]" in caplog.text
+    assert re.search(r"3 images were unreadable and left out, as at: row 6 [^;]*; row 7 [^;]*; row 10 ", caplog.text)
 
 
 @pytest.mark.parametrize("ids_count_rows", [False, True])

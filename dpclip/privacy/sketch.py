@@ -9,7 +9,7 @@ from torch.nn import functional
 from .randomness import RandomStream
 
 _LEAST_SPREAD = 0.02  # of a variance that noise has made seem smaller, or negative
-_EDGE_MARGIN = 1.02  # the largest eigenvalue of pure noise wanders a little past its limit
+_EDGE_MARGIN = 1.7  # × width^(-2/3): how far the largest eigenvalue of pure noise may wander past its limit
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def of_public(embeddings: torch.Tensor) -> Sketch:
 def _fit(mean: torch.Tensor, shape: torch.Tensor, floor: float) -> Sketch:
     """Noise alone gives eigenvalues up to `floor`, and lifts a larger λ to λ + floor² / 4λ."""
     values, axes = torch.linalg.eigh(shape)
-    resolved = values > _EDGE_MARGIN * floor
+    resolved = values > floor * (1 + _EDGE_MARGIN * len(values) ** (-2 / 3))
     values = torch.where(resolved, (values + (values.square() - floor**2).clamp(min=0).sqrt()) / 2, 0.0)
     leftover = (1 - values.sum()).clamp(min=_LEAST_SPREAD) / (~resolved).sum().clamp(min=1)
     values = torch.where(resolved, values, leftover)
