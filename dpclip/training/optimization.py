@@ -12,6 +12,7 @@ from dpclip.methods import Method
 _REACH = {"head": 5e-2, "lora": 4e-2, "full": 1e-4}
 _REACH_WITHOUT_NOISE = {"head": 1e-1, "lora": 2e-2, "full": 2e-4}
 _SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its layers and ranks
+_AMPLE_UNITS = 10_000  # with no noise, a head that moves far on fewer only overfits
 _AGREEMENT = 0.1  # the usual length of a mean of clipped gradients, in clips
 _HEAD_NOISE_FLOOR = 3.0
 AMPLE_SIGNAL = {"head": 3000.0, "lora": 300.0, "full": 300.0}
@@ -23,6 +24,8 @@ def adamw_rate(method: Method, parameter_count: int = 1) -> float:
     reach = (_REACH if method.release_noise else _REACH_WITHOUT_NOISE)[tune]
     if tune == "lora" and method.release_noise:
         reach *= min(1.0, math.sqrt(_SMALL_LORA / parameter_count))
+    if tune == "head" and not method.release_noise:
+        reach *= min(1.0, method.units / _AMPLE_UNITS)
     return reach / math.sqrt(method.steps) * min(1.0, method.signal / AMPLE_SIGNAL[tune])
 
 
