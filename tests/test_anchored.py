@@ -181,6 +181,7 @@ def test_public_negatives_cost_nothing_are_not_named_and_may_not_change(trainer,
     result = trainer(output=folder, resume=True, negatives=source, **settings).train()
     stated = json.loads((result.model_folder / "privacy.json").read_text())
     assert stated["negatives"] == "public" and len(stated["events"]) == 1
+    assert "served as negatives" in (result.model_folder / "README.md").read_text()
     assert not any(b"secret-name" in file.read_bytes() for file in result.model_folder.rglob("*.*"))
 
 

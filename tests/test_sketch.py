@@ -36,7 +36,7 @@ def events_of(mechanism):
     return list(map(event_from_json, mechanism.statement()["events"]))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 500])
+@pytest.mark.parametrize("rows", [1, 3, 5000])
 @pytest.mark.parametrize("factor", [1.0, 1e-30, 0.0, 1e30, math.inf, math.nan])
 def test_a_unit_moves_each_release_by_at_most_one(rows, factor):
     others, mean = embeddings(30), 0.6 * normalize(torch.ones(WIDTH, dtype=torch.float64), dim=0)

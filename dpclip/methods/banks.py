@@ -28,6 +28,7 @@ from dpclip.team import Team
 logger = logging.getLogger(__name__)
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
 _MOST_PUBLIC_PAIRS = 8192
+_MOST_A_UNIT = 4  # pairs in a sketch, which holds all of its embeddings at once
 
 
 @dataclass(frozen=True)
@@ -184,5 +185,7 @@ def _anchored(mechanism: Mechanism | None) -> AnchoredMechanism:
 
 
 def _shared_pairs(team: Team, units: Units, choose: Callable[[], list[int]]) -> list[Pair]:
-    drawn = team.on_main(lambda: [pair.to_json() for unit in choose() for pair in units.draw_pairs(unit)])
+    drawn = team.on_main(
+        lambda: [pair.to_json() for unit in choose() for pair in units.draw_pairs(unit)[:_MOST_A_UNIT]]
+    )
     return list(map(Pair.from_json, drawn))

@@ -1,6 +1,7 @@
 """A tower's embeddings as a Gaussian: released privately, or fitted to public data. Negatives are drawn from it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from .randomness import RandomStream
 
+_ROWS_AT_ONCE = 4096
 _LEAST_SPREAD = 0.02  # of a variance that noise has made seem smaller, or negative
 _EDGE_MARGIN = 1.7  # × width^(-2/3): how far the largest eigenvalue of pure noise may wander past its limit
 
@@ -39,22 +41,27 @@ class Sketch:
 
 def embedding_sum(embeddings: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
     """Σ over the units of the mean of their rows, each at length 1. One unit moves it by at most 1."""
-    directions, weights = _usable(embeddings, owners)
-    return weights @ directions
+    total = embeddings.new_zeros(embeddings.shape[1], dtype=torch.float64)
+    for directions, weights in _usable(embeddings, owners):
+        total += weights @ directions
+    return total
 
 
 def outer_product_sum(embeddings: torch.Tensor, owners: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
     """The same for c ⊗ c, c being the direction from `mean`, which must be released or public, to the row."""
-    directions, weights = _usable(embeddings, owners)
-    offsets = functional.normalize(directions - mean, dim=1)
-    return (offsets.T * weights) @ offsets
+    total = mean.new_zeros(len(mean), len(mean), dtype=torch.float64)
+    for directions, weights in _usable(embeddings, owners):
+        offsets = functional.normalize(directions - mean, dim=1)
+        total += (offsets.T * weights) @ offsets
+    return total
 
 
-def _usable(embeddings: torch.Tensor, owners: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The finite rows at length 1, and each one's share of its unit."""
-    finite = embeddings.isfinite().all(1)
-    owners = owners[finite]
-    return functional.normalize(embeddings[finite].double(), dim=1), 1 / owners.bincount()[owners].double()
+def _usable(embeddings: torch.Tensor, owners: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """In pieces: the finite rows at length 1, and each one's share of its unit."""
+    finite = embeddings.isfinite().all(1).nonzero()[:, 0]
+    counts = owners[finite].bincount().double()
+    for rows in finite.split(_ROWS_AT_ONCE):
+        yield functional.normalize(embeddings[rows].double(), dim=1), 1 / counts[owners[rows]]
 
 
 def release(
@@ -64,7 +71,7 @@ def release(
     total = embedding_sum(embeddings, owners)
     noise.add_gaussian_(total, noise_stds[0])
     mean = total / max(units, float(total.norm()))  # no mean of directions is longer than 1
-    products = outer_product_sum(embeddings, owners, mean).contiguous()
+    products = outer_product_sum(embeddings, owners, mean)
     noise.add_gaussian_(products, noise_stds[1])
     floor = noise_stds[1] * math.sqrt(2 * len(mean)) / units
     return _fit(mean, (products + products.T) / (2 * units), floor)
