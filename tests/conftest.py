@@ -2,6 +2,7 @@ import os
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import transformers
 
@@ -18,6 +19,12 @@ torch.set_num_threads(1)  # tiny tensors only lose time to threads
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     return {family: tiny.save_model(family, folder / family) for family in tiny.FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    return {family: tiny_vision.save_model(family, folder / family) for family in tiny_vision.FAMILIES}
 
 
 @pytest.fixture(scope="session")

@@ -53,11 +53,15 @@ class DualEncoder:
         return self.model.logit_scale.device
 
     @property
+    def image_processor(self) -> Any:
+        return self.processor.image_processor
+
+    @property
     def tokenizer_keeps_case(self) -> bool:
         return self.processor.tokenizer("A Cat")["input_ids"] != self.processor.tokenizer("a cat")["input_ids"]
 
     def image_inputs(self, images: Sequence[Image.Image]) -> Inputs:
-        return dict(self.processor.image_processor(list(images), return_tensors="pt"))
+        return dict(self.image_processor(list(images), return_tensors="pt"))
 
     def text_inputs(self, captions: Sequence[str]) -> Inputs:
         """Always padded to the full length: SigLIP pools the last position.

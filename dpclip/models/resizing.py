@@ -7,16 +7,20 @@ from dpclip.errors import UserError
 from dpclip.models.dual import DualEncoder
 
 
+def require_whole_patches(size: int, patch_size: int) -> None:
+    if size % patch_size:
+        lower = max(1, size // patch_size) * patch_size
+        raise UserError(
+            f"--image-size must be a multiple of this model's patch size, {patch_size}, but is {size}. "
+            f"Try {lower} or {lower + patch_size}."
+        )
+
+
 def set_image_size(encoder: DualEncoder, size: int) -> None:
     config, images = encoder.model.config.vision_config, encoder.processor.image_processor
     if not encoder.is_naflex and size == config.image_size:
         return
-    if size % config.patch_size:
-        lower = max(1, size // config.patch_size) * config.patch_size
-        raise UserError(
-            f"--image-size must be a multiple of this model's patch size, {config.patch_size}, but is {size}. "
-            f"Try {lower} or {lower + config.patch_size}."
-        )
+    require_whole_patches(size, config.patch_size)
     patches = (size // config.patch_size) ** 2
     if encoder.is_naflex:
         images.max_num_patches = patches
