@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dpclip.privacy.composition import Run, left_out
 from dpclip.release import claims, plot
@@ -34,29 +34,30 @@ _SETTINGS = {
 _SAID_ELSEWHERE = {"private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "disjoint"}
 
 
-def write_card(folder: Path, record: Record, licence: Mapping[str, str], *, lower_case: bool) -> None:
+def write_card(folder: Path, record: Record, licence: Mapping[str, str], kind: str = "dual", **details: object) -> None:
+    """`kind` names a template in `kinds/`, which also sees the `details`."""
     runs = runs_of(record)
     if total := guarantee_of(runs):
         marks = tuple((row["false_positive_rate"], row["true_positive_rate"]) for row in record["membership_test"])
         (folder / plot.FILE_NAME).write_bytes(plot.membership_plot(total, marks))
-    text = _template().render(
-        record=record,
-        runs=runs,
-        left_out=left_out(list(map(Run.from_json, runs))),
-        settings={
+    values = {
+        "record": record,
+        "runs": runs,
+        "left_out": left_out(list(map(Run.from_json, runs))),
+        "settings": {
             _SETTINGS.get(name, name.replace("_", " ").capitalize()): value
             for name, value in runs[-1].items()
             if name not in _SAID_ELSEWHERE and value is not None
         },
-        lower_case=lower_case,
-    )
-    card = ModelCard(f"---\n{_metadata(record, licence).to_yaml()}\n---\n\n{text}")
+    }
+    text = _templates().get_template(f"kinds/{kind}.md.jinja").make_module(values | details)
+    card = ModelCard(f"---\n{_metadata(record, licence, vars(text)['pipeline_tag']).to_yaml()}\n---\n\n{text}")
     (folder / FILE_NAME).write_bytes(card.content.encode())
 
 
 @cache
-def _template() -> Template:
-    """Compiled once: `ModelCard.from_template` would compile it for every card, and takes no filters."""
+def _templates() -> Environment:
+    """Compiled once: `ModelCard.from_template` would compile them for every card, and takes no filters."""
     environment = Environment(
         loader=PackageLoader("dpclip.release", ""),
         undefined=StrictUndefined,
@@ -67,29 +68,29 @@ def _template() -> Template:
     environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
     environment.globals |= {"guarantee": guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
     environment.globals |= {"methods": _METHODS, "event_kinds": _EVENTS, "accountants": _ACCOUNTANTS}
-    return environment.get_template("card.md.jinja")
+    return environment
 
 
-def _metadata(record: Record, licence: Mapping[str, str]) -> ModelCardData:
+def _metadata(record: Record, licence: Mapping[str, str], pipeline_tag: str) -> ModelCardData:
     fields: dict[str, Any] = {**licence, claims.METADATA_KEY: claims.metadata(record)}
     if base_model := record["base_model"]:
         fields |= {"base_model": base_model, "base_model_relation": "finetune"}
     if scores := record["scores"]:
         name = f"{base_model.rpartition('/')[2]}-dpclip" if base_model else "dpclip-model"
-        fields |= {"model_name": name, "eval_results": _results(scores)}
+        fields |= {"model_name": name, "eval_results": _results(scores, pipeline_tag)}
     return ModelCardData(
         library_name="transformers",
-        pipeline_tag="zero-shot-image-classification",
+        pipeline_tag=pipeline_tag,
         tags=["dpclip", "differential-privacy"] if record["private"] else ["dpclip"],
         **fields,
     )
 
 
-def _results(scores: Record) -> list[EvalResult]:
+def _results(scores: Record, task: str) -> list[EvalResult]:
     """The tuned model's only: the Hub would credit this model with the base's too."""
     return [
         EvalResult(
-            task_type="image-text-retrieval" if "retrieval" in metric else "zero-shot-image-classification",
+            task_type="image-text-retrieval" if "retrieval" in metric else task,
             dataset_type=scores["dataset"] or "unnamed",
             dataset_name=scores["dataset"] or "Data that the publisher declared public",
             metric_type=metric,

@@ -8,10 +8,12 @@ from typing import Any
 from dpclip import __version__
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
+from dpclip.models.dual import DualEncoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage, record
 from dpclip.release.card import write_card
 from dpclip.release.licence import licence_metadata
+from dpclip.release.lineage import Encoder
 from dpclip.release.record import Record
 
 _LIBRARIES = ("opacus", "torch", "transformers", "peft", "accelerate", "cryptography", "numpy", "scipy")
@@ -24,13 +26,25 @@ def export(
     licence: str | None = None,
     public_scores: Record | None = None,
     checkpoint_step: int | None = None,
+    kind: str = "dual",
 ) -> None:
     """Merges `tuning` into its model. Every argument must be public: all of it gets published."""
-    encoder = tuning.encoder
-    base_model = encoder.name if is_hub_id(encoder.name) else None  # a local path says who and where
     with tuning.adapter() as peft_model:
         if peft_model is not None:
-            _save_adapter(peft_model, base_model, folder / "adapter")
+            _save_adapter(peft_model, _hub_id(tuning.encoder), folder / "adapter")
+    write_release(tuning.encoder, statement, folder, kind, licence, public_scores, checkpoint_step)
+
+
+def write_release(
+    encoder: Encoder,
+    statement: Record,
+    folder: Path,
+    kind: str,
+    licence: str | None = None,
+    public_scores: Record | None = None,
+    checkpoint_step: int | None = None,
+) -> None:
+    """Adds the model, the card of its `kind` and `privacy.json`, which vouches for all that `folder` holds."""
     lineage.stamp(encoder.model, record.runs_of(statement))
     encoder.model.save_pretrained(folder)
     encoder.processor.save_pretrained(folder)
@@ -39,11 +53,12 @@ def export(
         **statement,
         "checkpoint_step": checkpoint_step,
         "scores": public_scores,
-        "base_model": base_model,
+        "base_model": _hub_id(encoder),
         "dpclip": __version__,
         "libraries": library_versions(),
     }
-    write_card(folder, privacy, licence_metadata(licence, encoder.name), lower_case=encoder.tokenizer_keeps_case)
+    lower_case = isinstance(encoder, DualEncoder) and encoder.tokenizer_keeps_case
+    write_card(folder, privacy, licence_metadata(licence, encoder.name), kind, lower_case=lower_case)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
     write_json(folder / record.FILE_NAME, privacy | {"files": hashes})
@@ -52,6 +67,10 @@ def export(
 @cache
 def library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
+
+
+def _hub_id(encoder: Encoder) -> str | None:
+    return encoder.name if is_hub_id(encoder.name) else None  # a local path says who and where
 
 
 def _save_adapter(peft_model: Any, base_model: str | None, folder: Path) -> None:

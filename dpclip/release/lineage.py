@@ -7,11 +7,10 @@ They are kept in its config, so that they go wherever the weights go: to the Hub
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dpclip.config import DPConfig
 from dpclip.errors import UserError, first_line
-from dpclip.models.dual import DualEncoder
 from dpclip.privacy.composition import Run, overlapping
 from dpclip.release import record
 from dpclip.release.record import Record
@@ -20,11 +19,19 @@ from dpclip.release.wording import unit_of
 logger = logging.getLogger(__name__)
 
 
+class Encoder(Protocol):
+    """What a release needs of any kind of model."""
+
+    model: Any
+    processor: Any
+    name: str
+
+
 def stamp(model: Any, runs: Sequence[Record]) -> None:
     setattr(model.config, record.CONFIG_KEY, record.for_config(runs))
 
 
-def ancestors_of(encoder: DualEncoder) -> list[Record]:
+def ancestors_of(encoder: Encoder) -> list[Record]:
     """Oldest first. Empty for a model that dpclip never trained."""
     file = Path(encoder.name, record.FILE_NAME)
     beside = record.runs_of(record.read(file)) if encoder.name and file.is_file() else []
