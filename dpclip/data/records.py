@@ -137,6 +137,13 @@ class Records:
             )
         return names, places
 
+    def label_names(self) -> list[str | None]:
+        """Each row's label as text, for scoring only: a column without class names stands for itself."""
+        if self.columns.label is None or self._named_classes or self.declares_classes:
+            names, places = self.classes(from_rows_if_unnamed=False)
+            return [None if place is None else names[place] for place in places]
+        return [key_text(value) or None for value in self._cells(self.columns.label)]
+
     def _column(self, name: str) -> Dataset:
         return self._table.rows.select_columns([name]).with_format("arrow")
 
