@@ -15,7 +15,7 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.device import default_workers, start_accelerator, uses_bf16
 from dpclip.models.dual import DualEncoder, Inputs
-from dpclip.models.tuning import LORA_TARGETS
+from dpclip.models.dual_tuning import LORA_TARGETS
 from dpclip.training.learner import Learner
 
 

@@ -218,7 +218,7 @@ def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
 
 def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
-    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
+    monkeypatch.setattr("dpclip.training.pairings.WITH_TEXT.announce_cpu_time", lambda *_: None)
     encoded = Counter()
 
     def count(owner, name):

@@ -13,17 +13,18 @@ def score(task: str, config: EvalConfig) -> Report:
 
     result = evaluate_model(task, config)
     rows = [[name, percent(value)] for name, value in result["metrics"].items()]
-    return TextReport(result, table(["score (%)", result["split"]], rows))
+    scores = table(["score (%)", result["split"]], rows)
+    return TextReport(result, f"{scores}\n\n{result['note']}" if "note" in result else scores)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", choices=("retrieval", "zeroshot"))
+    parser.add_argument("task", choices=("retrieval", "zeroshot", "probe"))
     add_flags(parser, EvalConfig, {})
 
 
 COMMAND = Command(
     "eval",
-    "Score a model on retrieval or zero-shot classification.",
+    "Score a model on retrieval, on zero-shot classification, or by probes on its image embeddings.",
     _add_arguments,
     lambda arguments: score(arguments.task, read_flags(arguments, EvalConfig, {})),
 )

@@ -8,6 +8,7 @@ from dpclip.config.data import SourceSettings, TrainingDataSettings
 from dpclip.config.release import ReleaseSettings
 from dpclip.errors import UserError
 
+SMALL_NETWORK = "small-resnet"  # the --model that trains from scratch
 _AUTO_TUNING = {"anchored": "head"}
 
 

@@ -16,11 +16,11 @@ def key_text(value: object) -> str:
     return "" if value is None or is_nan else unicodedata.normalize("NFC", str(value).strip().removesuffix(".0"))
 
 
-def is_held_out(key: Key, fraction: float) -> bool:
+def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:
     """The same in every run and on every machine. A larger fraction holds out the same units and more."""
     parts = key if isinstance(key, tuple) else (key,)
     data = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
-    return int.from_bytes(hashlib.sha256(b"held out:" + data).digest()[:8]) < fraction * 2**64
+    return int.from_bytes(hashlib.sha256(purpose + b":" + data).digest()[:8]) < fraction * 2**64
 
 
 def number_units(keys: Sequence[Key]) -> NDArray[np.int64]:

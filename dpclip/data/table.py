@@ -80,6 +80,10 @@ class Source:
         names = {canonical_split(name): name for name in self.splits}
         return names.get("validation") or names.get("test")
 
+    def fitting_split(self) -> str | None:
+        """The training split, if there is one."""
+        return next((name for name in self.splits if canonical_split(name) == "train"), None)
+
     def _only_split(self) -> str | None:
         return next(iter(self.splits)) if len(self.splits) == 1 else None
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dpclip.config import DPConfig
+from dpclip.config import DPConfig, Lines
 from dpclip.data.images import VIEW_DRAWS, View
 from dpclip.data.keys import number_units
 from dpclip.data.records import Records
+from dpclip.data.views import PAIRED_VIEW_DRAWS, VIEWS_A_PAIR
 from dpclip.privacy.randomness import RandomStream
 
 
@@ -39,7 +40,7 @@ class Units:
         self._view_count, self._most_pairs = config.views, config.pairs_per_unit
         self.fixed_views: dict[Hashable, tuple[View, ...]] | None = {} if fixed_views else None
         self.uses_labels = records.uses_labels
-        self.texts, _ = records.training_texts()  # each row's
+        self.texts = self._read_texts()  # each row's
         unit_of_row = number_units(records.unit_keys)
         self._rows_by_unit = np.argsort(unit_of_row, kind="stable")
         self._starts = np.concatenate([[0], np.bincount(unit_of_row).cumsum()])
@@ -47,22 +48,57 @@ class Units:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    @property
+    def partners(self) -> str:
+        """What the images are paired with, in words."""
+        columns = self.records.columns
+        return f"prompts for {columns.label!r}" if self.uses_labels else f"captions in {columns.caption!r}"
+
     def rows(self, unit: int) -> list[int]:
         return self._rows_by_unit[self._starts[unit] : self._starts[unit + 1]].tolist()
 
     def draw_pairs(self, unit: int) -> list[Pair]:
         """Up to `pairs_per_unit` of the unit's own pairs, uniformly and with no repeats. They belong in one term."""
-        options = [(row, text) for row in self.rows(unit) for text in self.texts[row]]
-        pairs = []
+        options, pairs = self._options(unit), []
         for _ in range(min(self._most_pairs, len(options))):
             row, text = options.pop(self._random.integers(1, len(options))[0] if len(options) > 1 else 0)
-            # A class is known by its first prompt, since two sources may number their classes differently.
-            meaning = " ".join(text.lower().split()) if not self.uses_labels else self.texts[row][0]
-            pairs.append(Pair(unit, row, text, meaning, self._views(row)))
+            pairs.append(Pair(unit, row, text, self._meaning(row, text), self._views(row)))
         return pairs
+
+    def _read_texts(self) -> Sequence[Lines]:
+        return self.records.training_texts()[0]
+
+    def _options(self, unit: int) -> list[tuple[int, str]]:
+        return [(row, text) for row in self.rows(unit) for text in self.texts[row]]
+
+    def _meaning(self, row: int, text: str) -> Hashable:
+        # A class is known by its first prompt, since two sources may number their classes differently.
+        return self.texts[row][0] if self.uses_labels else " ".join(text.lower().split())
 
     def _views(self, row: int) -> tuple[View, ...]:
         views = tuple(tuple(self._random.uniform(VIEW_DRAWS).tolist()) for _ in range(self._view_count))
         if self.fixed_views is None:
             return views
         return self.fixed_views.setdefault(self.records.image_keys[row], views)
+
+
+class ViewUnits(Units):
+    """A pair is two views of one image, and then any extra ones. No caption or label is read."""
+
+    @property
+    def partners(self) -> str:
+        return "two views of an image as a pair"
+
+    def _read_texts(self) -> Sequence[Lines]:
+        return [("",)] * len(self.records)
+
+    def _options(self, unit: int) -> list[tuple[int, str]]:
+        """One for each image, which a table may repeat for each of its captions."""
+        return [(row, "") for row in {self.records.image_keys[row]: row for row in self.rows(unit)}.values()]
+
+    def _meaning(self, row: int, text: str) -> Hashable:
+        return row
+
+    def _views(self, row: int) -> tuple[View, ...]:
+        draws = self._random.uniform((VIEWS_A_PAIR + self._view_count) * PAIRED_VIEW_DRAWS)
+        return tuple(map(tuple, draws.reshape(-1, PAIRED_VIEW_DRAWS).tolist()))

@@ -35,6 +35,16 @@ def _share(hits: torch.Tensor) -> float:
     return int(hits.sum()) / len(hits)
 
 
+def class_accuracies(embeddings: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor) -> Scores:
+    ranks = first_hit_ranks(embeddings, classes, labels, torch.arange(len(classes)))
+    recalls = [_share(ranks[labels == label] < 1) for label in labels.unique()]
+    return {
+        "acc1": _share(ranks < 1),
+        "acc5": _share(ranks < 5) if len(classes) >= 5 else None,
+        "mean_per_class_recall": sum(recalls) / len(recalls),
+    }
+
+
 def _matrix(values: Any) -> torch.Tensor:
     return torch.tensor(np.asarray(values, dtype=np.float32))
 
@@ -79,11 +89,4 @@ class ZeroShotAccuracy(_EmbeddingMetric):
     """
 
     def _compute(self, *, predictions: Any, references: Any, classes: Any) -> Scores:
-        labels = torch.tensor(references)
-        ranks = first_hit_ranks(_matrix(predictions), _matrix(classes), labels, torch.arange(len(classes)))
-        recalls = [_share(ranks[labels == label] < 1) for label in labels.unique()]
-        return {
-            "acc1": _share(ranks < 1),
-            "acc5": _share(ranks < 5) if len(classes) >= 5 else None,
-            "mean_per_class_recall": sum(recalls) / len(recalls),
-        }
+        return class_accuracies(_matrix(predictions), torch.tensor(references), _matrix(classes))

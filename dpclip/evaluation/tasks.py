@@ -1,25 +1,21 @@
-"""Scoring a model on a data set."""
+"""A data set's images and texts, their embeddings, and the scores of retrieval and zero-shot classification."""
 
 import logging
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from itertools import compress, islice
-from typing import Any
 
 import torch
 from torch.nn import functional
 from tqdm.auto import tqdm
 
-from dpclip.config import EvalConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
-from dpclip.data.sources import open_source
 from dpclip.data.units import Pair
-from dpclip.device import default_micro_batch, start_accelerator, team_of
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
 from dpclip.models.dual import DualEncoder, concatenate
-from dpclip.models.loading import load_encoder
+from dpclip.models.image_encoder import Encoder
 from dpclip.models.pairs import PairEncoder
 from dpclip.team import Team
 
@@ -84,7 +80,7 @@ class EvalSet:
         return self._texts.setdefault(text, len(self._texts))
 
     @torch.no_grad()
-    def embed(self, encoder: DualEncoder, micro_batch: int, team: Team) -> Embeddings:
+    def embed(self, encoder: Encoder, micro_batch: int, team: Team) -> Embeddings:
         """Each process encodes a share, and all get the whole."""
         images, texts, readable = [torch.zeros(0)], [torch.zeros(0)], []
         own_rows = self._image_rows[team.share(len(self._image_rows))]
@@ -101,10 +97,11 @@ class EvalSet:
                     images.append(encoder.embed_images(concatenate(inputs)).cpu())
                 bar.update(len(rows))
             for start in range(0, len(captions), micro_batch):
+                assert isinstance(encoder, DualEncoder)
                 texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
                 bar.update(len(texts[-1]))
         parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
-        return _checked(Embeddings(*map(team.gather, parts)))
+        return self._checked(Embeddings(*map(team.gather, parts)))
 
     def embed_by(self, encoder: PairEncoder, team: Team) -> Embeddings:
         """The same through `encoder`, which reads `records`, and so through its cache."""
@@ -116,7 +113,14 @@ class EvalSet:
         texts = encoder.survey(by_text, ["text"], team, "Scoring texts")["text"].cpu()
         unreadable = team.gather(torch.tensor(list(encoder.feed.unreadable_rows), dtype=torch.long))
         readable = ~torch.isin(torch.tensor(self._image_rows), unreadable)
-        return _checked(Embeddings(images[readable], readable, texts))
+        return self._checked(Embeddings(images[readable], readable, texts))
+
+    def _checked(self, embeddings: Embeddings) -> Embeddings:
+        if not len(embeddings.images) or (self._links and not len(embeddings.texts)):
+            raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
+        if unreadable := int((~embeddings.readable).sum()):
+            logger.warning("The scores leave out %d unreadable images.", unreadable)
+        return embeddings
 
     def readable_rows(self, embeddings: Embeddings) -> list[int]:
         """The row of `records` behind each image embedding."""
@@ -152,28 +156,3 @@ class EvalSet:
                     classes=self.class_embeddings(embeddings),
                 )
         return scores
-
-
-def _checked(embeddings: Embeddings) -> Embeddings:
-    if not len(embeddings.images) or not len(embeddings.texts):
-        raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
-    if unreadable := int((~embeddings.readable).sum()):
-        logger.warning("The scores leave out %d unreadable images.", unreadable)
-    return embeddings
-
-
-def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
-    """Score `config.model` on `config.data`. The task is "retrieval" or "zeroshot"."""
-    if task not in ("retrieval", "zeroshot"):
-        raise UserError(f"The task must be retrieval or zeroshot, but is {task!r}.")
-    if config.data is None:
-        raise UserError("Name the data to score on with --data.")
-    team = team_of(start_accelerator())
-    encoder = load_encoder(config.model, image_size=config.image_size)
-    source = open_source(config.data, config.cache_folder)
-    split = source.evaluation_split(config.split)
-    eval_set = EvalSet(Records(source.splits[split](), config), [task], config.eval_limit)
-    encoder.model.to(team.device)
-    embeddings = eval_set.embed(encoder, config.micro_batch_size or default_micro_batch(team.device), team)
-    metrics = team.on_main(lambda: eval_set.score(embeddings))
-    return {"dataset": config.data, "split": split, "model": config.model, "task": task, "metrics": metrics}

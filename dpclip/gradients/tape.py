@@ -99,6 +99,30 @@ class Tape:
 
         return _Tap.apply(output, self._anchor, inputs.detach().to(output.dtype), record)
 
+    def convolution(self, inputs: torch.Tensor, layer: nn.Conv2d) -> torch.Tensor:
+        """It is a linear layer whose tokens are the patches under the kernel."""
+        weight, bias, padding = layer.weight, layer.bias, layer.padding
+        if isinstance(padding, str) or (layer.groups, layer.dilation, layer.padding_mode) != (1, (1, 1), "zeros"):
+            return layer(inputs)  # unseen, so `unclippable` names it if it trains
+        output = functional.conv2d(inputs, weight.detach(), _detached(bias), layer.stride, padding)
+        if not _trains(weight, bias):
+            return output
+
+        def in_weight_order(values: torch.Tensor) -> torch.Tensor:
+            return values.unflatten(-1, (-1, layer.in_channels)).mT.flatten(-2)
+
+        def record(saved: torch.Tensor, grad: torch.Tensor) -> None:
+            grad = self._by_row(grad.movedim(1, -1))
+            if weight.requires_grad:
+                windows = functional.pad(saved.movedim(1, -1), (0, 0, padding[1], padding[1], padding[0], padding[0]))
+                for axis in (0, 1):
+                    windows = windows.unfold(1 + axis, layer.kernel_size[axis], layer.stride[axis])
+                patches = windows.movedim(3, -1).flatten(3)  # channels last, so that it copies long runs
+                self._add(weight, self._outer_products(self._by_row(patches), grad, in_weight_order))
+            self._add_summed(bias, grad)
+
+        return _Tap.apply(output, self._anchor, inputs.detach().to(output.dtype), record)
+
     def layer_norm(self, inputs: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
         shape = norm.normalized_shape
         output = functional.layer_norm(inputs, shape, _detached(norm.weight), _detached(norm.bias), norm.eps)
@@ -161,22 +185,24 @@ class Tape:
         totals = row_values.new_zeros((self.terms, *row_values.shape[1:]), dtype=torch.float32)
         return Dense(totals.index_add_(0, self._row_terms, row_values.float()))
 
-    def _outer_products(self, inputs: torch.Tensor, grads: torch.Tensor) -> TermGradients:
-        """Σ grad ⊗ input over each term's tokens, in whichever form is smallest."""
+    def _outer_products(
+        self, inputs: torch.Tensor, grads: torch.Tensor, reorder: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+    ) -> TermGradients:
+        """Σ grad ⊗ input over each term's tokens, in whichever form is smallest. `reorder` permutes the input axis."""
         rows, tokens, input_width = inputs.shape
         weight_size = input_width * grads.shape[2]
         row_size = tokens * (input_width + grads.shape[2])
         if 2 * weight_size <= row_size:  # as for LoRA
-            return self._by_term(grads.mT @ inputs)
+            return self._by_term(reorder(grads.mT @ inputs))
         sizes = [count * tokens for count in self._rows_per_term]
         inputs, grads = inputs.flatten(0, 1), grads.flatten(0, 1)
         if self.terms > 1 and 2 * rows * row_size <= self.terms * weight_size:
-            return Factored(inputs, grads, sizes)
+            return Factored(reorder(inputs), grads, sizes)
         inputs, grads = inputs.float(), grads.float()  # in bf16, the choice of form would show in the sum
         products = inputs.new_empty(self.terms, grads.shape[1], input_width)
         for product, term_inputs, term_grads in zip(products, inputs.split(sizes), grads.split(sizes), strict=True):
             torch.mm(term_grads.T, term_inputs, out=product)
-        return Dense(products)
+        return Dense(reorder(products))
 
     def _add_summed(self, parameter: torch.Tensor | None, token_grads: torch.Tensor) -> None:
         if parameter is not None and parameter.requires_grad:

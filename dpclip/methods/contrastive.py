@@ -26,15 +26,15 @@ class ContrastiveObjective:
         self.pairs = pairs
         self.parameters = list(pairs.tuning.named_parameters().values())
         self._sigmoid = config.loss == "sigmoid"
-        model = pairs.tuning.encoder.model
-        self._log_scale: torch.Tensor = model.logit_scale
+        model, own_scale = pairs.tuning.encoder.model, pairs.tuning.encoder.logit_scale
+        self._log_scale: torch.Tensor = own_scale
         if config.temperature is not None:
-            self._log_scale = torch.full_like(model.logit_scale, -math.log(config.temperature))
-        elif least_temperature and not self._sigmoid and not model.logit_scale.requires_grad:
-            self._log_scale = model.logit_scale.clamp(max=-math.log(least_temperature))
+            self._log_scale = torch.full_like(own_scale, -math.log(config.temperature))
+        elif least_temperature and not self._sigmoid and not own_scale.requires_grad:
+            self._log_scale = own_scale.clamp(max=-math.log(least_temperature))
         # The bias moves with a changed scale, so that the cosine of even odds stays put.
-        self._bias_factor = (self._log_scale - model.logit_scale).exp().item()
-        self._bias = getattr(model, "logit_bias", -_CLIP_MATCH_COSINE * model.logit_scale.detach().exp())
+        self._bias_factor = (self._log_scale - own_scale).exp().item()
+        self._bias = getattr(model, "logit_bias", -_CLIP_MATCH_COSINE * own_scale.detach().exp())
 
     def public_inputs(self) -> Iterable[object]:
         """Whatever the loss reads besides the model and the training data."""

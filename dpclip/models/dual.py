@@ -53,6 +53,10 @@ class DualEncoder:
         return self.model.logit_scale.device
 
     @property
+    def logit_scale(self) -> torch.Tensor:
+        return self.model.logit_scale
+
+    @property
     def image_processor(self) -> Any:
         return self.processor.image_processor
 

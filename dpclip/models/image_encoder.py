@@ -1,5 +1,6 @@
 """A vision model with no text tower: images in, embeddings out, by the library's own forward pass."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,16 @@ from PIL import Image
 from torch import nn
 from transformers import AutoImageProcessor
 
+from dpclip.config import SMALL_NETWORK
 from dpclip.errors import UserError, first_line
 from dpclip.models.dual import DualEncoder, Inputs
 from dpclip.models.loading import DUAL_TYPES, load_encoder, load_weights, model_name, model_type_of
 from dpclip.models.resizing import require_whole_patches
+from dpclip.models.small_network import small_network
 
 IMAGE_TYPES = ("vit", "dinov2", "resnet")
+_TEMPERATURE = 0.2
+_USUAL_PIXELS, _MOST_SMALLNESS = 224 * 224, 8
 
 
 @dataclass
@@ -41,6 +46,18 @@ class ImageEncoder:
         return self.model.device
 
     @property
+    def blocks(self) -> list[Any]:
+        """The transformer's layers or ResNet's residual blocks, lowest first."""
+        if self.is_resnet:
+            return [block for stage in self.model.encoder.stages for block in stage.layers]
+        return list(self.model.layers if self.model.config.model_type == "vit" else self.model.encoder.layer)
+
+    @property
+    def logit_scale(self) -> torch.Tensor:
+        """The model has none of its own."""
+        return torch.tensor(-math.log(_TEMPERATURE), device=self.device)
+
+    @property
     def image_processor(self) -> Any:
         return self.processor
 
@@ -51,6 +68,11 @@ class ImageEncoder:
         if wide.shape != tall.shape:
             raise UserError("The image processor must give all images one size. Turn on its resizing and cropping.")
         return wide.shape[3], wide.shape[2]
+
+    @property
+    def smallness(self) -> int:
+        """How many of its inputs to take in place of one of the usual size."""
+        return max(1, min(_MOST_SMALLNESS, _USUAL_PIXELS // math.prod(self.input_size)))
 
     def image_inputs(self, images: Sequence[Image.Image]) -> Inputs:
         return {"pixel_values": self.processor(list(images), return_tensors="pt")["pixel_values"]}
@@ -65,6 +87,8 @@ Encoder = DualEncoder | ImageEncoder
 
 def load_any_encoder(model: Any, processor: Any = None, image_size: int | None = None) -> Encoder:
     """Whichever kind `model` is. Both have `image_inputs`, `embed_images`, `image_processor`, `width` and `device`."""
+    if model == SMALL_NETWORK:
+        return ImageEncoder(*small_network(image_size), name="")
     if model is None or model_type_of(model) in DUAL_TYPES:
         return load_encoder(model, processor, image_size)
     return load_image_encoder(model, processor, image_size)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dpclip.data.images import augment
 from dpclip.data.units import Pair
+from dpclip.data.views import paired_views
 from dpclip.models.dual import Inputs, concatenate
 
 Pairs = tuple[Pair, ...]
@@ -46,6 +47,27 @@ class Decoder(Dataset[tuple[Pairs, Inputs]]):
         if image is None:
             inputs["pixel_values"] = torch.full_like(inputs["pixel_values"], torch.nan)
         return inputs
+
+
+class ViewDecoder(Decoder):
+    """Gives a pair's views alone. They are cut to size, so of the processor's work only the scaling is left."""
+
+    def __init__(self, rows: RowImages, image_processor: Any, size: tuple[int, int]) -> None:
+        super().__init__(rows, image_processor)
+        self._size = size
+
+    def __getitem__(self, pairs: Pairs) -> tuple[Pairs, Inputs]:
+        processor = self._image_processor
+        pixels = paired_views(((self.rows.image(pair.row), pair.views) for pair in pairs), self._size)
+        if processor.do_rescale:
+            pixels *= processor.rescale_factor
+        if processor.do_normalize:
+            pixels -= torch.tensor(processor.image_mean).view(-1, 1, 1)
+            pixels /= torch.tensor(processor.image_std).view(-1, 1, 1)
+        return pairs, {"pixel_values": pixels}
+
+    def inputs(self, pair: Pair) -> Inputs:
+        return self[(pair,)][1]
 
 
 class PixelFeed:

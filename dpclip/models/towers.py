@@ -10,17 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners.lora import LoraLayer
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from dpclip.gradients.tape import Tape
 from dpclip.models.dual import DualEncoder, Inputs
-
-# Not cuDNN's, which plans anew for each shape: passes vary in size.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from dpclip.models.layers import attend, feed_forward, linear, patches, recomputed
 
 
 class _Layout(NamedTuple):
@@ -114,14 +108,14 @@ def _upper_text(encoder: DualEncoder, hidden: torch.Tensor, layout: _Layout, dep
     tower = encoder.model.text_model
     hidden = _layers(encoder, tower.encoder.layers[depth:], hidden, tape, layout)
     projection = encoder.model.text_projection if encoder.is_clip else tower.head
-    return _linear(projection, tape.layer_norm(hidden, tower.final_layer_norm), tape)
+    return linear(projection, tape.layer_norm(hidden, tower.final_layer_norm), tape)
 
 
 def _upper_image(encoder: DualEncoder, hidden: torch.Tensor, layout: _Layout, depth: int, tape: Tape) -> torch.Tensor:
     tower, count = encoder.model.vision_model, len(hidden)
     hidden = tape.layer_norm(_layers(encoder, tower.encoder.layers[depth:], hidden, tape, layout), tower.post_layernorm)
     if encoder.is_clip:
-        return _linear(encoder.model.visual_projection, hidden, tape)
+        return linear(encoder.model.visual_projection, hidden, tape)
     return _attention_pool(tower.head, hidden.unflatten(0, (count, -1)), tape, layout.mask)
 
 
@@ -136,10 +130,8 @@ def _patch_tokens(encoder: DualEncoder, inputs: Inputs, tape: Tape) -> torch.Ten
         resize = embeddings.resize_positional_embeddings(identity, inputs["spatial_shapes"], pixels.shape[1])
         positions = resize @ positions
     else:
-        size = embeddings.patch_size  # the convolution's stride is its size, so it is linear in the patches
-        pixels = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
-        pixels = pixels.flatten(3).flatten(1, 2)
-    tokens = _linear(embeddings.patch_embedding, pixels, tape)
+        pixels = patches(pixels, embeddings.patch_size)
+    tokens = linear(embeddings.patch_embedding, pixels, tape)
     if encoder.is_clip:
         tokens = torch.cat([tape.repeat(embeddings.class_embedding, len(pixels))[:, None], tokens], dim=1)
     return tokens + positions
@@ -150,10 +142,7 @@ def _layers(encoder: DualEncoder, layers: Any, hidden: torch.Tensor, tape: Tape,
     count, hidden = len(hidden), hidden.flatten(0, 1)
     for layer in layers:
         run = partial(_layer, layer, count, tape, layout if layer is layers[-1] else _Layout(layout.mask, None))
-        if encoder.recomputes_layers and torch.is_grad_enabled():
-            hidden = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
-        else:
-            hidden = run(hidden)
+        hidden = recomputed(run, hidden) if encoder.recomputes_layers else run(hidden)
     return hidden
 
 
@@ -165,15 +154,15 @@ def _layer(layer: Any, count: int, tape: Tape, layout: _Layout, hidden: torch.Te
         hidden, queries = hidden[each * length + pooled], normed[each * length + pooled]
         if mask is not None:
             mask = mask.expand(count, 1, length, length)[each, :, pooled, None]
-    attended = _attend(
-        _linear(attention.q_proj, queries, tape).unflatten(0, (count, -1)),
-        _linear(attention.k_proj, normed, tape).unflatten(0, (count, -1)),
-        _linear(attention.v_proj, normed, tape).unflatten(0, (count, -1)),
+    attended = attend(
+        linear(attention.q_proj, queries, tape).unflatten(0, (count, -1)),
+        linear(attention.k_proj, normed, tape).unflatten(0, (count, -1)),
+        linear(attention.v_proj, normed, tape).unflatten(0, (count, -1)),
         attention.num_heads,
         mask,
     )
-    hidden = hidden + _linear(attention.out_proj, attended, tape)
-    return hidden + _mlp(layer.mlp, tape.layer_norm(hidden, layer.layer_norm2), tape)
+    hidden = hidden + linear(attention.out_proj, attended, tape)
+    return hidden + feed_forward(layer.mlp, tape.layer_norm(hidden, layer.layer_norm2), tape)
 
 
 def _attention_pool(head: Any, hidden: torch.Tensor, tape: Tape, mask: torch.Tensor | None) -> torch.Tensor:
@@ -182,30 +171,9 @@ def _attention_pool(head: Any, hidden: torch.Tensor, tape: Tape, mask: torch.Ten
     # Queries, keys and values share one weight, so the probe goes through it with the tokens.
     projected = tape.linear(torch.cat([probe, hidden], dim=1), attention.in_proj_weight, attention.in_proj_bias)
     queries, keys, values = projected.chunk(3, dim=-1)
-    attended = _attend(queries[:, :1], keys[:, 1:], values[:, 1:], attention.num_heads, mask)
-    pooled = _linear(attention.out_proj, attended, tape)
-    return pooled + _mlp(head.mlp, tape.layer_norm(pooled, head.layernorm), tape)
-
-
-def _attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: int, mask: torch.Tensor | None
-) -> torch.Tensor:
-    queries, keys, values = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
-    with sdpa_kernel(_ATTENTION_KERNELS):
-        attended = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
-    return attended.transpose(1, 2).flatten(2).flatten(0, 1)
-
-
-def _mlp(mlp: Any, hidden: torch.Tensor, tape: Tape) -> torch.Tensor:
-    return _linear(mlp.fc2, mlp.activation_fn(_linear(mlp.fc1, hidden, tape)), tape)
-
-
-def _linear(layer: Any, inputs: torch.Tensor, tape: Tape) -> torch.Tensor:
-    if not isinstance(layer, LoraLayer):
-        return tape.linear(inputs, layer.weight, layer.bias)
-    [adapter] = layer.active_adapters
-    low_rank = tape.linear(inputs, layer.lora_A[adapter].weight) * layer.scaling[adapter]
-    return tape.linear(low_rank, layer.lora_B[adapter].weight, plus=_linear(layer.base_layer, inputs, tape))
+    attended = attend(queries[:, :1], keys[:, 1:], values[:, 1:], attention.num_heads, mask)
+    pooled = linear(attention.out_proj, attended, tape)
+    return pooled + feed_forward(head.mlp, tape.layer_norm(pooled, head.layernorm), tape)
 
 
 def _key_mask(is_token: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -8,12 +8,13 @@ from dpclip.data.records import Records
 from dpclip.data.sources import Data
 from dpclip.data.splits import check_overlap, read_splits
 from dpclip.evaluation.tasks import EvalSet
+from dpclip.training.pairings import WITH_TEXT, Pairing
 
 logger = logging.getLogger(__name__)
 
 
 def load_data(
-    config: DPConfig, train_data: Data, eval_data: Data | None, cache_dir: Path
+    config: DPConfig, train_data: Data, eval_data: Data | None, cache_dir: Path, pairing: Pairing = WITH_TEXT
 ) -> tuple[Records, EvalSet | None]:
     """With no `eval_data`, the scores come from `eval_fraction`, or from a held-out split if there is one."""
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
@@ -24,13 +25,4 @@ def load_data(
         return records, None
     if overlap := check_overlap(records, held_out, public=config.eval_public):
         logger.warning("%s", overlap)
-    # `datasets` makes a ClassLabel from the folders or values of every split, the private one included.
-    present_only = config.eval_public and not config.labels
-    return records, EvalSet(held_out, _tasks(held_out, config), config.eval_limit, present_classes_only=present_only)
-
-
-def _tasks(records: Records, config: DPConfig) -> list[str]:
-    tasks = ["retrieval"] if records.columns.caption else []
-    if config.label_column or config.labels or records.declares_classes or (records.columns.label and not tasks):
-        tasks.append("zeroshot")
-    return tasks or ["retrieval"]  # which then says that there are no captions
+    return records, pairing.eval_set(held_out, config)

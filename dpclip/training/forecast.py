@@ -8,9 +8,11 @@ import torch
 from PIL import Image
 
 from dpclip.config import DPConfig
+from dpclip.data.views import VIEWS_A_PAIR
 from dpclip.device import start_accelerator
 from dpclip.methods import METHODS, Method
 from dpclip.models.dual import DualEncoder
+from dpclip.models.image_encoder import ImageEncoder
 from dpclip.models.loading import load_encoder
 
 logger = logging.getLogger(__name__)
@@ -45,12 +47,32 @@ def announce_cpu_time(
     image_time = _seconds_each(lambda: encoder.embed_images(images))
     text_time = _seconds_each(lambda: encoder.embed_texts(texts))
     seconds = estimate_seconds(encoder, config, method, scored, {"image": image_time, "text": text_time}) / processes
+    _announce(seconds, "--tune head --image-size 112 --batch-size 256 --steps 4 --eval-limit 200")
+
+
+def announce_cpu_time_of_views(
+    encoder: ImageEncoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
+) -> None:
+    if encoder.device.type != "cpu":
+        return
+    count = _TIMED_INPUTS * encoder.smallness
+    images = encoder.image_inputs([Image.new("RGB", (64, 64))] * count)
+    forward = _seconds_each(lambda: encoder.embed_images(images)) / encoder.smallness
+    trained = min(1, (config.last_layers or len(encoder.blocks)) / len(encoder.blocks))
+    views = method.steps * method.batch_size * (VIEWS_A_PAIR + config.views)
+    passes = views * (1 + trained * _backward_cost(config)) + 2 * scored[0]
+    _announce(forward * passes / processes, "--last-layers 1 --batch-size 256 --steps 4 --eval-limit 200")
+
+
+def _announce(seconds: float, cheaper_flags: str) -> None:
     logger.info("On this CPU the run will take roughly %s.", duration(seconds))
     if seconds > _LONG_SECONDS:
-        logger.info(
-            "To try less: --tune head --image-size 112 --batch-size 256 --steps 4 --eval-limit 200, "
-            "or a smaller --data. For the whole run, use a GPU."
-        )
+        logger.info("To try less: %s, or a smaller --data. For the whole run, use a GPU.", cheaper_flags)
+
+
+def _backward_cost(config: DPConfig) -> int:
+    """In forward passes."""
+    return (2 if config.tune == "full" else 1) + config.gradient_checkpointing
 
 
 def estimate_seconds(
@@ -65,13 +87,12 @@ def estimate_seconds(
     if config.tune == "head":
         return scoring + (min(pairs, method.units) if config.cache else pairs) * sum(a_pair.values())
     depth = encoder.model.config.text_config.num_hidden_layers
-    backward = (2 if config.tune == "full" else 1) + config.gradient_checkpointing
     total = 2 * scoring
     for side, seconds in a_pair.items():
         trained = 0 if side == config.freeze else min(1, (config.last_layers or depth) / depth)
         cached = config.cache and not (side == "image" and config.views)
         total += seconds * (1 - trained) * (min(pairs, method.units) if cached else pairs)
-        total += seconds * trained * pairs * (1 + backward)
+        total += seconds * trained * pairs * (1 + _backward_cost(config))
     return total
 
 

@@ -132,7 +132,7 @@ class Keeper:
         config, folder, privacy = self._config, self._folder, record.statement(self._runs())
         result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, learner.steps_lost, scored_on)
         with _writing(folder), folder.staging_model() as draft:
-            export(learner.tuning, privacy, draft, config.license, result.public_scores())
+            export(learner.tuning, privacy, draft, config.license, result.public_scores(), kind=learner.pairing.card)
             write_json(folder.result, result.to_json())
         self._trackers.publish(result.public_values())
         return result.to_json()

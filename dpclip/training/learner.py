@@ -11,18 +11,17 @@ from accelerate import Accelerator
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
-from dpclip.data.units import Pair, Units
-from dpclip.device import default_micro_batch, default_workers, team_of, uses_bf16
+from dpclip.data.units import Pair
+from dpclip.device import default_workers, team_of, uses_bf16
 from dpclip.gradients.shared import clipped_sum
 from dpclip.methods import METHODS
-from dpclip.models.dual import DualEncoder
 from dpclip.models.frozen import frozen_layers
-from dpclip.models.pairs import PairEncoder
-from dpclip.models.pixels import Decoder, PixelFeed
-from dpclip.models.tuning import Tuning
+from dpclip.models.image_encoder import Encoder
+from dpclip.models.pixels import PixelFeed
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
+from dpclip.training.pairings import pairing_of
 from dpclip.training.preflight import require_clippable
 
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
@@ -49,29 +48,31 @@ class Learner:
 
     def __init__(
         self,
-        encoder: DualEncoder,
+        encoder: Encoder,
         records: Records,
         config: DPConfig,
         accelerator: Accelerator,
         run_cache: Path | None = None,
     ) -> None:
         self.config, self.team = config, team_of(accelerator)
-        self.units = Units(records, config, fixed_views=config.tune == "head")
+        pairing = self.pairing = pairing_of(encoder)
+        self.units = pairing.units(records, config, fixed_views=config.tune == "head")
         self.method = METHODS[config.method](config, len(self.units))
-        self.tuning = Tuning(encoder, config)
+        self.tuning = pairing.tuning(encoder, config)
         device = accelerator.device
         encoder.model.to(device)
         self.tuning.head_maps.to(device)
         self.bf16 = uses_bf16(accelerator, config.precision)
         autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=self.bf16)
         workers = default_workers(device) if config.workers is None else config.workers
-        feed = PixelFeed(Decoder(records, encoder.processor.image_processor), workers, device.type == "cuda")
+        feed = PixelFeed(pairing.decoder(records, encoder), workers, device.type == "cuda")
         frozen = frozen_layers(self.tuning, config, self.bf16, run_cache)
-        self.micro_batch = config.micro_batch_size or default_micro_batch(device)
-        pairs = PairEncoder(self.tuning, feed, frozen, autocast, max(1, self.micro_batch // (1 + config.views)))
+        self.micro_batch = config.micro_batch_size or pairing.default_micro_batch(encoder, device)
+        pairs_at_once = max(1, self.micro_batch // (pairing.images_a_pair + config.views))
+        pairs = pairing.pair_encoder(self.tuning, feed, frozen, autocast, pairs_at_once)
         self.pairs_a_pass = pairs.pairs_at_once * (_LOOKED_UP_PASS if pairs.is_looked_up else 1)
         self.objective = self.method.objective(pairs, config, self.units, run_cache)
-        require_clippable(self.tuning, config, autocast)
+        require_clippable(pairing, self.tuning, config, autocast)
 
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         default_rate = default_learning_rate(config, self.method, self.parameter_count)

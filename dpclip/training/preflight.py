@@ -8,9 +8,10 @@ from dpclip.errors import UserError, listing
 from dpclip.gradients.packed import unclippable
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.frozen import FrozenLayers
-from dpclip.models.pairs import Autocast, PairEncoder
-from dpclip.models.pixels import Decoder, PixelFeed
+from dpclip.models.pairs import Autocast
+from dpclip.models.pixels import PixelFeed
 from dpclip.models.tuning import Tuning
+from dpclip.training.pairings import Pairing
 
 
 class _Greys:
@@ -21,11 +22,11 @@ class _Greys:
         return None
 
 
-def require_clippable(tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
-    feed = PixelFeed(Decoder(_Greys(), tuning.encoder.processor.image_processor))
+def require_clippable(pairing: Pairing, tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
+    feed = PixelFeed(pairing.decoder(_Greys(), tuning.encoder))
     frozen = {side: FrozenLayers(tuning.frozen_depth(side)) for side in ("image", "text")}
-    objective = ContrastiveObjective(PairEncoder(tuning, feed, frozen, autocast, 2), config)
-    pairs = [Pair(row, row, caption, caption) for row, caption in enumerate(["black", "grey"])]
+    objective = ContrastiveObjective(pairing.pair_encoder(tuning, feed, frozen, autocast, 2), config)
+    pairs = [Pair(row, row, caption, caption, pairing.trial_views) for row, caption in enumerate(["black", "grey"])]
     faulty = set(unclippable(objective, pairs))
     if names := [name for name, parameter in tuning.named_parameters().items() if parameter in faulty]:
         raise UserError(

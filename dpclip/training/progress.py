@@ -23,8 +23,7 @@ _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{pos
 def announce_plan(learner: Learner) -> None:
     """Also tries every image, and raises `UserError` if most are unreadable. All processes call it."""
     config, method, records = learner.config, learner.method, learner.units.records
-    columns = records.columns
-    text = f"prompts for {columns.label!r}" if learner.units.uses_labels else f"captions in {columns.caption!r}"
+    columns, text = records.columns, learner.units.partners
     if columns.unit:
         noun = "units"
         logger.info(

@@ -22,16 +22,16 @@ from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.tasks import Embeddings
 from dpclip.hub import is_hub_id
 from dpclip.methods import METHODS
-from dpclip.models.loading import load_encoder
+from dpclip.models.image_encoder import load_any_encoder
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
-from dpclip.training.forecast import announce_cpu_time
 from dpclip.training.interrupts import StopRequest
 from dpclip.training.keeper import Keeper
 from dpclip.training.learner import Learner
+from dpclip.training.pairings import pairing_of
 from dpclip.training.progress import Progress, announce_plan
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty
@@ -43,7 +43,7 @@ _LATEST_CLAIM: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionar
 
 
 class DPTrainer:
-    """Fine-tunes CLIP or SigLIP with differential privacy.
+    """Fine-tunes CLIP or SigLIP with differential privacy, or a vision encoder on images alone.
 
     Building a trainer checks the settings, the model and the data, and raises `UserError` before any
     budget is spent. `model`, `train_dataset` and `eval_dataset` take the place of `args.model`, `args.data`
@@ -77,13 +77,15 @@ class DPTrainer:
         weakref.finalize(self, folder.remove_scratch)
         self._has_trained = False
 
-        encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size)
+        encoder = load_any_encoder(args.model if model is None else model, processing_class, args.image_size)
+        pairing = pairing_of(encoder)
+        pairing.check(args)
         self._claim = _LATEST_CLAIM[encoder.model] = object()
         ancestors = self._keeper.ancestors = lineage.ancestors_of(encoder)
         cache_dir = args.cache_folder or folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
-        records, eval_set = load_data(args, train_data, eval_data, cache_dir)
+        records, eval_set = load_data(args, train_data, eval_data, cache_dir, pairing)
         self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
         self._scorer = Scorer(self._learner, eval_set) if eval_set else None
         fingerprints = identity.fingerprints(self._learner, ancestors)
@@ -122,7 +124,7 @@ class DPTrainer:
         announce_plan(learner)
         scorer = self._scorer
         scored = scorer.data.size if scorer else (0, 0)
-        announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored, team.size)
+        learner.pairing.announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored, team.size)
         before = scorer.embeddings() if scorer else None
         base = self._score(before)
 
