@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
 from opacus.accountants import PRVAccountant, RDPAccountant
+from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
 
-from .events import Event, PlanError
+from .events import Event, Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
+from .selective import as_gaussian_and_range
 
 _DECIMALS = 3
 _NOISE_RATIO = 1.001  # calibrated noise is a whole power of this
@@ -37,33 +41,70 @@ def default_delta(units: int) -> float:
 
 def compose(events: Sequence[Event], delta: float) -> Spent:
     """The ε of all `events` together at `delta`, rounded up."""
-    return _compose(tuple((e.noise_multiplier, e.sampling_rate, e.steps) for e in events if e.steps), delta)
+    return _compose(tuple(event for event in events if event.steps), delta)
 
 
 @lru_cache(maxsize=256)
-def _compose(history: tuple[tuple[float, float, int], ...], delta: float) -> Spent:
-    if not history:
+def _compose(events: tuple[Event, ...], delta: float) -> Spent:
+    if not events:
         return Spent(0.0, "prv")
-    if any(noise == 0 for noise, _, _ in history):
-        return Spent(math.inf, "none")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # log(0) at q = 1, and hints about RDP orders
-        accountant = RDPAccountant()
-        accountant.history = list(history)
-        rdp = float(accountant.get_epsilon(delta, alphas=_RDP_ORDERS))
-        prv = _prv_epsilon(history, delta, rdp)
-    # Both are upper bounds. A NaN from PRV fails the comparison.
-    epsilon, name = (prv, "prv") if prv <= rdp else (rdp, "rdp")
+        rdp = rdp_epsilon(events, delta)
+        if rdp == math.inf:
+            return Spent(math.inf, "none")
+        bounds = {"prv": _prv_epsilon(events, delta, rdp), "pure": _pure_epsilon(events), "rdp": rdp}
+    # All are upper bounds. A NaN from PRV fails the comparison.
+    name = min((name for name, epsilon in bounds.items() if epsilon <= rdp), key=bounds.__getitem__)
+    return Spent(_rounded_up(bounds[name]), name)
+
+
+def _rounded_up(epsilon: float) -> float:
     scale = 10**_DECIMALS
-    return Spent(max(1, math.ceil(epsilon * scale)) / scale if math.isfinite(epsilon) else math.inf, name)
+    return epsilon if 0 < round(epsilon, _DECIMALS) == epsilon else max(1, math.ceil(epsilon * scale)) / scale
 
 
-def _prv_epsilon(history: Sequence[tuple[float, float, int]], delta: float, rough_epsilon: float) -> float:
-    steps = sum(count for _, _, count in history)
-    if rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS or delta < _PRV_MIN_DELTA_A_STEP * steps:
+def rdp_epsilon(events: Sequence[Event], delta: float) -> float:
+    """Not rounded. Infinite if an event has no noise."""
+    costs = np.sum([_renyi_costs(event) for event in events], axis=0)
+    if not np.isfinite(costs).any():
         return math.inf
+    return float(get_privacy_spent(orders=_RDP_ORDERS, rdp=costs, delta=delta)[0])
+
+
+def _renyi_costs(event: Event) -> NDArray[np.float64]:
+    orders = np.array(_RDP_ORDERS)
+    if isinstance(event, Exponential):
+        return np.minimum(event.epsilon, orders * event.epsilon * event.epsilon / 8)
+    if isinstance(event, SelectiveGaussian):
+        given_the_rest, revealing_range = as_gaussian_and_range(event)
+        return _renyi_costs(given_the_rest) + event.steps * orders * revealing_range * revealing_range / 8
+    if event.noise_multiplier == 0:
+        return np.full(len(orders), math.inf)
+    rate, noise = event.sampling_rate, event.noise_multiplier
+    return compute_rdp(q=rate, noise_multiplier=noise, steps=event.steps, orders=_RDP_ORDERS)
+
+
+def _pure_epsilon(events: Sequence[Event]) -> float:
+    return math.fsum(event.epsilon if isinstance(event, Exponential) else math.inf for event in events)
+
+
+def prv_accountant(events: Sequence[Event]) -> PRVAccountant | None:
+    """None unless all of the events are plain Gaussian ones."""
     accountant = PRVAccountant()
-    accountant.history = list(history)
+    accountant.history = [
+        (event.noise_multiplier, event.sampling_rate, event.steps)
+        for event in events
+        if isinstance(event, PoissonGaussian | Gaussian)
+    ]
+    return accountant if len(accountant.history) == len(events) else None
+
+
+def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) -> float:
+    accountant, steps = prv_accountant(events), sum(event.steps for event in events)
+    too_large = rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS
+    if accountant is None or too_large or delta < _PRV_MIN_DELTA_A_STEP * steps:
+        return math.inf
     try:
         return float(accountant.get_epsilon(delta, eps_error=max(0.005, rough_epsilon / 500)))
     except (RuntimeError, ValueError):  # its own checks on rounding error

@@ -33,8 +33,41 @@ class Gaussian:
         return {"kind": "gaussian", **asdict(self)}
 
 
-Event = PoissonGaussian | Gaussian
-_KINDS: dict[str, type[Event]] = {"poisson_gaussian": PoissonGaussian, "gaussian": Gaussian}
+@dataclass(frozen=True)
+class SelectiveGaussian:
+    """`steps` accepted steps of selective release. `selective.py` has the mechanism and its cost."""
+
+    sampling_rate: float
+    noise_multiplier: float
+    bias_noise: float
+    threshold: float
+    test_noise: float
+    steps: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "selective_gaussian", **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Exponential:
+    """One draw of the exponential mechanism on a monotone score: ε-DP, and ε²/8-zCDP by bounded range."""
+
+    epsilon: float
+    steps = 1
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "exponential", **asdict(self)}
+
+
+Steps = PoissonGaussian | SelectiveGaussian
+Event = Steps | Gaussian | Exponential
+_KINDS: dict[str, type[Event]] = {
+    "poisson_gaussian": PoissonGaussian,
+    "selective_gaussian": SelectiveGaussian,
+    "gaussian": Gaussian,
+    "exponential": Exponential,
+}
+_ABOVE_ZERO = ("sampling_rate", "steps", "test_noise", "epsilon")
 
 
 def event_from_json(stored: Any) -> Event:
@@ -43,8 +76,12 @@ def event_from_json(stored: Any) -> Event:
         event = _KINDS[stored["kind"]](**{name: value for name, value in stored.items() if name != "kind"})
     except (KeyError, TypeError) as error:
         raise PlanError(f"{stored!r:.200} is no event that this dpclip knows.") from error
-    rate, noise, steps = event.sampling_rate, event.noise_multiplier, event.steps
-    numbers = type(rate) in (int, float) and type(noise) in (int, float) and type(steps) is int
-    if not (numbers and 0 < rate <= 1 and 0 <= noise < math.inf and steps > 0):
+    if not all(_is_possible(name, value) for name, value in asdict(event).items()):
         raise PlanError(f"The event {stored!r:.200} has an impossible value.")
     return event
+
+
+def _is_possible(name: str, value: Any) -> bool:
+    if type(value) not in ((int,) if name == "steps" else (int, float)) or not 0 <= value < math.inf:
+        return False
+    return (value > 0 or name not in _ABOVE_ZERO) and (value <= 1 or name != "sampling_rate")

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from .events import Event, PlanError, PoissonGaussian, event_from_json
+from .events import Event, PlanError, Steps, event_from_json
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,7 @@ class Ledger:
         events = self.events
         for event in charged:
             last = events[-1] if events else None
-            if isinstance(last, PoissonGaussian) and replace(last, steps=event.steps) == event:
+            if isinstance(last, Steps) and replace(last, steps=event.steps) == event:
                 events = (*events[:-1], replace(last, steps=last.steps + event.steps))
             else:
                 events = (*events, event)

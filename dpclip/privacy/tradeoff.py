@@ -11,8 +11,8 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from opacus.accountants import PRVAccountant
 
+from .accounting import prv_accountant
 from .composition import Exposure, Guarantee
 from .events import Event
 
@@ -41,8 +41,9 @@ def _bound(exposure: Exposure, rates: Rates) -> Rates:
 @lru_cache(maxsize=64)
 def _lines(events: tuple[Event, ...], epsilon: float) -> tuple[Rates, Rates] | None:
     """δ(t) and eᵗ on a grid of t, rounded against us as Gopi, Lee and Wutschitz (arXiv 2106.02848) require."""
-    accountant, error = PRVAccountant(), max(_EPSILON_ERROR, epsilon / 500)
-    accountant.history = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in events]
+    accountant, error = prv_accountant(events), max(_EPSILON_ERROR, epsilon / 500)
+    if accountant is None:
+        return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # log(0) at q = 1
         try:

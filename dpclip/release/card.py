@@ -10,27 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from dpclip.privacy.composition import Run, left_out
 from dpclip.release import claims, plot
+from dpclip.release.descriptions import ACCOUNTANTS, EVENTS, METHODS, SETTINGS
 from dpclip.release.record import Record, guarantee_of, runs_of
 from dpclip.release.wording import guarantee, unit_of
 from dpclip.tables import comparison
 
 FILE_NAME = "README.md"
-_METHODS = {
-    "gcl": "DP-GCL. Each sampled unit draws a small group. Each group's gradient is clipped, and the sum gets noise.",
-    "batch": "Batch clipping. The whole sample's gradient is clipped, and gets noise.",
-    "anchored": "DP-SGD, with no private unit as a negative. Each unit's gradient is clipped, and the sum gets noise.",
-}
-_EVENTS = {
-    "poisson_gaussian": "Gaussian noise on a Poisson sample (each unit joins by its own coin)",
-    "gaussian": "Gaussian noise on all units, once",
-}
-_ACCOUNTANTS = {"prv": "Opacus's PRV accountant", "rdp": "Opacus's Rényi DP analysis"}
-_SETTINGS = {
-    "groups": "Groups a step",
-    "pairs_per_unit": "Most pairs that a unit brings to a step",
-    "clip_norm": "Clip (L2 norm)",
-    "sensitivity": "Sensitivity (L2 norm)",
-}
 _SAID_ELSEWHERE = {"private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "disjoint"}
 
 
@@ -44,7 +29,7 @@ def write_card(folder: Path, record: Record, licence: Mapping[str, str], *, lowe
         runs=runs,
         left_out=left_out(list(map(Run.from_json, runs))),
         settings={
-            _SETTINGS.get(name, name.replace("_", " ").capitalize()): value
+            SETTINGS.get(name, name.replace("_", " ").capitalize()): value
             for name, value in runs[-1].items()
             if name not in _SAID_ELSEWHERE and value is not None
         },
@@ -66,7 +51,7 @@ def _template() -> Template:
     )
     environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
     environment.globals |= {"guarantee": guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
-    environment.globals |= {"methods": _METHODS, "event_kinds": _EVENTS, "accountants": _ACCOUNTANTS}
+    environment.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
     return environment.get_template("card.md.jinja")
 
 

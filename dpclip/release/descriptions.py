@@ -1,0 +1,26 @@
+"""The card's words for each method, event, accountant and setting."""
+
+METHODS = {
+    "gcl": "DP-GCL. Each sampled unit draws a small group. Each group's gradient is clipped, and the sum gets noise.",
+    "batch": "Batch clipping. The whole sample's gradient is clipped, and gets noise.",
+    "anchored": "DP-SGD, with no private unit as a negative. Each unit's gradient is clipped, and the sum gets noise.",
+    "logit": "Logit-DP. The gradient of each pairwise similarity is clipped, and their weighted sum gets noise.",
+}
+EVENTS = {
+    "poisson_gaussian": "Gaussian noise on a Poisson sample (each unit joins by its own coin)",
+    "selective_gaussian": "Gaussian noise on a Poisson sample that passed a noisy test (selective release)",
+    "gaussian": "Gaussian noise on all units, once",
+    "exponential": "The exponential mechanism on all units, once",
+}
+ACCOUNTANTS = {
+    "prv": "Opacus's PRV accountant",
+    "rdp": "Opacus's Rényi DP analysis",
+    "pure": "The sum of the events' ε",
+}
+SETTINGS = {
+    "groups": "Groups a step",
+    "pairs_per_unit": "Most pairs that a unit brings to a step",
+    "clip_norm": "Clip (L2 norm)",
+    "sensitivity": "Sensitivity (L2 norm)",
+    "spread_out": "Weight of the spread-out regulariser",
+}
