@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from tiny import flat
+from torch.nn.functional import cross_entropy
 
 from dpclip.gradients import packed, reference
 from dpclip.privacy.clipping import clip_weights
@@ -24,3 +25,25 @@ def assert_same_as_reference(learner, terms, micro_batch, tolerance=2e-4):
     for name, got, want in zip(learner.tuning.named_parameters(), result.sums, expected.sums, strict=True):
         assert got.dtype == torch.float32
         assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
+
+
+def logit_loss(cosines, temperature, spread_out):
+    own, logits = torch.arange(len(cosines)), cosines / temperature
+    both = cross_entropy(logits, own, reduction="sum") + cross_entropy(logits.T, own, reduction="sum")
+    return both / 2 + spread_out * cosines[own[:, None] != own].square().sum() / (len(cosines) - 1)
+
+
+def logit_sum(learner, batch, weigh, micro_batch=8):
+    return learner.method.clipped_sum(learner.objective, [batch], weigh, micro_batch, learner.team, lambda share: None)
+
+
+def brute_force_logit_sum(learner, batch):
+    """From all n² gradients. Also a clip that about half reach, the norms of the pairs' own, and the loss."""
+    images, texts, *_ = learner.objective.encode_plainly(batch)
+    cosines, parameters = images[:, 0] @ texts.T, learner.objective.parameters
+    gradients = torch.stack([flat(torch.autograd.grad(s, parameters, retain_graph=True)) for s in cosines.flatten()])
+    loss = logit_loss(cosines, learner.config.temperature or 1.0, learner.config.spread_out)
+    norms = gradients.norm(dim=1)
+    clipped = gradients * (norms.median() / norms).clamp(max=1)[:, None]
+    total = flat(torch.autograd.grad(loss, cosines)) @ clipped
+    return total, partial(clip_weights, clip_norm=float(norms.median())), norms.view_as(cosines).diagonal(), loss.item()

@@ -14,9 +14,8 @@ from tiny import flat
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.gradients import reference
+from dpclip.gradients import reference, shared
 from dpclip.models import dual, towers
-from dpclip.training import learner as learner_module
 from dpclip.training.optimization import rate_factor
 
 PLAIN_SGD = {"optimizer": "sgd", "schedule": "constant", "learning_rate": 1.0}
@@ -112,7 +111,7 @@ def test_the_micro_batch_changes_neither_gradient_nor_noise(models, rows, tmp_pa
 
 
 def test_a_crash_is_neither_retried_nor_refunded(trainer, monkeypatch):
-    run, calls, clipped_sum = trainer(steps=5), [], learner_module.clipped_sum
+    run, calls, clipped_sum = trainer(steps=5), [], shared.clipped_sum
 
     def crash_in_the_second_step(*arguments):
         calls.append(1)
@@ -120,7 +119,7 @@ def test_a_crash_is_neither_retried_nor_refunded(trainer, monkeypatch):
             raise MemoryError
         return clipped_sum(*arguments)
 
-    monkeypatch.setattr(learner_module, "clipped_sum", crash_in_the_second_step)
+    monkeypatch.setattr(shared, "clipped_sum", crash_in_the_second_step)
     with pytest.raises(MemoryError):
         run.train()
     with pytest.raises(UserError):

@@ -27,6 +27,8 @@ class GradientCanaries(Canaries):
 
     def __init__(self, learner: Learner, config: AuditConfig) -> None:
         super().__init__(learner, config)
+        if learner.method.clips_cosines:
+            raise UserError(f"--method {config.method} clips no unit's or group's own gradient. Use --canary pair.")
         wanted = config.canaries or min(_MOST_CANARIES, round(DEFAULT_CANARIES / chance_of_being_sampled(learner)))
         slots = self._make_room(wanted)
         count = config.canaries or min(wanted, math.ceil(slots / 2))

@@ -16,6 +16,8 @@ _MEANINGS = {
     "noise_multiplier": "noise multiplier (σ)",
     "noise_std": "noise std on the sum",
     "sketch_noise_multipliers": "the sketch's noise multipliers",
+    "spread_out": "weight of the spread-out regulariser",
+    "selective_release": "selective release",
     "pairs": "units drawn in all",
 }
 

@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import product
+from typing import Any
 
 from dpclip.config import DPConfig, flag
 from dpclip.config.compare import CompareConfig
 from dpclip.errors import UserError
 from dpclip.methods import METHODS
+from dpclip.methods.base import SELECTION_SETTINGS
 
 PUBLIC_ALONE = "public data alone"
+SELECTIVE = "+selective"  # after a method's name
 _REPLACED = {
     "epsilon": "Use --epsilons",
     "noise_multiplier": "Use --epsilons",
     "insecure_seed": "Use --seeds",
+    "selective_release": "Name such runs in --methods, as in gcl+selective",
     "push_to_hub": "It exports no model, so train the one that you want",
 }
 
@@ -34,7 +38,7 @@ class Trial:
 def trials(config: CompareConfig) -> list[Trial]:
     """Seed by seed, so that a sweep that is cut short still has every row."""
     for name, remedy in _REPLACED.items():
-        if getattr(config, name) is not None:
+        if getattr(config, name) is not getattr(DPConfig, name):
             raise UserError(f"A comparison takes no {flag(name)}. {remedy}.")
     found = [
         Trial(label, replace(settings, insecure_seed=seed), factor)
@@ -50,17 +54,28 @@ def trials(config: CompareConfig) -> list[Trial]:
 
 
 def _settings(config: CompareConfig) -> Iterator[tuple[str, DPConfig]]:
-    shared = DPConfig(**{setting.name: getattr(config, setting.name) for setting in fields(DPConfig)})
-    in_batch = replace(shared, negatives=None, bank_size=None, precondition=None)
-    for method in dict.fromkeys(config.methods):
-        variants = {method: replace(in_batch, method=method)}  # which checks the name
-        if METHODS[method].takes_negatives:
-            variants = {method: replace(shared, method=method, views=0, negatives=None)}
-            if config.negatives not in (None, "sketch"):
-                source = "class" if config.negatives == "classes" else "public"
-                variants[f"{method}, {source} negatives"] = replace(variants[method], negatives=config.negatives)
-                if source == "public":  # its gain may be the public data's own
-                    yield PUBLIC_ALONE, replace(in_batch, method="nonprivate", batch_size=None, views=0)
+    given = DPConfig(**{setting.name: getattr(config, setting.name) for setting in fields(DPConfig)})
+    for name in dict.fromkeys(config.methods):
+        method = name.removesuffix(SELECTIVE)
+        variants = {name: _for_method(given, method, selective=name != method)}
+        if METHODS[method].takes_negatives and config.negatives not in (None, "sketch"):
+            source = "class" if config.negatives == "classes" else "public"
+            variants[f"{name}, {source} negatives"] = replace(variants[name], negatives=config.negatives)
+            if source == "public":  # its gain may be the public data's own
+                yield PUBLIC_ALONE, replace(_for_method(given, "nonprivate"), batch_size=None, views=0)
         budgets = dict.fromkeys(config.epsilons if METHODS[method].takes_budget else [None])
         for (label, settings), epsilon in product(variants.items(), budgets):
             yield label, replace(settings, epsilon=epsilon)
+
+
+def _for_method(given: DPConfig, name: str, *, selective: bool = False) -> DPConfig:
+    """Without the settings that only other methods take."""
+    config = replace(given, method=name, negatives=None, selective_release=selective)  # which checks the name
+    method, dropped = METHODS[name], dict[str, Any]() if selective else dict.fromkeys(SELECTION_SETTINGS)
+    if not method.takes_negatives:
+        dropped |= {"bank_size": None, "precondition": None}
+    if method.takes_negatives or method.clips_cosines:
+        dropped["views"] = 0
+    if not method.clips_cosines:
+        dropped["spread_out"] = 0.0
+    return replace(config, **dropped)

@@ -11,7 +11,12 @@ class CompareConfig(DPConfig):
     """The settings that all of a sweep's runs share, and those that it varies."""
 
     tune: str = option("model", "what trains", "head", choices=("lora", "head", "full"))
-    methods: Lines = option("method", "to compare", ("anchored", "gcl", "batch", "nonprivate"), may_change=True)
+    methods: Lines = option(
+        "method",
+        "to compare; gcl+selective and the like add selective release",
+        ("anchored", "gcl", "batch", "nonprivate"),
+        may_change=True,
+    )
     epsilons: Numbers = option("privacy", "the budgets to compare", (1.0, 3.0, 8.0), above=0, may_change=True)
     seeds: int = option("run", "runs of each setting", 3, least=1, may_change=True)
     rate_factors: Numbers = option(

@@ -9,6 +9,7 @@ from dpclip.config.release import ReleaseSettings
 from dpclip.errors import UserError
 
 _AUTO_TUNING = {"anchored": "head"}
+_FIXED_TEMPERATURES = {"logit": 1.0}  # its sensitivity grows with exp(2 / temperature)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +21,27 @@ class BudgetConfig(Settings):
         "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
     )
     delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
-    clip_norm: float = option("privacy", "bound on the gradient norm of each group or unit", 0.1, least=1e-12)
+    clip_norm: float = option("privacy", "bound on the gradient norm of each group, unit or cosine", 0.1, least=1e-12)
     method: str = option(
         "method",
-        "anchored clips each unit; gcl, small groups; batch, the whole batch; nonprivate gives no guarantee",
+        "anchored clips each unit; gcl, small groups; batch, the batch; logit, each cosine; nonprivate, nothing",
         "gcl",
-        choices=("gcl", "anchored", "batch", "nonprivate"),
+        choices=("gcl", "anchored", "batch", "logit", "nonprivate"),
     )
     group_size: int = option("method", "expected units in a gcl group", 4, least=1)
     negatives: str | None = option(
         "method", "for anchored: sketch, classes, or a SOURCE of public pairs (default: sketch)", may_change=True
     )
     sketch_share: float = option("privacy", "part of the budget that anchored's sketch takes", 0.15, above=0, below=1)
+    temperature: float | None = option(
+        "method", "fixed for the loss (default: the model's own; at least 1/30 for gcl; 1 for logit)", above=0
+    )
+    spread_out: float = option("method", "weight of logit's penalty on the squared cosines of negatives", 0.0, least=0)
+    selective_release: bool = option("method", "skip batches that clipping distorts most, and pay for the rest", False)
+    selective_threshold: float | None = option("method", "β, which a batch's test must pass (default: 3)", least=0)
+    selective_noise: float | None = option("method", "s, the noise std of that test (default: 10)", above=0)
+    selective_bias_noise: float | None = option("method", "noise std of the released bias (default: 5σ)", above=0)
+    selective_bias_cap: float | None = option("method", "the norm of a term with full bias (default: 11 C)", above=0)
     tune: str = option(
         "model", "what trains; auto is lora, or head for anchored", "auto", choices=("auto", "lora", "head", "full")
     )
@@ -43,6 +53,11 @@ class BudgetConfig(Settings):
         super().__post_init__()
         if self.tune == "auto":
             object.__setattr__(self, "tune", _AUTO_TUNING.get(self.method, "lora"))
+
+    @property
+    def fixed_temperature(self) -> float | None:
+        """None leaves it to the model, whose own may then train."""
+        return self.temperature or _FIXED_TEMPERATURES.get(self.method)
 
     @property
     def preconditions(self) -> bool:
@@ -81,9 +96,6 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
     views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0)
     loss: str = option("method", "the contrastive loss", "infonce", choices=("infonce", "sigmoid"))
-    temperature: float | None = option(
-        "method", "fixed for the loss (default: the model's own; at least 1/30 for gcl)", above=0
-    )
     bank_size: int | None = option("method", "anchored negatives a step (default: 256; 1,024 if public)", least=1)
     precondition: bool | None = option(
         "optimisation", "damp the embeddings' main directions, for anchored head (default: on, but for constant SGD)"

@@ -56,10 +56,16 @@ class Units:
         pairs = []
         for _ in range(min(self._most_pairs, len(options))):
             row, text = options.pop(self._random.integers(1, len(options))[0] if len(options) > 1 else 0)
-            # A class is known by its first prompt, since two sources may number their classes differently.
-            meaning = " ".join(text.lower().split()) if not self.uses_labels else self.texts[row][0]
-            pairs.append(Pair(unit, row, text, meaning, self._views(row)))
+            pairs.append(self._pair(unit, row, text))
         return pairs
+
+    def all_pairs(self, unit: int) -> list[Pair]:
+        return [self._pair(unit, row, text) for row in self.rows(unit) for text in self.texts[row]]
+
+    def _pair(self, unit: int, row: int, text: str) -> Pair:
+        # A class is known by its first prompt, since two sources may number their classes differently.
+        meaning = " ".join(text.lower().split()) if not self.uses_labels else self.texts[row][0]
+        return Pair(unit, row, text, meaning, self._views(row))
 
     def _views(self, row: int) -> tuple[View, ...]:
         views = tuple(tuple(self._random.uniform(VIEW_DRAWS).tolist()) for _ in range(self._view_count))

@@ -4,11 +4,13 @@ from dpclip.methods.anchored import Anchored
 from dpclip.methods.base import Method
 from dpclip.methods.batch import BatchClipping
 from dpclip.methods.gcl import GroupClipping
+from dpclip.methods.logit import LogitClipping
 from dpclip.methods.nonprivate import NonPrivate
 
 METHODS: dict[str, type[Method]] = {
     "gcl": GroupClipping,
     "anchored": Anchored,
     "batch": BatchClipping,
+    "logit": LogitClipping,
     "nonprivate": NonPrivate,
 }

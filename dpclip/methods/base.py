@@ -2,23 +2,33 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dpclip.config import BudgetConfig, DPConfig, flag
-from dpclip.data.units import Units
+from dpclip.data.units import Pair, Units
 from dpclip.errors import UserError
+from dpclip.gradients import shared
+from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.team import Team
 
 _DEFAULT_EPOCHS = {"head": 10, "lora": 5, "full": 5}
+SELECTION_SETTINGS = {  # and their fields in `Selection`
+    "selective_threshold": "threshold",
+    "selective_noise": "test_noise",
+    "selective_bias_noise": "bias_noise",
+    "selective_bias_cap": "bias_cap",
+}
 
 
 class Method(ABC):
-    takes_budget, takes_negatives = True, False
+    takes_budget, takes_negatives, can_select, clips_cosines = True, False, False, False
     least_temperature = 0.0  # of InfoNCE, unless one is given or trained
 
     def __init__(self, config: BudgetConfig, units: int) -> None:
@@ -39,12 +49,37 @@ class Method(ABC):
         for name in () if cls.takes_negatives else ("negatives", "bank_size", "precondition"):
             if getattr(config, name, None):
                 raise UserError(f"{flag(name)} is for --method anchored, not {config.method}. Drop one of them.")
+        if config.spread_out and not cls.clips_cosines:
+            raise UserError(f"--spread-out is for --method logit, not {config.method}. Drop one of them.")
+        if config.selective_release and not cls.can_select:
+            raise UserError(
+                f"--selective-release is for gcl, batch and anchored, not {config.method}. Drop it, or change --method."
+            )
+        for name in () if config.selective_release else SELECTION_SETTINGS:
+            if getattr(config, name) is not None:
+                raise UserError(f"{flag(name)} is a setting of --selective-release. Add that, or drop it.")
 
     def objective(
         self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None
     ) -> ContrastiveObjective:
         """`scratch` is a private folder for copies of data."""
         return ContrastiveObjective(pairs, config, self.least_temperature)
+
+    def clipped_sum(
+        self,
+        objective: ContrastiveObjective,
+        terms: Sequence[Sequence[Pair]],
+        weigh: Weigh,
+        pairs_a_pass: int,
+        team: Team,
+        on_progress: Callable[[float], object],
+    ) -> ClippedSum:
+        return shared.clipped_sum(objective, terms, weigh, pairs_a_pass, team, objective.pairs.expect, on_progress)
+
+    @property
+    def passes_a_pair(self) -> float:
+        """About how often the trained layers are run for each pair of a step."""
+        return 1
 
     @abstractmethod
     def default_batch_size(self) -> int: ...

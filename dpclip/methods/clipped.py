@@ -8,19 +8,26 @@ import torch
 
 from dpclip.config import BudgetConfig
 from dpclip.errors import UserError
-from dpclip.methods.base import Method
+from dpclip.methods.base import SELECTION_SETTINGS, Method
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.mechanism import ClippingMechanism
 from dpclip.privacy.plan import Plan
+from dpclip.privacy.selective import Selection
 
 _LARGEST_BATCH = 8192
+_LEAST_SELECTED_BATCHES = 8  # an epoch; over one, the test's own cost grows with the sampling rate
 
 
 class ClippedMethod(Method):
+    can_select = True
+
     def __init__(self, config: BudgetConfig, units: int) -> None:
         super().__init__(config, units)
         budget = {name: getattr(config, name) for name in ("clip_norm", "epsilon", "noise_multiplier", "delta")}
+        given = {field: getattr(config, name) for name, field in SELECTION_SETTINGS.items()}
         try:
+            if config.selective_release:
+                budget["selection"] = Selection(**{field: value for field, value in given.items() if value is not None})
             self.plan = self.create_plan(units=units, batch_size=self.batch_size, steps=self.steps, **budget)
         except PlanError as error:
             raise UserError(str(error)) from error
@@ -36,7 +43,12 @@ class ClippedMethod(Method):
 
     def default_batch_size(self) -> int:
         """A step's terms share its noise, so batches must be large. On cached embeddings they cost little."""
-        return _LARGEST_BATCH if self.config.tune == "head" else min(_LARGEST_BATCH, max(1024, self.units // 32))
+        size = _LARGEST_BATCH if self.config.tune == "head" else min(_LARGEST_BATCH, max(1024, self.units // 32))
+        return min(size, max(1, self.units // _LEAST_SELECTED_BATCHES)) if self.config.selective_release else size
+
+    @property
+    def passes_a_pair(self) -> float:
+        return 1 / self.plan.selection.least_acceptance if self.plan.selection else 1
 
     def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> ClippingMechanism:
         return ClippingMechanism(self.plan, ledger_path, insecure_seed, resume=resume)

@@ -28,8 +28,8 @@ class ContrastiveObjective:
         self._sigmoid = config.loss == "sigmoid"
         model = pairs.tuning.encoder.model
         self._log_scale: torch.Tensor = model.logit_scale
-        if config.temperature is not None:
-            self._log_scale = torch.full_like(model.logit_scale, -math.log(config.temperature))
+        if config.fixed_temperature is not None:
+            self._log_scale = torch.full_like(model.logit_scale, -math.log(config.fixed_temperature))
         elif least_temperature and not self._sigmoid and not model.logit_scale.requires_grad:
             self._log_scale = model.logit_scale.clamp(max=-math.log(least_temperature))
         # The bias moves with a changed scale, so that the cosine of even odds stays put.

@@ -64,6 +64,10 @@ class StateStore:
             logger.warning("The cache in %s stops growing, so the run is slower: %s", self._cache_dir, error)
             self._own_file = None
 
+    def seal(self) -> None:
+        """Write no more."""
+        self._own_file = None
+
     def _append(self, file: Path, matrices: Mapping[bytes, torch.Tensor]) -> None:
         if not file.exists():
             make_private_folder(self._cache_dir)

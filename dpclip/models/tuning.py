@@ -125,7 +125,7 @@ class Tuning:
                         below.requires_grad_(False)
             for name in filter(None, [*self._layers(side, config), self._projection(side)]):
                 model.get_submodule(name).requires_grad_(True)
-        model.logit_scale.requires_grad_(config.temperature is None)
+        model.logit_scale.requires_grad_(config.fixed_temperature is None)
         if not self.encoder.is_clip:
             model.logit_bias.requires_grad_(config.loss == "sigmoid")  # a softmax ignores it
 

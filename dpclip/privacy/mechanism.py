@@ -3,22 +3,26 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 
 from .accounting import compose
 from .clipping import clip_weights
-from .events import PlanError, PoissonGaussian
+from .events import PlanError, SelectiveGaussian, Steps
 from .ledger import Ledger
 from .plan import Plan
 from .randomness import RandomStream
 from .sampling import Units, poisson_sample
+from .selective import BiasTest
 
 
 class Mechanism(Protocol):
-    """A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum."""
+    """A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum.
+
+    Under selective release, `draw` and the sum are repeated until the mechanism `accepts` one.
+    """
 
     @property
     def steps_charged(self) -> int | None:
@@ -29,6 +33,9 @@ class Mechanism(Protocol):
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
         """The weight of each term in the sum, from its gradient's norm."""
+
+    def accepts(self, norms: torch.Tensor) -> bool:
+        """Whether the last draw may be released, from the norms of all of its terms. If not, keep no trace of it."""
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
         """Turn the sum, in place, into what the optimizer may see."""
@@ -55,29 +62,38 @@ class ClippingMechanism:
         sitting = f" after {charges}" if charges else ""  # a seed must not replay either
         self._coins = RandomStream(f"sampling{sitting}", insecure_seed)
         self._noise = RandomStream(f"noise{sitting}", insecure_seed)
-        self._awaiting_release = False
+        event = plan.event(1)
+        self._test = BiasTest(event, self._noise) if isinstance(event, SelectiveGaussian) else None
+        self._last_draw: Literal["none", "untested", "rejected", "accepted"] = "none"
 
     @property
     def steps_charged(self) -> int:
-        return sum(event.steps for event in self._ledger.events if isinstance(event, PoissonGaussian))
+        return sum(event.steps for event in self._ledger.events if isinstance(event, Steps))
 
     def draw(self) -> list[Units]:
-        if self.steps_charged >= self.plan.steps:
-            raise RuntimeError("Every planned step is spent.")
-        self._ledger.charge(self.plan.event(1))
-        self._awaiting_release = True
+        if self._last_draw != "rejected":
+            if self.steps_charged >= self.plan.steps:
+                raise RuntimeError("Every planned step is spent.")
+            self._ledger.charge(self.plan.event(1))
+        self._last_draw = "untested" if self._test else "accepted"
         sample = poisson_sample(self.plan.units, self.plan.sampling_rate, self._coins)
         return self.plan.terms(sample, self._coins)
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
         return self.plan.weights(norms)
 
+    def accepts(self, norms: torch.Tensor) -> bool:
+        if self._last_draw == "untested" and self._test and self.plan.selection:
+            passed = self._test.accepts(self.plan.selection.bias(norms, self.plan.clip_norm))
+            self._last_draw = "accepted" if passed else "rejected"
+        return self._last_draw == "accepted"
+
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
-        if not self._awaiting_release:
-            raise RuntimeError("Each drawn step is released once: a second release was not paid for.")
+        if self._last_draw != "accepted":
+            raise RuntimeError("Each drawn and accepted step is released once: any other release was not paid for.")
         if any(total.dtype not in (torch.float32, torch.float64) for total in sums):
             raise TypeError("Clipped sums must be float32 or wider.")
-        self._awaiting_release = False
+        self._last_draw = "none"
         for total in sums:
             self._noise.add_gaussian_(total, self.plan.noise_std)
             total.div_(self.plan.divisor)
@@ -114,6 +130,9 @@ class NoMechanism:
     @staticmethod
     def weights(norms: torch.Tensor) -> torch.Tensor:
         return clip_weights(norms, math.inf)
+
+    def accepts(self, norms: torch.Tensor) -> bool:
+        return True
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
         pass

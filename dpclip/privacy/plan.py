@@ -10,11 +10,14 @@ import torch
 
 from .accounting import Spent, compose, default_delta, least_noise
 from .clipping import clip_weights
-from .events import Event, Gaussian, PlanError, PoissonGaussian
+from .events import Event, Gaussian, PlanError, PoissonGaussian, Steps
 from .randomness import RandomStream
 from .sampling import Units, independent_groups
+from .selective import Selection
 
 _MEAN_SHARE = 0.1  # of a tower's part of the sketch; its second moment gets the rest
+_LEAST_TEMPERATURE = 1e-6  # far from where a softmax would lose its digits
+_DROWNING_NOISE = 1e5
 
 
 class Plan(ABC):
@@ -28,6 +31,7 @@ class Plan(ABC):
     clip_norm: float
     noise_multiplier: float
     delta: float
+    selection: Selection | None = None
 
     def __post_init__(self) -> None:
         _check_sizes(self.units, self.batch_size, self.steps, self.delta)
@@ -62,14 +66,16 @@ class Plan(ABC):
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
         return clip_weights(norms, self.clip_norm)
 
-    def event(self, steps: int) -> PoissonGaussian:
-        return PoissonGaussian(self.sampling_rate, self.noise_multiplier, steps)
+    def event(self, steps: int) -> Steps:
+        plain = PoissonGaussian(self.sampling_rate, self.noise_multiplier, steps)
+        return self.selection.event(plain) if self.selection else plain
 
     def spent_after(self, steps: int) -> Spent:
         return compose([*self.sketch_events, self.event(steps)], self.delta)
 
     def describe(self) -> dict[str, Any]:
-        return {"units": self.units, "groups": None, "clip_norm": self.clip_norm, "sensitivity": self.sensitivity}
+        always = {"units": self.units, "groups": None, "clip_norm": self.clip_norm, "sensitivity": self.sensitivity}
+        return always | ({"selective_release": True} if self.selection else {})
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,7 @@ class GroupPlan(Plan):
     clip_norm: float
     noise_multiplier: float
     delta: float
+    selection: Selection | None = None
 
     @classmethod
     def create(
@@ -100,12 +107,13 @@ class GroupPlan(Plan):
         epsilon: float | None = None,
         noise_multiplier: float | None = None,
         delta: float | None = None,
+        selection: Selection | None = None,
     ) -> "GroupPlan":
         """A plan with the given noise or, failing that, the least noise that meets `epsilon`."""
         delta, groups = default_delta(units) if delta is None else delta, max(1, round(batch_size / group_size))
 
         def plan_at(noise: float) -> GroupPlan:
-            return cls(units, batch_size, steps, groups, clip_norm, noise, delta)
+            return cls(units, batch_size, steps, groups, clip_norm, noise, delta, selection)
 
         return plan_at(_noise(plan_at, epsilon, noise_multiplier))
 
@@ -142,6 +150,7 @@ class UnitPlan(Plan):
     delta: float
     sketched_towers: int = 0
     sketch_share: float = 0.0
+    selection: Selection | None = None
 
     @classmethod
     def create(
@@ -156,6 +165,7 @@ class UnitPlan(Plan):
         epsilon: float | None = None,
         noise_multiplier: float | None = None,
         delta: float | None = None,
+        selection: Selection | None = None,
     ) -> "UnitPlan":
         """A plan with the given noise or, failing that, the least noise at which sketch and steps meet `epsilon`."""
         delta = default_delta(units) if delta is None else delta
@@ -163,7 +173,7 @@ class UnitPlan(Plan):
             raise PlanError("A sketch needs a share of the budget between 0 and 1.")
 
         def plan_at(noise: float) -> UnitPlan:
-            return cls(units, batch_size, steps, clip_norm, noise, delta, sketched_towers, sketch_share)
+            return cls(units, batch_size, steps, clip_norm, noise, delta, sketched_towers, sketch_share, selection)
 
         return plan_at(_noise(plan_at, epsilon, noise_multiplier))
 
@@ -190,6 +200,66 @@ class UnitPlan(Plan):
         )
 
 
+@dataclass(frozen=True)
+class LogitPlan(Plan):
+    """Logit-DP (Kong, Muñoz Medina and Ribero, arXiv 2310.03104). The clip B is on the gradient of each cosine.
+
+    The sum is Σ (p − [own]) × clipped / τ over every pair of sampled units, and the divisor is qN. One more unit adds a
+    row of weights of L1 norm at most 2, and moves those of n other rows by at most 2E / (E + n) each, for E = exp(2/τ).
+    That is largest at n = N. The spread-out regulariser gains terms of 4B in all, and its others shrink by 2B.
+    """
+
+    units: int
+    batch_size: int
+    steps: int
+    clip_norm: float
+    noise_multiplier: float
+    delta: float
+    temperature: float
+    spread_out: float
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        units: int,
+        batch_size: int,
+        steps: int,
+        clip_norm: float,
+        temperature: float,
+        spread_out: float = 0.0,
+        epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        delta: float | None = None,
+    ) -> "LogitPlan":
+        delta = default_delta(units) if delta is None else delta
+        if not (_LEAST_TEMPERATURE <= temperature < math.inf and 0 <= spread_out < math.inf):
+            raise PlanError(
+                f"Logit-DP needs a --temperature of {_LEAST_TEMPERATURE:g} or more, and no negative weight."
+            )
+
+        def plan_at(noise: float) -> LogitPlan:
+            return cls(units, batch_size, steps, clip_norm, noise, delta, temperature, spread_out)
+
+        return plan_at(_noise(plan_at, epsilon, noise_multiplier))
+
+    @property
+    def sensitivity(self) -> float:
+        moved_rows = self.units / (1 + self.units * math.exp(-2 / self.temperature))  # NE / (E + N)
+        return self.clip_norm * (2 * (1 + moved_rows) / self.temperature + 6 * self.spread_out)
+
+    @property
+    def divisor(self) -> int:
+        return self.batch_size
+
+    def terms(self, sample: Units, coins: RandomStream) -> list[Units]:
+        """The whole sample is one softmax."""
+        return [sample] if len(sample) else []
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"temperature": self.temperature, "spread_out": self.spread_out}
+
+
 def _noise(plan_at: Callable[[float], Plan], epsilon: float | None, noise_multiplier: float | None) -> float:
     if noise_multiplier is not None:
         return noise_multiplier
@@ -200,7 +270,12 @@ def _noise(plan_at: Callable[[float], Plan], epsilon: float | None, noise_multip
         plan = plan_at(noise)
         return [*plan.sketch_events, plan.event(plan.steps)]
 
-    return least_noise(epsilon, plan_at(1.0).delta, events_at)
+    if (noisiest := plan_at(_DROWNING_NOISE)).selection and noisiest.spent_after(noisiest.steps).epsilon > epsilon:
+        raise PlanError(
+            f"Selective release alone would spend more than ε = {epsilon:g}, whatever the noise. "
+            "Lower --batch-size or the number of steps, raise --selective-noise, or drop --selective-release."
+        )
+    return least_noise(epsilon, noisiest.delta, events_at)
 
 
 def _check_sizes(units: int, batch_size: int, steps: int, delta: float) -> None:

@@ -71,7 +71,7 @@ def estimate_seconds(
         trained = 0 if side == config.freeze else min(1, (config.last_layers or depth) / depth)
         cached = config.cache and not (side == "image" and config.views)
         total += seconds * (1 - trained) * (min(pairs, method.units) if cached else pairs)
-        total += seconds * trained * pairs * (1 + backward)
+        total += seconds * trained * pairs * method.passes_a_pair * (1 + backward)
     return total
 
 

@@ -13,7 +13,7 @@ from dpclip.config import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.units import Pair, Units
 from dpclip.device import default_micro_batch, default_workers, team_of, uses_bf16
-from dpclip.gradients.shared import clipped_sum
+from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods import METHODS
 from dpclip.models.dual import DualEncoder
 from dpclip.models.frozen import frozen_layers
@@ -24,6 +24,7 @@ from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
 from dpclip.training.preflight import require_clippable
+from dpclip.training.sealed_cache import complete_and_seal_cache
 
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
 
@@ -85,6 +86,8 @@ class Learner:
         done, lost = self.team.on_main(lambda: (self.steps_done, self.steps_lost))
         if done < self.method.steps:
             self.objective.prepare(self.units, mechanism, self.team, folder, run_id, at_start=done == lost)
+            if self.config.selective_release:
+                complete_and_seal_cache(self.objective.pairs, self.units, self.team)
         self.follow_main()
 
     def follow_main(self) -> None:
@@ -97,14 +100,11 @@ class Learner:
 
         `on_progress` is told each further share of the step that is done. The log is whole in the main process.
         """
-        started, weigh = time.perf_counter(), (mechanism or self.method).weights
-        drawn = self.team.on_main(lambda: mechanism and self._draw(mechanism))
-        terms = [list(map(Pair.from_json, term)) for term in drawn]
-        self.objective.begin_step(self.team)
-        with keeping_freed_memory(self.team.device):
-            result = clipped_sum(
-                self.objective, terms, weigh, self.pairs_a_pass, self.team, self.objective.pairs.expect, on_progress
-            )
+        weigh, attempt = (mechanism or self.method).weights, None
+        while attempt is None:
+            started = time.perf_counter()  # anew, since the log must not show a rejection
+            attempt = self._attempt(mechanism, weigh, on_progress)
+        terms, result = attempt
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
         signal = torch.nn.utils.get_total_norm(result.sums)
         if mechanism:
@@ -123,9 +123,26 @@ class Learner:
             median_norm=float(finite.median()) if len(finite) else None,
             clipped_share=float((weigh(finite) < 1).float().mean()) if len(finite) else None,
             signal_norm=float(signal.nan_to_num()),
-            zeroed_terms=len(terms) - len(finite),
+            zeroed_terms=len(result.norms) - len(finite),
             seconds=time.perf_counter() - started,
         )
+
+    def _attempt(
+        self, mechanism: Mechanism | None, weigh: Weigh, on_progress: Callable[[float], object]
+    ) -> tuple[list[list[Pair]], ClippedSum] | None:
+        """A batch's terms and their sum. None, and no other trace, if selective release rejects it."""
+        selective, feed = self.config.selective_release, self.objective.pairs.feed
+        unreadable_before = set(feed.unreadable_rows) if selective else set()
+        drawn = self.team.on_main(lambda: mechanism and self._draw(mechanism))
+        terms = [list(map(Pair.from_json, term)) for term in drawn]
+        self.objective.begin_step(self.team)
+        shown = (lambda share: None) if selective else on_progress
+        with keeping_freed_memory(self.team.device):
+            result = self.method.clipped_sum(self.objective, terms, weigh, self.pairs_a_pass, self.team, shown)
+        if selective and not self.team.on_main(lambda: mechanism and mechanism.accepts(result.norms)):
+            feed.unreadable_rows &= unreadable_before
+            return None
+        return terms, result
 
     def _draw(self, mechanism: Mechanism) -> list[list[object]]:
         return [

@@ -1,0 +1,113 @@
+"""Logit-DP: the gradient of each pairwise cosine is clipped, and the loss's own weights recombine them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.nn import functional
+
+from dpclip.config import BudgetConfig, DPConfig
+from dpclip.data.units import Pair, Units
+from dpclip.errors import UserError
+from dpclip.gradients import pairwise
+from dpclip.gradients.banked import SIDES
+from dpclip.gradients.objective import ClippedSum, Outputs, Weigh
+from dpclip.gradients.pairwise import Crossing, Side
+from dpclip.gradients.tape import Tape
+from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.models.pairs import PairEncoder
+from dpclip.privacy.plan import LogitPlan
+from dpclip.team import Team
+
+_NOT_COVERED = {
+    "pairs_per_unit": (1, "several pairs of one unit. Drop --pairs-per-unit"),
+    "views": (0, "extra views. Drop --views"),
+    "loss": ("infonce", "the sigmoid loss. Drop --loss"),
+}
+
+
+class LogitClipping(ClippedMethod):
+    clips_cosines, can_select = True, False
+
+    @classmethod
+    def check(cls, config: BudgetConfig) -> None:
+        super().check(config)
+        for name, (covered, what) in _NOT_COVERED.items():
+            if getattr(config, name, covered) != covered:
+                raise UserError(f"The bound of --method logit does not cover {what}, or use --method gcl.")
+
+    def default_batch_size(self) -> int:
+        """A step's cost grows with its square."""
+        return 1024 if self.config.tune == "head" else 32
+
+    @property
+    def passes_a_pair(self) -> float:
+        return 1 if self.config.tune == "head" else self.batch_size + 1
+
+    def create_plan(self, **sizes_and_budget: Any) -> LogitPlan:
+        temperature = cast(float, self.config.fixed_temperature)
+        return LogitPlan.create(temperature=temperature, spread_out=self.config.spread_out, **sizes_and_budget)
+
+    def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> "LogitObjective":
+        return LogitObjective(pairs, config, cast(LogitPlan, self.plan))
+
+    def clipped_sum(
+        self,
+        objective: ContrastiveObjective,
+        terms: Sequence[Sequence[Pair]],
+        weigh: Weigh,
+        pairs_a_pass: int,
+        team: Team,
+        on_progress: Callable[[float], object],
+    ) -> ClippedSum:
+        rows = [pair for term in terms for pair in term]
+        return pairwise.clipped_sum(cast(LogitObjective, objective), rows, weigh, pairs_a_pass, team, on_progress)
+
+
+class LogitObjective(ContrastiveObjective):
+    """Takes the temperature and the regulariser from the plan, whose sensitivity rests on them."""
+
+    def __init__(self, pairs: PairEncoder, config: DPConfig, plan: LogitPlan) -> None:
+        super().__init__(pairs, config)
+        if any(parameter is pairs.tuning.encoder.model.logit_scale for parameter in self.parameters):
+            raise UserError("The bound of --method logit does not cover a trained temperature. Freeze logit_scale.")
+        self.temperature, self.spread_out = plan.temperature, plan.spread_out
+        self.crossed = _Cosines(pairs, self.parameters)
+
+    @torch.no_grad()
+    def sides(self, rows: Sequence[Pair], team: Team) -> list[Side]:
+        tuning, inputs = self.pairs.tuning, self.pairs.survey(rows, SIDES, team, "Encoding the batch")
+        return [
+            Side(tuning.through_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES
+        ]
+
+    def expect(self, passes: Iterable[Sequence[Crossing]]) -> None:
+        self.pairs.expect([crossing.first for crossing in some] for some in passes)
+
+
+class _Cosines:
+    """A row is a `Crossing`, and its output is its loss."""
+
+    def __init__(self, pairs: PairEncoder, parameters: Sequence[torch.nn.Parameter]) -> None:
+        self._pairs, self.parameters = pairs, parameters
+
+    def encode(self, rows: Sequence[Crossing], tape: Tape) -> Outputs:
+        towers = [self._pairs.tower(side, [row[place] for row in rows], tape) for place, side in enumerate(SIDES)]
+        return self._signed_cosines(rows, towers, tape)
+
+    def encode_plainly(self, rows: Sequence[Crossing]) -> Outputs:
+        towers = [self._pairs.towers_plainly([row[place] for row in rows])[side] for place, side in enumerate(SIDES)]
+        return self._signed_cosines(rows, towers, None)
+
+    def _signed_cosines(self, rows: Sequence[Crossing], towers: Sequence[torch.Tensor], tape: Tape | None) -> Outputs:
+        first, second = (
+            functional.normalize(self._pairs.tuning.through_head(side, tower, tape), dim=-1)
+            for side, tower in zip(SIDES, towers, strict=True)
+        )
+        signs = torch.tensor([row.sign for row in rows]).to(first.device, non_blocking=True)
+        return [signs * (first * second).sum(1)]
+
+    def losses(self, outputs: Outputs, rows: Sequence[Crossing], terms: torch.Tensor) -> Iterator[torch.Tensor]:
+        yield outputs[0].sum()

@@ -1,0 +1,36 @@
+"""Selective release pays nothing for a rejected batch, so the cache must not show which batches were tried."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from tqdm.auto import tqdm
+
+from dpclip.data.units import Pair, Units
+from dpclip.gradients.tape import Tape
+from dpclip.models.frozen import pieces
+from dpclip.models.pairs import PairEncoder
+from dpclip.team import Team
+
+_UNITS_AT_ONCE = 1024
+
+
+@torch.no_grad()
+def complete_and_seal_cache(pairs: PairEncoder, units: Units, team: Team) -> None:
+    """Encode every pair in the data's own order, and then write no more. Every process calls it."""
+    stores = {side: layers.store for side, layers in pairs.frozen.items() if layers.store}
+    chunks = pieces(range(len(units)), _UNITS_AT_ONCE) if stores else []
+    for chunk in tqdm(chunks, "Filling the cache", leave=False, delay=2, disable=not team.is_main):
+        everyones = list(map(Pair.from_json, team.on_main(partial(_pairs_of, units, chunk))))
+        passes = pieces(everyones[team.share(len(everyones))], pairs.pairs_at_once)
+        pairs.expect(passes if "image" in stores else [])
+        for some in passes:
+            for side in stores:
+                pairs.tower(side, some, Tape())
+    for store in stores.values():
+        store.seal()
+
+
+def _pairs_of(units: Units, chunk: Sequence[int]) -> list[object]:
+    """The main process's, since it draws the views."""
+    return [pair.to_json() for unit in chunk for pair in units.all_pairs(unit)]
