@@ -62,8 +62,14 @@ class Units:
         options, pairs = self._options(unit), []
         for _ in range(min(self._most_pairs, len(options))):
             row, text = options.pop(self._random.integers(1, len(options))[0] if len(options) > 1 else 0)
-            pairs.append(Pair(unit, row, text, self._meaning(row, text), self._views(row)))
+            pairs.append(self._pair(unit, row, text))
         return pairs
+
+    def all_pairs(self, unit: int) -> list[Pair]:
+        return [self._pair(unit, row, text) for row, text in self._options(unit)]
+
+    def _pair(self, unit: int, row: int, text: str) -> Pair:
+        return Pair(unit, row, text, self._meaning(row, text), self._views(row))
 
     def _read_texts(self) -> Sequence[Lines]:
         return self.records.training_texts()[0]

@@ -28,8 +28,8 @@ class ContrastiveObjective:
         self._sigmoid = config.loss == "sigmoid"
         model, own_scale = pairs.tuning.encoder.model, pairs.tuning.encoder.logit_scale
         self._log_scale: torch.Tensor = own_scale
-        if config.temperature is not None:
-            self._log_scale = torch.full_like(own_scale, -math.log(config.temperature))
+        if config.fixed_temperature is not None:
+            self._log_scale = torch.full_like(own_scale, -math.log(config.fixed_temperature))
         elif least_temperature and not self._sigmoid and not own_scale.requires_grad:
             self._log_scale = own_scale.clamp(max=-math.log(least_temperature))
         # The bias moves with a changed scale, so that the cosine of even odds stays put.
