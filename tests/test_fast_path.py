@@ -14,7 +14,7 @@ from dpclip.gradients import forms, packed
 from dpclip.gradients.tape import Tape
 from dpclip.methods import contrastive
 from dpclip.models import towers
-from dpclip.models.tuning import Tuning
+from dpclip.models.dual_tuning import DualTuning
 from dpclip.privacy.clipping import clip_weights
 
 TUNES = ("lora", "head", "full")
@@ -165,13 +165,13 @@ def test_a_tensor_used_twice_has_the_norm_of_its_whole_gradient():
 
 @pytest.mark.parametrize("tune", ["lora", "full"])
 def test_a_tensor_that_gets_no_gradient_is_refused(models, rows, monkeypatch, tune):
-    build = Tuning.__init__
+    build = DualTuning.__init__
 
     def with_an_unused_tensor(self, encoder, config):
         build(self, encoder, config)
         encoder.model.logit_bias.requires_grad_(True)
 
-    monkeypatch.setattr(Tuning, "__init__", with_an_unused_tensor)
+    monkeypatch.setattr(DualTuning, "__init__", with_an_unused_tensor)
     with pytest.raises(UserError, match="logit_bias"):
         tiny.learner(models["siglip"], rows, tune=tune)
 

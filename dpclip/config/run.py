@@ -77,7 +77,11 @@ class PlanConfig(BudgetConfig):
 class EvalConfig(SourceSettings):
     """A model and data to put through it: the settings of `dpclip eval`."""
 
-    model: str | None = option("model", "Hub id or folder of a CLIP, SigLIP or SigLIP 2", may_change=True)
+    model: str | None = option(
+        "model",
+        f"Hub id or folder of a CLIP or SigLIP; for images alone, of a ViT, DINOv2 or ResNet, or {SMALL_NETWORK}",
+        may_change=True,
+    )
     image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1)
     eval_limit: int | None = option("data", "score only this many images", least=1, may_change=True)
     micro_batch_size: int | None = option(
@@ -134,6 +138,8 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
     resume: bool = option("run", "continue the run in --output, if there is one", False, may_change=True)
 
     def __post_init__(self) -> None:
+        if self.tune == "auto" and self.model == SMALL_NETWORK:
+            object.__setattr__(self, "tune", "full")
         super().__post_init__()
         if self.tune == "head" and self.last_layers is not None:
             raise UserError("--tune head trains no layers. Drop --last-layers, or use --tune lora or full.")

@@ -28,7 +28,7 @@ def paired_views(sources: Iterable[tuple[Image.Image | None, Sequence[View]]], s
             crops += bytes(3 * math.prod(size)) if image is None else _crop(image, view[:5], size).tobytes()
             colours.append((math.nan,) * 4 if image is None else view[5:])
     pixels = torch.frombuffer(crops, dtype=torch.uint8).view(-1, size[1], size[0], 3).permute(0, 3, 1, 2)
-    return _recolour(pixels.to(torch.float32, memory_format=torch.contiguous_format), torch.tensor(colours))
+    return _recolour(pixels.contiguous().float(), torch.tensor(colours))
 
 
 def _crop(image: Image.Image, draws: View, size: tuple[int, int]) -> Image.Image:

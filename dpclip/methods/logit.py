@@ -71,7 +71,7 @@ class LogitObjective(ContrastiveObjective):
 
     def __init__(self, pairs: PairEncoder, config: DPConfig, plan: LogitPlan) -> None:
         super().__init__(pairs, config)
-        if any(parameter is pairs.tuning.encoder.model.logit_scale for parameter in self.parameters):
+        if any(parameter is pairs.tuning.encoder.logit_scale for parameter in self.parameters):
             raise UserError("The bound of --method logit does not cover a trained temperature. Freeze logit_scale.")
         self.temperature, self.spread_out = plan.temperature, plan.spread_out
         self.crossed = _Cosines(pairs, self.parameters)

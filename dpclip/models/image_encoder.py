@@ -31,6 +31,7 @@ class ImageEncoder:
     processor: Any
     name: str  # the Hub id or folder that it came from
     recomputes_layers: bool = False  # gradient checkpointing
+    is_untrained: bool = False
 
     @property
     def is_resnet(self) -> bool:
@@ -88,7 +89,7 @@ Encoder = DualEncoder | ImageEncoder
 def load_any_encoder(model: Any, processor: Any = None, image_size: int | None = None) -> Encoder:
     """Whichever kind `model` is. Both have `image_inputs`, `embed_images`, `image_processor`, `width` and `device`."""
     if model == SMALL_NETWORK:
-        return ImageEncoder(*small_network(image_size), name="")
+        return ImageEncoder(*small_network(image_size), name="", is_untrained=True)
     if model is None or model_type_of(model) in DUAL_TYPES:
         return load_encoder(model, processor, image_size)
     return load_image_encoder(model, processor, image_size)

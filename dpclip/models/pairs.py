@@ -83,7 +83,7 @@ class PairEncoder:
         """`tower` of any number of pairs, for each of `sides`. Each process encodes a share, and all get the whole."""
         passes = pieces(pairs[team.share(len(pairs))], self.pairs_at_once)
         self.expect(passes if "image" in sides else [])
-        parts = {side: [torch.zeros(0, self.tuning.encoder.width, device=team.device)] for side in sides}
+        parts = {side: [torch.zeros(0, self.tuning.width, device=team.device)] for side in sides}
         for some in tqdm(passes, title, leave=False, delay=2, disable=not team.is_main):
             for side in sides:
                 parts[side].append(self.tower(side, some, Tape()))

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dpclip.data.images import augment
 from dpclip.data.units import Pair
@@ -21,6 +21,7 @@ from dpclip.data.views import paired_views
 from dpclip.models.dual import Inputs, concatenate
 
 Pairs = tuple[Pair, ...]
+_SMALL_PIXELS, _MOST_SMALL_IMAGES = 32 * 32, 100_000  # about 500 MB
 
 
 class RowImages(Protocol):
@@ -55,10 +56,11 @@ class ViewDecoder(Decoder):
     def __init__(self, rows: RowImages, image_processor: Any, size: tuple[int, int]) -> None:
         super().__init__(rows, image_processor)
         self._size = size
+        self._small_images: dict[int, Image.Image] = {}
 
     def __getitem__(self, pairs: Pairs) -> tuple[Pairs, Inputs]:
         processor = self._image_processor
-        pixels = paired_views(((self.rows.image(pair.row), pair.views) for pair in pairs), self._size)
+        pixels = paired_views(((self._image(pair.row), pair.views) for pair in pairs), self._size)
         if processor.do_rescale:
             pixels *= processor.rescale_factor
         if processor.do_normalize:
@@ -68,6 +70,14 @@ class ViewDecoder(Decoder):
 
     def inputs(self, pair: Pair) -> Inputs:
         return self[(pair,)][1]
+
+    def _image(self, row: int) -> Image.Image | None:
+        """Opening a thumbnail costs as much as a small network's pass, so it is kept. Workers hide that cost."""
+        image = self._small_images.get(row) or self.rows.image(row)
+        has_room = len(self._small_images) < _MOST_SMALL_IMAGES and get_worker_info() is None
+        if has_room and image is not None and image.width * image.height <= _SMALL_PIXELS:
+            self._small_images[row] = image
+        return image
 
 
 class PixelFeed:

@@ -33,14 +33,20 @@ class Tuning(ABC, Generic[Tuned]):
     """Marks the trainable tensors of `encoder`, and holds the maps that `--tune head` adds."""
 
     base_fingerprint: dict[str, str]  # by tower
+    from_scratch = False
 
     def __init__(self, encoder: Tuned, config: DPConfig) -> None:
         self.encoder: Tuned = encoder
+        self.width: int = encoder.width  # of what the loss compares
         self.head_maps = nn.ParameterDict()  # embedding + map @ embedding, so that zero is the base model
         self._peft_model: Any = None
         self.is_merged = False  # and so no longer what `base_fingerprint` says
         encoder.model.requires_grad_(False).eval()  # no dropout
         encoder.recomputes_layers = config.gradient_checkpointing
+
+    def to(self, device: torch.device) -> None:
+        self.encoder.model.to(device)
+        self.head_maps.to(device)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         named = [*self.encoder.model.named_parameters(), *self.head_maps.named_parameters("head_map")]

@@ -6,41 +6,35 @@ import torch
 
 from dpclip.data.units import Pair
 from dpclip.gradients.tape import Tape
+from dpclip.models.dual import concatenate
 from dpclip.models.image_towers import embed_images
+from dpclip.models.image_tuning import ImageTuning
 from dpclip.models.pairs import PairEncoder
-from dpclip.models.pixels import Pairs
 
 
 class ViewPairEncoder(PairEncoder):
     """The "text" side is a pair's last view, and the "image" side is the others."""
 
-    _latest: tuple[Pairs, torch.Tensor] = ((), torch.zeros(0))
+    tuning: ImageTuning
 
     def embed(self, pairs: Sequence[Pair], tape: Tape) -> tuple[torch.Tensor, torch.Tensor]:
         """Both sides in one pass."""
-        embeddings = self._embed(self._pixels(pairs), tape).unflatten(0, (len(pairs), -1))
+        embeddings = self._embed(self.feed.take(tuple(pairs))["pixel_values"], tape).unflatten(0, (len(pairs), -1))
         return embeddings[:, :-1], embeddings[:, -1]
 
     def tower(self, side: str, pairs: Sequence[Pair], tape: Tape) -> torch.Tensor:
-        if self._latest[0] != tuple(pairs):  # one decoding serves both sides
-            self._latest = tuple(pairs), self._pixels(pairs)
-        return self._embed(_sides(self._latest[1], len(pairs))[side], tape)
+        # Only the image side's passes are announced to the feed.
+        inputs = self.feed.take(tuple(pairs)) if side == "image" else self.feed.decoder[tuple(pairs)][1]
+        return self._embed(_sides(inputs["pixel_values"], len(pairs))[side], tape)
 
     def towers_plainly(self, pairs: Sequence[Pair]) -> dict[str, torch.Tensor]:
-        pixels = torch.cat([self.feed.decoder.inputs(pair)["pixel_values"] for pair in pairs])
         with self._autocast():
-            embeddings = self.tuning.encoder.embed_images({"pixel_values": pixels})
-        return _sides(embeddings.float(), len(pairs))
-
-    def _pixels(self, pairs: Sequence[Pair]) -> torch.Tensor:
-        return self.feed.take(tuple(pairs))["pixel_values"]
+            embeddings = self.tuning.encoder.embed_images(concatenate(map(self.feed.decoder.inputs, pairs)))
+            return _sides(self.tuning.projector(embeddings).float(), len(pairs))
 
     def _embed(self, pixels: torch.Tensor, tape: Tape) -> torch.Tensor:
         with self._autocast():
-            embeddings = embed_images(self.tuning.encoder, pixels, tape)
-            if self.tuning.projector is not None:
-                embeddings = tape.linear(embeddings, self.tuning.projector)
-            return embeddings.float()
+            return tape.linear(embed_images(self.tuning.encoder, pixels, tape), self.tuning.projector.weight).float()
 
 
 def _sides(by_view: torch.Tensor, pairs: int) -> dict[str, torch.Tensor]:

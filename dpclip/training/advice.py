@@ -24,13 +24,14 @@ def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
     return Advice({**settings, "clip_norm": config.clip_norm, "learning_rate": rate}, too_small(method))
 
 
-def too_small(method: Method) -> str | None:
+def too_small(method: Method, has_text: bool = True) -> str | None:
     """A warning, if noise will leave the model much as it was."""
     shortfall = _LEAST_USEFUL * AMPLE_SIGNAL[method.config.tune] / method.signal
     if shortfall <= 1:
         return None
     enough = f"It takes about {float(f'{method.units * shortfall:.2g}'):,.0f} units"
-    remedy = enough if method.takes_negatives else "Try --method anchored, more units"
+    better = "anchored" if has_text else "gcl"
+    remedy = enough if method.config.method == better else f"Try --method {better}, more units"
     return (
         f"{method.units:,} units are too few for this budget and these settings, so expect little gain. "
         f"{remedy}, or a higher --epsilon."

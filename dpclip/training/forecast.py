@@ -60,7 +60,7 @@ def announce_cpu_time_of_views(
     forward = _seconds_each(lambda: encoder.embed_images(images)) / encoder.smallness
     trained = min(1, (config.last_layers or len(encoder.blocks)) / len(encoder.blocks))
     views = method.steps * method.batch_size * (VIEWS_A_PAIR + config.views)
-    passes = views * (1 + trained * _backward_cost(config)) + 2 * scored[0]
+    passes = views * method.passes_a_pair * (1 + trained * _backward_cost(config)) + 2 * scored[0]
     _announce(forward * passes / processes, "--last-layers 1 --batch-size 256 --steps 4 --eval-limit 200")
 
 

@@ -61,8 +61,7 @@ class Learner:
         self.method = METHODS[config.method](config, len(self.units))
         self.tuning = pairing.tuning(encoder, config)
         device = accelerator.device
-        encoder.model.to(device)
-        self.tuning.head_maps.to(device)
+        self.tuning.to(device)
         self.bf16 = uses_bf16(accelerator, config.precision)
         autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=self.bf16)
         workers = default_workers(device) if config.workers is None else config.workers
@@ -76,7 +75,7 @@ class Learner:
         require_clippable(pairing, self.tuning, config, autocast)
 
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
-        default_rate = default_learning_rate(config, self.method, self.parameter_count)
+        default_rate = default_learning_rate(config, self.method, self.parameter_count, self.tuning.from_scratch)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
         self.optimizer = build_optimizer(self.objective.parameters, config, self.method.release_noise)
         self.steps_done = 0  # counts the lost ones

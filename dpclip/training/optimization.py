@@ -11,6 +11,7 @@ from dpclip.methods import Method
 # How far noise may move a weight over a whole run: AdamW's rate times the root of the steps.
 _REACH = {"head": 5e-2, "lora": 4e-2, "full": 1e-4}
 _REACH_WITHOUT_NOISE = {"head": 1e-1, "lora": 2e-2, "full": 2e-4}
+_REACH_FROM_SCRATCH = 0.1
 _SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its layers and ranks
 _AMPLE_UNITS = 10_000  # with no noise, a head that moves far on fewer only overfits
 _AGREEMENT = 0.1  # the usual length of a mean of clipped gradients, in clips
@@ -18,10 +19,10 @@ _HEAD_NOISE_FLOOR = 3.0
 AMPLE_SIGNAL = {"head": 3000.0, "lora": 300.0, "full": 300.0}
 
 
-def adamw_rate(method: Method, parameter_count: int = 1) -> float:
+def adamw_rate(method: Method, parameter_count: int = 1, from_scratch: bool = False) -> float:
     """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
     tune = method.config.tune
-    reach = (_REACH if method.release_noise else _REACH_WITHOUT_NOISE)[tune]
+    reach = _REACH_FROM_SCRATCH if from_scratch else (_REACH if method.release_noise else _REACH_WITHOUT_NOISE)[tune]
     if tune == "lora" and method.release_noise:
         reach *= min(1.0, math.sqrt(_SMALL_LORA / parameter_count))
     if tune == "head" and not method.release_noise:
@@ -29,8 +30,8 @@ def adamw_rate(method: Method, parameter_count: int = 1) -> float:
     return reach / math.sqrt(method.steps) * min(1.0, method.signal / AMPLE_SIGNAL[tune])
 
 
-def default_learning_rate(config: DPConfig, method: Method, parameter_count: int) -> float:
-    rate = adamw_rate(method, parameter_count)
+def default_learning_rate(config: DPConfig, method: Method, parameter_count: int, from_scratch: bool = False) -> float:
+    rate = adamw_rate(method, parameter_count, from_scratch)
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
         length = _AGREEMENT * config.clip_norm if method.release_noise else 1.0
         rate *= (1 - (config.momentum or 0)) / math.hypot(method.release_noise, length / math.sqrt(parameter_count))

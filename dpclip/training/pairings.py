@@ -34,6 +34,7 @@ class Pairing(ABC):
     """All that differs between them. Sampling, clipping, noise and the ledger do not."""
 
     card: str  # its template
+    has_text: bool
     images_a_pair: int  # before --views
     trial_views: tuple[View, ...]  # those of a made-up pair
     units: type[Units]
@@ -56,7 +57,7 @@ class Pairing(ABC):
 
 
 class WithText(Pairing):
-    card, images_a_pair, trial_views = "dual", 1, ()
+    card, has_text, images_a_pair, trial_views = "dual", True, 1, ()
     units, tuning, pair_encoder = Units, DualTuning, PairEncoder
     announce_cpu_time = staticmethod(forecast.announce_cpu_time)
 
@@ -80,7 +81,8 @@ class WithText(Pairing):
 
 
 class WithItself(Pairing):
-    card, images_a_pair, trial_views = "image", VIEWS_A_PAIR, ((0.5,) * PAIRED_VIEW_DRAWS,) * VIEWS_A_PAIR
+    card, has_text, images_a_pair = "image", False, VIEWS_A_PAIR
+    trial_views = ((0.5,) * PAIRED_VIEW_DRAWS,) * VIEWS_A_PAIR
     units, tuning, pair_encoder = ViewUnits, ImageTuning, ViewPairEncoder
     announce_cpu_time = staticmethod(forecast.announce_cpu_time_of_views)
 

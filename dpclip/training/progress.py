@@ -49,7 +49,7 @@ def announce_plan(learner: Learner) -> None:
     for caution in cautions(records, learner.units.texts):
         logger.warning("%s", caution)
     _announce_unreadable(records, learner.team)
-    if shortfall := too_small(method):
+    if shortfall := too_small(method, learner.pairing.has_text):
         logger.warning("%s", shortfall)
 
 

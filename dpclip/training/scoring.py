@@ -27,8 +27,7 @@ class Scorer:
 
     def _encode(self) -> Embeddings:
         learner, tuning = self._learner, self._learner.tuning
-        has_frozen_layers = any(tuning.frozen_depth(side) != 0 for side in ("image", "text"))
-        if tuning.is_merged or not (learner.config.cache and learner.config.cache_dir and has_frozen_layers):
+        if tuning.is_merged or not (learner.config.cache and learner.config.cache_dir and learner.pairing.has_text):
             return self.data.embed(tuning.encoder, learner.micro_batch, learner.team)
         feed = PixelFeed(Decoder(self.data.records, tuning.encoder.processor.image_processor))
         frozen = frozen_layers(tuning, replace(learner.config, views=0), bf16=False)
