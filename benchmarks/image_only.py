@@ -40,8 +40,8 @@ START: dict[str, Settings] = {
 }
 # Short runs try these factors in turn, each on the best settings so far.
 MOVES = {
-    "gcl": [("reach", 2.5), ("reach", 0.4), ("group_size", 2), ("temperature", 0.5), ("batch_size", 0.5)],
-    "batch": [("reach", 2.5), ("reach", 0.4), ("batch_size", 0.25), ("temperature", 0.5), ("batch_size", 4)],
+    "gcl": [("reach", 2.5), ("group_size", 2), ("temperature", 0.5), ("batch_size", 0.5), ("reach", 2)],
+    "batch": [("reach", 2.5), ("batch_size", 0.25), ("temperature", 0.5), ("batch_size", 2), ("reach", 2)],
     "nonprivate": [("reach", 2.5), ("temperature", 0.5)],
 }
 LONG_REACHES = (1, 2)  # full-length runs try these factors on the winner's

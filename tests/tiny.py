@@ -16,7 +16,7 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.table import Table
 from dpclip.device import start_accelerator
-from dpclip.models.loading import load_encoder
+from dpclip.models.image_encoder import load_any_encoder
 from dpclip.training.learner import Learner
 
 FAMILIES = ("clip", "siglip", "siglip2", "naflex")
@@ -102,7 +102,7 @@ def records(rows, **settings):
 def learner(model, rows, run_cache=None, **settings):
     """A learner a little way into training: at the start, half of LoRA's gradients are zero."""
     config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
-    encoder = load_encoder(model, image_size=config.image_size)
+    encoder = load_any_encoder(model, image_size=config.image_size)
     result = Learner(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():

@@ -138,7 +138,7 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
     resume: bool = option("run", "continue the run in --output, if there is one", False, may_change=True)
 
     def __post_init__(self) -> None:
-        if self.tune == "auto" and self.model == SMALL_NETWORK:
+        if self.tune == "auto" and self.model == SMALL_NETWORK and self.method not in _AUTO_TUNING:
             object.__setattr__(self, "tune", "full")
         super().__post_init__()
         if self.tune == "head" and self.last_layers is not None:

@@ -1,4 +1,4 @@
-"""Views that pair an image with itself. They differ far more than those that go with a caption, which must stay true."""
+"""Views that pair an image with itself. They differ more than those that go with a caption, which must stay true."""
 
 import math
 from collections.abc import Iterable, Sequence

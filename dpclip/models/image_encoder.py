@@ -79,6 +79,7 @@ class ImageEncoder:
         return {"pixel_values": self.processor(list(images), return_tensors="pt")["pixel_values"]}
 
     def embed_images(self, inputs: Inputs) -> torch.Tensor:
+        self.model.eval()  # whatever its owner did since: BatchNorm would store these images' statistics
         output = self.model(pixel_values=inputs["pixel_values"].to(self.device, non_blocking=True))
         return output.pooler_output.flatten(1) if self.is_resnet else output.last_hidden_state[:, 0]
 
@@ -113,6 +114,9 @@ def load_image_encoder(model: Any, processor: Any = None, image_size: int | None
         model.pooler = None  # most checkpoints have no weights for it, so it would be random
     if model.config.num_channels != 3:
         raise UserError(f"The model takes {model.config.num_channels} channels. Use one that takes RGB images.")
+    norms = [layer.normalization for layer in model.modules() if hasattr(layer, "normalization")]
+    if not all(isinstance(norm, nn.BatchNorm2d) and norm.track_running_stats for norm in norms):
+        raise UserError("This ResNet's BatchNorm was changed. Pass it as AutoModel loads it: dpclip freezes BatchNorm.")
     encoder = ImageEncoder(model.float().eval(), processor or _load_image_processor(name), name)
     if image_size is not None:
         _set_image_size(encoder, image_size)

@@ -1,0 +1,114 @@
+"""The probes against scikit-learn, and `dpclip eval probe`."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from releases import refusal
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from torch.nn.functional import normalize
+
+from dpclip.data.splits import hold_out
+from dpclip.evaluation import classifiers, probe
+from dpclip.evaluation.probe import Examples, ProbeSet, probe_scores
+from dpclip.evaluation.tasks import Embeddings
+
+
+def blobs(count, width=12):
+    """Five overlapping classes, in strongly correlated features."""
+    random = torch.Generator().manual_seed(0)
+    centres, labels = torch.randn(5, width, generator=random), torch.arange(count) % 5
+    mixing = torch.randn(width, width, generator=random) * torch.logspace(0, -2, width)[:, None]
+    return (0.6 * centres[labels] + torch.randn(count, width, generator=random)) @ mixing, labels
+
+
+@pytest.mark.parametrize("penalty", [0.1, 100.0])
+def test_the_regression_reaches_scikit_learns_optimum(penalty):
+    features, labels = blobs(400)
+    regression = classifiers.Regression(features, 5)
+    regression.fit(features, labels, 3 * penalty)
+    regression.fit(features, labels, penalty)
+    exact = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-10).fit(features.double(), labels)
+    chances = torch.tensor(exact.predict_proba(features.double())).float()
+    torch.testing.assert_close(regression.logits(features).softmax(1), chances, atol=0.01, rtol=0)
+
+
+def test_nearest_neighbours_vote_as_scikit_learns(monkeypatch):
+    monkeypatch.setattr(classifiers, "_MOST_SIMILARITIES", 2000)
+    features, labels = blobs(300)
+    votes = classifiers.nearest_neighbours(features[:250], labels[:250], features[250:])
+    exact = KNeighborsClassifier(20, weights="distance").fit(normalize(features[:250]), labels[:250])
+    expected = torch.tensor(exact.predict_proba(normalize(features[250:]))).float()
+    torch.testing.assert_close(normalize(votes, p=1), expected, atol=1e-3, rtol=0)
+
+
+def test_the_penalty_is_weak_enough_to_use_faint_directions():
+    features, labels = blobs(3000)
+    features = torch.cat([1e3 * features, torch.ones(3000, 1)], dim=1)
+    found = classifiers.linear_probe(features[:2000], labels[:2000], features[2000:]).argmax(1)
+    free = LogisticRegression(C=1e6, solver="newton-cholesky").fit(features[:2000, :-1].double() / 1e3, labels[:2000])
+    best = free.score(features[2000:, :-1].double() / 1e3, labels[2000:])
+    assert (found == labels[2000:]).float().mean() > best - 0.03
+
+
+def test_a_class_that_was_not_fitted_is_missed():
+    fitted = Examples(torch.eye(3)[[0, 1] * 10], ["a", "b"] * 10)
+    scores = probe_scores(fitted, Examples(torch.eye(3)[[0, 0, 1, 2]], ["a", "a", "b", "c"]))
+    assert scores["acc1"] == scores["knn_acc1"] == 0.75 and scores["acc5"] is None
+    assert scores["mean_per_class_recall"] == scores["knn_mean_per_class_recall"] == pytest.approx(2 / 3)
+
+
+def embeddings_of(images):
+    return Embeddings(images, torch.ones(len(images), dtype=torch.bool), torch.zeros(0))
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_a_model_that_has_collapsed_or_diverged_scores_badly(rows, value):
+    scores = ProbeSet(tiny.records(rows)).score(embeddings_of(torch.full((len(rows), 3), value)))
+    assert scores["acc1"] <= 0.5 and scores["knn_acc1"] <= 0.5
+
+
+def test_a_unit_is_either_fitted_or_scored(monkeypatch):
+    rows = tiny.dataset(120).add_column("person", [f"p{row // 2}" for row in range(120)])
+    _, held_out = hold_out(tiny.records(rows, unit_column="person"), 0.25)
+    monkeypatch.setattr(probe, "probe_scores", lambda *sides: sides)
+    sides = ProbeSet(held_out).score(embeddings_of(torch.arange(len(held_out))[:, None]))
+    fitted, scored = ({held_out.unit_keys[int(row)] for row in side.features} for side in sides)
+    assert fitted and scored and not fitted & scored and fitted | scored == set(held_out.unit_keys)
+
+
+@pytest.mark.parametrize("family", ["clip", "resnet"])
+def test_it_fits_on_train_scores_the_held_out_split_and_says_what_is_private(
+    cli, models, vision_models, parquet, family
+):
+    arguments = ["eval", "probe", "--model", (models | vision_models)[family], "--data", parquet]
+    result = json.loads(cli(*arguments, "--json")[1])
+    assert (result["task"], result["fitted_on"], result["split"]) == ("probe", "train", "validation")
+    assert result["metrics"]["acc1"] > 0.9 and result["metrics"]["knn_acc1"] > 0.9
+    assert "not itself private" in result["note"] and result["note"] in cli(*arguments)[1]
+
+
+def test_labels_match_by_name_across_splits_and_bad_rows_are_left_out(cli, vision_models, tmp_path):
+    names = list(tiny.COLOURS)
+
+    def row(seed, label=None):
+        return {"image": {"bytes": tiny.png(tiny.picture(seed)), "path": None}, "label": label}
+
+    broken = {"image": {"bytes": b"broken", "path": None}, "label": "red"}
+    train = [broken, row(99), *(row(seed, names[seed % 4]) for seed in range(24))]
+    test = [broken, row(98), *(row(seed, "yellow") for seed in range(103, 120, 4))]
+    for split, rows in {"train": train, "test": test}.items():
+        tiny.Dataset.from_list(rows).to_parquet(tmp_path / f"{split}.parquet")
+    _, out, err = cli("eval", "probe", "--model", vision_models["vit"], "--data", tmp_path, "--json")
+    assert json.loads(out)["metrics"]["acc1"] == 1 and "1 unreadable" in err
+
+
+def test_what_cannot_be_probed_is_refused(cli, vision_models, rows, tmp_path):
+    rows.select_columns("image").to_parquet(tmp_path / "unlabelled.parquet")
+    rows.select(range(0, 32, 4)).to_parquet(tmp_path / "red.parquet")
+    arguments = ["--model", vision_models["vit"], "--data"]
+    assert "--label-column" in refusal(cli("eval", "probe", *arguments, tmp_path / "unlabelled.parquet"))
+    assert "two classes" in refusal(cli("eval", "probe", *arguments, tmp_path / "red.parquet"))
+    assert "both towers" in refusal(cli("eval", "zeroshot", *arguments, tmp_path / "red.parquet"))
