@@ -219,15 +219,15 @@ def test_the_benchmark_scores_every_kind_of_feature(tmp_path, monkeypatch, capsy
             header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
             (tmp_path / f"{prefix}-{name}-ubyte.gz").write_bytes(gzip.compress(header + values.astype("u1").tobytes()))
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import image_only
+    import from_scratch
 
-    for method in image_only.START:
-        monkeypatch.setitem(image_only.START, method, image_only.START[method] | {"batch_size": 40})
-        monkeypatch.setitem(image_only.MOVES, method, [])
-    monkeypatch.setattr(image_only, "LONG_REACHES", [1])
-    monkeypatch.setattr(image_only, "EPOCHS", image_only.SHORT_EPOCHS)
+    for method in from_scratch.START:
+        monkeypatch.setitem(from_scratch.START, method, from_scratch.START[method] | {"batch_size": 40})
+        monkeypatch.setitem(from_scratch.MOVES, method, [])
+    monkeypatch.setattr(from_scratch, "LONG_REACHES", [1])
+    monkeypatch.setattr(from_scratch, "EPOCHS", from_scratch.SHORT_EPOCHS)
     monkeypatch.setattr(sys, "argv", ["", "--data", str(tmp_path), "--output", str(tmp_path / "out")])
-    image_only.main()
+    from_scratch.main()
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[-5:]]
     assert {row[1].strip(): float(row[2]) for row in rows} == dict.fromkeys(
         ["gcl", "batch", "nonprivate", "untrained", "raw pixels"], 100.0
