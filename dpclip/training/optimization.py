@@ -11,7 +11,7 @@ from dpclip.methods import Method
 # How far noise may move a weight over a whole run: AdamW's rate times the root of the steps.
 _REACH = {"head": 5e-2, "lora": 4e-2, "full": 1e-4}
 _REACH_WITHOUT_NOISE = {"head": 1e-1, "lora": 2e-2, "full": 2e-4}
-_REACH_FROM_SCRATCH = 0.1
+_REACH_FROM_SCRATCH = 0.2
 _SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its layers and ranks
 _AMPLE_UNITS = 10_000  # with no noise, a head that moves far on fewer only overfits
 _AGREEMENT = 0.1  # the usual length of a mean of clipped gradients, in clips
