@@ -104,7 +104,9 @@ def clipped_sum(
         loss, own = BatchLoss(sides, objective.temperature, objective.spread_out), team.share(len(kept_rows))
         value = loss.value.float() / len(kept_rows)
         if sorted(map(id, parameters)) == sorted(id(side.map) for side in sides if side.map is not None):
-            parts = (_through_maps(sides, loss, block, weigh, sums) for block in loss.blocks(own))
+            parts: Iterator[torch.Tensor] = (
+                _through_maps(sides, loss, block, weigh, sums) for block in loss.blocks(own)
+            )
         else:
             parts = _one_by_one(objective, kept_rows, loss, own, weigh, micro_batch, sums)
         for part in parts:

@@ -94,11 +94,11 @@ class _Cosines:
         self._pairs, self.parameters = pairs, parameters
 
     def encode(self, rows: Sequence[Crossing], tape: Tape) -> Outputs:
-        towers = [self._pairs.tower(side, [row[place] for row in rows], tape) for place, side in enumerate(SIDES)]
+        towers = [self._pairs.tower(side, pairs, tape) for side, pairs in _by_side(rows)]
         return self._signed_cosines(rows, towers, tape)
 
     def encode_plainly(self, rows: Sequence[Crossing]) -> Outputs:
-        towers = [self._pairs.towers_plainly([row[place] for row in rows])[side] for place, side in enumerate(SIDES)]
+        towers = [self._pairs.towers_plainly(pairs)[side] for side, pairs in _by_side(rows)]
         return self._signed_cosines(rows, towers, None)
 
     def _signed_cosines(self, rows: Sequence[Crossing], towers: Sequence[torch.Tensor], tape: Tape | None) -> Outputs:
@@ -111,3 +111,7 @@ class _Cosines:
 
     def losses(self, outputs: Outputs, rows: Sequence[Crossing], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         yield outputs[0].sum()
+
+
+def _by_side(rows: Sequence[Crossing]) -> Iterator[tuple[str, list[Pair]]]:
+    return zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)

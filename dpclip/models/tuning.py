@@ -25,7 +25,7 @@ def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tenso
     digest = xxh3_128(repr(settings).encode())
     for name, tensor in tensors:
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().numpy())
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 
