@@ -25,3 +25,10 @@ def comparison(base: Mapping[str, float | None], tuned: Mapping[str, float | Non
         change = "n/a" if before is None or after is None else f"{100 * (after - before):+.1f}"
         rows.append([name, percent(before), percent(after), change])
     return table(["score (%)", "base", "tuned", "change"], rows)
+
+
+def side_by_side(columns: Mapping[str, Mapping[str, float | None] | None]) -> str:
+    """A column that is None is left out."""
+    shown = {title: scores for title, scores in columns.items() if scores}
+    rows = [[name, *(percent(scores[name]) for scores in shown.values())] for name in next(iter(shown.values()))]
+    return table(["score (%)", *shown], rows)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from dpclip import __version__
-from dpclip.cli import audit, demo, evaluate, export, inspect, plan, push, train, verify
+from dpclip.cli import audit, demo, evaluate, export, inspect, plan, prototypes, push, train, verify
 from dpclip.cli.command import Parser, execute, run_script
 
 __all__ = ["main", "run_script"]
 
-_COMMANDS = [module.COMMAND for module in (demo, inspect, plan, train, evaluate, audit, export, verify, push)]
+_COMMANDS = [module.COMMAND for module in (demo, inspect, plan, train, prototypes, evaluate, audit, export, verify, push)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

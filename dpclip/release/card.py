@@ -13,7 +13,7 @@ from dpclip.release import claims, plot
 from dpclip.release.descriptions import ACCOUNTANTS, EVENTS, METHODS, SETTINGS
 from dpclip.release.record import Record, guarantee_of, runs_of
 from dpclip.release.wording import guarantee, unit_of
-from dpclip.tables import comparison
+from dpclip.tables import comparison, side_by_side
 
 FILE_NAME = "README.md"
 _SAID_ELSEWHERE = {"private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "disjoint"}
@@ -51,7 +51,8 @@ def _templates() -> Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
-    environment.globals |= {"guarantee": guarantee, "comparison": comparison, "plot": plot.FILE_NAME}
+    environment.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME}
+    environment.globals |= {"comparison": comparison, "side_by_side": side_by_side}
     environment.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
     return environment
 

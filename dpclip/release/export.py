@@ -43,6 +43,7 @@ def write_release(
     licence: str | None = None,
     public_scores: Record | None = None,
     checkpoint_step: int | None = None,
+    **card_details: object,
 ) -> None:
     """Adds the model, the card of its `kind` and `privacy.json`, which vouches for all that `folder` holds."""
     lineage.stamp(encoder.model, record.runs_of(statement))
@@ -58,7 +59,7 @@ def write_release(
         "libraries": library_versions(),
     }
     lower_case = isinstance(encoder, DualEncoder) and encoder.tokenizer_keeps_case
-    write_card(folder, privacy, licence_metadata(licence, encoder.name), kind, lower_case=lower_case)
+    write_card(folder, privacy, licence_metadata(licence, encoder.name), kind, lower_case=lower_case, **card_details)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
     write_json(folder / record.FILE_NAME, privacy | {"files": hashes})

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dpclip.config import DPConfig
+from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, first_line
 from dpclip.privacy.composition import Run, overlapping
 from dpclip.release import record
@@ -52,7 +53,7 @@ def ancestors_of(encoder: Encoder) -> list[Record]:
     return runs
 
 
-def check_composition(ancestors: Sequence[Record], config: DPConfig) -> bool:
+def check_composition(ancestors: Sequence[Record], config: DPConfig | PrototypeConfig) -> bool:
     """Say what the ancestors mean for a private run, before it spends anything. False if they void its guarantee."""
     if not ancestors:
         if config.disjoint_units:

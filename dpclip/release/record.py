@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import DPConfig
+from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, first_line
 from dpclip.privacy.composition import Guarantee, Run, stated, total
 from dpclip.privacy.events import PlanError
@@ -28,7 +29,7 @@ _RELEASE_FIELDS = (
 _FILE_IN_RELEASE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
-def own_run(config: DPConfig, mechanism_statement: Mapping[str, Any]) -> Record:
+def own_run(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str, Any]) -> Record:
     return {
         "method": config.method,
         "unit": config.unit_column or "image",

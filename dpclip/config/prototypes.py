@@ -1,0 +1,54 @@
+"""The settings of `dpclip prototypes`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dpclip.config.base import Numbers, flag, option
+from dpclip.config.data import TrainingDataSettings
+from dpclip.config.release import ReleaseSettings
+from dpclip.config.run import EvalConfig
+from dpclip.errors import UserError
+
+_OF_ONE_VARIANT = {"mean": ("noise_multiplier", "prior_weight"), "public": ("candidates", "top_k", "cosine_range")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
+    """The settings of `build_prototypes` and `dpclip prototypes`. Each field is also a flag and a YAML key."""
+
+    model: str | None = option("model", "Hub id or folder of a CLIP, SigLIP, SigLIP 2, ViT, DINOv2 or ResNet")
+    label_column: str | None = option("data", "class labels (default: found by type or name)")
+    epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
+    noise_multiplier: float | None = option(
+        "privacy", "for mean: the noise's std, in place of --epsilon; 0 gives no guarantee", least=0
+    )
+    delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
+    insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
+    variant: str = option(
+        "method", "mean adds noise to each class's sum; public draws public images", "mean", choices=("mean", "public")
+    )
+    prior_weight: float | None = option(
+        "method", "for mean: how many units a class's text embedding is worth (default: from the noise)", least=0
+    )
+    candidates: str | None = option("method", "for public: a SOURCE of public images")
+    top_k: int | None = option("method", "for public: candidates a class (default: 1)", least=1)
+    cosine_range: Numbers | None = option(
+        "method", "for public: the low and high cosine between which a unit's vote grows (default: from the candidates)"
+    )
+    output: str | None = option("run", "a new folder for the run")
+
+    # Not settings here: there are no steps to bring pairs to, or to track.
+    method: ClassVar[str] = "prototypes"
+    pairs_per_unit: ClassVar[Any] = None  # type: ignore[misc]
+    report_to: ClassVar[Any] = ()  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for variant, names in _OF_ONE_VARIANT.items():
+            for name in names:
+                if variant != self.variant and getattr(self, name) is not None:
+                    raise UserError(f"{flag(name)} is for --variant {variant}. Drop it, or change --variant.")
+        if self.epsilon is None and self.noise_multiplier is None:
+            raise UserError("Give the budget with --epsilon. Lower is more private, and 1 to 8 is usual.")
+        if (span := self.cosine_range) is not None and not (len(span) == 2 and -1 <= span[0] < span[1] <= 1):
+            raise UserError("--cosine-range takes two rising numbers from -1 to 1, such as 0.5 0.9.")

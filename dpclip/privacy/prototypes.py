@@ -1,0 +1,197 @@
+"""Private prototypes (DPPL; Wahdany et al., arXiv 2406.08039): one release for each class of a public label set.
+
+A unit brings one vector of length at most 1 to one class. The other classes' releases do not depend on it, so each
+class gets the whole budget, and all of them together are one event.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import gammaln
+from torch.nn import functional
+
+from .accounting import default_delta, least_noise
+from .composition import Run, stated, total
+from .events import Exponential, Gaussian, PlanError
+from .ledger import Ledger
+from .randomness import RandomStream
+
+_COSINES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Members:
+    """The units that have a usable row: each one's vector, and its class."""
+
+    vectors: torch.Tensor  # (units, width), in float64
+    labels: torch.Tensor
+    classes: int
+
+    @classmethod
+    def of_rows(
+        cls, embeddings: torch.Tensor, owners: Sequence[int], labels: Sequence[int | None], classes: int
+    ) -> "Members":
+        """A unit takes the commonest label of its own usable rows, and the direction of the mean of those rows."""
+        rows_of: dict[int, list[tuple[int, int]]] = {}
+        finite = embeddings.isfinite().all(1).tolist()
+        for row, (owner, label, usable) in enumerate(zip(owners, labels, finite, strict=True)):
+            if usable and label is not None:
+                rows_of.setdefault(owner, []).append((row, label))
+        sums, chosen = torch.zeros(len(rows_of), embeddings.shape[1], dtype=torch.float64), []
+        for place, rows in enumerate(rows_of.values()):
+            [(commonest, _)] = Counter(label for _, label in rows).most_common(1)
+            sums[place] = _directions(embeddings[[row for row, label in rows if label == commonest]]).sum(0)
+            chosen.append(commonest)
+        return cls(_directions(sums), torch.tensor(chosen, dtype=torch.long), classes)
+
+    def by_class(self) -> Iterator[torch.Tensor]:
+        """Empty classes too: leaving one out would show that it is empty."""
+        return (self.vectors[self.labels == label] for label in range(self.classes))
+
+
+@dataclass(frozen=True)
+class MeanPlan:
+    """Each class's sum, with Gaussian noise. One more unit adds a vector of length 1 to one sum."""
+
+    units: int
+    delta: float
+    noise_multiplier: float
+    sensitivity = 1.0
+
+    @classmethod
+    def create(
+        cls, units: int, delta: float | None, epsilon: float | None, noise_multiplier: float | None = None
+    ) -> "MeanPlan":
+        """With the given noise or, failing that, the least noise that meets `epsilon`."""
+        delta = _checked_delta(units, delta)
+        if noise_multiplier is None:
+            if epsilon is None:
+                raise PlanError("A plan needs an ε or a noise multiplier.")
+            noise_multiplier = least_noise(epsilon, delta, lambda noise: [Gaussian(noise)])
+        return cls(units, delta, noise_multiplier)
+
+    @property
+    def event(self) -> Gaussian:
+        return Gaussian(self.noise_multiplier)
+
+    @property
+    def noise_std(self) -> float:
+        return self.sensitivity * self.noise_multiplier
+
+    def draw(self, members: Members, random: RandomStream) -> torch.Tensor:
+        """(classes, width)"""
+        sums = torch.stack([vectors.sum(0) for vectors in members.by_class()])
+        random.add_gaussian_(sums, self.noise_std)
+        return sums
+
+    def describe(self) -> dict[str, Any]:
+        return {"sensitivity": self.sensitivity}
+
+
+@dataclass(frozen=True, eq=False)
+class PublicPlan:
+    """Each class draws `top_k` public candidates, by the exponential mechanism.
+
+    One more unit raises each of one class's scores by 0 to 1, and lowers none. So does it the least score of any
+    set. A set's chance is ∝ exp(ε × its least score), which is therefore ε-DP with no factor 2.
+    """
+
+    units: int
+    delta: float
+    epsilon: float
+    candidates: torch.Tensor  # (candidates, width)
+    top_k: int
+    cosine_range: tuple[float, float]  # the paper's d_min and d_max, less 1
+
+    def __post_init__(self) -> None:
+        low, high = self.cosine_range
+        if not (-1 <= low < high <= 1 and self.candidates.isfinite().all()):
+            raise PlanError("A plan needs finite candidates, and a range of cosines that rises within -1 to 1.")
+        if not 1 <= self.top_k <= len(self.candidates):
+            raise PlanError(
+                f"--top-k is {self.top_k}, but --candidates has {len(self.candidates)} distinct readable images. "
+                "Lower it, or give more candidates."
+            )
+
+    @classmethod
+    def create(
+        cls,
+        units: int,
+        delta: float | None,
+        epsilon: float,
+        candidates: torch.Tensor,
+        top_k: int,
+        cosine_range: tuple[float, float],
+    ) -> "PublicPlan":
+        spendable = math.floor(round(1000 * epsilon, 6)) / 1000  # a stated ε is rounded up to three decimals
+        if not spendable > 0:
+            raise PlanError(f"An ε of {epsilon:g} is below the least that can be stated, 0.001. Raise --epsilon.")
+        return cls(units, _checked_delta(units, delta), spendable, candidates, top_k, cosine_range)
+
+    @property
+    def event(self) -> Exponential:
+        return Exponential(self.epsilon)
+
+    def scores(self, vectors: torch.Tensor) -> NDArray[np.float64]:
+        """Of each candidate, for the class that has these units."""
+        (low, high), candidates = self.cosine_range, _directions(self.candidates)
+        pieces = vectors.split(max(1, _COSINES_AT_ONCE // len(candidates)))
+        votes = (((some @ candidates.T).clamp(low, high) - low) / (high - low) for some in pieces)
+        return np.sum([some.sum(0).numpy() for some in votes], axis=0)
+
+    def draw(self, members: Members, random: RandomStream) -> torch.Tensor:
+        """(classes, top_k): places among the candidates."""
+        chosen = [draw_top(self.scores(vectors), self.top_k, self.epsilon, random) for vectors in members.by_class()]
+        return torch.from_numpy(np.stack(chosen))
+
+    def describe(self) -> dict[str, Any]:
+        low, high = self.cosine_range
+        return {"candidates": len(self.candidates), "top_k": self.top_k, "least_cosine": low, "greatest_cosine": high}
+
+
+def draw_top(scores: NDArray[np.float64], count: int, epsilon: float, random: RandomStream) -> NDArray[np.int64]:
+    """A set of `count` places, with a chance ∝ exp(ε × its least score).
+
+    The sets whose worst member has r better ones number C(r, count − 1). So draw r, by Gumbel-max, and then the rest.
+    """
+    ranked = np.argsort(-scores, kind="stable")
+    better = np.arange(count - 1, len(scores))
+    log_weights = gammaln(better + 1) - gammaln(better - count + 2) + epsilon * (scores[ranked[better]] - scores.max())
+    with np.errstate(divide="ignore"):  # a uniform draw may be 1
+        worst = better[np.argmax(log_weights - np.log(-np.log(random.uniform(len(better)))))]
+    others = np.argsort(random.uniform(worst))[: count - 1]
+    return np.sort(ranked[[*others, worst]])  # the order by score is private
+
+
+def release(
+    plan: MeanPlan | PublicPlan, members: Members, ledger_path: Path, insecure_seed: int | None = None
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Charge a new ledger, then draw. Also gives the guarantee, which holds public values only."""
+    ledger = Ledger(ledger_path)
+    ledger.charge(plan.event)
+    released = plan.draw(members, RandomStream("prototypes", insecure_seed))
+    events = [event.to_json() for event in ledger.events]
+    statement = {"delta": plan.delta, "units": plan.units, **plan.describe(), "events": events}
+    return released, guarantee(plan, insecure_seed) | statement
+
+
+def guarantee(plan: MeanPlan | PublicPlan, insecure_seed: int | None) -> dict[str, Any]:
+    """Of this plan alone, whatever the base model has spent."""
+    return stated(total([Run(insecure_seed is None, None, False, plan.delta, (plan.event,))]))
+
+
+def _directions(rows: torch.Tensor) -> torch.Tensor:
+    return functional.normalize(rows.double(), dim=1)
+
+
+def _checked_delta(units: int, delta: float | None) -> float:
+    if delta is not None and not 0 < delta < 1 / units:
+        raise PlanError(f"--delta must be below 1/N = {1 / units:.3g}, or it allows publishing records. Leave it out.")
+    return delta or default_delta(units)

@@ -1,0 +1,179 @@
+"""A whole run, from settings to a released classifier."""
+
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from dpclip.config.file import write_settings
+from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.sources import Data
+from dpclip.device import start_accelerator, team_of
+from dpclip.errors import UserError, first_line
+from dpclip.evaluation.metrics import Scores
+from dpclip.files import write_json
+from dpclip.hub import is_hub_id
+from dpclip.models.image_encoder import load_any_encoder
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.prototypes import Members, guarantee, release
+from dpclip.prototypes.embedding import embedder_of
+from dpclip.prototypes.export import export
+from dpclip.prototypes.result import PrototypeResult
+from dpclip.prototypes.scores import predict, score
+from dpclip.prototypes.sources import Labelled, read_sources
+from dpclip.prototypes.variants import variant_of
+from dpclip.release import lineage, record
+from dpclip.release.push import check_destination, push
+from dpclip.team import Team
+from dpclip.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def build_prototypes(
+    model: Any = None,
+    args: PrototypeConfig | None = None,
+    train_dataset: Data | None = None,
+    eval_dataset: Data | None = None,
+    processing_class: Any = None,
+    candidates: Data | None = None,
+) -> PrototypeResult:
+    """Release a private prototype for each public class, score them, and export them to `OUTPUT/model`.
+
+    `model`, `train_dataset`, `eval_dataset` and `candidates` take the place of the settings in `args`, and may be
+    objects. A mistake raises `UserError` before any budget is spent. With several processes, all make this call.
+    """
+    if args is None or args.output is None:
+        raise UserError("Name a folder for the run with --output, or with args=PrototypeConfig(output=...).")
+    train_data = args.data if train_dataset is None else train_dataset
+    if train_data is None:
+        raise UserError("Name the labelled data with --data, or with train_dataset.")
+    eval_data = args.eval_data if eval_dataset is None else eval_dataset
+    candidates = args.candidates if candidates is None else candidates
+    if (candidates is None) == (args.variant == "public"):
+        raise UserError("--variant public draws from public images, which --candidates names. Give both, or neither.")
+    team = team_of(start_accelerator())
+    folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
+    team.on_main(lambda: _check_destinations(args, folder))
+    with ExitStack() as cleanup, _explaining(folder):
+        cleanup.callback(folder.remove_scratch)
+        run = _Run(args, folder, team, model, processing_class, train_data, eval_data, candidates)
+        privacy, metrics, zero_shot = team.on_main(run.spend)
+    result = run.result(privacy, metrics, zero_shot)
+    if (repo := args.push_to_hub) is None:
+        return result
+    try:
+        return replace(result, pushed=team.on_main(lambda: push(folder.model, repo, public=args.public).to_json()))
+    except UserError as error:
+        raise UserError(f"{error}\n\nThe classifier itself is finished.\n{result}") from error
+
+
+class _Run:
+    """Building one checks everything and encodes the images, and spends nothing."""
+
+    def __init__(
+        self,
+        args: PrototypeConfig,
+        folder: RunFolder,
+        team: Team,
+        model: Any,
+        processor: Any,
+        train_data: Data,
+        eval_data: Data | None,
+        candidates: Data | None,
+    ) -> None:
+        self._args, self._folder = args, folder
+        self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
+        self._encoder = load_any_encoder(args.model if model is None else model, processor, args.image_size)
+        self._ancestors = lineage.ancestors_of(self._encoder)
+        sources = self._sources = read_sources(
+            args, train_data, eval_data, candidates, args.cache_folder or folder.scratch
+        )
+        self._embedder = embedder_of(self._encoder, args, team)
+        self._texts = self._embedder.classes(sources.private.records, sources.classes)
+        self._variant = variant_of(args, sources, self._embedder, self._texts)
+        self._announce()
+        self._held_out = sources.held_out and self._embed_held_out(sources.held_out)
+        private = sources.private
+        self._members = Members.of_rows(self._embed(private), sources.owners, private.labels, len(sources.classes))
+
+    def _announce(self) -> None:
+        args, sources, columns = self._args, self._sources, self._sources.private.records.columns
+        units = f"units by {columns.unit!r}" if columns.unit else "images"
+        logger.info("Data: %d %s, with %d classes in %r.", sources.units, units, len(sources.classes), columns.label)
+        if not args.labels:
+            logger.warning("The names that %r declares will be published. If one is private, give --labels.", columns.label)
+        planned = guarantee(self._variant.plan, args.insecure_seed)
+        if planned["private"]:
+            logger.info("Privacy: ε = %(epsilon)s at δ = %(delta).3g.", planned)
+        else:
+            logger.warning("This run will have NO privacy guarantee.")
+        if not (planned["private"] and lineage.check_composition(self._ancestors, args)) and args.push_to_hub:
+            raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
+
+    def _embed(self, data: Labelled) -> torch.Tensor:
+        embeddings = self._embedder.images(data.records, data.rows)
+        if unusable := (~embeddings.isfinite().all(1)).nonzero()[:, 0].tolist():
+            places = "; ".join(data.records.place(data.rows[place]) for place in unusable[:10])
+            logger.warning("%d images are unreadable and left out, as at: %s.", len(unusable), places)
+        return embeddings
+
+    def _embed_held_out(self, data: Labelled) -> tuple[torch.Tensor, torch.Tensor]:
+        embeddings = self._embed(data)
+        if not (usable := embeddings.isfinite().all(1)).any():
+            raise UserError("No readable image of the evaluation data has one of the classes. Check its labels.")
+        return embeddings[usable], torch.tensor(data.labels)[usable]
+
+    def spend(self) -> tuple[record.Record, Scores | None, Scores | None]:
+        """In the main process alone."""
+        args, folder, classes = self._args, self._folder, self._sources.classes
+        lock = folder.claim(resume=False)
+        try:
+            write_settings(args, folder.config)
+            released, statement = release(self._variant.plan, self._members, folder.ledger, args.insecure_seed)
+            prototypes = self._variant.prototypes(released)
+            statement |= self._variant.describe()
+            statement |= {"classes": len(classes), "class_names_from": "--labels" if args.labels else "ClassLabel"}
+            privacy = record.statement([*self._ancestors, record.own_run(args, statement)])
+            outcome = privacy, self._score(prototypes), None if self._texts is None else self._score(self._texts[:, None])
+            result = self.result(*outcome)
+            with folder.staging_model() as draft:
+                export(self._encoder, prototypes, classes, result, draft, args.license)
+                write_json(folder.result, result.to_json())
+        finally:
+            lock.release()
+        return outcome
+
+    def result(self, privacy: record.Record, metrics: Scores | None, zero_shot: Scores | None) -> PrototypeResult:
+        return PrototypeResult(self._folder.model, privacy, metrics, zero_shot, self._args.eval_public, self._scored_on)
+
+    def _score(self, prototypes: torch.Tensor) -> Scores | None:
+        if self._held_out is None:
+            return None
+        embeddings, labels = self._held_out
+        return score(predict(prototypes, embeddings), labels, self._members.labels.bincount(minlength=len(prototypes)))
+
+
+def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
+    if folder.ledger.exists():  # the folder's own message offers --resume, and one release cannot be resumed
+        raise UserError(f"{folder.root} already holds a run, and nothing is overwritten. Choose another --output.")
+    folder.check(resume=False)
+    if args.push_to_hub:
+        check_destination(args.push_to_hub, public=args.public)
+
+
+@contextmanager
+def _explaining(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except PlanError as error:
+        raise UserError(str(error)) from error
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write to {folder.root} ({first_line(error)}). Free some space, and choose another --output."
+        ) from error

@@ -1,0 +1,98 @@
+"""A frozen encoder's embeddings, through the cache that training uses."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib.metadata import version
+
+import torch
+from torch.nn import functional
+from tqdm.auto import tqdm
+from xxhash import xxh3_128
+
+from dpclip import __version__
+from dpclip.config import DPConfig, EvalConfig, Lines
+from dpclip.data.labels import prompts
+from dpclip.data.records import Records
+from dpclip.data.units import Pair
+from dpclip.device import default_micro_batch
+from dpclip.models.dual import DualEncoder
+from dpclip.models.frozen import FrozenLayers, content_key, frozen_layers, pieces
+from dpclip.models.image_encoder import Encoder, ImageEncoder
+from dpclip.models.pairs import PairEncoder
+from dpclip.models.pixels import Decoder, PixelFeed
+from dpclip.models.state_store import StateStore
+from dpclip.models.tuning import Tuning
+from dpclip.team import Team
+
+
+class DualEmbedder:
+    """Embeddings are float32, on the CPU, and NaN for an unreadable image. Every process makes the same calls."""
+
+    def __init__(self, encoder: DualEncoder, config: EvalConfig, team: Team) -> None:
+        towers_frozen = DPConfig(tune="head", cache_dir=config.cache_dir)
+        self._tuning = Tuning(encoder, towers_frozen)
+        self._frozen = frozen_layers(self._tuning, towers_frozen, bf16=False)
+        self._team, self._at_once = team, config.micro_batch_size or default_micro_batch(team.device)
+
+    def images(self, records: Records, rows: Sequence[int]) -> torch.Tensor:
+        return self._survey(records, "image", [Pair(0, row, "", 0) for row in rows])
+
+    def classes(self, records: Records, names: Lines) -> torch.Tensor | None:
+        """The direction of each class's prompts, as zero-shot classification has it."""
+        texts = [Pair(0, 0, text, 0) for name in names for text in prompts(name, records.templates)]
+        by_class = functional.normalize(self._survey(records, "text", texts), dim=1).unflatten(0, (len(names), -1))
+        return functional.normalize(by_class.mean(1), dim=1)
+
+    def _survey(self, records: Records, side: str, pairs: Sequence[Pair]) -> torch.Tensor:
+        feed = PixelFeed(Decoder(records, self._tuning.encoder.image_processor))
+        encoder = PairEncoder(self._tuning, feed, self._frozen, nullcontext, self._at_once)
+        return encoder.survey(pairs, [side], self._team, f"Encoding {side}s")[side].cpu()
+
+
+class ImageEmbedder:
+    """The same for an encoder with no text tower."""
+
+    def __init__(self, encoder: ImageEncoder, config: EvalConfig, team: Team) -> None:
+        self._encoder, self._team = encoder, team
+        self._at_once = config.micro_batch_size or default_micro_batch(team.device)
+        self._store = StateStore(config.cache_folder, _namespace(encoder)) if config.cache_folder else None
+
+    def images(self, records: Records, rows: Sequence[int]) -> torch.Tensor:
+        if self._store:
+            self._store.refresh()
+        passes = pieces(rows[self._team.share(len(rows))], self._at_once)
+        shown = tqdm(passes, "Encoding images", leave=False, delay=2, disable=not self._team.is_main)
+        parts = [embedding.cpu() for some in shown for embedding in self._one_pass(records, some)]
+        return self._team.gather(torch.cat([torch.zeros(0, self._encoder.width), *parts]))
+
+    def classes(self, records: Records, names: Lines) -> torch.Tensor | None:
+        return None
+
+    def _one_pass(self, records: Records, rows: Sequence[int]) -> list[torch.Tensor]:
+        decoder = Decoder(records, self._encoder.image_processor)
+
+        def compute(places: Sequence[int]) -> Sequence[torch.Tensor]:
+            _, inputs = decoder[tuple(Pair(0, rows[place], "", 0) for place in places)]
+            embeddings = self._encoder.embed_images(inputs).cpu()
+            embeddings[inputs["pixel_values"].flatten(1)[:, 0].isnan()] = torch.nan  # a kernel may swallow a NaN
+            return embeddings.split(1)
+
+        keys = [content_key(records.image_digest(row)) for row in rows]
+        return FrozenLayers(None, self._store).states(keys, compute, self._at_once)
+
+
+def embedder_of(encoder: Encoder, config: EvalConfig, team: Team) -> DualEmbedder | ImageEmbedder:
+    encoder.model.to(team.device)
+    if isinstance(encoder, DualEncoder):
+        return DualEmbedder(encoder, config, team)
+    return ImageEmbedder(encoder, config, team)
+
+
+def _namespace(encoder: ImageEncoder) -> str:
+    """Of everything that an embedding depends on, the image aside."""
+    weights = xxh3_128()
+    for tensor in encoder.model.state_dict().values():
+        weights.update(tensor.cpu().numpy().tobytes())
+    settings = (encoder.model.config.to_json_string(), type(encoder.processor), encoder.processor.to_json_string())
+    libraries = (__version__, *map(version, ("transformers", "torch", "pillow")))
+    return content_key(weights.hexdigest(), settings, libraries).hex()[:32]

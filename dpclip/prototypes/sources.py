@@ -1,0 +1,82 @@
+"""The labelled data, the held-out data and the candidates of a run."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from dpclip.config import Lines
+from dpclip.config.data import SourceSettings
+from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.cautions import cautions
+from dpclip.data.keys import number_units
+from dpclip.data.records import Records
+from dpclip.data.sources import Data, open_source
+from dpclip.data.splits import check_overlap, check_public, read_splits
+from dpclip.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The rows of `records` that have a public class. An image counts once in a class, whatever its captions."""
+
+    records: Records
+    rows: list[int]
+    labels: list[int]
+
+    @classmethod
+    def of(cls, records: Records, labels: list[int | None], limit: int | None = None) -> "Labelled":
+        first_rows: dict[tuple[object, int], int] = {}
+        for row, (image, label) in enumerate(zip(records.image_keys, labels, strict=True)):
+            if label is not None:
+                first_rows.setdefault((image, label), row)
+        kept = dict(islice(first_rows.items(), limit))
+        return cls(records, list(kept.values()), [label for _, label in kept])
+
+
+@dataclass(frozen=True)
+class Sources:
+    classes: Lines
+    units: int  # N: those with nothing usable count too
+    private: Labelled
+    owners: list[int]  # the unit of each of its rows
+    held_out: Labelled | None
+    candidates: Records | None
+
+
+def read_sources(
+    config: PrototypeConfig, train_data: Data, eval_data: Data | None, candidates: Data | None, cache_dir: Path
+) -> Sources:
+    records, held_out = read_splits(config, train_data, eval_data, cache_dir)
+    classes, labels = records.classes(from_rows_if_unnamed=False)
+    if len(classes) < 2:
+        raise UserError("A classifier needs two classes or more. List them with --labels.")
+    warnings: list[str | None] = [*cautions(records, [() if label is None else (classes[label],) for label in labels])]
+    public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
+    if public is not None:
+        warnings.append(check_public(records, public, "--candidates"))
+    if held_out is None:
+        warnings.append("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
+    else:
+        warnings.append(check_overlap(records, held_out, public=config.eval_public))
+    for warning in filter(None, warnings):
+        logger.warning("%s", warning)
+    scored = held_out and Labelled.of(held_out, held_out.places_among(classes), config.eval_limit)
+    private, unit_of_row = Labelled.of(records, labels), number_units(records.unit_keys)
+    return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)
+
+
+def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path) -> Records:
+    """Only the images are read. They come from elsewhere, so their column may have another name."""
+    try:
+        source = open_source(data, cache_dir)
+        table = source.splits[source.training_split(None)]()
+        if config.image_column:
+            with suppress(UserError):
+                return Records(table, SourceSettings(image_column=config.image_column))
+        return Records(table, SourceSettings())
+    except UserError as error:
+        raise UserError(f"Cannot read --candidates. {error}") from error
