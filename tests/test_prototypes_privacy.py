@@ -56,10 +56,37 @@ def test_a_unit_takes_its_commonest_usable_label_and_only_those_rows():
 def test_a_unit_moves_one_sum_by_at_most_the_sensitivity():
     plan, moves = MeanPlan(6, 1e-5, 0.0), []
     for seed in range(100):
-        present, absent = (plan.draw(members, RandomStream("", 0)) for members in neighbours(seed))
+        present, absent = (plan.draw(members, RandomStream("", 0)).by_class for members in neighbours(seed))
         assert present.isfinite().all() and ((present - absent).norm(dim=1) > 1e-9).sum() <= 1
         moves.append(float((present - absent).norm()))
     assert max(moves) == pytest.approx(plan.sensitivity, abs=1e-9)
+
+
+class Replay:
+    """Notes each sum that gets noise, and then gives the release that an earlier draw made, if there was one."""
+
+    def __init__(self, releases=()):
+        self.sums, self.stds, self.releases = [], [], list(releases)
+
+    def add_gaussian_(self, tensor, std):
+        self.sums.append(tensor.clone())
+        self.stds.append(std)
+        if len(self.releases) < len(self.sums):
+            self.releases.append(tensor + std * 0.1)
+        tensor.copy_(self.releases[len(self.sums) - 1])
+
+
+def test_given_the_earlier_release_each_centred_one_moves_by_1_and_has_the_charged_noise():
+    plan, moves, centres = MeanPlan(6, 1e-5, 0.01, centred=True), [], []
+    for seed in range(100):
+        present, absent = neighbours(seed)
+        drawn = plan.draw(present, first := Replay())
+        again = plan.draw(absent, second := Replay(first.releases))
+        assert all(map(torch.equal, drawn, again))
+        assert first.stds == second.stds == [event.noise_multiplier * plan.sensitivity for event in plan.events]
+        moves.append([float((one - other).norm()) for one, other in zip(first.sums, second.sums, strict=True)])
+        centres.append(float(drawn.centre.norm()))
+    assert np.max(moves, axis=0) == pytest.approx([1, 1], abs=1e-9) and max(centres) > 0.3
 
 
 def test_a_unit_raises_the_scores_of_one_class_by_0_to_1():
@@ -86,17 +113,17 @@ def test_each_class_draws_by_its_own_units_at_the_charged_epsilon(top_k):
     plan, random = public_plan(top_k), RandomStream("", 0)
     rows = torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(1))
     members = Members.of_rows(rows, range(5), [0, 0, 0, 1, 1], CLASSES)
-    draws = torch.stack([plan.draw(members, random) for _ in range(1500)])
+    draws = torch.stack([plan.draw(members, random).by_class for _ in range(1500)])
     cosines = torch.cosine_similarity(rows[:, None], plan.candidates, dim=2).double()
     votes = ((1 + cosines).clamp(0.8, 1.6) - 0.8) / (1.6 - 0.8)
     for label, own in enumerate([votes[:3], votes[3:], votes[:0]]):
-        assert_follows(draws[:, label].tolist(), enumerated(own.sum(0).tolist(), top_k, plan.event.epsilon))
+        assert_follows(draws[:, label].tolist(), enumerated(own.sum(0).tolist(), top_k, plan.events[0].epsilon))
 
 
 def test_every_class_gets_its_own_noise_and_it_meets_the_exact_gaussian_curve(tmp_path):
     plan = MeanPlan.create(100, None, 1.0)
     nobody = Members.of_rows(torch.zeros(0, 4000), [], [], CLASSES)
-    sums, statement = release(plan, nobody, tmp_path / "ledger.json", 0)
+    (sums, _), statement = release(plan, nobody, tmp_path / "ledger.json", 0)
     [event] = statement["events"]
     noise = event["noise_multiplier"]
     assert all(stats.kstest(row, "norm", args=(0, noise)).pvalue > 1e-3 for row in sums)
@@ -105,12 +132,18 @@ def test_every_class_gets_its_own_noise_and_it_meets_the_exact_gaussian_curve(tm
     assert 0.5e-5 < delta <= statement["delta"] == 1e-5
 
 
-@pytest.mark.parametrize("plan", [MeanPlan(100, 1e-5, 4.0), public_plan(3)], ids=["mean", "public"])
+def test_centring_shares_the_budget():
+    plain, centred = (MeanPlan.create(100, None, 1.0, centred=centred) for centred in (False, True))
+    together = sum(event.noise_multiplier**-2 for event in centred.events) ** -0.5
+    assert len(centred.events) == 2 and together == pytest.approx(plain.noise_multiplier, rel=0.01)
+
+
+@pytest.mark.parametrize("plan", [MeanPlan(100, 1e-5, 4.0), MeanPlan(100, 1e-5, 4.0, centred=True), public_plan(3)])
 def test_the_charge_is_on_disk_before_the_draw_and_buys_one_release(plan, tmp_path, monkeypatch):
     ledger, seen = tmp_path / "ledger.json", []
     monkeypatch.setattr(type(plan), "draw", lambda *_: seen.append(json.loads(ledger.read_bytes())["events"]))
     _, statement = release(plan, neighbours(0)[0], ledger)
-    assert seen == [statement["events"]] == [[plan.event.to_json()]] and statement["private"]
+    assert seen == [statement["events"]] == [[event.to_json() for event in plan.events]] and statement["private"]
     with pytest.raises(FileExistsError):
         release(plan, neighbours(0)[0], ledger)
     assert len(seen) == 1
@@ -119,7 +152,9 @@ def test_the_charge_is_on_disk_before_the_draw_and_buys_one_release(plan, tmp_pa
 def test_only_an_insecure_seed_repeats_and_it_voids_the_guarantee(tmp_path):
     plan, members = MeanPlan(100, 1e-5, 4.0), neighbours(0)[0]
     runs = [release(plan, members, tmp_path / f"{n}.json", seed) for n, seed in enumerate([None, None, 0, 0])]
-    assert not torch.equal(runs[0][0], runs[1][0]) and torch.equal(runs[2][0], runs[3][0])
+    assert not torch.equal(*(run[0].by_class for run in runs[:2])) and torch.equal(
+        *(run[0].by_class for run in runs[2:])
+    )
     assert (runs[2][1]["private"], runs[2][1]["epsilon"]) == (False, None)
     assert not release(MeanPlan(100, 1e-5, 0.0), members, tmp_path / "noiseless.json")[1]["private"]
 

@@ -8,7 +8,9 @@ from dpclip.cli.command import Parser, execute, run_script
 
 __all__ = ["main", "run_script"]
 
-_COMMANDS = [module.COMMAND for module in (demo, inspect, plan, train, prototypes, evaluate, audit, export, verify, push)]
+_COMMANDS = [
+    module.COMMAND for module in (demo, inspect, plan, train, prototypes, evaluate, audit, export, verify, push)
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

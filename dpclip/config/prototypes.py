@@ -9,7 +9,7 @@ from dpclip.config.release import ReleaseSettings
 from dpclip.config.run import EvalConfig
 from dpclip.errors import UserError
 
-_OF_ONE_VARIANT = {"mean": ("noise_multiplier", "prior_weight"), "public": ("candidates", "top_k", "cosine_range")}
+_OF_ONE_VARIANT = {"mean": ("noise_multiplier", "prior", "centre"), "public": ("candidates", "top_k", "cosine_range")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,10 @@ class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
     variant: str = option(
         "method", "mean adds noise to each class's sum; public draws public images", "mean", choices=("mean", "public")
     )
-    prior_weight: float | None = option(
-        "method", "for mean: how many units a class's text embedding is worth (default: from the noise)", least=0
+    prior: bool | None = option(
+        "method", "for mean: lean on the classes' text embeddings (default: on, if there are any)"
     )
+    centre: bool = option("method", "for mean: spend a tenth of the budget to remove what all images share", False)
     candidates: str | None = option("method", "for public: a SOURCE of public images")
     top_k: int | None = option("method", "for public: candidates a class (default: 1)", least=1)
     cosine_range: Numbers | None = option(
@@ -46,7 +47,7 @@ class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
         super().__post_init__()
         for variant, names in _OF_ONE_VARIANT.items():
             for name in names:
-                if variant != self.variant and getattr(self, name) is not None:
+                if variant != self.variant and getattr(self, name) is not getattr(PrototypeConfig, name):
                     raise UserError(f"{flag(name)} is for --variant {variant}. Drop it, or change --variant.")
         if self.epsilon is None and self.noise_multiplier is None:
             raise UserError("Give the budget with --epsilon. Lower is more private, and 1 to 8 is usual.")

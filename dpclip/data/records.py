@@ -137,14 +137,6 @@ class Records:
             )
         return names, places
 
-    def places_among(self, names: Lines) -> list[int | None]:
-        """Each row's place among another source's classes, which this one may number differently."""
-        if self.columns.label is not None and not self.declares_classes:
-            return labels.class_indices(list(self._cells(self.columns.label)), names, None)
-        own_names, places = self.classes(from_rows_if_unnamed=False)
-        place_of = {name: place for place, name in enumerate(names)}
-        return [None if place is None else place_of.get(own_names[place]) for place in places]
-
     def _column(self, name: str) -> Dataset:
         return self._table.rows.select_columns([name]).with_format("arrow")
 

@@ -1,15 +1,16 @@
 """Private prototypes (DPPL; Wahdany et al., arXiv 2406.08039): one release for each class of a public label set.
 
 A unit brings one vector of length at most 1 to one class. The other classes' releases do not depend on it, so each
-class gets the whole budget, and all of them together are one event.
+class gets the whole budget, and all of them together cost what one does.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ from .ledger import Ledger
 from .randomness import RandomStream
 
 _COSINES_AT_ONCE = 1 << 22
+_CENTRE_NOISE = 3.0  # times that of the classes' sums, and so a tenth of the budget
+_MEAN_KEPT = 0.4  # of the units' distance from their mean: the prior tells a class's size by what is kept
 
 
 @dataclass(frozen=True)
@@ -51,48 +54,89 @@ class Members:
             chosen.append(commonest)
         return cls(_directions(sums), torch.tensor(chosen, dtype=torch.long), classes)
 
+    @property
+    def origin(self) -> torch.Tensor:
+        return self.vectors.new_zeros(self.vectors.shape[1])
+
+    @property
+    def class_sizes(self) -> torch.Tensor:
+        """Private: for the owner's scores only."""
+        return self.labels.bincount(minlength=self.classes)
+
     def by_class(self) -> Iterator[torch.Tensor]:
         """Empty classes too: leaving one out would show that it is empty."""
         return (self.vectors[self.labels == label] for label in range(self.classes))
 
 
+class Drawn(NamedTuple):
+    """All that leaves a mechanism."""
+
+    by_class: torch.Tensor
+    centre: torch.Tensor  # what was taken from each unit's vector first
+
+
 @dataclass(frozen=True)
 class MeanPlan:
-    """Each class's sum, with Gaussian noise. One more unit adds a vector of length 1 to one sum."""
+    """Each class's sum, with Gaussian noise. One more unit adds a vector of length 1 to one sum.
+
+    If `centred`, the sum of all units is released first, which one more unit moves by 1 too. A unit's vector is then
+    its direction from a centre that follows from that release and N alone.
+    """
 
     units: int
     delta: float
     noise_multiplier: float
+    centred: bool = False
     sensitivity = 1.0
 
     @classmethod
     def create(
-        cls, units: int, delta: float | None, epsilon: float | None, noise_multiplier: float | None = None
+        cls,
+        units: int,
+        delta: float | None,
+        epsilon: float | None,
+        noise_multiplier: float | None = None,
+        *,
+        centred: bool = False,
     ) -> "MeanPlan":
         """With the given noise or, failing that, the least noise that meets `epsilon`."""
-        delta = _checked_delta(units, delta)
+        with_noise = partial(cls, units, delta := _checked_delta(units, delta), centred=centred)
         if noise_multiplier is None:
             if epsilon is None:
                 raise PlanError("A plan needs an ε or a noise multiplier.")
-            noise_multiplier = least_noise(epsilon, delta, lambda noise: [Gaussian(noise)])
-        return cls(units, delta, noise_multiplier)
+            noise_multiplier = least_noise(epsilon, delta, lambda noise: with_noise(noise).events)
+        return with_noise(noise_multiplier)
 
     @property
-    def event(self) -> Gaussian:
-        return Gaussian(self.noise_multiplier)
+    def events(self) -> tuple[Gaussian, ...]:
+        sums = Gaussian(self.noise_multiplier)
+        return (Gaussian(_CENTRE_NOISE * self.noise_multiplier), sums) if self.centred else (sums,)
 
     @property
     def noise_std(self) -> float:
+        """Of the classes' sums."""
         return self.sensitivity * self.noise_multiplier
 
-    def draw(self, members: Members, random: RandomStream) -> torch.Tensor:
-        """(classes, width)"""
+    def draw(self, members: Members, random: RandomStream) -> Drawn:
+        """The sums, as (classes, width)."""
+        centre = self._centre(members, random) if self.centred else members.origin
+        members = replace(members, vectors=_directions(members.vectors - centre))
         sums = torch.stack([vectors.sum(0) for vectors in members.by_class()])
         random.add_gaussian_(sums, self.noise_std)
-        return sums
+        return Drawn(sums, centre)
+
+    def _centre(self, members: Members, random: RandomStream) -> torch.Tensor:
+        """Most of the way to the noisy mean, and less far the more of it is noise."""
+        total, std = members.vectors.sum(0), self.sensitivity * self.events[0].noise_multiplier
+        random.add_gaussian_(total, std)
+        mean = total / self.units
+        true_square = min(1.0, float(mean @ mean) - len(mean) * (std / self.units) ** 2)
+        if true_square <= 0:
+            return members.origin
+        return mean * true_square / (mean @ mean) * max(0.0, 1 - _MEAN_KEPT * math.sqrt(1 / true_square - 1))
 
     def describe(self) -> dict[str, Any]:
-        return {"sensitivity": self.sensitivity}
+        return {"sensitivity": self.sensitivity, "centred": self.centred}
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +180,8 @@ class PublicPlan:
         return cls(units, _checked_delta(units, delta), spendable, candidates, top_k, cosine_range)
 
     @property
-    def event(self) -> Exponential:
-        return Exponential(self.epsilon)
+    def events(self) -> tuple[Exponential]:
+        return (Exponential(self.epsilon),)
 
     def scores(self, vectors: torch.Tensor) -> NDArray[np.float64]:
         """Of each candidate, for the class that has these units."""
@@ -146,10 +190,10 @@ class PublicPlan:
         votes = (((some @ candidates.T).clamp(low, high) - low) / (high - low) for some in pieces)
         return np.sum([some.sum(0).numpy() for some in votes], axis=0)
 
-    def draw(self, members: Members, random: RandomStream) -> torch.Tensor:
-        """(classes, top_k): places among the candidates."""
+    def draw(self, members: Members, random: RandomStream) -> Drawn:
+        """Places among the candidates, as (classes, top_k)."""
         chosen = [draw_top(self.scores(vectors), self.top_k, self.epsilon, random) for vectors in members.by_class()]
-        return torch.from_numpy(np.stack(chosen))
+        return Drawn(torch.from_numpy(np.stack(chosen)), members.origin)
 
     def describe(self) -> dict[str, Any]:
         low, high = self.cosine_range
@@ -172,10 +216,10 @@ def draw_top(scores: NDArray[np.float64], count: int, epsilon: float, random: Ra
 
 def release(
     plan: MeanPlan | PublicPlan, members: Members, ledger_path: Path, insecure_seed: int | None = None
-) -> tuple[torch.Tensor, dict[str, Any]]:
+) -> tuple[Drawn, dict[str, Any]]:
     """Charge a new ledger, then draw. Also gives the guarantee, which holds public values only."""
     ledger = Ledger(ledger_path)
-    ledger.charge(plan.event)
+    ledger.charge(*plan.events)
     released = plan.draw(members, RandomStream("prototypes", insecure_seed))
     events = [event.to_json() for event in ledger.events]
     statement = {"delta": plan.delta, "units": plan.units, **plan.describe(), "events": events}
@@ -184,7 +228,7 @@ def release(
 
 def guarantee(plan: MeanPlan | PublicPlan, insecure_seed: int | None) -> dict[str, Any]:
     """Of this plan alone, whatever the base model has spent."""
-    return stated(total([Run(insecure_seed is None, None, False, plan.delta, (plan.event,))]))
+    return stated(total([Run(insecure_seed is None, None, False, plan.delta, plan.events)]))
 
 
 def _directions(rows: torch.Tensor) -> torch.Tensor:

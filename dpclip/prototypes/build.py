@@ -1,9 +1,8 @@
 """A whole run, from settings to a released classifier."""
 
 import logging
+import os
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,15 +17,17 @@ from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
+from dpclip.models.frozen import content_key
 from dpclip.models.image_encoder import load_any_encoder
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.prototypes import Members, guarantee, release
+from dpclip.prototypes.classifier import Classifier
 from dpclip.prototypes.embedding import embedder_of
 from dpclip.prototypes.export import export
 from dpclip.prototypes.result import PrototypeResult
-from dpclip.prototypes.scores import predict, score
+from dpclip.prototypes.scores import score
 from dpclip.prototypes.sources import Labelled, read_sources
-from dpclip.prototypes.variants import variant_of
+from dpclip.prototypes.variants import embed_candidates, variant_of
 from dpclip.release import lineage, record
 from dpclip.release.push import check_destination, push
 from dpclip.team import Team
@@ -60,10 +61,13 @@ def build_prototypes(
     team = team_of(start_accelerator())
     folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
     team.on_main(lambda: _check_destinations(args, folder))
-    with ExitStack() as cleanup, _explaining(folder):
-        cleanup.callback(folder.remove_scratch)
+    try:
         run = _Run(args, folder, team, model, processing_class, train_data, eval_data, candidates)
         privacy, metrics, zero_shot = team.on_main(run.spend)
+    except PlanError as error:
+        raise UserError(str(error)) from error
+    finally:
+        folder.remove_scratch()
     result = run.result(privacy, metrics, zero_shot)
     if (repo := args.push_to_hub) is None:
         return result
@@ -91,12 +95,14 @@ class _Run:
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         self._encoder = load_any_encoder(args.model if model is None else model, processor, args.image_size)
         self._ancestors = lineage.ancestors_of(self._encoder)
-        sources = self._sources = read_sources(
-            args, train_data, eval_data, candidates, args.cache_folder or folder.scratch
-        )
+        cache_dir = args.cache_folder or folder.scratch
+        sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
         self._embedder = embedder_of(self._encoder, args, team)
+        if team.size > 1:
+            _require_one_run(team, content_key(self._embedder.fingerprint, sources.identity()).hex())
         self._texts = self._embedder.classes(sources.private.records, sources.classes)
-        self._variant = variant_of(args, sources, self._embedder, self._texts)
+        public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
+        self._variant = variant_of(args, sources.units, self._texts, public)
         self._announce()
         self._held_out = sources.held_out and self._embed_held_out(sources.held_out)
         private = sources.private
@@ -107,7 +113,7 @@ class _Run:
         units = f"units by {columns.unit!r}" if columns.unit else "images"
         logger.info("Data: %d %s, with %d classes in %r.", sources.units, units, len(sources.classes), columns.label)
         if not args.labels:
-            logger.warning("The names that %r declares will be published. If one is private, give --labels.", columns.label)
+            logger.warning("The class names in %r will be published. If one is private, give --labels.", columns.label)
         planned = guarantee(self._variant.plan, args.insecure_seed)
         if planned["private"]:
             logger.info("Privacy: ε = %(epsilon)s at δ = %(delta).3g.", planned)
@@ -131,49 +137,60 @@ class _Run:
 
     def spend(self) -> tuple[record.Record, Scores | None, Scores | None]:
         """In the main process alone."""
-        args, folder, classes = self._args, self._folder, self._sources.classes
-        lock = folder.claim(resume=False)
+        lock = self._folder.claim(resume=False)
         try:
-            write_settings(args, folder.config)
-            released, statement = release(self._variant.plan, self._members, folder.ledger, args.insecure_seed)
-            prototypes = self._variant.prototypes(released)
-            statement |= self._variant.describe()
-            statement |= {"classes": len(classes), "class_names_from": "--labels" if args.labels else "ClassLabel"}
-            privacy = record.statement([*self._ancestors, record.own_run(args, statement)])
-            outcome = privacy, self._score(prototypes), None if self._texts is None else self._score(self._texts[:, None])
-            result = self.result(*outcome)
-            with folder.staging_model() as draft:
-                export(self._encoder, prototypes, classes, result, draft, args.license)
-                write_json(folder.result, result.to_json())
+            return self._release()
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot write to {self._folder.root} ({first_line(error)}), so nothing was released. Free some "
+                "space, and choose another --output."
+            ) from error
         finally:
             lock.release()
+
+    def _release(self) -> tuple[record.Record, Scores | None, Scores | None]:
+        args, folder, classes = self._args, self._folder, self._sources.classes
+        write_settings(args, folder.config)
+        drawn, statement = release(self._variant.plan, self._members, folder.ledger, args.insecure_seed)
+        classifier = self._variant.classifier(drawn)
+        statement |= self._variant.describe()
+        statement |= {"classes": len(classes), "class_names_from": "--labels" if args.labels else "ClassLabel"}
+        privacy = record.statement([*self._ancestors, record.own_run(args, statement)])
+        zero_shot = None if self._texts is None else self._score(Classifier.of_texts(self._texts))
+        outcome = privacy, self._score(classifier), zero_shot
+        result = self.result(*outcome)
+        with folder.staging_model() as draft:
+            export(self._encoder, classifier, classes, result, draft, args.license)
+            write_json(folder.result, result.to_json())
         return outcome
 
     def result(self, privacy: record.Record, metrics: Scores | None, zero_shot: Scores | None) -> PrototypeResult:
         return PrototypeResult(self._folder.model, privacy, metrics, zero_shot, self._args.eval_public, self._scored_on)
 
-    def _score(self, prototypes: torch.Tensor) -> Scores | None:
+    def _score(self, classifier: Classifier) -> Scores | None:
         if self._held_out is None:
             return None
         embeddings, labels = self._held_out
-        return score(predict(prototypes, embeddings), labels, self._members.labels.bincount(minlength=len(prototypes)))
+        return score(classifier.predict(embeddings), labels, self._members.class_sizes)
 
 
 def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
-    if folder.ledger.exists():  # the folder's own message offers --resume, and one release cannot be resumed
-        raise UserError(f"{folder.root} already holds a run, and nothing is overwritten. Choose another --output.")
+    # The folder's own message offers --resume, and one release cannot be resumed.
+    if any(map(os.path.exists, (folder.config, folder.ledger))):
+        raise UserError(
+            f"{folder.root} already holds a run, and nothing is overwritten. Another --output would spend the budget "
+            "again: the ε of all releases from the same units add up."
+        )
     folder.check(resume=False)
     if args.push_to_hub:
         check_destination(args.push_to_hub, public=args.public)
 
 
-@contextmanager
-def _explaining(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except PlanError as error:
-        raise UserError(str(error)) from error
-    except (OSError, SafetensorError) as error:
+def _require_one_run(team: Team, own: str) -> None:
+    """Each process encodes a share of the rows. Were they not the same rows, one person could stand in two units."""
+    differs = team.gather(torch.tensor([own != team.on_main(lambda: own)]))
+    if odd_ones := differs.nonzero()[:, 0].tolist():
         raise UserError(
-            f"Cannot write to {folder.root} ({first_line(error)}). Free some space, and choose another --output."
-        ) from error
+            f"Process {odd_ones[0]} differs from the main one in its model or data. "
+            "Give every node the same command, model and data."
+        )

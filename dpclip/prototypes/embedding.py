@@ -1,5 +1,6 @@
 """A frozen encoder's embeddings, through the cache that training uses."""
 
+import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
@@ -31,6 +32,7 @@ class DualEmbedder:
     def __init__(self, encoder: DualEncoder, config: EvalConfig, team: Team) -> None:
         towers_frozen = DPConfig(tune="head", cache_dir=config.cache_dir)
         self._tuning = Tuning(encoder, towers_frozen)
+        self.fingerprint = content_key(self._tuning.base_fingerprint, encoder.image_processor.to_json_string()).hex()
         self._frozen = frozen_layers(self._tuning, towers_frozen, bf16=False)
         self._team, self._at_once = team, config.micro_batch_size or default_micro_batch(team.device)
 
@@ -55,8 +57,10 @@ class ImageEmbedder:
     def __init__(self, encoder: ImageEncoder, config: EvalConfig, team: Team) -> None:
         self._encoder, self._team = encoder, team
         self._at_once = config.micro_batch_size or default_micro_batch(team.device)
-        self._store = StateStore(config.cache_folder, _namespace(encoder)) if config.cache_folder else None
+        self.fingerprint = _fingerprint(encoder)
+        self._store = StateStore(config.cache_folder, self.fingerprint) if config.cache_folder else None
 
+    @torch.no_grad()
     def images(self, records: Records, rows: Sequence[int]) -> torch.Tensor:
         if self._store:
             self._store.refresh()
@@ -77,18 +81,22 @@ class ImageEmbedder:
             embeddings[inputs["pixel_values"].flatten(1)[:, 0].isnan()] = torch.nan  # a kernel may swallow a NaN
             return embeddings.split(1)
 
-        keys = [content_key(records.image_digest(row)) for row in rows]
+        # A missing file might turn up, so its key must mean nothing to other rows.
+        keys = [content_key(records.image_digest(row) or uuid.uuid4()) for row in rows]
         return FrozenLayers(None, self._store).states(keys, compute, self._at_once)
 
 
-def embedder_of(encoder: Encoder, config: EvalConfig, team: Team) -> DualEmbedder | ImageEmbedder:
+Embedder = DualEmbedder | ImageEmbedder
+
+
+def embedder_of(encoder: Encoder, config: EvalConfig, team: Team) -> Embedder:
     encoder.model.to(team.device)
     if isinstance(encoder, DualEncoder):
         return DualEmbedder(encoder, config, team)
     return ImageEmbedder(encoder, config, team)
 
 
-def _namespace(encoder: ImageEncoder) -> str:
+def _fingerprint(encoder: ImageEncoder) -> str:
     """Of everything that an embedding depends on, the image aside."""
     weights = xxh3_128()
     for tensor in encoder.model.state_dict().values():

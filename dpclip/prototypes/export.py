@@ -4,12 +4,12 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 
 from dpclip.config import Lines
 from dpclip.files import write_json
 from dpclip.models.image_encoder import Encoder
+from dpclip.prototypes.classifier import Classifier
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.release.export import write_release
 
@@ -18,14 +18,14 @@ FORMAT_VERSION = 1
 
 def export(
     encoder: Encoder,
-    prototypes: torch.Tensor,
+    classifier: Classifier,
     classes: Lines,
     result: PrototypeResult,
     folder: Path,
     licence: str | None,
 ) -> None:
-    metadata = {"format_version": str(FORMAT_VERSION)}
-    save_file({"prototypes": prototypes.contiguous()}, folder / "prototypes.safetensors", metadata)
+    tensors = {"prototypes": classifier.prototypes.contiguous(), "centre": classifier.centre}
+    save_file(tensors, folder / "prototypes.safetensors", {"format_version": str(FORMAT_VERSION)})
     write_json(folder / "classes.json", {"format_version": FORMAT_VERSION, "classes": classes})
     model = copy.copy(encoder.model)  # the ledger goes into the config, but the caller's model has learnt nothing
     model.config = copy.deepcopy(model.config)

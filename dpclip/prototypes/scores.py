@@ -3,18 +3,10 @@
 import math
 
 import torch
-from torch.nn import functional
 
-from dpclip.evaluation.metrics import MAX_SCORES, Scores
+from dpclip.evaluation.metrics import Scores
 
 RAREST = "rarest_quarter_accuracy"  # private even on public data: it depends on which classes are rare
-
-
-def predict(prototypes: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
-    """The class with the highest mean cosine. `prototypes` is (classes, prototypes a class, width), each of length 1."""
-    weights = prototypes.mean(1)
-    chunks = functional.normalize(embeddings, dim=1).split(max(1, MAX_SCORES // len(weights)))
-    return torch.cat([(chunk @ weights.T).argmax(1) for chunk in chunks])
 
 
 def score(predictions: torch.Tensor, labels: torch.Tensor, class_sizes: torch.Tensor) -> Scores:

@@ -46,9 +46,15 @@ class Sources:
     held_out: Labelled | None
     candidates: Records | None
 
+    def identity(self) -> list[object]:
+        """What decides the rows that are encoded, and whose they are. Private, like the data."""
+        labelled = [(part.rows, part.records.image_digests()) for part in (self.private, self.held_out) if part]
+        candidates = self.candidates and self.candidates.image_digests()
+        return [self.classes, self.private.records.templates, self.owners, labelled, candidates]
+
 
 def read_sources(
-    config: PrototypeConfig, train_data: Data, eval_data: Data | None, candidates: Data | None, cache_dir: Path
+    config: PrototypeConfig, train_data: Data, eval_data: Data | None, candidates: Data | None, cache_dir: Path | None
 ) -> Sources:
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
     classes, labels = records.classes(from_rows_if_unnamed=False)
@@ -64,12 +70,19 @@ def read_sources(
         warnings.append(check_overlap(records, held_out, public=config.eval_public))
     for warning in filter(None, warnings):
         logger.warning("%s", warning)
-    scored = held_out and Labelled.of(held_out, held_out.places_among(classes), config.eval_limit)
+    scored = held_out and Labelled.of(held_out, _places_among(classes, held_out), config.eval_limit)
     private, unit_of_row = Labelled.of(records, labels), number_units(records.unit_keys)
     return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)
 
 
-def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path) -> Records:
+def _places_among(classes: Lines, held_out: Records) -> list[int | None]:
+    """By name, since two sources may number their classes differently. Its own names go no further than this."""
+    names, labels = held_out.classes(from_rows_if_unnamed=True)
+    places = {name: place for place, name in enumerate(classes)}
+    return [None if label is None else places.get(names[label]) for label in labels]
+
+
+def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path | None) -> Records:
     """Only the images are read. They come from elsewhere, so their column may have another name."""
     try:
         source = open_source(data, cache_dir)

@@ -23,4 +23,5 @@ SETTINGS = {
     "clip_norm": "Clip (L2 norm)",
     "sensitivity": "Sensitivity (L2 norm)",
     "spread_out": "Weight of the spread-out regulariser",
+    "top_k": "Candidates drawn for a class",
 }

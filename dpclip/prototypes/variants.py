@@ -1,0 +1,79 @@
+"""Each variant's plan, and the classifier that it makes of what was drawn. Neither sees a private value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.records import Records
+from dpclip.data.survey import first_rows
+from dpclip.errors import UserError
+from dpclip.privacy.prototypes import Drawn, MeanPlan, PublicPlan
+from dpclip.prototypes.classifier import Classifier
+from dpclip.prototypes.embedding import Embedder
+from dpclip.prototypes.prior import with_prior
+
+_MOST_COMPARED = 2000
+_VOTING_QUANTILES = (0.5, 0.99)
+
+
+@dataclass(frozen=True)
+class Mean:
+    plan: MeanPlan
+    texts: torch.Tensor | None  # None for no prior
+
+    def classifier(self, drawn: Drawn) -> Classifier:
+        if self.texts is None:
+            prototypes = functional.normalize(drawn.by_class, dim=1)
+        else:
+            sums, texts = drawn.by_class.numpy(), self.texts.double().numpy()
+            prototypes = torch.from_numpy(with_prior(sums, self.plan.noise_std, texts))
+        return Classifier(prototypes[:, None].float(), drawn.centre.float())
+
+    def describe(self) -> dict[str, Any]:
+        return {"variant": "mean", "prior": None if self.texts is None else "text"}
+
+
+@dataclass(frozen=True)
+class Public:
+    plan: PublicPlan
+
+    def classifier(self, drawn: Drawn) -> Classifier:
+        return Classifier(self.plan.candidates[drawn.by_class], drawn.centre.float())
+
+    def describe(self) -> dict[str, Any]:
+        return {"variant": "public"}
+
+
+def variant_of(
+    config: PrototypeConfig, units: int, texts: torch.Tensor | None, candidates: torch.Tensor | None
+) -> Mean | Public:
+    """`texts` are the classes' embeddings, and `candidates` are those that `embed_candidates` gives."""
+    if config.variant == "public":
+        assert candidates is not None and config.epsilon is not None
+        low, high = config.cosine_range or _voting_range(candidates)
+        return Public(
+            PublicPlan.create(units, config.delta, config.epsilon, candidates, config.top_k or 1, (low, high))
+        )
+    if config.prior and texts is None:
+        raise UserError("--prior needs the classes' text embeddings, and this model has no text tower. Drop it.")
+    plan = MeanPlan.create(units, config.delta, config.epsilon, config.noise_multiplier, centred=config.centre)
+    return Mean(plan, None if config.prior is False else texts)
+
+
+def embed_candidates(embedder: Embedder, candidates: Records) -> torch.Tensor:
+    """Each distinct readable image's direction, in the source's order."""
+    embeddings = embedder.images(candidates, first_rows(candidates))
+    return functional.normalize(embeddings[embeddings.isfinite().all(1)], dim=1)
+
+
+def _voting_range(candidates: torch.Tensor) -> tuple[float, float]:
+    """From the cosine of two usual candidates to that of two very like ones. Over -1 to 1, votes hardly differ."""
+    if len(candidates) > 2:
+        cosines = 1 - torch.pdist(candidates[:: -(-len(candidates) // _MOST_COMPARED)]) ** 2 / 2
+        low, high = (round(float(cosines.quantile(share)), 3) for share in _VOTING_QUANTILES)
+        if low < high:
+            return low, high
+    return -1.0, 1.0
