@@ -87,6 +87,7 @@ def test_given_the_earlier_release_each_centred_one_moves_by_1_and_has_the_charg
         moves.append([float((one - other).norm()) for one, other in zip(first.sums, second.sums, strict=True)])
         centres.append(float(drawn.centre.norm()))
     assert np.max(moves, axis=0) == pytest.approx([1, 1], abs=1e-9) and max(centres) > 0.3
+    assert {round(move, 6) for _, move in moves} == {0, 1}  # however far from the centre the unit is
 
 
 def test_a_unit_raises_the_scores_of_one_class_by_0_to_1():
