@@ -1,0 +1,196 @@
+"""A whole run, from settings to a released classifier."""
+
+import logging
+import os
+import uuid
+from dataclasses import replace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from dpclip.config.file import write_settings
+from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.sources import Data
+from dpclip.device import start_accelerator, team_of
+from dpclip.errors import UserError, first_line
+from dpclip.evaluation.metrics import Scores
+from dpclip.files import write_json
+from dpclip.hub import is_hub_id
+from dpclip.models.frozen import content_key
+from dpclip.models.image_encoder import load_any_encoder
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.prototypes import Members, guarantee, release
+from dpclip.prototypes.classifier import Classifier
+from dpclip.prototypes.embedding import embedder_of
+from dpclip.prototypes.export import export
+from dpclip.prototypes.result import PrototypeResult
+from dpclip.prototypes.scores import score
+from dpclip.prototypes.sources import Labelled, read_sources
+from dpclip.prototypes.variants import embed_candidates, variant_of
+from dpclip.release import lineage, record
+from dpclip.release.push import check_destination, push
+from dpclip.team import Team
+from dpclip.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def build_prototypes(
+    model: Any = None,
+    args: PrototypeConfig | None = None,
+    train_dataset: Data | None = None,
+    eval_dataset: Data | None = None,
+    processing_class: Any = None,
+    candidates: Data | None = None,
+) -> PrototypeResult:
+    """Release a private prototype for each public class, score them, and export them to `OUTPUT/model`.
+
+    `model`, `train_dataset`, `eval_dataset` and `candidates` take the place of the settings in `args`, and may be
+    objects. A mistake raises `UserError` before any budget is spent. With several processes, all make this call.
+    """
+    if args is None or args.output is None:
+        raise UserError("Name a folder for the run with --output, or with args=PrototypeConfig(output=...).")
+    train_data = args.data if train_dataset is None else train_dataset
+    if train_data is None:
+        raise UserError("Name the labelled data with --data, or with train_dataset.")
+    eval_data = args.eval_data if eval_dataset is None else eval_dataset
+    candidates = args.candidates if candidates is None else candidates
+    if (candidates is None) == (args.variant == "public"):
+        raise UserError("--variant public draws from public images, which --candidates names. Give both, or neither.")
+    team = team_of(start_accelerator())
+    folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
+    team.on_main(lambda: _check_destinations(args, folder))
+    try:
+        run = _Run(args, folder, team, model, processing_class, train_data, eval_data, candidates)
+        privacy, metrics, zero_shot = team.on_main(run.spend)
+    except PlanError as error:
+        raise UserError(str(error)) from error
+    finally:
+        folder.remove_scratch()
+    result = run.result(privacy, metrics, zero_shot)
+    if (repo := args.push_to_hub) is None:
+        return result
+    try:
+        return replace(result, pushed=team.on_main(lambda: push(folder.model, repo, public=args.public).to_json()))
+    except UserError as error:
+        raise UserError(f"{error}\n\nThe classifier itself is finished.\n{result}") from error
+
+
+class _Run:
+    """Building one checks everything and encodes the images, and spends nothing."""
+
+    def __init__(
+        self,
+        args: PrototypeConfig,
+        folder: RunFolder,
+        team: Team,
+        model: Any,
+        processor: Any,
+        train_data: Data,
+        eval_data: Data | None,
+        candidates: Data | None,
+    ) -> None:
+        self._args, self._folder = args, folder
+        self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
+        self._encoder = load_any_encoder(args.model if model is None else model, processor, args.image_size)
+        self._ancestors = lineage.ancestors_of(self._encoder)
+        cache_dir = args.cache_folder or folder.scratch
+        sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
+        self._embedder = embedder_of(self._encoder, args, team)
+        if team.size > 1:
+            _require_one_run(team, content_key(self._embedder.fingerprint, sources.identity()).hex())
+        self._texts = self._embedder.classes(sources.private.records, sources.classes)
+        public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
+        self._variant = variant_of(args, sources.units, self._texts, public)
+        self._announce()
+        self._held_out = sources.held_out and self._embed_held_out(sources.held_out)
+        private = sources.private
+        self._members = Members.of_rows(self._embed(private), sources.owners, private.labels, len(sources.classes))
+
+    def _announce(self) -> None:
+        args, sources, columns = self._args, self._sources, self._sources.private.records.columns
+        units = f"units by {columns.unit!r}" if columns.unit else "images"
+        logger.info("Data: %d %s, with %d classes in %r.", sources.units, units, len(sources.classes), columns.label)
+        if not args.labels:
+            logger.warning("The class names in %r will be published. If one is private, give --labels.", columns.label)
+        planned = guarantee(self._variant.plan, args.insecure_seed)
+        if planned["private"]:
+            logger.info("Privacy: ε = %(epsilon)s at δ = %(delta).3g.", planned)
+        else:
+            logger.warning("This run will have NO privacy guarantee.")
+        if not (planned["private"] and lineage.check_composition(self._ancestors, args)) and args.push_to_hub:
+            raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
+
+    def _embed(self, data: Labelled) -> torch.Tensor:
+        embeddings = self._embedder.images(data.records, data.rows)
+        if unusable := (~embeddings.isfinite().all(1)).nonzero()[:, 0].tolist():
+            places = "; ".join(data.records.place(data.rows[place]) for place in unusable[:10])
+            logger.warning("%d images are unreadable and left out, as at: %s.", len(unusable), places)
+        return embeddings
+
+    def _embed_held_out(self, data: Labelled) -> tuple[torch.Tensor, torch.Tensor]:
+        embeddings = self._embed(data)
+        if not (usable := embeddings.isfinite().all(1)).any():
+            raise UserError("No readable image of the evaluation data has one of the classes. Check its labels.")
+        return embeddings[usable], torch.tensor(data.labels)[usable]
+
+    def spend(self) -> tuple[record.Record, Scores | None, Scores | None]:
+        """In the main process alone."""
+        lock = self._folder.claim(resume=False)
+        try:
+            return self._release()
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot write to {self._folder.root} ({first_line(error)}), so nothing was released. Free some "
+                "space, and choose another --output."
+            ) from error
+        finally:
+            lock.release()
+
+    def _release(self) -> tuple[record.Record, Scores | None, Scores | None]:
+        args, folder, classes = self._args, self._folder, self._sources.classes
+        write_settings(args, folder.config)
+        drawn, statement = release(self._variant.plan, self._members, folder.ledger, args.insecure_seed)
+        classifier = self._variant.classifier(drawn)
+        statement |= self._variant.describe()
+        statement |= {"classes": len(classes), "class_names_from": "--labels" if args.labels else "ClassLabel"}
+        privacy = record.statement([*self._ancestors, record.own_run(args, statement)])
+        zero_shot = None if self._texts is None else self._score(Classifier.of_texts(self._texts))
+        outcome = privacy, self._score(classifier), zero_shot
+        result = self.result(*outcome)
+        with folder.staging_model() as draft:
+            export(self._encoder, classifier, classes, result, draft, args.license)
+            write_json(folder.result, result.to_json())
+        return outcome
+
+    def result(self, privacy: record.Record, metrics: Scores | None, zero_shot: Scores | None) -> PrototypeResult:
+        return PrototypeResult(self._folder.model, privacy, metrics, zero_shot, self._args.eval_public, self._scored_on)
+
+    def _score(self, classifier: Classifier) -> Scores | None:
+        if self._held_out is None:
+            return None
+        embeddings, labels = self._held_out
+        return score(classifier.predict(embeddings), labels, self._members.class_sizes)
+
+
+def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
+    # The folder's own message offers --resume, and one release cannot be resumed.
+    if any(map(os.path.exists, (folder.config, folder.ledger))):
+        raise UserError(
+            f"{folder.root} already holds a run, and nothing is overwritten. Another --output would spend the budget "
+            "again: the ε of all releases from the same units add up."
+        )
+    folder.check(resume=False)
+    if args.push_to_hub:
+        check_destination(args.push_to_hub, public=args.public)
+
+
+def _require_one_run(team: Team, own: str) -> None:
+    """Each process encodes a share of the rows. Were they not the same rows, one person could stand in two units."""
+    differs = team.gather(torch.tensor([own != team.on_main(lambda: own)]))
+    if odd_ones := differs.nonzero()[:, 0].tolist():
+        raise UserError(
+            f"Process {odd_ones[0]} differs from the main one in its model or data. "
+            "Give every node the same command, model and data."
+        )
