@@ -104,7 +104,7 @@ class _Run:
         public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
         self._variant = variant_of(args, sources.units, self._texts, public)
         self._announce()
-        self._held_out = sources.held_out and self._embed_held_out(sources.held_out)
+        self._held_out = None if sources.held_out is None else self._embed_held_out(sources.held_out)
         private = sources.private
         self._members = Members.of_rows(self._embed(private), sources.owners, private.labels, len(sources.classes))
 

@@ -70,7 +70,7 @@ def read_sources(
         warnings.append(check_overlap(records, held_out, public=config.eval_public))
     for warning in filter(None, warnings):
         logger.warning("%s", warning)
-    scored = held_out and Labelled.of(held_out, _places_among(classes, held_out), config.eval_limit)
+    scored = None if held_out is None else Labelled.of(held_out, _places_among(classes, held_out), config.eval_limit)
     private, unit_of_row = Labelled.of(records, labels), number_units(records.unit_keys)
     return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)
 
