@@ -119,8 +119,12 @@ def test_probe_scores_reach_the_card_only_if_public(trainer, public):
     assert "knn_acc1" in (result.model_folder.parent / "private/report.html").read_text()
 
 
-def test_held_out_images_without_labels_give_no_scores(trainer, caplog):
-    assert trainer("vit", held_out=tiny.dataset(4, 100).select_columns("image")).train().tuned is None
+@pytest.mark.parametrize("label", [None, 0, -1])
+def test_held_out_images_without_labels_give_no_scores(trainer, caplog, label):
+    held_out = tiny.dataset(4, 100).map(lambda _: {"colour": label})
+    assert (
+        trainer("vit", held_out=held_out.select_columns("image") if label is None else held_out).train().tuned is None
+    )
     assert "no labels" in caplog.text
 
 

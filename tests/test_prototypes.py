@@ -8,7 +8,7 @@ import pytest
 import releases
 import tiny
 import torch
-from datasets import ClassLabel, Value, concatenate_datasets
+from datasets import ClassLabel, Value, concatenate_datasets, load_dataset
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from releases import card_of, files_in, record_of, refusal
@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoProcessor
 
 from dpclip import PrototypeConfig, UserError, build_prototypes
 from dpclip.config.file import read_settings
+from dpclip.data.keys import is_held_out
 from dpclip.models import towers
 from dpclip.models.image_encoder import ImageEncoder, load_any_encoder
 from dpclip.prototypes import build as building
@@ -146,16 +147,58 @@ def test_a_person_is_one_unit_and_unusable_ones_still_count(build, models):
     assert not any(b"PLANTED" in data for data in files_in(result.model_folder).values())
 
 
-def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path):
+def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path, monkeypatch):
     for seed in range(8):
         (folder := tmp_path / "images" / CLASSES[seed % 4]).mkdir(parents=True, exist_ok=True)
         tiny.picture(seed).save(folder / f"{seed}.png")
+    loaded = load_dataset("imagefolder", data_dir=tmp_path / "images", cache_dir=tmp_path / "loaded", split="train")
+    loaded.save_to_disk(tmp_path / "loaded/saved")
+    monkeypatch.setattr("datasets.load_dataset", lambda _, **options: load_dataset(str(tmp_path / "images"), **options))
+    for source in (loaded, tmp_path / "loaded/saved", "org/folders"):
+        with pytest.raises(UserError, match="declares no class names"):
+            build(train=source)
     for source in (tmp_path / "images", as_text(rows), rows.cast_column("colour", Value("int64"))):
         with pytest.raises(UserError, match="--labels"):
             build(train=source, label_column="colour" if "colour" in getattr(source, "features", ()) else None)
-    assert [path.name for path in tmp_path.iterdir()] == ["images"]
-    folder = build(train=tmp_path / "images", labels=["blue", "red"]).model_folder
-    assert json.loads((folder / "classes.json").read_bytes()) == {"format_version": 1, "classes": ["blue", "red"]}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "loaded"]
+    names = ["blue", "absent", "red"]
+    first, second = (build(train=source, labels=names).model_folder for source in (tmp_path / "images", loaded))
+    assert json.loads((first / "classes.json").read_bytes()) == {"format_version": 1, "classes": names}
+    assert torch.allclose(prototypes_in(first), prototypes_in(second), atol=1e-5)
+
+
+def test_labels_match_by_name_with_more_classes_than_declared_or_with_numbers_for_names(build, rows):
+    expected = prototypes_in(build(prior=False).model_folder)
+    more = prototypes_in(build(labels=["absent", *CLASSES[::-1]], prior=False).model_folder)
+    assert torch.allclose(more[1:].flip(0), expected, atol=1e-5) and not more[0].any()
+    graded = rows.remove_columns("colour").add_column("label", [label + 1 for label in rows["colour"]])
+    assert torch.allclose(prototypes_in(build(train=graded, labels=list("1234"), prior=False).model_folder), expected)
+
+
+def test_one_image_counts_for_each_person_who_has_it(build, models):
+    people = [("a", 0), ("b", 0), ("c", 4)]
+    rows = [{"who": who, "image": tiny.png(tiny.picture(seed)), "label": "red"} for who, seed in people]
+    result = build(train=tiny.Dataset.from_list(rows), unit_column="who", labels=["red", "green"], prior=False)
+    expected = functional.normalize(directions(models["siglip"], [0, 0, 4]).sum(0), dim=0)
+    assert torch.allclose(prototypes_in(result.model_folder)[0, 0], expected, atol=1e-5)
+
+
+def test_held_out_units_are_in_neither_the_sums_nor_the_count(build, rows):
+    people = rows.add_column("who", [f"person {row}" for row in range(32)])
+    kept = people.select([row for row, who in enumerate(people["who"]) if not is_held_out(who, 0.4)])
+    split, alone = build(train=people, unit_column="who", eval_fraction=0.4), build(train=kept, unit_column="who")
+    assert split.privacy["units"] == len(kept) < 32
+    assert torch.allclose(prototypes_in(split.model_folder), prototypes_in(alone.model_folder), atol=1e-5)
+
+
+def test_candidates_may_not_be_of_private_people_or_held_out_images(build, rows):
+    people = rows.add_column("who", [f"person {row % 8}" for row in range(32)])
+    others = tiny.dataset(8, start=200)
+    settings = {"train": people, "unit_column": "who", "variant": "public", "epsilon": 1}
+    for candidates, held_out in ((others.add_column("who", list(people["who"])[:8]), None), (others, others)):
+        with pytest.raises(UserError, match="--candidates is for public data"):
+            build(candidates=candidates, held_out=held_out, **settings)
+    assert build(candidates=others, held_out=others, eval_public=True, **settings).epsilon == 1
 
 
 def test_held_out_classes_are_matched_by_name(build):
@@ -233,11 +276,16 @@ def test_a_folder_is_spent_once(command, tmp_path, monkeypatch, crashes):
         ("--epsilon 1 --eval-data {private} --eval-public", "--eval-public is for public data"),
         ("--epsilon 1 --label-column caption", "--labels"),
         ("--epsilon 1 --model {vit} --prior", "no text tower"),
+        ("--epsilon 1 --model {vit} --templates {templates}", "no text tower"),
+        ("--epsilon 1 --caption-column caption", "Drop --caption-column"),
         ("--noise-multiplier 1 --insecure-seed 0 --push-to-hub org/classifier", "cannot be pushed"),
     ],
 )
 def test_bad_input_spends_nothing(command, hub, parquet, vision_models, tmp_path, arguments, phrase):
-    paths = {"public": parquet / "validation.parquet", "private": parquet / "train.parquet", **vision_models}
+    paths = {"public": tmp_path / "other.parquet", "private": parquet / "train.parquet", "templates": tmp_path / "t"}
+    paths |= vision_models
+    tiny.dataset(12, start=200).to_parquet(paths["public"])
+    paths["templates"].write_text("a {}")
     assert phrase in refusal(command(*(word.format(**paths) for word in arguments.split())))
     assert not (tmp_path / "run").exists()
 

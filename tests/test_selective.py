@@ -2,18 +2,22 @@
 
 import json
 import math
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+from releases import refusal
 from scipy.stats import norm
 
 from dpclip import DPConfig, UserError
 from dpclip.comparison.trials import trials
 from dpclip.config.compare import CompareConfig
+from dpclip.gradients.tape import Tape
 from dpclip.methods import METHODS
+from dpclip.models import towers
 from dpclip.privacy.accounting import compose, rdp_epsilon
 from dpclip.privacy.events import Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian, event_from_json
 from dpclip.privacy.ledger import Ledger
@@ -23,6 +27,7 @@ from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.selective import BiasTest, Selection
 from dpclip.release.verify import verify
 from dpclip.training import learner as learner_module
+from dpclip.training.sealed_cache import complete_and_seal_cache
 
 EVENT = SelectiveGaussian(0.1, 4.0, 8.0, 1.0, 2.0, 200)
 
@@ -151,6 +156,29 @@ def test_a_rejected_batchs_unreadable_images_are_not_reported(models, tmp_path, 
     monkeypatch.setattr(BiasTest, "accepts", lambda *_: False)
     assert learner._attempt(mechanism, mechanism.weights, print) is None
     assert not learner.objective.pairs.feed.unreadable_rows
+
+
+def test_the_cache_is_filled_by_the_frozen_layers_alone_and_then_sealed(models, rows, tmp_path, monkeypatch):
+    settings = {"selective_release": True, "last_layers": 1, "cache_dir": tmp_path, "batch_size": 4}
+    learner = tiny.learner(models["siglip"], rows, **settings)
+    pairs = learner.objective.pairs
+    with monkeypatch.context() as patch:
+        patch.delattr(towers, "finish_images")
+        patch.delattr(towers, "finish_texts")
+        complete_and_seal_cache(pairs, learner.units, learner.team)
+    filled = {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
+    [pair] = learner.units.draw_pairs(0)
+    pairs.embed([replace(pair, caption="red green blue red green")], Tape())
+    assert len(filled) == 2 and filled == {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
+
+
+def test_only_a_finished_run_exports(stop, trainer, cli, models, tmp_path):
+    settings = {"selective_release": True, "steps": 3, "batch_size": 2}
+    run = stop(2, signal.SIGTERM, **settings)
+    export = ["export", run, "--model", models["siglip"], "--output", tmp_path / "early"]
+    assert "--resume" in refusal(cli(*export))
+    trainer(output=run, resume=True, **settings).train()
+    assert cli(*export)[0] == 0
 
 
 @pytest.mark.parametrize("method", ["gcl", "anchored"])

@@ -49,6 +49,8 @@ class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
             for name in names:
                 if variant != self.variant and getattr(self, name) is not getattr(PrototypeConfig, name):
                     raise UserError(f"{flag(name)} is for --variant {variant}. Drop it, or change --variant.")
+        if self.caption_column:
+            raise UserError("Prototypes read labels, and no captions. Drop --caption-column.")
         if self.epsilon is None and self.noise_multiplier is None:
             raise UserError("Give the budget with --epsilon. Lower is more private, and 1 to 8 is usual.")
         if (span := self.cosine_range) is not None and not (len(span) == 2 and -1 <= span[0] < span[1] <= 1):

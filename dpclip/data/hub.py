@@ -33,7 +33,9 @@ def _collect(repo_id: str, stream: datasets.IterableDataset) -> Table:
         table = pa.concat_tables(stream.with_format("arrow").iter(batch_size=256))
     if stream.features is not None:
         table = table.replace_schema_metadata(stream.features.arrow_schema.metadata)
-    return Table(in_memory(table))
+    rows = in_memory(table)
+    rows.info.builder_name = stream.info.builder_name  # tells whether class names come from folders
+    return Table(rows)
 
 
 @contextmanager

@@ -58,25 +58,28 @@ def class_indices(
 ) -> list[int | None]:
     """Each row's place in `classes`, or None for a label outside them.
 
-    Where the source has `declared` names, `classes` either selects from them or renames them all, in order.
+    Where the source has `declared` names, `classes` selects from them, adds to them, or renames them all, in order.
     """
     classes, declared = tuple(map(_as_seen, classes)), declared and list(map(_as_seen, declared))
     places = {name: place for place, name in enumerate(classes)}
     names: Sequence[str] = classes
-    if declared is not None and set(classes) <= set(declared):
+    if declared is not None and (set(classes) <= set(declared) or set(declared) <= set(classes)):
         names = declared
     elif declared is not None:
         moved = any(places.get(name, place) != place for place, name in enumerate(declared))
         if moved or len(classes) != len(declared):
             raise UserError(
                 f"--labels has {min(set(classes) - set(declared))!r}, which the source does not declare. "
-                f"Select from its {len(declared)} class names, or rename all of them in their own order."
+                f"Select from its {len(declared)} class names, add to all of them, or rename all in their own order."
             )
 
     # A text file has no integers, so digits count as one there, unless they could be a name.
     digits_are_indices = not any(name.isdecimal() for name in classes)
+    integers_are_names = declared is None and all(name.isdecimal() for name in classes)
 
     def place(value: int | str | None) -> int | None:
+        if isinstance(value, int) and integers_are_names:
+            value = str(value)
         if isinstance(value, str) and digits_are_indices and (index := _INDEX.fullmatch(value.strip())):
             value = int(index[1])
         if isinstance(value, int):

@@ -113,13 +113,15 @@ class Records:
 
     @property
     def declares_classes(self) -> bool:
-        return isinstance(self._table.rows.features.get(self.columns.label), ClassLabel)
+        """`datasets` makes an image folder's `ClassLabel` from its folder names, which are private."""
+        rows = self._table.rows
+        return isinstance(rows.features.get(self.columns.label), ClassLabel) and rows.info.builder_name != "imagefolder"
 
     def classes(self, *, from_rows_if_unnamed: bool) -> tuple[Lines, list[int | None]]:
         """The class names, and each row's place among them. Names collected from rows are private."""
         if self.columns.label is None:
             raise self.columns.missing("label", "--label-column")
-        feature, values = self._table.rows.features[self.columns.label], list(self._cells(self.columns.label))
+        feature, values = self._table.rows.features[self.columns.label], self._label_values(self.columns.label)
         declared = tuple(feature.names) if self.declares_classes else None
         names = self._named_classes or declared
         if names is None and from_rows_if_unnamed:
@@ -133,7 +135,7 @@ class Records:
         if all(place is None for place in places):
             raise UserError(
                 f"No value in column {self.columns.label!r} is one of the classes. Text must match a line "
-                "of --labels exactly, and integers count its lines from 0."
+                "of --labels exactly, and integers count its lines from 0, unless those are numbers too."
             )
         return names, places
 
@@ -142,7 +144,13 @@ class Records:
         if self.columns.label is None or self._named_classes or self.declares_classes:
             names, places = self.classes(from_rows_if_unnamed=False)
             return [None if place is None else names[place] for place in places]
-        return [key_text(value) or None for value in self._cells(self.columns.label)]
+        return [key_text(value) or None for value in self._label_values(self.columns.label)]
+
+    def _label_values(self, column: str) -> list[Any]:
+        feature, values = self._table.rows.features[column], list(self._cells(column))
+        if self.declares_classes or not isinstance(feature, ClassLabel):
+            return values
+        return [None if value is None or value < 0 else feature.names[value] for value in values]
 
     def _column(self, name: str) -> Dataset:
         return self._table.rows.select_columns([name]).with_format("arrow")

@@ -68,7 +68,7 @@ def check_public(training: Records, public: Records, flag: str) -> str | None:
     units, images = _shared(training, public)
     if units or images > _STOCK_IMAGES * len(set(public.image_digests())):
         raise UserError(
-            f"{flag} is for public data, but this data shares images or keys with the private training data. "
+            f"{flag} is for public data, but this data shares images or keys with the private data. "
             f"Remove those rows from it, or drop {flag}."
         )
     return f"{images} training images are in the data of {flag} too, and so count as public." if images else None

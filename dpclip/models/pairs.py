@@ -71,6 +71,14 @@ class PairEncoder:
                 return self._images(tuple(pairs), tape).float()
             return self._texts([pair.caption for pair in pairs], tape).float()
 
+    def fill_cache(self, side: str, pairs: Sequence[Pair]) -> None:
+        """As `tower` does, without running the layers above the cached ones."""
+        with self._autocast():
+            if side == "image":
+                self._image_states(pairs)
+            else:
+                self._text_states([pair.caption for pair in pairs])
+
     def towers_plainly(self, pairs: Sequence[Pair]) -> dict[str, torch.Tensor]:
         encoder = self.tuning.encoder
         with self._autocast():
@@ -99,32 +107,39 @@ class PairEncoder:
         encoder, frozen = self.tuning.encoder, self.frozen["image"]
         if frozen.store is None:
             return towers.embed_images(encoder, self.feed.take(pairs), tape)
-        slots = 1 + len(pairs[0].views)
+        states = self._on_device(self._image_states(pairs))
+        return torch.cat(states) if frozen.depth is None else towers.finish_images(encoder, states, frozen.depth, tape)
+
+    def _image_states(self, pairs: Sequence[Pair]) -> list[torch.Tensor]:
+        encoder, frozen, slots = self.tuning.encoder, self.frozen["image"], 1 + len(pairs[0].views)
 
         def compute(places: Sequence[int]) -> Sequence[torch.Tensor]:
             inputs = self.feed.take(tuple(pairs[place] for place in places))
             if frozen.depth is None:
-                return towers.embed_images(encoder, inputs, tape).split(slots)
+                return towers.embed_images(encoder, inputs, Tape()).split(slots)
             return towers.image_states(encoder, inputs, frozen.depth)
 
-        states = self._on_device(frozen.states(list(map(self._image_key, pairs)), compute, self.pairs_at_once))
-        return torch.cat(states) if frozen.depth is None else towers.finish_images(encoder, states, frozen.depth, tape)
+        return frozen.states(list(map(self._image_key, pairs)), compute, self.pairs_at_once)
 
     def _texts(self, captions: Sequence[str], tape: Tape) -> torch.Tensor:
         encoder, frozen = self.tuning.encoder, self.frozen["text"]
         if frozen.depth == 0:
             return towers.embed_texts(encoder, encoder.text_inputs(captions), tape)
+        states = self._on_device(self._text_states(captions))
+        if frozen.depth is None:
+            return torch.cat(states)
+        return towers.finish_texts(encoder, encoder.text_inputs(captions), states, frozen.depth, tape)
+
+    def _text_states(self, captions: Sequence[str]) -> list[torch.Tensor]:
+        encoder, frozen = self.tuning.encoder, self.frozen["text"]
 
         def compute(places: Sequence[int]) -> Sequence[torch.Tensor]:
             inputs = encoder.text_inputs([captions[place] for place in places])
             if frozen.depth is None:
-                return towers.embed_texts(encoder, inputs, tape).split(1)
+                return towers.embed_texts(encoder, inputs, Tape()).split(1)
             return towers.text_states(encoder, inputs, frozen.depth)
 
-        states = self._on_device(frozen.states(list(map(self._caption_key, captions)), compute, self.pairs_at_once))
-        if frozen.depth is None:
-            return torch.cat(states)
-        return towers.finish_texts(encoder, encoder.text_inputs(captions), states, frozen.depth, tape)
+        return frozen.states(list(map(self._caption_key, captions)), compute, self.pairs_at_once)
 
     def _on_device(self, states: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         device = self.tuning.encoder.device

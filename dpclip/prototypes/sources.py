@@ -2,12 +2,12 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from dpclip.config import Lines
-from dpclip.config.data import SourceSettings
+from dpclip.config.data import TrainingDataSettings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.cautions import cautions
 from dpclip.data.keys import number_units
@@ -63,7 +63,8 @@ def read_sources(
     warnings: list[str | None] = [*cautions(records, [() if label is None else (classes[label],) for label in labels])]
     public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
     if public is not None:
-        warnings.append(check_public(records, public, "--candidates"))
+        private_parts = [records] if held_out is None or config.eval_public else [records, held_out]
+        warnings += [check_public(part, public, "--candidates") for part in private_parts]
     if held_out is None:
         warnings.append("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
     else:
@@ -77,19 +78,23 @@ def read_sources(
 
 def _places_among(classes: Lines, held_out: Records) -> list[int | None]:
     """By name, since two sources may number their classes differently. Its own names go no further than this."""
-    names, labels = held_out.classes(from_rows_if_unnamed=True)
+    try:
+        names, labels = held_out.classes(from_rows_if_unnamed=True)
+    except UserError as error:
+        raise UserError(f"Cannot read the held-out data's labels. {error}") from error
     places = {name: place for place, name in enumerate(classes)}
     return [None if label is None else places.get(names[label]) for label in labels]
 
 
 def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path | None) -> Records:
-    """Only the images are read. They come from elsewhere, so their column may have another name."""
+    """Only the images and any units are read. They come from elsewhere, so the images' column may have another name."""
     try:
         source = open_source(data, cache_dir)
         table = source.splits[source.training_split(None)]()
+        settings = TrainingDataSettings(unit_column=config.unit_column)
         if config.image_column:
             with suppress(UserError):
-                return Records(table, SourceSettings(image_column=config.image_column))
-        return Records(table, SourceSettings())
+                return Records(table, replace(settings, image_column=config.image_column), needs_unit_column=False)
+        return Records(table, settings, needs_unit_column=False)
     except UserError as error:
         raise UserError(f"Cannot read --candidates. {error}") from error

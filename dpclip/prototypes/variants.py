@@ -51,14 +51,15 @@ def variant_of(
     config: PrototypeConfig, units: int, texts: torch.Tensor | None, candidates: torch.Tensor | None
 ) -> Mean | Public:
     """`texts` are the classes' embeddings, and `candidates` are those that `embed_candidates` gives."""
+    if texts is None and (config.prior or config.templates):
+        unusable = "--prior" if config.prior else "--templates"
+        raise UserError(f"{unusable} is for the classes' text embeddings, and this model has no text tower. Drop it.")
     if config.variant == "public":
         assert candidates is not None and config.epsilon is not None
         low, high = config.cosine_range or _voting_range(candidates)
         return Public(
             PublicPlan.create(units, config.delta, config.epsilon, candidates, config.top_k or 1, (low, high))
         )
-    if config.prior and texts is None:
-        raise UserError("--prior needs the classes' text embeddings, and this model has no text tower. Drop it.")
     plan = MeanPlan.create(units, config.delta, config.epsilon, config.noise_multiplier, centred=config.centre)
     return Mean(plan, None if config.prior is False else texts)
 

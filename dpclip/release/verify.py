@@ -80,7 +80,7 @@ def verify(model: str | Path, revision: str | None = None) -> Verified:
         raise UserError(
             f"{release.name} fails verification, so do not rely on its ε:\n"
             + "".join(f"  - {fault}\n" for fault in faults)
-            + "If the run is yours, `dpclip export RUN --output FOLDER` writes its release again."
+            + "If it is of a training run of yours, `dpclip export RUN --output FOLDER` writes its release again."
         )
     return Verified(release, stated, guarantee.epsilon)
 

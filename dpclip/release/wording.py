@@ -17,8 +17,9 @@ def guarantee(privacy: Mapping[str, Any]) -> str:
         return f"This model has {NO_GUARANTEE}."
     column = privacy.get("unit_column")
     units = "images" if column is None else f"values of {literal(column)}"
+    made = "built from" if privacy.get("method") == "prototypes" else "tuned on"
     return (
         f"This model is (ε = {privacy['epsilon']}, δ = {privacy['delta']})-differentially private "
-        f"for each of the {privacy['units']} {units} that it was tuned on"
+        f"for each of the {privacy['units']} {units} that it was {made}"
         + (", counting every run that may have seen them." if "runs" in privacy else ".")
     )

@@ -41,6 +41,11 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     # The ledger is read after the weights, so it has every step that they have.
     statement = record.statement([*header["runs"][:-1], _charged_so_far(header, folder)])
     finished = header["steps_done"] == header["steps_planned"]
+    if config.selective_release and not finished:
+        raise UserError(
+            "An unfinished run with --selective-release cannot be exported: how far it got shows how many batches "
+            "were rejected, which ε does not cover. Finish it with --resume."
+        )
     scores, step = (_public_scores(folder), None) if finished else (None, header["steps_done"])
     try:
         with staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:

@@ -109,10 +109,18 @@ class WithItself(Pairing):
 
     def eval_set(self, held_out: Records, config: DPConfig) -> EvalSet | None:
         """The probes are fitted within `held_out`: fitted on training data, their scores could never be public."""
-        if held_out.columns.label is None:
-            logger.warning("The held-out data has no labels, so there will be no scores. See --label-column.")
+        if not (config.label_column or config.labels or _has_two_classes(held_out)):
+            logger.warning("The held-out data has no labels of two classes, and so no scores. See --label-column.")
             return None
         return ProbeSet(held_out, config.eval_limit)
+
+
+def _has_two_classes(records: Records) -> bool:
+    """Unlabelled images often have a label by accident: their one folder's name, or -1."""
+    try:
+        return len(set(records.label_names()) - {None}) > 1
+    except UserError:
+        return False
 
 
 WITH_TEXT, WITH_ITSELF = WithText(), WithItself()

@@ -7,7 +7,6 @@ import torch
 from tqdm.auto import tqdm
 
 from dpclip.data.units import Pair, Units
-from dpclip.gradients.tape import Tape
 from dpclip.models.frozen import pieces
 from dpclip.models.pairs import PairEncoder
 from dpclip.team import Team
@@ -26,7 +25,7 @@ def complete_and_seal_cache(pairs: PairEncoder, units: Units, team: Team) -> Non
         pairs.expect(passes if "image" in stores else [])
         for some in passes:
             for side in stores:
-                pairs.tower(side, some, Tape())
+                pairs.fill_cache(side, some)
     for store in stores.values():
         store.seal()
 
