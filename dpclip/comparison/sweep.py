@@ -15,6 +15,7 @@ from typing import Any
 
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
+from tqdm.auto import trange
 
 from dpclip.comparison import plot
 from dpclip.comparison.scores import image_scores, score_name
@@ -109,7 +110,8 @@ class _Sweep:
             seed = trial.config.insecure_seed
             mechanism = learner.method.mechanism(folder / "ledger.json", seed) if learner.team.is_main else None
             learner.prepare(mechanism, folder)
-            for _ in range(learner.method.steps):
+            hidden = not learner.team.is_main
+            for _ in trange(learner.method.steps, desc=trial.label, leave=False, delay=2, disable=hidden):
                 learner.step(mechanism)
         scores = image_scores(self._eval_set, Scorer(learner, self._eval_set).embeddings())
         error = (scores - self._base_scores).std().nan_to_num() / len(scores) ** 0.5
