@@ -30,11 +30,11 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     learner, export, trained = run._learner, keeper.export, []
     pairs = tiny.terms_of(learner, [3])[0]
 
-    def embed_then_export(*arguments):
+    def embed_then_export(*arguments, **options):
         with torch.no_grad():
             images, texts = learner.objective.pairs.embed(pairs, Tape())
         trained.extend([normalize(images[:, 0]).cpu(), normalize(texts).cpu()])
-        export(*arguments)
+        export(*arguments, **options)
 
     monkeypatch.setattr(keeper, "export", embed_then_export)
     with torch.enable_grad():
