@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import nn
-from transformers import AutoImageProcessor
+
+# In transformers 5.17, the top-level name asks for torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from dpclip.config import SMALL_NETWORK
 from dpclip.errors import UserError, first_line
