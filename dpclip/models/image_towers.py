@@ -4,6 +4,7 @@ The tests hold this file to the same embeddings and gradients as transformers.
 """
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def _positions(embeddings: Any, tokens: torch.Tensor, pixels: torch.Tensor, tape
 
 def _transformer_layer(layer: Any, count: int, is_last: bool, tape: Tape, hidden: torch.Tensor) -> torch.Tensor:
     """On (images × tokens, width). The last layer computes and returns the class tokens only."""
-    attention, is_vit = layer.attention, hasattr(layer, "layernorm_before")
+    attention, is_vit = _attention_of(layer), hasattr(layer, "layernorm_before")
     first_norm, second_norm = (layer.layernorm_before, layer.layernorm_after) if is_vit else (layer.norm1, layer.norm2)
     normed = queries = tape.layer_norm(hidden, first_norm)
     if is_last:
@@ -91,7 +92,21 @@ def _transformer_layer(layer: Any, count: int, is_last: bool, tape: Tape, hidden
     return hidden + scaled(_mlp(layer.mlp, tape.layer_norm(hidden, second_norm), tape), "layer_scale2")
 
 
+def _attention_of(layer: Any) -> Any:
+    """The DINOv2 of transformers 5.17 keeps the same parts under other names."""
+    if hasattr(layer.attention, "q_proj"):
+        return layer.attention
+    inner = layer.attention.attention
+    projections = {"q_proj": inner.query, "k_proj": inner.key, "v_proj": inner.value}
+    return SimpleNamespace(
+        **projections, o_proj=layer.attention.output.dense, num_attention_heads=inner.num_attention_heads
+    )
+
+
 def _mlp(mlp: Any, hidden: torch.Tensor, tape: Tape) -> torch.Tensor:
+    if hasattr(mlp, "weights_in"):  # transformers 5.17 fuses SwiGLU's gate and values
+        gate, values = linear(mlp.weights_in, hidden, tape).chunk(2, dim=-1)
+        return linear(mlp.weights_out, functional.silu(gate) * values, tape)
     if not hasattr(mlp, "gate_proj"):
         return feed_forward(mlp, hidden, tape)
     gated = mlp.act_fn(linear(mlp.gate_proj, hidden, tape)) * linear(mlp.up_proj, hidden, tape)

@@ -25,7 +25,8 @@ def attend(
 
 
 def feed_forward(mlp: Any, hidden: torch.Tensor, tape: Tape) -> torch.Tensor:
-    return linear(mlp.fc2, mlp.activation_fn(linear(mlp.fc1, hidden, tape)), tape)
+    activation = getattr(mlp, "activation_fn", None) or mlp.activation  # the DINOv2 of transformers 5.17
+    return linear(mlp.fc2, activation(linear(mlp.fc1, hidden, tape)), tape)
 
 
 def linear(layer: Any, inputs: torch.Tensor, tape: Tape) -> torch.Tensor:
