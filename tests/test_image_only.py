@@ -78,7 +78,7 @@ def test_the_adapter_gives_the_merged_model(trainer, models, family):
         ("resnet", {"tune": "full", "method": "nonprivate"}, r"convolution"),
         ("bottleneck", {"tune": "lora", "last_layers": 1}, r"stages\.1\.layers\.1.*convolution"),
         ("vit", {"tune": "full", "last_layers": 1}, r"layers\.1|^layernorm"),
-        ("dinov2", {"tune": "lora"}, r"attention\..*weight"),
+        ("dinov2", {"tune": "lora"}, r"([qkvo]_proj|query|key|value|output\.dense)\.weight"),
     ],
 )
 def test_only_the_chosen_tensors_move_and_batch_norm_never(trainer, models, family, settings, moved):

@@ -17,8 +17,11 @@ from torch.nn import functional
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import PrototypeConfig, UserError, build_prototypes
+from dpclip.config import EvalConfig
 from dpclip.config.file import read_settings
 from dpclip.data.keys import is_held_out
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
 from dpclip.models import towers
 from dpclip.models.image_encoder import ImageEncoder, load_any_encoder
 from dpclip.prototypes import build as building
@@ -157,6 +160,8 @@ def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path, monk
     for source in (loaded, tmp_path / "loaded/saved", "org/folders"):
         with pytest.raises(UserError, match="declares no class names"):
             build(train=source)
+    streamed = open_source("org/folders").splits["train"]()  # as `inspect` and `eval` read it
+    assert not Records(streamed, EvalConfig()).declares_classes
     for source in (tmp_path / "images", as_text(rows), rows.cast_column("colour", Value("int64"))):
         with pytest.raises(UserError, match="--labels"):
             build(train=source, label_column="colour" if "colour" in getattr(source, "features", ()) else None)

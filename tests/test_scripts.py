@@ -78,7 +78,8 @@ def test_no_network_is_one_clear_error(models, tmp_path, what):
 
 
 def test_help_imports_no_heavy_library():
-    for arguments in (["-m", "dpclip", "train"], [RECIPE], ["recipes/image_only.py"], ["eval/probe.py"]):
+    scripts = (RECIPE, "recipes/image_only.py", "eval/zeroshot.py", "eval/probe.py")
+    for arguments in (["-m", "dpclip", "train"], *([script] for script in scripts)):
         done = python("-X", "importtime", *arguments, "--help")
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "dpclip.config" in imported and "--image-size" in done.stdout
