@@ -36,7 +36,7 @@ def test_the_regression_reaches_scikit_learns_optimum(penalty):
 
 
 def test_nearest_neighbours_vote_as_scikit_learns(monkeypatch):
-    monkeypatch.setattr(classifiers, "_MOST_SIMILARITIES", 2000)
+    monkeypatch.setattr(classifiers, "MAX_SCORES", 2000)
     features, labels = blobs(300)
     votes = classifiers.nearest_neighbours(features[:250], labels[:250], features[250:])
     exact = KNeighborsClassifier(20, weights="distance").fit(normalize(features[:250]), labels[:250])
