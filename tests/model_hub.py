@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import huggingface_hub
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import HfApi, ModelCard, constants
 from loopback_hub import Replies, listening
 
 TOKEN, USER, CUT = "hf_stand_in", "me", "cut"
@@ -152,6 +152,23 @@ class _Handler(Replies):
             self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
 
+def _lent(endpoint):
+    """An `HfApi.endpoint` that puts `endpoint` in the default's place, and is never stored.
+
+    Libraries keep one client for the whole process, and any test may be the first to make it.
+    """
+    default = constants.ENDPOINT
+
+    def read(client):
+        stored = vars(client)["endpoint"]
+        return endpoint if stored == default else stored
+
+    def store(client, given):
+        vars(client)["endpoint"] = default if given == endpoint else given
+
+    return property(read, store)
+
+
 @contextmanager
 def standing_in(monkeypatch, home):
     """Yields a `Hub`. The client is logged in to it, can reach nothing else, and does not wait between tries."""
@@ -163,6 +180,7 @@ def standing_in(monkeypatch, home):
 
     with listening(type("Handler", (_Handler,), {"hub": hub})) as hub.endpoint:
         monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+        monkeypatch.setattr(HfApi, "endpoint", _lent(hub.endpoint), raising=False)
         for name, value in {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": TOKEN, "NO_PROXY": "*", "no_proxy": "*"}.items():
             monkeypatch.setenv(name, value)
         for name, value in {
@@ -170,11 +188,11 @@ def standing_in(monkeypatch, home):
             "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(home / "cache"),
             "HF_TOKEN_PATH": str(home / "token"),
+            "HF_HUB_DISABLE_TELEMETRY": True,  # it adds a request to whichever test is first in its process
             "HF_HUB_DISABLE_XET": True,
             "HF_HUB_OFFLINE": False,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.endpoint)
         monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
         monkeypatch.setattr("dpclip.release.push.sleep", lambda seconds: None)
         huggingface_hub.close_session()  # a session keeps the proxies that it was made with
