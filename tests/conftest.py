@@ -1,10 +1,12 @@
 import os
+import socket
 
 import pytest
 import tiny
 import tiny_vision
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 from dpclip import DPConfig, DPTrainer, Interrupted
 from dpclip.cli import main
@@ -13,6 +15,37 @@ from dpclip.training.learner import Learner
 transformers.logging.disable_progress_bar()
 torch.backends.cudnn.allow_tf32 = False  # the reference convolution must be exact
 torch.set_num_threads(1)  # tiny tensors only lose time to threads
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(request):
+    """Fails a test that looks up another host, even where a library swallows the error."""
+    resolve, refused = socket.getaddrinfo, []
+
+    def guarded(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost") and "download" not in request.fixturenames:
+            refused.append(host)
+            raise AssertionError(f"a test tried to reach {host}")
+        return resolve(host, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+    assert not refused, f"a test tried to reach {refused}"
+
+
+@pytest.fixture
+def download():
+    """Fetches a pretrained model or skips the test, which alone may use the network."""
+
+    def fetch(name):
+        try:
+            snapshot_download(name, allow_patterns=["*.json", "*.model", "*.safetensors"])
+        except OSError:
+            pytest.skip("the Hub is out of reach")
+        return name
+
+    return fetch
 
 
 @pytest.fixture(scope="session")

@@ -171,15 +171,9 @@ def _lent(endpoint):
 
 @contextmanager
 def standing_in(monkeypatch, home):
-    """Yields a `Hub`. The client is logged in to it, can reach nothing else, and does not wait between tries."""
-    hub, resolve = Hub(), socket.getaddrinfo
-
-    def loopback_only(host, *arguments, **options):
-        assert host == "127.0.0.1", f"a test tried to reach {host}"
-        return resolve(host, *arguments, **options)
-
+    """Yields a `Hub`. The client is logged in to it, and does not wait between tries."""
+    hub = Hub()
     with listening(type("Handler", (_Handler,), {"hub": hub})) as hub.endpoint:
-        monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
         monkeypatch.setattr(HfApi, "endpoint", _lent(hub.endpoint), raising=False)
         for name, value in {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": TOKEN, "NO_PROXY": "*", "no_proxy": "*"}.items():
             monkeypatch.setenv(name, value)

@@ -43,6 +43,17 @@ def run_script(path, *arguments):
         runpy.run_path(str(ROOT / path), run_name="__main__")
 
 
+def assert_release_works(run, monkeypatch):
+    result = run.train()
+    assert verify(result.model_folder).recomputed_epsilon == result.epsilon > 0
+    card, seen = card_of(result.model_folder), {}
+    assert "pipeline_tag: image-feature-extraction" in card and "not itself private" in card
+    monkeypatch.chdir(result.model_folder)
+    exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1], seen)
+    trained = load_any_encoder(run.model, run.processing_class)
+    torch.testing.assert_close(seen["embedding"], trained.embed_images(trained.image_inputs([seen["image"]])))
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -53,15 +64,14 @@ def run_script(path, *arguments):
     ],
 )
 def test_the_release_verifies_and_its_card_runs_in_plain_transformers(trainer, rows, monkeypatch, family, settings):
-    run = trainer(family, rows.select_columns("image"), **settings)
-    result = run.train()
-    assert verify(result.model_folder).recomputed_epsilon == result.epsilon > 0
-    card, seen = card_of(result.model_folder), {}
-    assert "pipeline_tag: image-feature-extraction" in card and "not itself private" in card
-    monkeypatch.chdir(result.model_folder)
-    exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1], seen)
-    trained = load_any_encoder(run.model, run.processing_class)
-    torch.testing.assert_close(seen["embedding"], trained.embed_images(trained.image_inputs([seen["image"]])))
+    assert_release_works(trainer(family, rows.select_columns("image"), **settings), monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"])
+def test_a_pretrained_encoder(download, rows, tmp_path, monkeypatch, name):
+    settings = {"image_size": 112, "batch_size": 4, "steps": 1, "precision": "fp32"}
+    run = DPTrainer(download(name), DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
+    assert_release_works(run, monkeypatch)
 
 
 @pytest.mark.parametrize("family", ["resnet", "dinov2"])

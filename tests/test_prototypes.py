@@ -154,6 +154,7 @@ def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path, monk
     for seed in range(8):
         (folder := tmp_path / "images" / CLASSES[seed % 4]).mkdir(parents=True, exist_ok=True)
         tiny.picture(seed).save(folder / f"{seed}.png")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     loaded = load_dataset("imagefolder", data_dir=tmp_path / "images", cache_dir=tmp_path / "loaded", split="train")
     loaded.save_to_disk(tmp_path / "loaded/saved")
     monkeypatch.setattr("datasets.load_dataset", lambda _, **options: load_dataset(str(tmp_path / "images"), **options))

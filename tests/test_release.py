@@ -9,7 +9,7 @@ import tiny
 import torch
 from accelerate.tracking import GeneralTracker
 from datasets import ClassLabel
-from huggingface_hub import ModelCard, snapshot_download
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from releases import files_in
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -68,12 +68,8 @@ def test_plain_transformers_and_peft_load_the_export(trainer, models, rows, monk
         assert pixels.shape[1:] == ((9, 768) if family == "naflex" else (3, 48, 48))
 
 
-def test_the_real_siglip(rows, tmp_path, monkeypatch):
-    name = "google/siglip-base-patch16-224"
-    try:
-        snapshot_download(name, allow_patterns=["*.json", "*.model", "*.safetensors"])
-    except OSError:
-        pytest.skip("the Hub is out of reach")
+def test_the_real_siglip(download, rows, tmp_path, monkeypatch):
+    name = download("google/siglip-base-patch16-224")
     settings = {"image_size": 112, "batch_size": 4, "steps": 1, "learning_rate": 0.01, "precision": "fp32"}
     run = DPTrainer(name, DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
     assert_plain_libraries_agree(run, name, rows, monkeypatch)
