@@ -35,13 +35,22 @@ def test_the_regression_reaches_scikit_learns_optimum(penalty):
     torch.testing.assert_close(regression.logits(features).softmax(1), chances, atol=0.01, rtol=0)
 
 
-def test_nearest_neighbours_vote_as_scikit_learns(monkeypatch):
+@pytest.mark.parametrize(("count", "neighbours"), [(5, 2), (250, 15), (400, 20), (900, 20)])
+def test_nearest_neighbours_vote_as_scikit_learns(monkeypatch, count, neighbours):
     monkeypatch.setattr(classifiers, "MAX_SCORES", 2000)
-    features, labels = blobs(300)
-    votes = classifiers.nearest_neighbours(features[:250], labels[:250], features[250:])
-    exact = KNeighborsClassifier(20, weights="distance").fit(normalize(features[:250]), labels[:250])
-    expected = torch.tensor(exact.predict_proba(normalize(features[250:]))).float()
+    features, labels = blobs(count + 50)
+    votes = classifiers.nearest_neighbours(features[:count], labels[:count], features[count:])
+    exact = KNeighborsClassifier(neighbours, weights="distance").fit(normalize(features[:count]), labels[:count])
+    expected = torch.tensor(exact.predict_proba(normalize(features[count:]))).float()
     torch.testing.assert_close(normalize(votes, p=1), expected, atol=1e-3, rtol=0)
+
+
+def test_the_largest_class_does_not_outvote_the_others_among_few_images():
+    """As with real embeddings, an image is only somewhat nearer to its own class than to the others."""
+    labels = torch.tensor([0] * 24 + [1, 2, 3] * 4)
+    noise = torch.randn(2, len(labels), 256, generator=torch.Generator().manual_seed(0))
+    fitted, queries = torch.eye(256)[labels] + noise / 16
+    assert torch.equal(classifiers.nearest_neighbours(fitted, labels, queries).argmax(1), labels)
 
 
 def test_the_penalty_is_weak_enough_to_use_faint_directions():

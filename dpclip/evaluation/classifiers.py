@@ -1,11 +1,13 @@
 """The two classifiers of a probe. Each gives a score for every query and class."""
 
+import math
+
 import torch
 from torch.nn import functional
 
 from dpclip.evaluation.metrics import MAX_SCORES
 
-_NEIGHBOURS = 20
+_MOST_NEIGHBOURS = 20
 _LEAST_DISTANCE = 1e-4  # below it, float32 cosines cannot tell
 _PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
 _SET_ASIDE = 5  # one example in so many
@@ -14,10 +16,12 @@ _CURVATURE = 0.02  # the usual p(1 − p) of a fitted probe
 
 
 def nearest_neighbours(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-    """By cosine similarity. A vote counts by the inverse of its distance, so that a small class can win."""
+    """By cosine similarity. A vote counts by the inverse of its distance."""
+    # Distances between embeddings differ little, so with more voters the largest class would always win.
+    neighbours = min(_MOST_NEIGHBOURS, math.isqrt(len(features)))
     features, votes = functional.normalize(features), []
     for some in functional.normalize(queries).split(max(1, MAX_SCORES // len(features))):
-        cosines, places = (some @ features.T).topk(min(_NEIGHBOURS, len(features)))
+        cosines, places = (some @ features.T).topk(neighbours)
         weights = (2 - 2 * cosines).clamp(min=_LEAST_DISTANCE**2).rsqrt()
         votes.append(torch.zeros(len(some), int(labels.max()) + 1).scatter_add_(1, labels[places], weights))
     return torch.cat(votes)
