@@ -23,7 +23,7 @@ def loopback_only(request):
     resolve, refused = socket.getaddrinfo, []
 
     def guarded(host, *arguments, **options):
-        if host not in ("127.0.0.1", "localhost") and "download" not in request.fixturenames:
+        if host != "127.0.0.1" and "download" not in request.fixturenames:
             refused.append(host)
             raise AssertionError(f"a test tried to reach {host}")
         return resolve(host, *arguments, **options)

@@ -15,6 +15,8 @@ _LOOPBACK_ONLY = """
 import runpy, socket, sys
 def refuse_other_hosts(event, arguments):
     if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        if arguments[0] != "datasets-server.127.0.0.1":  # the Hub's own viewer, which `datasets` can do without
+            print(f"a test tried to reach {arguments[0]}", file=sys.stderr)
         raise socket.gaierror(f"no route to {arguments[0]}")
 sys.addaudithook(refuse_other_hosts)
 sys.argv = sys.argv[1:]
@@ -23,11 +25,13 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def run_script(script, *arguments, endpoint, home):
-    """Runs in `home`, with the default caches in `home/defaults`."""
+    """Runs in `home`, with the default caches in `home/defaults`. Fails if the script looks up another host."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(home / "defaults"), "NO_PROXY": "*"}
     command = [sys.executable, "-c", _LOOPBACK_ONLY, script, *map(str, arguments)]
-    return subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=300)
+    assert "a test tried to reach" not in done.stderr, done.stderr
+    return done
 
 
 class Replies(BaseHTTPRequestHandler):
