@@ -27,7 +27,7 @@ from dpclip.device import start_accelerator
 from dpclip.evaluation.classifiers import linear_probe, nearest_neighbours
 from dpclip.models.image_encoder import load_any_encoder
 from dpclip.tables import percent, table
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 Settings = dict[str, Any]  # of `DPConfig`, but `reach` is the learning rate × √steps, which carries over to more steps
 Embed = Callable[[torch.Tensor], torch.Tensor]
@@ -94,14 +94,14 @@ class Experiment:
         settings["declared_units"] = len(set(self._records.unit_keys))
         budget = None if method == "nonprivate" else EPSILON
         config = DPConfig(model=SMALL_NETWORK, method=method, epsilon=budget, insecure_seed=seed, **settings)
-        learner = Learner(load_any_encoder(SMALL_NETWORK), self._records, config, start_accelerator())
+        engine = Engine(load_any_encoder(SMALL_NETWORK), self._records, config, start_accelerator())
         started = time.process_time()
         with tempfile.TemporaryDirectory() as folder:
-            mechanism = learner.method.mechanism(Path(folder, "ledger.json"), seed)
+            mechanism = engine.method.mechanism(Path(folder, "ledger.json"), seed)
             for _ in range(steps):
-                learner.step(mechanism)
-        save_model(learner.tuning.encoder.model, str(self._output / f"{name}.safetensors"))
-        plan = learner.method.describe()
+                engine.step(mechanism)
+        save_model(engine.tuning.encoder.model, str(self._output / f"{name}.safetensors"))
+        plan = engine.method.describe()
         facts = {key: plan.get(key) for key in ("epsilon", "delta", "noise_multiplier", "steps")}
         return facts | {"learning_rate": config.learning_rate, "cpu_seconds": round(time.process_time() - started)}
 

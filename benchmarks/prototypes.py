@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from dpclip import PrototypeConfig
 from dpclip.data.sources import Data
-from dpclip.device import start_accelerator, team_of
+from dpclip.device import start_accelerator, world_of
 from dpclip.evaluation.metrics import Scores
 from dpclip.models.loading import load_encoder
 from dpclip.privacy.prototypes import MeanPlan
@@ -108,7 +108,7 @@ def main() -> None:
     options = parser.parse_args()
     config = PrototypeConfig(epsilon=options.epsilon[0], cache_dir=options.cache_dir)
     encoder = load_encoder(options.model, image_size=options.image_size)
-    embedder, public = embedder_of(encoder, config, team_of(start_accelerator())), options.products / "public.parquet"
+    embedder, public = embedder_of(encoder, config, world_of(start_accelerator())), options.products / "public.parquet"
     tasks = [long_tails.embed(embedder, config, *splits(name, options), public) for name in options.tasks]
     for epsilon in options.epsilon:
         columns = [dict(compare(task, epsilon, range(options.seeds))) for task in tasks]

@@ -50,7 +50,7 @@ def units(options: argparse.Namespace) -> _Measured:
 def _from_file(model: str, file: Path, batch_size: int, folder: Path) -> contest.Step:
     config = DPConfig(output=str(folder / "run"), image_size=32, batch_size=batch_size, steps=6, noise_multiplier=1)
     encoder = Workload(model, 0).encoder(config)
-    return steps.learner_step(DPTrainer(encoder.model, config, file, None, encoder.processor)._learner, folder)
+    return steps.engine_step(DPTrainer(encoder.model, config, file, None, encoder.processor)._engine, folder)
 
 
 def processes(options: argparse.Namespace) -> _Measured:

@@ -12,14 +12,14 @@ from dpclip.device import start_accelerator
 from dpclip.gradients import packed
 from dpclip.models import towers
 from dpclip.tables import table
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 
-def tokens(learner: Learner, terms: list[list[Pair]], *, fixed_shapes: bool) -> tuple[int, int]:
+def tokens(engine: Engine, terms: list[list[Pair]], *, fixed_shapes: bool) -> tuple[int, int]:
     """Of the text tower, and of the image tower."""
-    learner.compute_in(bf16=fixed_shapes, fixed_shapes=fixed_shapes)
-    encoder, text, rows = learner.tuning.encoder, 0, 0
-    for pairs in packed.passes(terms, learner.pairs_a_pass, learner.objective):
+    engine.compute_in(bf16=fixed_shapes, fixed_shapes=fixed_shapes)
+    encoder, text, rows = engine.tuning.encoder, 0, 0
+    for pairs in packed.passes(terms, engine.pairs_a_pass, engine.objective):
         inputs = encoder.text_inputs([pair.caption for pair in pairs])
         text += towers.cut_texts(encoder, inputs, to_bucket=fixed_shapes)["input_ids"].numel()
         rows += len(pairs)
@@ -37,15 +37,13 @@ def main() -> None:
     for size in options.batch_sizes:
         settings = {"batch_size": size, "steps": options.steps, "micro_batch_size": options.micro_batch_size}
         config = DPConfig(noise_multiplier=1, precision="fp32", insecure_seed=0, **settings)
-        learner = Learner(workload.encoder(config), workload.records(config), config, start_accelerator())
+        engine = Engine(workload.encoder(config), workload.records(config), config, start_accelerator())
         with tempfile.TemporaryDirectory() as folder:
-            mechanism = learner.method.mechanism(Path(folder, "ledger.json"), 0)
+            mechanism = engine.method.mechanism(Path(folder, "ledger.json"), 0)
             draws = [mechanism.draw() for _ in range(options.steps)]
-        steps = [
-            [[pair for unit in term for pair in learner.units.draw_pairs(unit)] for term in draw] for draw in draws
-        ]
+        steps = [[[pair for unit in term for pair in engine.units.draw_pairs(unit)] for term in draw] for draw in draws]
         free, fixed = (
-            [sum(tower) for tower in zip(*(tokens(learner, terms, fixed_shapes=shape) for terms in steps), strict=True)]
+            [sum(tower) for tower in zip(*(tokens(engine, terms, fixed_shapes=shape) for terms in steps), strict=True)]
             for shape in (False, True)
         )
         ratios = [fixed[0] / free[0], fixed[1] / free[1], sum(fixed) / sum(free)]

@@ -16,19 +16,19 @@ from dpclip.data.records import Records
 from dpclip.device import default_workers, start_accelerator, uses_bf16
 from dpclip.models.dual import DualEncoder, Inputs
 from dpclip.models.dual_tuning import LORA_TARGETS
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 
 def private(workload: Workload, config: DPConfig, folder: Path) -> Step:
     """The trainer's own step: ledger, sampling, grouping, clipping, noise and AdamW."""
-    learner = Learner(workload.encoder(config), workload.records(config), config, start_accelerator(), folder)
-    return learner_step(learner, folder)
+    engine = Engine(workload.encoder(config), workload.records(config), config, start_accelerator(), folder)
+    return engine_step(engine, folder)
 
 
-def learner_step(learner: Learner, folder: Path) -> Step:
-    mechanism = learner.method.mechanism(folder / "ledger.json", insecure_seed=None) if learner.team.is_main else None
-    learner.prepare(mechanism, folder)
-    return lambda: learner.step(mechanism).pairs
+def engine_step(engine: Engine, folder: Path) -> Step:
+    mechanism = engine.method.mechanism(folder / "ledger.json", insecure_seed=None) if engine.world.is_main else None
+    engine.prepare(mechanism, folder)
+    return lambda: engine.step(mechanism).pairs
 
 
 def stock(workload: Workload, config: DPConfig, folder: Path, *, opacus: bool = False) -> Step:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
+from dpclip.distributed import World
 from dpclip.errors import UserError
-from dpclip.team import Team
 
 _LONGEST_WAIT = timedelta(hours=2)  # for a process that is alive but busy, as with a download; a death shows sooner
 
@@ -41,9 +41,9 @@ def _unjoined(launched: int) -> UserError:
     )
 
 
-def team_of(accelerator: Accelerator) -> Team:
+def world_of(accelerator: Accelerator) -> World:
     size = accelerator.num_processes
-    return Team(accelerator.device, accelerator.process_index, size, _host_group() if size > 1 else None)
+    return World(accelerator.device, accelerator.process_index, size, _host_group() if size > 1 else None)
 
 
 @cache

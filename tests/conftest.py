@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 from dpclip import DPConfig, DPTrainer, Interrupted
 from dpclip.cli import main
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 transformers.logging.disable_progress_bar()
 torch.backends.cudnn.allow_tf32 = False  # the reference convolution must be exact
@@ -107,17 +107,17 @@ def stop(trainer, tmp_path, monkeypatch):
     """Starts a run in `tmp_path/run` that crashes, or gets a signal, during a step."""
 
     def run(step, number=None, **settings):
-        update = Learner._update
+        update = Engine._update
 
-        def disturbed(learner, *arguments):
-            if learner.steps_done + 1 == step:
+        def disturbed(engine, *arguments):
+            if engine.steps_done + 1 == step:
                 if number is None:
                     raise MemoryError
                 os.kill(os.getpid(), number)
-            update(learner, *arguments)
+            update(engine, *arguments)
 
         with monkeypatch.context() as patch, pytest.raises(Interrupted if number else MemoryError):
-            patch.setattr(Learner, "_update", disturbed)
+            patch.setattr(Engine, "_update", disturbed)
             trainer(output=tmp_path / "run", **settings).train()
         return tmp_path / "run"
 
@@ -127,4 +127,4 @@ def stop(trainer, tmp_path, monkeypatch):
 @pytest.fixture
 def unrehearsed(monkeypatch):
     """For tests that count what is encoded."""
-    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda learner: None)
+    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda engine: None)

@@ -11,18 +11,18 @@ from dpclip.gradients import packed, reference
 from dpclip.privacy.clipping import clip_weights
 
 
-def assert_same_as_reference(learner, terms, micro_batch, tolerance=2e-4):
-    norms = reference.clipped_sum(learner.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
+def assert_same_as_reference(engine, terms, micro_batch, tolerance=2e-4):
+    norms = reference.clipped_sum(engine.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
     weigh = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
-    expected = reference.clipped_sum(learner.objective, terms, weigh)
-    learner.objective.pairs.expect(packed.passes(terms, micro_batch, learner.objective))
-    result = packed.clipped_sum(learner.objective, terms, weigh, micro_batch)
+    expected = reference.clipped_sum(engine.objective, terms, weigh)
+    engine.objective.pairs.expect(packed.passes(terms, micro_batch, engine.objective))
+    result = packed.clipped_sum(engine.objective, terms, weigh, micro_batch)
     scale = flat(expected.sums).norm()
     assert scale > 0
     torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
     torch.testing.assert_close(result.loss, expected.loss, rtol=tolerance, atol=1e-6)
     assert result.dropped_rows == expected.dropped_rows
-    for name, got, want in zip(learner.tuning.named_parameters(), result.sums, expected.sums, strict=True):
+    for name, got, want in zip(engine.tuning.named_parameters(), result.sums, expected.sums, strict=True):
         assert got.dtype == torch.float32
         assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
 
@@ -33,16 +33,16 @@ def logit_loss(cosines, temperature, spread_out):
     return both / 2 + spread_out * cosines[own[:, None] != own].square().sum() / (len(cosines) - 1)
 
 
-def logit_sum(learner, batch, weigh, micro_batch=8):
-    return learner.method.clipped_sum(learner.objective, [batch], weigh, micro_batch, learner.team, lambda share: None)
+def logit_sum(engine, batch, weigh, micro_batch=8):
+    return engine.method.clipped_sum(engine.objective, [batch], weigh, micro_batch, engine.world, lambda share: None)
 
 
-def brute_force_logit_sum(learner, batch):
+def brute_force_logit_sum(engine, batch):
     """From all n² gradients. Also a clip that about half reach, the norms of the pairs' own, and the loss."""
-    images, texts, *_ = learner.objective.encode_plainly(batch)
-    cosines, parameters = images[:, 0] @ texts.T, learner.objective.parameters
+    images, texts, *_ = engine.objective.encode_plainly(batch)
+    cosines, parameters = images[:, 0] @ texts.T, engine.objective.parameters
     gradients = torch.stack([flat(torch.autograd.grad(s, parameters, retain_graph=True)) for s in cosines.flatten()])
-    loss = logit_loss(cosines, learner.config.temperature or 1.0, learner.config.spread_out)
+    loss = logit_loss(cosines, engine.config.temperature or 1.0, engine.config.spread_out)
     norms = gradients.norm(dim=1)
     clipped = gradients * (norms.median() / norms).clamp(max=1)[:, None]
     total = flat(torch.autograd.grad(loss, cosines)) @ clipped

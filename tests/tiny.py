@@ -17,7 +17,7 @@ from dpclip.data.records import Records
 from dpclip.data.table import Table
 from dpclip.device import start_accelerator
 from dpclip.models.image_encoder import load_any_encoder
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 FAMILIES = ("clip", "siglip", "siglip2", "naflex")
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 220, 30)}
@@ -99,11 +99,11 @@ def records(rows, **settings):
     return Records(Table(rows), DPConfig(**settings))
 
 
-def learner(model, rows, run_cache=None, **settings):
-    """A learner a little way into training: at the start, half of LoRA's gradients are zero."""
+def engine(model, rows, run_cache=None, **settings):
+    """A engine a little way into training: at the start, half of LoRA's gradients are zero."""
     config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
     encoder = load_any_encoder(model, image_size=config.image_size)
-    result = Learner(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
+    result = Engine(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in result.objective.parameters:
@@ -111,10 +111,10 @@ def learner(model, rows, run_cache=None, **settings):
     return result
 
 
-def terms_of(learner, sizes):
+def terms_of(engine, sizes):
     """The first units' pairs, dealt into terms of these sizes."""
-    units = iter(range(len(learner.units)))
-    return [[pair for _ in range(size) for pair in learner.units.draw_pairs(next(units))] for size in sizes]
+    units = iter(range(len(engine.units)))
+    return [[pair for _ in range(size) for pair in engine.units.draw_pairs(next(units))] for size in sizes]
 
 
 def distinct(inputs):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dpclip.config.audit import AuditConfig
 from dpclip.data.units import Pair, Units
 from dpclip.privacy.randomness import RandomStream
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 DEFAULT_CANARIES = 2000
 
@@ -20,8 +20,8 @@ class Canaries(ABC):
 
     pairs: list[Pair]  # one a canary; its `unit` is the slot that the canary takes
 
-    def __init__(self, learner: Learner, config: AuditConfig) -> None:
-        self.learner, self.config = learner, config
+    def __init__(self, engine: Engine, config: AuditConfig) -> None:
+        self.engine, self.config = engine, config
 
     @abstractmethod
     def watch(self) -> None:
@@ -36,16 +36,16 @@ class Canaries(ABC):
 
     def usable_pairs(self) -> Iterator[Pair]:
         """A pair with a readable image from each unit that gives one, in random order."""
-        units = self.learner.units
+        units = self.engine.units
         for unit in self.shuffled(len(units)):
             for pair in units.draw_pairs(unit)[:1]:
                 if units.records.image(pair.row) is not None:
                     yield pair
 
 
-def chance_of_being_sampled(learner: Learner) -> float:
+def chance_of_being_sampled(engine: Engine) -> float:
     """In any step of the run."""
-    method = learner.method
+    method = engine.method
     return 1 - (1 - method.batch_size / method.units) ** method.steps
 
 

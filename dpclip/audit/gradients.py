@@ -15,7 +15,7 @@ from dpclip.data.units import Pair
 from dpclip.errors import UserError
 from dpclip.gradients.objective import Objective, Outputs
 from dpclip.gradients.tape import Tape
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 _MOST_CANARIES = 10_000  # by default
 _STRENGTH = 1e6  # so far above any real gradient that a canary takes its term's whole clip
@@ -25,11 +25,11 @@ _LEAST_SHIFT = 0.1  # in standard deviations; below this, a score is as good as 
 class GradientCanaries(Canaries):
     """Each has a coordinate of its own, in an extra tensor that is clipped and noised with the model's."""
 
-    def __init__(self, learner: Learner, config: AuditConfig) -> None:
-        super().__init__(learner, config)
-        if learner.method.clips_cosines:
+    def __init__(self, engine: Engine, config: AuditConfig) -> None:
+        super().__init__(engine, config)
+        if engine.method.clips_cosines:
             raise UserError(f"--method {config.method} clips no unit's or group's own gradient. Use --canary pair.")
-        wanted = config.canaries or min(_MOST_CANARIES, round(DEFAULT_CANARIES / chance_of_being_sampled(learner)))
+        wanted = config.canaries or min(_MOST_CANARIES, round(DEFAULT_CANARIES / chance_of_being_sampled(engine)))
         slots = self._make_room(wanted)
         count = config.canaries or min(wanted, math.ceil(slots / 2))
         if count > slots:
@@ -37,7 +37,7 @@ class GradientCanaries(Canaries):
                 f"--canaries is {count}, but δ must stay below 1/N, which leaves room for {slots}. "
                 "Use fewer, or a lower --delta."
             )
-        stored = learner.team.on_main(lambda: self._choose(count, slots))
+        stored = engine.world.on_main(lambda: self._choose(count, slots))
         self.pairs = list(map(Pair.from_json, stored))
         self._releases: list[torch.Tensor] = []
 
@@ -46,14 +46,14 @@ class GradientCanaries(Canaries):
 
         N and the batch grow by one factor, which leaves the sampling rate, the noise and ε as they are.
         """
-        method, config = self.learner.method, self.config
+        method, config = self.engine.method, self.config
         factor = math.ceil(canaries * max(2, config.group_size) / method.units)
         if delta := method.describe().get("delta"):
             factor = max(1, min(factor, int(1 / delta - 1) // method.units))
         larger = replace(config, batch_size=factor * method.batch_size, steps=method.steps, epochs=None, delta=delta)
         larger = replace(larger, declared_units=factor * method.units)
-        self.learner.method = type(method)(larger, factor * method.population)
-        return self.learner.method.population
+        self.engine.method = type(method)(larger, factor * method.population)
+        return self.engine.method.population
 
     def _choose(self, count: int, slots: int) -> list[object]:
         carrier = next(self.usable_pairs(), None)  # the loop needs a row; its own gradient is drowned
@@ -63,8 +63,8 @@ class GradientCanaries(Canaries):
 
     def watch(self) -> None:
         strength = _STRENGTH * max(1.0, self.config.clip_norm)
-        crafted = CraftedObjective(self.learner.objective, [pair.unit for pair in self.pairs], strength)
-        self.learner.objective = cast(Any, crafted)
+        crafted = CraftedObjective(self.engine.objective, [pair.unit for pair in self.pairs], strength)
+        self.engine.objective = cast(Any, crafted)
 
         def take_release(*_: object) -> None:
             release, crafted.coordinates.grad = crafted.coordinates.grad, None
@@ -72,10 +72,10 @@ class GradientCanaries(Canaries):
             self._releases.append(release.flatten().cpu())
 
         # At the optimizer, so that whatever reaches the weights is seen, with or without its noise.
-        self.learner.optimizer.register_step_pre_hook(take_release)
+        self.engine.optimizer.register_step_pre_hook(take_release)
 
     def scores(self) -> NDArray[np.float64]:
-        method = self.learner.method
+        method = self.engine.method
         return likelihood_scores(torch.stack(self._releases), method.batch_size / method.units).numpy()
 
 

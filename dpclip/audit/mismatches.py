@@ -14,18 +14,18 @@ from dpclip.config.audit import AuditConfig
 from dpclip.data.units import Pair
 from dpclip.errors import UserError
 from dpclip.gradients.tape import Tape
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 
 class MismatchedPairs(Canaries):
     """Each is one of the data's own units, with the caption of another."""
 
-    def __init__(self, learner: Learner, config: AuditConfig) -> None:
-        super().__init__(learner, config)
-        self.pairs = list(map(Pair.from_json, learner.team.on_main(self._choose)))
+    def __init__(self, engine: Engine, config: AuditConfig) -> None:
+        super().__init__(engine, config)
+        self.pairs = list(map(Pair.from_json, engine.world.on_main(self._choose)))
 
     def _choose(self) -> list[object]:
-        count = self.config.canaries or min(DEFAULT_CANARIES, max(2, len(self.learner.units) // 2))
+        count = self.config.canaries or min(DEFAULT_CANARIES, max(2, len(self.engine.units) // 2))
         chosen = list(islice(self.usable_pairs(), count))
         if self.config.canaries and len(chosen) < count:
             raise UserError(
@@ -35,7 +35,7 @@ class MismatchedPairs(Canaries):
         return [pair.to_json() for pair in mismatched(chosen)]
 
     def watch(self) -> None:
-        if self.learner.team.is_main:
+        if self.engine.world.is_main:
             self._base_margins = self._margins()
 
     def scores(self) -> NDArray[np.float64]:
@@ -47,9 +47,9 @@ class MismatchedPairs(Canaries):
     @torch.no_grad()
     def _margins(self) -> torch.Tensor:
         """How much nearer each image is to its planted caption than to the average one."""
-        size = max(1, self.learner.micro_batch // (1 + self.config.views))
+        size = max(1, self.engine.micro_batch // (1 + self.config.views))
         batches = (self.pairs[start : start + size] for start in range(0, len(self.pairs), size))
-        embedded = [self.learner.objective.pairs.embed(batch, Tape()) for batch in batches]
+        embedded = [self.engine.objective.pairs.embed(batch, Tape()) for batch in batches]
         images, texts = (functional.normalize(torch.cat(parts), dim=-1) for parts in zip(*embedded, strict=True))
         return (images[:, 0] * (texts - texts.nanmean(0))).sum(1)
 

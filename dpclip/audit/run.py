@@ -17,7 +17,7 @@ from dpclip.audit.result import AuditResult
 from dpclip.config.audit import AuditConfig
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
-from dpclip.device import start_accelerator, team_of
+from dpclip.device import start_accelerator, world_of
 from dpclip.errors import UserError, first_line
 from dpclip.files import write_json
 from dpclip.methods import METHODS
@@ -26,7 +26,7 @@ from dpclip.privacy.accounting import default_delta
 from dpclip.privacy.audit import Game
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training import identity
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.progress import Progress
 from dpclip.training.rehearsal import rehearse
 from dpclip.training.run_folder import RunFolder
@@ -50,9 +50,9 @@ def run_audit(
         raise UserError("An audit exports no model, so there is nothing to push. Drop --push-to-hub.")
     METHODS[config.method].check(config)
     accelerator = start_accelerator()
-    team = team_of(accelerator)
-    folder = RunFolder(*team.on_main(lambda: [_new_folder(config.output), uuid.uuid4().hex]))
-    team.on_main(lambda: folder.check(resume=False))
+    world = world_of(accelerator)
+    folder = RunFolder(*world.on_main(lambda: [_new_folder(config.output), uuid.uuid4().hex]))
+    world.on_main(lambda: folder.check(resume=False))
     with ExitStack() as cleanup:
         cleanup.callback(folder.remove_scratch)
         encoder = load_encoder(
@@ -62,20 +62,20 @@ def run_audit(
         records, _ = read_splits(config, data, config.eval_data, cache_dir)
         # Canaries fill slots or leave them empty, so their coins cannot change N, and it needs no noise.
         config = replace(config, declared_units=config.declared_units or len(set(records.unit_keys)))
-        learner = Learner(encoder, records, config, accelerator, folder.layer_cache)
-        cleanup.callback(learner.objective.pairs.feed.close)
-        if team.size > 1:
-            identity.require_one_run(learner, identity.fingerprints(learner))
-        rehearse(learner)
-        canaries = _KINDS[config.canary](learner, config)
+        engine = Engine(encoder, records, config, accelerator, folder.layer_cache)
+        cleanup.callback(engine.objective.pairs.feed.close)
+        if world.size > 1:
+            identity.require_one_run(engine, identity.fingerprints(engine))
+        rehearse(engine)
+        canaries = _KINDS[config.canary](engine, config)
         game = Game(len(canaries.pairs), _guesses(canaries), config.insecure_seed)
 
-        team.on_main(lambda: _claim(folder, cleanup))
+        world.on_main(lambda: _claim(folder, cleanup))
         cleanup.callback(folder.remove_caches)
         try:
-            mechanism = learner.method.mechanism(folder.ledger, config.insecure_seed) if team.is_main else None
+            mechanism = engine.method.mechanism(folder.ledger, config.insecure_seed) if world.is_main else None
             _train(canaries, game, mechanism, folder)
-            return AuditResult(**team.on_main(lambda: _conclude(canaries, game, cast(Mechanism, mechanism), folder)))
+            return AuditResult(**world.on_main(lambda: _conclude(canaries, game, cast(Mechanism, mechanism), folder)))
         except OSError as error:
             raise UserError(
                 f"Cannot write to {folder.root} ({first_line(error)}). Free some space, and audit in a new --output."
@@ -96,7 +96,7 @@ def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
 
 def _guesses(canaries: Canaries) -> int:
     planted = len(canaries.pairs)
-    default = max(1, round(_GUESSED_SHARE * planted * chance_of_being_sampled(canaries.learner)))
+    default = max(1, round(_GUESSED_SHARE * planted * chance_of_being_sampled(canaries.engine)))
     guesses = canaries.config.guesses or default
     if guesses > planted:
         raise UserError(f"--guesses is {guesses}, but there are {planted} canaries. Use fewer, or more --canaries.")
@@ -105,20 +105,20 @@ def _guesses(canaries: Canaries) -> int:
 
 def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None, folder: RunFolder) -> None:
     """Only the main process draws pairs, so only its coins count."""
-    learner, steps = canaries.learner, canaries.learner.method.steps
+    engine, steps = canaries.engine, canaries.engine.method.steps
     planted = {pair.unit: [pair] if heads else [] for pair, heads in zip(canaries.pairs, game.included, strict=True)}
-    learner.units = cast(Any, PlantedUnits(learner.units, learner.method.population, planted))
+    engine.units = cast(Any, PlantedUnits(engine.units, engine.method.population, planted))
     logger.info("Auditing %d steps with %d %s canaries.", steps, len(planted), canaries.config.canary)
-    learner.prepare(mechanism, folder.private)
+    engine.prepare(mechanism, folder.private)
     canaries.watch()
-    progress = Progress(learner, shown=learner.team.is_main)
+    progress = Progress(engine, shown=engine.world.is_main)
     with progress.bar:
-        while learner.steps_done < steps:
-            progress.end_step(learner.step(mechanism, progress.advance))
+        while engine.steps_done < steps:
+            progress.end_step(engine.step(mechanism, progress.advance))
 
 
 def _conclude(canaries: Canaries, game: Game, mechanism: Mechanism, folder: RunFolder) -> dict[str, Any]:
-    method, statement = canaries.learner.method, mechanism.statement()
+    method, statement = canaries.engine.method, mechanism.statement()
     # A seed voids the guarantee, but this attacker does not use it, so the plan's ε is still a claim to test.
     stated = statement["epsilon"] or method.epsilon_after(method.steps)
     delta = statement["delta"] or default_delta(method.units)

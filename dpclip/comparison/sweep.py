@@ -25,14 +25,14 @@ from dpclip.config import DPConfig
 from dpclip.config.compare import CompareConfig
 from dpclip.data.images import View
 from dpclip.data.records import Records
-from dpclip.device import start_accelerator, team_of
+from dpclip.device import start_accelerator, world_of
 from dpclip.errors import UserError, first_line
 from dpclip.files import make_private_folder, write_json
 from dpclip.methods.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
@@ -49,22 +49,22 @@ def compare(config: CompareConfig) -> Comparison:
     private = Path(config.output).expanduser() / "private"
     config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
     wanted, accelerator = trials(config), start_accelerator()
-    team = team_of(accelerator)
+    world = world_of(accelerator)
     logger.warning(_WARNING)
     with ExitStack() as cleanup:
-        team.on_main(lambda: _claim(private, cleanup))
+        world.on_main(lambda: _claim(private, cleanup))
         scratch = make_private_folder(private) / f"scratch-{uuid.uuid4().hex}"
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         sweep, path = _Sweep(config, accelerator, make_private_folder(scratch)), private / "comparison.json"
-        stored = team.on_main(lambda: _resume(path, sweep.identity, sweep.base))
+        stored = world.on_main(lambda: _resume(path, sweep.identity, sweep.base))
         for number, trial in enumerate(wanted, start=1):
             if not any(trial.name.items() <= run.items() for run in stored["runs"]):
                 stored["runs"].append(trial.name | sweep.run(trial))
-                team.on_main(lambda: _write(path, stored))
+                world.on_main(lambda: _write(path, stored))
                 logger.info("%d of %d: %s", number, len(wanted), stored["runs"][-1])
         runs = [run for trial in wanted for run in stored["runs"] if trial.name.items() <= run.items()]
         comparison = Comparison(stored["score"], stored["base"], runs, private)
-        team.on_main(lambda: _publish(comparison))
+        world.on_main(lambda: _publish(comparison))
     return comparison
 
 
@@ -78,7 +78,7 @@ class _Sweep:
         self._records, self._eval_set = _some_units(records, config.units), eval_set
         self._views: dict[Hashable, tuple[View, ...]] = {}  # one set for all runs, so that it is encoded once
         first = trials(config)[-1].config
-        untrained = self._learner(first, self._records)
+        untrained = self._engine(first, self._records)
         fingerprints = identity.fingerprints(untrained)
         identity.require_one_run(untrained, fingerprints)
         self.identity = fingerprints | identity.fixed_settings(config) | self._other_data()
@@ -93,30 +93,30 @@ class _Sweep:
             found["negatives"] = identity.digest([*public.training_texts()[0], *public.image_digests()])
         return found | {"scored": identity.digest([*scored.contents(), *scored.records.image_digests()])}
 
-    def _learner(self, config: DPConfig, records: Records) -> Learner:
+    def _engine(self, config: DPConfig, records: Records) -> Engine:
         encoder = self._encoder if config.tune == "head" else deepcopy(self._encoder)  # head leaves the model alone
-        learner = Learner(encoder, records, config, self._accelerator, self._scratch)
-        if config.views and learner.units.fixed_views is not None:
-            learner.units.fixed_views = self._views
-        return learner
+        engine = Engine(encoder, records, config, self._accelerator, self._scratch)
+        if config.views and engine.units.fixed_views is not None:
+            engine.units.fixed_views = self._views
+        return engine
 
     def run(self, trial: Trial) -> dict[str, float]:
         records = public_records(self._config, self._scratch) if trial.label == PUBLIC_ALONE else self._records
-        learner = self._learner(trial.config, records)
-        learner.plan_for(learner.method.count.drawn(trial.config.insecure_seed))
-        learner.peak_rate *= trial.rate_factor
+        engine = self._engine(trial.config, records)
+        engine.plan_for(engine.method.count.drawn(trial.config.insecure_seed))
+        engine.peak_rate *= trial.rate_factor
         with ExitStack() as cleanup:
-            cleanup.callback(learner.objective.pairs.feed.close)
+            cleanup.callback(engine.objective.pairs.feed.close)
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
             seed = trial.config.insecure_seed
-            mechanism = learner.method.mechanism(folder / "ledger.json", seed) if learner.team.is_main else None
-            learner.prepare(mechanism, folder)
-            hidden = not learner.team.is_main
-            for _ in trange(learner.method.steps, desc=trial.label, leave=False, delay=2, disable=hidden):
-                learner.step(mechanism)
-        scores = image_scores(self._eval_set, Scorer(learner, self._eval_set).embeddings())
+            mechanism = engine.method.mechanism(folder / "ledger.json", seed) if engine.world.is_main else None
+            engine.prepare(mechanism, folder)
+            hidden = not engine.world.is_main
+            for _ in trange(engine.method.steps, desc=trial.label, leave=False, delay=2, disable=hidden):
+                engine.step(mechanism)
+        scores = image_scores(self._eval_set, Scorer(engine, self._eval_set).embeddings())
         error = (scores - self._base_scores).std().nan_to_num() / len(scores) ** 0.5
-        return learner.team.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
+        return engine.world.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
 
 
 def _some_units(records: Records, count: int | None) -> Records:

@@ -7,7 +7,7 @@ from dpclip.config import EvalConfig
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import check_overlap
-from dpclip.device import default_micro_batch, start_accelerator, team_of
+from dpclip.device import default_micro_batch, start_accelerator, world_of
 from dpclip.errors import UserError
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_scores
 from dpclip.evaluation.tasks import Embeddings, EvalSet
@@ -23,20 +23,20 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         raise UserError(f"The task must be retrieval, zeroshot or probe, but is {task!r}.")
     if config.data is None:
         raise UserError("Name the data to score on with --data.")
-    team = team_of(start_accelerator())
+    world = world_of(start_accelerator())
     encoder = (load_any_encoder if task == "probe" else load_encoder)(config.model, image_size=config.image_size)
     source = open_source(config.data, config.cache_folder, config)
     split = source.evaluation_split(config.split)
     records = Records(source.splits[split](), config)
-    encoder.model.to(team.device)
+    encoder.model.to(world.device)
     result = {"dataset": config.data, "split": split, "model": config.model, "task": task}
 
     def embed(data: EvalSet) -> Embeddings:
-        return data.embed(encoder, config.micro_batch_size or default_micro_batch(team.device), team)
+        return data.embed(encoder, config.micro_batch_size or default_micro_batch(world.device), world)
 
     def scores_within(data: EvalSet) -> dict[str, Any]:
         embeddings = embed(data)
-        return {"metrics": team.on_main(lambda: data.score(embeddings))}
+        return {"metrics": world.on_main(lambda: data.score(embeddings))}
 
     if task != "probe":
         return result | scores_within(EvalSet(records, [task], config.eval_limit))
@@ -48,4 +48,4 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     if overlap := check_overlap(fitted.records, records, public=False):
         logger.warning("%s", overlap)
     examples = [data.examples(embed(data)) for data in (fitted, scored)]
-    return result | {"metrics": team.on_main(lambda: probe_scores(*examples))}
+    return result | {"metrics": world.on_main(lambda: probe_scores(*examples))}

@@ -12,12 +12,12 @@ from tqdm.auto import tqdm
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.units import Pair
+from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
 from dpclip.models.dual import DualEncoder, concatenate
 from dpclip.models.image_encoder import Encoder
 from dpclip.models.pairs import PairEncoder
-from dpclip.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -80,13 +80,13 @@ class EvalSet:
         return self._texts.setdefault(text, len(self._texts))
 
     @torch.no_grad()
-    def embed(self, encoder: Encoder, micro_batch: int, team: Team) -> Embeddings:
+    def embed(self, encoder: Encoder, micro_batch: int, world: World) -> Embeddings:
         """Each process encodes a share, and all get the whole."""
         images, texts, readable = [torch.zeros(0)], [torch.zeros(0)], []
-        own_rows = self._image_rows[team.share(len(self._image_rows))]
-        captions = self.texts[team.share(len(self._texts))]
+        own_rows = self._image_rows[world.share(len(self._image_rows))]
+        captions = self.texts[world.share(len(self._texts))]
         total = len(own_rows) + len(captions)
-        with tqdm(desc="Scoring", total=total, leave=False, delay=2, disable=not team.is_main) as bar:
+        with tqdm(desc="Scoring", total=total, leave=False, delay=2, disable=not world.is_main) as bar:
             for start in range(0, len(own_rows), micro_batch):
                 rows, inputs = own_rows[start : start + micro_batch], []
                 for image in map(self.records.image, rows):
@@ -101,17 +101,17 @@ class EvalSet:
                 texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
                 bar.update(len(texts[-1]))
         parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
-        return self._checked(Embeddings(*map(team.gather, parts)))
+        return self._checked(Embeddings(*map(world.gather, parts)))
 
-    def embed_by(self, encoder: PairEncoder, team: Team) -> Embeddings:
+    def embed_by(self, encoder: PairEncoder, world: World) -> Embeddings:
         """The same through `encoder`, which reads `records`, and so through its cache."""
         by_row, by_text = (
             [Pair(0, row, "", 0) for row in self._image_rows],
             [Pair(0, 0, text, 0) for text in self._texts],
         )
-        images = encoder.survey(by_row, ["image"], team, "Scoring images")["image"].cpu()
-        texts = encoder.survey(by_text, ["text"], team, "Scoring texts")["text"].cpu()
-        unreadable = team.gather(torch.tensor(list(encoder.feed.unreadable_rows), dtype=torch.long))
+        images = encoder.survey(by_row, ["image"], world, "Scoring images")["image"].cpu()
+        texts = encoder.survey(by_text, ["text"], world, "Scoring texts")["text"].cpu()
+        unreadable = world.gather(torch.tensor(list(encoder.feed.unreadable_rows), dtype=torch.long))
         readable = ~torch.isin(torch.tensor(self._image_rows), unreadable)
         return self._checked(Embeddings(images[readable], readable, texts))
 

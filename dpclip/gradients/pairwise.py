@@ -10,7 +10,7 @@ import torch
 from . import packed
 from .forms import GRAM_SLACK
 from .objective import ClippedSum, Objective, Weigh, finite_rows
-from .shared import Processes
+from .shared import World
 
 MAX_CROSSINGS = 1 << 20  # held at once, as numbers
 _LEAST_LENGTH = 1e-12  # as in `torch.nn.functional.normalize`
@@ -43,7 +43,7 @@ class PairwiseObjective(Protocol):
     @property
     def crossed(self) -> Objective[Crossing]: ...
 
-    def sides(self, rows: Sequence[Any], team: Any) -> Sequence[Side]:
+    def sides(self, rows: Sequence[Any], world: Any) -> Sequence[Side]:
         """Both, for all of the rows, in every process."""
 
     def expect(self, passes: Iterable[Sequence[Crossing]]) -> None: ...
@@ -89,7 +89,7 @@ def clipped_sum(
     rows: Sequence[Any],
     weigh: Weigh,
     micro_batch: int,
-    team: Processes,
+    world: World,
     on_progress: Callable[[float], object] = lambda share: None,
 ) -> ClippedSum:
     """Every process gives the whole batch, and takes a share of its first sides. `norms` are of the rows' own."""
@@ -97,11 +97,11 @@ def clipped_sum(
     sums = packed.zero_sums(parameters)
     norms, value, kept_rows = [parameters[0].new_zeros(0, dtype=torch.float64)], parameters[0].new_zeros(()), []
     if rows:
-        sides = objective.sides(rows, team)
+        sides = objective.sides(rows, world)
         kept = finite_rows([tensor for side in sides for tensor in (side.embeddings, side.inputs)])
         sides, kept_rows = [side.of(kept) for side in sides], [rows[i] for i in kept.nonzero()[:, 0].tolist()]
     if kept_rows:
-        loss, own = BatchLoss(sides, objective.temperature, objective.spread_out), team.share(len(kept_rows))
+        loss, own = BatchLoss(sides, objective.temperature, objective.spread_out), world.share(len(kept_rows))
         value = loss.value.float() / len(kept_rows)
         if sorted(map(id, parameters)) == sorted(id(side.map) for side in sides if side.map is not None):
             parts: Iterator[torch.Tensor] = (
@@ -112,8 +112,8 @@ def clipped_sum(
         for part in parts:
             norms.append(part)
             on_progress(len(part) / (own.stop - own.start))
-    team.sum_on_main_(list(sums.values()))
-    return ClippedSum(list(sums.values()), team.gather(torch.cat(norms)), value, len(rows) - len(kept_rows))
+    world.sum_on_main_(list(sums.values()))
+    return ClippedSum(list(sums.values()), world.gather(torch.cat(norms)), value, len(rows) - len(kept_rows))
 
 
 def _through_maps(

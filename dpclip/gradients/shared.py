@@ -16,7 +16,7 @@ _CACHING_COST = 0.5  # of a row that is encoded twice, beyond that of any row
 _MOST_TERMS_IN_FLOAT32 = 4096
 
 
-class Processes(Protocol):
+class World(Protocol):
     rank: int
     size: int
 
@@ -34,7 +34,7 @@ def clipped_sum(
     terms: Sequence[Sequence[Row]],
     weigh: Weigh,
     micro_batch: int,
-    team: Processes,
+    world: World,
     announce: Callable[[Iterable[Sequence[Row]]], object] = lambda passes: None,
     on_progress: Callable[[float], object] = lambda share: None,
 ) -> ClippedSum:
@@ -43,11 +43,11 @@ def clipped_sum(
     Whole terms are dealt out. A lone term is split instead, and clipped once its parts are summed, unless its
     shapes are fixed: they would then depend on whether it had company.
     """
-    split = team.size > 1 and len(terms) == 1 and not objective.fixed_shapes
+    split = world.size > 1 and len(terms) == 1 and not objective.fixed_shapes
     if split:
-        own = [terms[0][team.share(len(terms[0]))]]
+        own = [terms[0][world.share(len(terms[0]))]]
     else:
-        own = [terms[i] for i in deal([len(term) for term in terms], team.size, micro_batch)[team.rank]]
+        own = [terms[i] for i in deal([len(term) for term in terms], world.size, micro_batch)[world.rank]]
     announce(packed.passes(own, micro_batch, objective))
     own_rows = sum(map(len, own))
 
@@ -55,14 +55,14 @@ def clipped_sum(
         on_progress(rows / own_rows)
 
     if split:
-        return _split_term(objective, terms[0], weigh, micro_batch, team, on_rows_done)
+        return _split_term(objective, terms[0], weigh, micro_batch, world, on_rows_done)
     dtype = torch.float64 if len(terms) > _MOST_TERMS_IN_FLOAT32 else None
     result = packed.clipped_sum(objective, own, weigh, micro_batch, on_rows_done, dtype)
-    if team.size == 1:
+    if world.size == 1:
         return result
-    team.sum_on_main_(result.sums)
-    loss, dropped = team.total(float(result.loss), result.dropped_rows)
-    return ClippedSum(result.sums, team.gather(result.norms), torch.tensor(loss), int(dropped))
+    world.sum_on_main_(result.sums)
+    loss, dropped = world.total(float(result.loss), result.dropped_rows)
+    return ClippedSum(result.sums, world.gather(result.norms), torch.tensor(loss), int(dropped))
 
 
 def deal(sizes: Sequence[int], processes: int, micro_batch: int) -> list[list[int]]:
@@ -81,18 +81,18 @@ def _split_term(
     rows: Sequence[Row],
     weigh: Weigh,
     micro_batch: int,
-    team: Processes,
+    world: World,
     on_rows_done: packed.OnRowsDone,
 ) -> ClippedSum:
     """Each process encodes a share of the rows. All see all the outputs, so every row is a negative."""
-    parameters, own = objective.parameters, team.share(len(rows))
+    parameters, own = objective.parameters, world.share(len(rows))
     sums = packed.zero_sums(parameters)
     loss, dropped = parameters[0].new_zeros(()), 0
 
     def differentiate(own_outputs: Outputs) -> packed.LossGradient:
         nonlocal loss, dropped
-        count = int(team.gather(torch.tensor([len(own_outputs)])).max())
-        outputs = [team.gather(output) for output in own_outputs or [parameters[0].new_zeros(0)] * count]
+        count = int(world.gather(torch.tensor([len(own_outputs)])).max())
+        outputs = [world.gather(output) for output in own_outputs or [parameters[0].new_zeros(0)] * count]
         grads, kept, loss = packed.loss_gradient(objective, rows, torch.zeros(len(rows), dtype=torch.long), outputs)
         dropped = int((~kept).sum())
         return packed.LossGradient({i: grad[own] for i, grad in grads.items()}, kept[own], loss)
@@ -105,7 +105,7 @@ def _split_term(
     elif rows:
         differentiate([])
     totals = list(sums.values())
-    team.sum_on_main_(totals)
+    world.sum_on_main_(totals)
     norm = torch.stack([Dense(total[None]).squared_norms() for total in totals]).sum(0).sqrt()
     weight = float(weigh(norm))
     for total in totals:

@@ -8,6 +8,7 @@ import torch
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.gradients import banked
 from dpclip.gradients.banked import OTHER, SIDES, Coordinates, Side
 from dpclip.gradients.objective import Outputs
@@ -18,7 +19,6 @@ from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch
-from dpclip.team import Team
 
 _DAMPED_FROM = 8.0  # times the mean eigenvalue of the second moment
 
@@ -37,22 +37,22 @@ class AnchoredObjective(ContrastiveObjective):
 
     @torch.no_grad()
     def prepare(
-        self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, run_id: str, *, at_start: bool
+        self, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str, *, at_start: bool
     ) -> None:
-        self._bank.prepare(units, mechanism, team, SketchFile(folder, run_id))
+        self._bank.prepare(units, mechanism, world, SketchFile(folder, run_id))
         if not self._preconditions:
             return
-        sketches, identity = self._bank.sketches, torch.eye(self.pairs.tuning.encoder.width, device=team.device)
+        sketches, identity = self._bank.sketches, torch.eye(self.pairs.tuning.encoder.width, device=world.device)
         damping = {side: _damping(sketches[side]) if side in sketches else identity for side in SIDES}
-        team.copy_from_main_(list(damping.values()))  # all must clip in the same coordinates
+        world.copy_from_main_(list(damping.values()))  # all must clip in the same coordinates
         self._coordinates = {side: Coordinates(damping[OTHER[side]], damping[side]) for side in self._maps}
         if at_start and "text" in self._maps and "image" in sketches:
             # Along the mean image, a caption scores with every image alike, which only makes some captions hubs.
             direction = torch.nn.functional.normalize(sketches["image"].mean, dim=0)
             self._maps["text"].copy_(-torch.outer(direction, direction))
 
-    def begin_step(self, team: Team) -> None:
-        self._use(self._bank.draw(team))
+    def begin_step(self, world: World) -> None:
+        self._use(self._bank.draw(world))
 
     def stand_in(self, pairs: PairEncoder) -> "AnchoredObjective":
         other = cast(AnchoredObjective, super().stand_in(pairs))

@@ -15,6 +15,7 @@ from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import check_public
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.interrupts import holding_signals
 from dpclip.methods.sketch_file import SketchFile
@@ -24,7 +25,6 @@ from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.sketch import Sketch
-from dpclip.team import Team
 
 logger = logging.getLogger(__name__)
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
@@ -51,23 +51,23 @@ class Bank(ABC):
         self._random = RandomStream("bank", config.insecure_seed)
         self.sketches: dict[str, Sketch] = {}  # from `prepare` on
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
+    def prepare(self, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile) -> None:
         """Release the private sketch, or reload it."""
         if not self._sketched:
             return
         width = self._pairs.tuning.encoder.width
         shapes = ([width], [width, width], [width])
-        own = {side: Sketch(*(torch.zeros(shape, device=team.device) for shape in shapes)) for side in self._sketched}
-        if team.on_main(lambda: _anchored(mechanism).needs_sketch):
-            pairs = _shared_pairs(team, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
-            embeddings = self._pairs.survey(pairs, self._sketched, team, "Sketching")
-            owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=team.device)
-            team.on_each(units.records.require_reachable)
-            team.on_main(lambda: file.require_room(own))
+        own = {side: Sketch(*(torch.zeros(shape, device=world.device) for shape in shapes)) for side in self._sketched}
+        if world.on_main(lambda: _anchored(mechanism).needs_sketch):
+            pairs = _shared_pairs(world, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
+            embeddings = self._pairs.survey(pairs, self._sketched, world, "Sketching")
+            owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=world.device)
+            world.on_each(units.records.require_reachable)
+            world.on_main(lambda: file.require_room(own))
             with holding_signals():
-                team.on_main(lambda: file.save(_anchored(mechanism).release_sketches(embeddings, owners)))
-        team.on_main(lambda: file.load_into(own))
-        team.copy_from_main_([part for one in own.values() for part in vars(one).values()])
+                world.on_main(lambda: file.save(_anchored(mechanism).release_sketches(embeddings, owners)))
+        world.on_main(lambda: file.load_into(own))
+        world.copy_from_main_([part for one in own.values() for part in vars(one).values()])
         self.sketches |= own
 
     def made_up(self) -> Negatives:
@@ -77,7 +77,7 @@ class Bank(ABC):
         return Negatives({side: some.to(encoder.device) for side, some in rows.items()}, range(self._size))
 
     @abstractmethod
-    def draw(self, team: Team) -> Negatives: ...
+    def draw(self, world: World) -> Negatives: ...
 
     @abstractmethod
     def contents(self) -> Iterable[object]:
@@ -88,9 +88,9 @@ class SketchBank(Bank):
     def contents(self) -> Iterable[object]:
         return ["sketch"]
 
-    def draw(self, team: Team) -> Negatives:
+    def draw(self, world: World) -> Negatives:
         drawn = {side: one.draw(self._size, self._random) for side, one in self.sketches.items()}
-        team.copy_from_main_(list(drawn.values()))
+        world.copy_from_main_(list(drawn.values()))
         return Negatives(drawn)
 
 
@@ -99,8 +99,8 @@ class _FixedBank(Bank):
 
     _all: Negatives
 
-    def _fill(self, encoder: PairEncoder, pairs: Sequence[Pair], team: Team) -> None:
-        embeddings = encoder.survey(pairs, self._sides, team, "Encoding negatives")
+    def _fill(self, encoder: PairEncoder, pairs: Sequence[Pair], world: World) -> None:
+        embeddings = encoder.survey(pairs, self._sides, world, "Encoding negatives")
         usable = torch.stack([rows.isfinite().all(1) for rows in embeddings.values()]).all(0)
         if not usable.any():
             raise UserError("--negatives has no readable image with a caption. Check its columns.")
@@ -122,12 +122,12 @@ class PublicBank(_FixedBank):
         records = self._units.records
         return [*self._units.texts, *records.image_digests()]
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
-        pairs = _shared_pairs(team, self._units, lambda: self._some(len(self._units), _MOST_PUBLIC_PAIRS))
-        self._fill(self._pairs.reading(self._units.records), pairs, team)
+    def prepare(self, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile) -> None:
+        pairs = _shared_pairs(world, self._units, lambda: self._some(len(self._units), _MOST_PUBLIC_PAIRS))
+        self._fill(self._pairs.reading(self._units.records), pairs, world)
 
-    def draw(self, team: Team) -> Negatives:
-        places = team.on_main(lambda: self._some(len(self._all.meanings), self._size))
+    def draw(self, world: World) -> Negatives:
+        places = world.on_main(lambda: self._some(len(self._all.meanings), self._size))
         embeddings = {side: rows[places] for side, rows in self._all.embeddings.items()}
         return Negatives(embeddings, [self._all.meanings[place] for place in places])
 
@@ -151,11 +151,11 @@ class ClassBank(_FixedBank):
     def contents(self) -> Iterable[object]:
         return self._prompts
 
-    def prepare(self, units: Units, mechanism: Mechanism | None, team: Team, file: SketchFile) -> None:
-        self._fill(self._pairs, self._prompts, team)
-        super().prepare(units, mechanism, team, file)
+    def prepare(self, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile) -> None:
+        self._fill(self._pairs, self._prompts, world)
+        super().prepare(units, mechanism, world, file)
 
-    def draw(self, team: Team) -> Negatives:
+    def draw(self, world: World) -> Negatives:
         return self._all
 
 
@@ -198,8 +198,8 @@ def _anchored(mechanism: Mechanism | None) -> AnchoredMechanism:
     return mechanism
 
 
-def _shared_pairs(team: Team, units: Units, choose: Callable[[], list[int]]) -> list[Pair]:
-    drawn = team.on_main(
+def _shared_pairs(world: World, units: Units, choose: Callable[[], list[int]]) -> list[Pair]:
+    drawn = world.on_main(
         lambda: [pair.to_json() for unit in choose() for pair in units.draw_pairs(unit)[:_MOST_A_UNIT]]
     )
     return list(map(Pair.from_json, drawn))

@@ -12,6 +12,7 @@ import torch
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.gradients import shared
 from dpclip.gradients.objective import ClippedSum, Weigh
@@ -19,7 +20,6 @@ from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.count import Count
 from dpclip.privacy.mechanism import Mechanism
-from dpclip.team import Team
 
 logger = logging.getLogger(__name__)
 _DEFAULT_EPOCHS = {"head": 10, "lora": 5, "full": 5}
@@ -93,10 +93,10 @@ class Method(ABC):
         terms: Sequence[Sequence[Pair]],
         weigh: Weigh,
         pairs_a_pass: int,
-        team: Team,
+        world: World,
         on_progress: Callable[[float], object],
     ) -> ClippedSum:
-        return shared.clipped_sum(objective, terms, weigh, pairs_a_pass, team, objective.pairs.expect, on_progress)
+        return shared.clipped_sum(objective, terms, weigh, pairs_a_pass, world, objective.pairs.expect, on_progress)
 
     @property
     def passes_a_pair(self) -> float:

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.gradients.objective import Objective, Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
-from dpclip.team import Team
 
 MAX_LOGITS = 1 << 21  # held at once, so that a large term does not take memory by its square
 _CLIP_MATCH_COSINE = 0.25  # CLIP has no bias for the sigmoid loss; a fixed one puts even odds here
@@ -60,11 +60,11 @@ class ContrastiveObjective:
         return ()
 
     def prepare(
-        self, units: Units, mechanism: Mechanism | None, team: Team, folder: Path, run_id: str, *, at_start: bool
+        self, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str, *, at_start: bool
     ) -> None:
         """Once a sitting, in every process. `at_start` says that no step has changed the weights."""
 
-    def begin_step(self, team: Team) -> None:
+    def begin_step(self, world: World) -> None:
         """In every process, once the step is charged."""
 
     def gradient_from(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

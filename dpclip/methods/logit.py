@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.gradients import pairwise
 from dpclip.gradients.banked import SIDES
@@ -19,7 +20,6 @@ from dpclip.methods.clipped import ClippedMethod
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.plan import LogitPlan
-from dpclip.team import Team
 
 _NOT_COVERED = {
     "pairs_per_unit": (1, "several pairs of one unit. Drop --pairs-per-unit"),
@@ -63,11 +63,11 @@ class LogitClipping(ClippedMethod):
         terms: Sequence[Sequence[Pair]],
         weigh: Weigh,
         pairs_a_pass: int,
-        team: Team,
+        world: World,
         on_progress: Callable[[float], object],
     ) -> ClippedSum:
         rows = [pair for term in terms for pair in term]
-        return pairwise.clipped_sum(cast(LogitObjective, objective), rows, weigh, pairs_a_pass, team, on_progress)
+        return pairwise.clipped_sum(cast(LogitObjective, objective), rows, weigh, pairs_a_pass, world, on_progress)
 
 
 class LogitObjective(ContrastiveObjective):
@@ -87,8 +87,8 @@ class LogitObjective(ContrastiveObjective):
         return Crossing(pair, pair, 1.0)
 
     @torch.no_grad()
-    def sides(self, rows: Sequence[Pair], team: Team) -> list[Side]:
-        tuning, inputs = self.pairs.tuning, self.pairs.survey(rows, SIDES, team, "Encoding the batch")
+    def sides(self, rows: Sequence[Pair], world: World) -> list[Side]:
+        tuning, inputs = self.pairs.tuning, self.pairs.survey(rows, SIDES, world, "Encoding the batch")
         return [
             Side(tuning.through_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES
         ]

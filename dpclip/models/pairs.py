@@ -9,13 +9,13 @@ import torch
 from tqdm.auto import tqdm
 
 from dpclip.data.units import Pair
+from dpclip.distributed import World, is_main
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
 from dpclip.models.dual import DualEncoder, concatenate
 from dpclip.models.frozen import FrozenLayers, content_key, tower_states
 from dpclip.models.pixels import Decoder, Pairs, PixelFeed, RowImages
 from dpclip.models.tuning import Tuning
-from dpclip.team import Team, is_main
 
 Autocast = Callable[[], AbstractContextManager[object]]
 _REMEMBERED_CAPTIONS = 1 << 16
@@ -106,21 +106,21 @@ class PairEncoder:
         return {"image": images.float(), "text": texts.float()}
 
     @torch.no_grad()
-    def survey(self, pairs: Sequence[Pair], sides: Sequence[str], team: Team, title: str) -> dict[str, torch.Tensor]:
+    def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
         """`tower` of any number of pairs, for each of `sides`, in passes of a fixed shape.
 
         Each process encodes a share, and all get the whole.
         """
-        own, surveyed = pairs[team.share(len(pairs))], {}
+        own, surveyed = pairs[world.share(len(pairs))], {}
         for side in sides:
             members = self.frozen[side].passes(range(len(own)), self.pairs_at_once, partial(self._kind_at, side, own))
             passes = [[own[place] for place in places] for places in members]
             self.expect(passes, [side])
-            rows = torch.empty(len(own), self.tuning.width, device=team.device)
-            for i, some in enumerate(tqdm(passes, title, leave=False, delay=2, disable=not team.is_main)):
+            rows = torch.empty(len(own), self.tuning.width, device=world.device)
+            for i, some in enumerate(tqdm(passes, title, leave=False, delay=2, disable=not world.is_main)):
                 real = len(set(members[i]))
                 rows[members[i][:real]] = self.tower(side, some, Tape())[:real]
-            surveyed[side] = team.gather(rows)
+            surveyed[side] = world.gather(rows)
         return surveyed
 
     def _through_heads(

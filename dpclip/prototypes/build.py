@@ -14,7 +14,8 @@ from safetensors import SafetensorError
 from dpclip.config.file import write_settings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.sources import Data
-from dpclip.device import start_accelerator, team_of
+from dpclip.device import start_accelerator, world_of
+from dpclip.distributed import World
 from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
@@ -34,7 +35,6 @@ from dpclip.prototypes.variants import embed_candidates, planned_count, variant_
 from dpclip.release import lineage, record
 from dpclip.release.export import require_finite
 from dpclip.release.push import check_destination, push
-from dpclip.team import Team
 from dpclip.tensor_files import save_filler
 from dpclip.training.advice import far_count, undeclared_classes
 from dpclip.training.run_folder import RunFolder
@@ -65,12 +65,12 @@ def build_prototypes(
     candidates = args.candidates if candidates is None else candidates
     if (candidates is None) == (args.variant == "public"):
         raise UserError("--variant public draws from public images, which --candidates names. Give both, or neither.")
-    team = team_of(start_accelerator())
-    folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
-    team.on_main(lambda: _check_destinations(args, folder))
+    world = world_of(start_accelerator())
+    folder = RunFolder(args.output, scratch_name=world.on_main(lambda: uuid.uuid4().hex))
+    world.on_main(lambda: _check_destinations(args, folder))
     try:
-        run = _Run(args, folder, team, model, processing_class, train_data, eval_data, candidates)
-        privacy, metrics, zero_shot = team.on_main(run.spend)
+        run = _Run(args, folder, world, model, processing_class, train_data, eval_data, candidates)
+        privacy, metrics, zero_shot = world.on_main(run.spend)
     except PlanError as error:
         raise UserError(str(error)) from error
     finally:
@@ -79,7 +79,7 @@ def build_prototypes(
     if (repo := args.push_to_hub) is None:
         return result
     try:
-        return replace(result, pushed=team.on_main(lambda: push(folder.model, repo, public=args.public).to_json()))
+        return replace(result, pushed=world.on_main(lambda: push(folder.model, repo, public=args.public).to_json()))
     except UserError as error:
         raise UserError(f"{error}\n\nThe classifier itself is finished.\n{result}") from error
 
@@ -91,7 +91,7 @@ class _Run:
         self,
         args: PrototypeConfig,
         folder: RunFolder,
-        team: Team,
+        world: World,
         model: Any,
         processor: Any,
         train_data: Data,
@@ -105,9 +105,9 @@ class _Run:
         self._ancestors = lineage.ancestors_of(self._encoder)
         cache_dir = args.cache_folder or folder.scratch
         sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
-        self._embedder = embedder_of(self._encoder, args, team)
-        if team.size > 1:
-            _require_one_run(team, content_key(self._embedder.fingerprint, sources.identity()).hex())
+        self._embedder = embedder_of(self._encoder, args, world)
+        if world.size > 1:
+            _require_one_run(world, content_key(self._embedder.fingerprint, sources.identity()).hex())
         self._texts = self._embedder.classes(sources.private.records, sources.classes)
         public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
         self._variant = partial(variant_of, args, sources.units, self._texts, public)
@@ -116,7 +116,7 @@ class _Run:
         self._held_out = None if sources.held_out is None else self._embed_held_out(sources.held_out)
         private = sources.private
         self._members = Members.of_rows(self._embed(private), sources.owners, private.labels, len(sources.classes))
-        team.on_each(private.records.require_reachable)  # or the budget would go to empty units
+        world.on_each(private.records.require_reachable)  # or the budget would go to empty units
 
     def _announce(self) -> None:
         args, sources, columns = self._args, self._sources, self._sources.private.records.columns
@@ -218,9 +218,9 @@ def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
         check_destination(args.push_to_hub, public=args.public)
 
 
-def _require_one_run(team: Team, own: str) -> None:
+def _require_one_run(world: World, own: str) -> None:
     """Each process encodes a share of the rows. Were they not the same rows, one person could stand in two units."""
-    differs = team.gather(torch.tensor([own != team.on_main(lambda: own)]))
+    differs = world.gather(torch.tensor([own != world.on_main(lambda: own)]))
     if odd_ones := differs.nonzero()[:, 0].tolist():
         raise UserError(
             f"Process {odd_ones[0]} differs from the main one in its model or data. "

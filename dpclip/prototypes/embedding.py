@@ -15,6 +15,7 @@ from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.units import Pair
 from dpclip.device import default_micro_batch, exact_float32
+from dpclip.distributed import World
 from dpclip.models.dual import DualEncoder, Inputs
 from dpclip.models.dual_tuning import DualTuning
 from dpclip.models.frozen import FrozenLayers, content_key, frozen_layers, pieces, try_device
@@ -24,17 +25,16 @@ from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.models.state_store import StateStore
 from dpclip.models.tuning import fingerprint
-from dpclip.team import Team
 
 
 class DualEmbedder:
     """Embeddings are float32, on the CPU, and NaN for an unreadable image. Every process makes the same calls."""
 
-    def __init__(self, encoder: DualEncoder, config: EvalConfig, team: Team) -> None:
+    def __init__(self, encoder: DualEncoder, config: EvalConfig, world: World) -> None:
         towers_frozen = DPConfig(tune="head", cache_dir=config.cache_dir)
         self._tuning = DualTuning(encoder, towers_frozen)
         self.fingerprint = content_key(self._tuning.base_fingerprint, encoder.image_processor.to_json_string()).hex()
-        self._team, self._at_once = team, config.micro_batch_size or default_micro_batch(team.device)
+        self._world, self._at_once = world, config.micro_batch_size or default_micro_batch(world.device)
         self._frozen = frozen_layers(self._tuning, towers_frozen, bf16=False, at_once=self._at_once)
 
     def images(self, records: Records, rows: Sequence[int]) -> torch.Tensor:
@@ -49,16 +49,16 @@ class DualEmbedder:
     def _survey(self, records: Records, side: str, pairs: Sequence[Pair]) -> torch.Tensor:
         feed = PixelFeed(Decoder(records, self._tuning.encoder.image_processor))
         encoder = PairEncoder(self._tuning, feed, self._frozen, nullcontext, self._at_once)
-        with exact_float32(self._team.device):
-            return encoder.survey(pairs, [side], self._team, f"Encoding {side}s")[side].cpu()
+        with exact_float32(self._world.device):
+            return encoder.survey(pairs, [side], self._world, f"Encoding {side}s")[side].cpu()
 
 
 class ImageEmbedder:
     """The same for an encoder with no text tower."""
 
-    def __init__(self, encoder: ImageEncoder, config: EvalConfig, team: Team) -> None:
-        self._encoder, self._team = encoder, team
-        self._at_once = config.micro_batch_size or default_micro_batch(team.device)
+    def __init__(self, encoder: ImageEncoder, config: EvalConfig, world: World) -> None:
+        self._encoder, self._world = encoder, world
+        self._at_once = config.micro_batch_size or default_micro_batch(world.device)
         self.fingerprint = _fingerprint(encoder)
         made_up = encoder.image_inputs([*map(made_up_image, range(self._at_once + 1))])
         steady, bits = try_device(self._embed, made_up)
@@ -69,10 +69,10 @@ class ImageEmbedder:
     @torch.no_grad()
     def images(self, records: Records, rows: Sequence[int]) -> torch.Tensor:
         self._frozen.refresh()
-        passes = pieces(rows[self._team.share(len(rows))], self._at_once)
-        shown = tqdm(passes, "Encoding images", leave=False, delay=2, disable=not self._team.is_main)
+        passes = pieces(rows[self._world.share(len(rows))], self._at_once)
+        shown = tqdm(passes, "Encoding images", leave=False, delay=2, disable=not self._world.is_main)
         parts = [embedding.cpu() for some in shown for embedding in self._one_pass(records, some)]
-        return self._team.gather(torch.cat([torch.zeros(0, self._encoder.width), *parts]))
+        return self._world.gather(torch.cat([torch.zeros(0, self._encoder.width), *parts]))
 
     def classes(self, records: Records, names: Lines) -> torch.Tensor | None:
         return None
@@ -88,7 +88,7 @@ class ImageEmbedder:
         return self._frozen.states(keys, compute, self._at_once)
 
     def _embed(self, inputs: Inputs) -> Sequence[torch.Tensor]:
-        with exact_float32(self._team.device):
+        with exact_float32(self._world.device):
             embeddings = self._encoder.embed_images(inputs).cpu()
         embeddings[inputs["pixel_values"].flatten(1)[:, 0].isnan()] = torch.nan  # a kernel may swallow a NaN
         return embeddings.split(1)
@@ -97,11 +97,11 @@ class ImageEmbedder:
 Embedder = DualEmbedder | ImageEmbedder
 
 
-def embedder_of(encoder: Encoder, config: EvalConfig, team: Team) -> Embedder:
-    encoder.model.to(team.device)
+def embedder_of(encoder: Encoder, config: EvalConfig, world: World) -> Embedder:
+    encoder.model.to(world.device)
     if isinstance(encoder, DualEncoder):
-        return DualEmbedder(encoder, config, team)
-    return ImageEmbedder(encoder, config, team)
+        return DualEmbedder(encoder, config, world)
+    return ImageEmbedder(encoder, config, world)
 
 
 def _fingerprint(encoder: ImageEncoder) -> str:

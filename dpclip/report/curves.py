@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpclip.report.chart import Chart, Series, line_chart
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.trackers import logged_steps
 
 _EPSILON_POINTS = 20  # the progress bar's own, which the accountant still remembers
@@ -23,12 +23,12 @@ def read_steps(path: Path) -> dict[str, Series]:
     return dict(series)
 
 
-def step_charts(logs: dict[str, Series], learner: Learner, *, private: bool) -> list[Chart]:
-    method = learner.method
+def step_charts(logs: dict[str, Series], engine: Engine, *, private: bool) -> list[Chart]:
+    method = engine.method
     plan, steps, stride = method.describe(), method.steps, math.ceil(method.steps / _EPSILON_POINTS)
     clipped = {step: 100 * share for step, share in logs.get("clipped_share", {}).items() if "clip_norm" in plan}
     signal = logs.get("signal_norm", {})
-    noise = dict.fromkeys(signal, plan.get("noise_std", 0) * math.sqrt(learner.parameter_count))
+    noise = dict.fromkeys(signal, plan.get("noise_std", 0) * math.sqrt(engine.parameter_count))
     spent = {step: method.epsilon_after(step) for step in [*range(stride, steps, stride), steps] if private}
     charts = [
         line_chart(

@@ -15,14 +15,14 @@ from dpclip.report import chart
 from dpclip.report.curves import read_steps, step_charts
 from dpclip.report.queries import Evaluation, sample_queries
 from dpclip.tables import percent
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.result import TrainResult
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def write_report(private: Path, learner: Learner, result: TrainResult, evaluation: Evaluation | None = None) -> None:
+def write_report(private: Path, engine: Engine, result: TrainResult, evaluation: Evaluation | None = None) -> None:
     """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now."""
     path = private / "report.html"
     try:
@@ -34,9 +34,9 @@ def write_report(private: Path, learner: Learner, result: TrainResult, evaluatio
             name=private.resolve().parent.name,
             result=result,
             guarantee=guarantee(result.privacy),
-            facts=_facts(learner, result, totals),
-            unlogged=learner.method.steps - len(logs.get("step", {})),
-            charts=step_charts(logs, learner, private=result.privacy["private"]),
+            facts=_facts(engine, result, totals),
+            unlogged=engine.method.steps - len(logs.get("step", {})),
+            charts=step_charts(logs, engine, private=result.privacy["private"]),
             plot=chart,
             queries=sample_queries(evaluation) if evaluation else {},
         )
@@ -61,15 +61,15 @@ def _template() -> Template:
     return environment.get_template("report.html.jinja")
 
 
-def _facts(learner: Learner, result: TrainResult, totals: dict[str, float]) -> dict[str, str]:
-    config, plan = learner.config, learner.method.describe()
+def _facts(engine: Engine, result: TrainResult, totals: dict[str, float]) -> dict[str, str]:
+    config, plan = engine.config, engine.method.describe()
     facts = {
-        "Base model": learner.tuning.encoder.name,
+        "Base model": engine.tuning.encoder.name,
         "Method": config.method,
-        "Tuned": f"{config.tune}, {learner.parameter_count:,} weights",
+        "Tuned": f"{config.tune}, {engine.parameter_count:,} weights",
         "Units": f"{plan['units']:,}",
         "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
-        "Optimizer": f"{config.optimizer}, peak rate {learner.peak_rate:.3g}",
+        "Optimizer": f"{config.optimizer}, peak rate {engine.peak_rate:.3g}",
         "Time in steps": str(timedelta(seconds=round(totals["seconds"]))),
     }
     optional = {

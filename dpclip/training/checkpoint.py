@@ -18,7 +18,7 @@ from dpclip.errors import UserError, first_line
 from dpclip.files import replacing
 from dpclip.models.tuning import Tuning
 from dpclip.tensor_files import Damaged
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -33,23 +33,23 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
-def reserve_room(learner: Learner, folder: RunFolder) -> None:
+def reserve_room(engine: Engine, folder: RunFolder) -> None:
     """Take the room of two checkpoints, of which `save` then needs no more. At least one is really written."""
-    parameters = learner.objective.parameters
-    size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + learner.moments) * parameter.nbytes for parameter in parameters)
+    parameters = engine.objective.parameters
+    size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + engine.moments) * parameter.nbytes for parameter in parameters)
     folder.room.mkdir(exist_ok=True)
     for number in range(1 if folder.checkpoints else 2):
         tensor_files.save_filler(size, folder.room / str(number))
 
 
-def save(learner: Learner, folder: RunFolder, accounts: Mapping[str, Any], receipt: str) -> None:
+def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt: str) -> None:
     """`accounts` goes in the header: it is what an export needs to state ε without the data."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, parameter in learner.tuning.named_parameters().items():
-        slots = {"weight": parameter, **learner.optimizer.state.get(parameter, {})}
+    for name, parameter in engine.tuning.named_parameters().items():
+        slots = {"weight": parameter, **engine.optimizer.state.get(parameter, {})}
         tensors |= {f"{slot}/{name}": value for slot, value in slots.items() if value is not None}
-    header = {"format_version": FORMAT_VERSION, "steps_done": learner.steps_done, "steps_lost": learner.steps_lost}
-    header |= {"steps_planned": learner.method.steps, **accounts}
+    header = {"format_version": FORMAT_VERSION, "steps_done": engine.steps_done, "steps_lost": engine.steps_lost}
+    header |= {"steps_planned": engine.method.steps, **accounts}
     next(folder.room.glob("*"), folder.previous_checkpoint).unlink(missing_ok=True)
     with replacing(folder.checkpoint) as draft:
         tensor_files.save(tensors, draft, {"dpclip": json.dumps(header), receipts.KEY: receipt})
@@ -75,17 +75,17 @@ def load_weights(tuning: Tuning, folder: RunFolder, run_id: str) -> Checkpoint:
     )
 
 
-def load(learner: Learner, folder: RunFolder, run_id: str) -> None:
-    path, header, tensors = load_weights(learner.tuning, folder, run_id)
-    parameters = learner.tuning.named_parameters()
-    order = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
+def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
+    path, header, tensors = load_weights(engine.tuning, folder, run_id)
+    parameters = engine.tuning.named_parameters()
+    order = [parameter for group in engine.optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(order)}
     state: dict[int, dict[str, torch.Tensor]] = {}
     for slot, name in (key.split("/", 1) for key in tensors):
         if slot != "weight":
             state.setdefault(places[parameters[name]], {})[slot] = tensors[f"{slot}/{name}"]
-    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
-    learner.steps_done, learner.steps_lost = header["steps_done"], header["steps_lost"]
+    engine.optimizer.load_state_dict(engine.optimizer.state_dict() | {"state": state})
+    engine.steps_done, engine.steps_lost = header["steps_done"], header["steps_lost"]
     if path != folder.checkpoint:  # or the next save would drop the only good copy
         with suppress(FileNotFoundError):
             folder.checkpoint.replace(folder.checkpoint.with_suffix(".damaged"))  # its fault may pass

@@ -15,7 +15,7 @@ from dpclip.errors import UserError, first_line
 from dpclip.files import write_json
 from dpclip.models.tuning import Tuning
 from dpclip.release.record import Record
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 FORMAT_VERSION = 1
 _MEANINGS = {
@@ -36,30 +36,30 @@ def digest(values: Iterable[object]) -> str:
     return hashed.hexdigest()
 
 
-def fingerprints(learner: Learner, ancestors: Sequence[Record] = ()) -> dict[str, str]:
+def fingerprints(engine: Engine, ancestors: Sequence[Record] = ()) -> dict[str, str]:
     """Private, like the data. Every image file is read."""
-    records = learner.units.records
+    records = engine.units.records
     return {
-        "model": digest(learner.tuning.base_fingerprint.values()),
+        "model": digest(engine.tuning.base_fingerprint.values()),
         "ancestors": digest([json.dumps(list(ancestors), sort_keys=True)]),
         "units": digest(records.unit_keys),
-        "texts": digest(learner.units.texts),
+        "texts": digest(engine.units.texts),
         "images": digest(map(records.image_digest, range(len(records)))),
-        "negatives": digest(learner.objective.public_inputs()),
+        "negatives": digest(engine.objective.public_inputs()),
     }
 
 
-def require_one_run(learner: Learner, own_fingerprints: Mapping[str, str]) -> None:
+def require_one_run(engine: Engine, own_fingerprints: Mapping[str, str]) -> None:
     """The sensitivity holds only if all processes deal the groups alike, and any gives a group the same gradient."""
-    resolved = {"--micro-batch-size": learner.micro_batch, "--precision": "bf16" if learner.bf16 else "fp32"}
-    resolved["pairs a pass, which --cache changes"] = learner.pairs_a_pass
-    own, team = {**own_fingerprints, **fixed_settings(learner.config), **resolved}, learner.team
-    changed = differences(team.on_main(lambda: own), own)
-    odd_ones = team.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
+    resolved = {"--micro-batch-size": engine.micro_batch, "--precision": "bf16" if engine.bf16 else "fp32"}
+    resolved["pairs a pass, which --cache changes"] = engine.pairs_a_pass
+    own, world = {**own_fingerprints, **fixed_settings(engine.config), **resolved}, engine.world
+    changed = differences(world.on_main(lambda: own), own)
+    odd_ones = world.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
     if odd_ones:
         how = f" in: {'; '.join(changed)}" if changed else " (its log says how)"
         raise UserError(
-            f"Process {team.rank if changed else odd_ones[0]} differs from the main one{how}. "
+            f"Process {world.rank if changed else odd_ones[0]} differs from the main one{how}. "
             "Give every node the same command, model and data."
         )
 

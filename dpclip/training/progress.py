@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 from dpclip.data import survey
 from dpclip.data.cautions import cautions
 from dpclip.data.records import Records
-from dpclip.team import Team
+from dpclip.distributed import World
 from dpclip.training.advice import far_count, too_small, undeclared_classes
-from dpclip.training.learner import Learner, StepLog
+from dpclip.training.engine import Engine, StepLog
 
 logger = logging.getLogger(__name__)
 _EPSILON_UPDATES = 10  # the accountant can take longer than a step
@@ -20,13 +20,13 @@ _UNREADABLE_LISTED = 100
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
 
 
-def announce_plan(learner: Learner) -> None:
+def announce_plan(engine: Engine) -> None:
     """Before anything is spent. Also tries every image, and raises `UserError` if most are unreadable.
 
     All processes call it.
     """
-    config, method, records = learner.config, learner.method, learner.units.records
-    columns, text, units = records.columns, learner.units.partners, len(learner.units)
+    config, method, records = engine.config, engine.method, engine.units.records
+    columns, text, units = records.columns, engine.units.partners, len(engine.units)
     if columns.unit:
         logger.info(
             "Data: %d units by %r, from %d rows with images in %r and %s; at most %d of a unit's pairs a step.",
@@ -37,21 +37,21 @@ def announce_plan(learner: Learner) -> None:
         logger.info("Data: %d images in %r, told apart by %s, with %s.", units, columns.image, key, text)
     if not math.isfinite(method.epsilon_after(method.steps)) or config.insecure_seed is not None:
         logger.warning("This run will have NO privacy guarantee.")
-    undeclared = bool(learner.units.label_set) and not config.labels and undeclared_classes(columns.label)
-    for caution in filter(None, [*cautions(records, learner.units.texts), undeclared, far_count(method.count, units)]):
+    undeclared = bool(engine.units.label_set) and not config.labels and undeclared_classes(columns.label)
+    for caution in filter(None, [*cautions(records, engine.units.texts), undeclared, far_count(method.count, units)]):
         logger.warning("%s", caution)
-    _announce_unreadable(records, learner.team)
-    if shortfall := too_small(method, learner.pairing.has_text):
+    _announce_unreadable(records, engine.world)
+    if shortfall := too_small(method, engine.pairing.has_text):
         logger.warning("%s", shortfall)
 
 
-def announce_steps(learner: Learner) -> None:
+def announce_steps(engine: Engine) -> None:
     """Once the count is known."""
-    config, method, noun = learner.config, learner.method, "units" if learner.config.unit_column else "images"
+    config, method, noun = engine.config, engine.method, "units" if engine.config.unit_column else "images"
     logger.info(
         "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
-        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{learner.parameter_count:,}"),
-        *(learner.peak_rate, "bf16" if learner.bf16 else "fp32"),
+        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{engine.parameter_count:,}"),
+        *(engine.peak_rate, "bf16" if engine.bf16 else "fp32"),
     )
     plan = method.describe()
     if plan["epsilon"] is not None and config.insecure_seed is None:
@@ -62,12 +62,12 @@ def announce_steps(learner: Learner) -> None:
         )
 
 
-def _announce_unreadable(records: Records, team: Team) -> None:
+def _announce_unreadable(records: Records, world: World) -> None:
     rows = survey.first_rows(records)
-    found_here = survey.faults_among(records, rows[team.share(len(rows))], shown=team.is_main)
-    found = team.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
-    faults = survey.faults_among(records, found, shown=False) if team.size > 1 else found_here
-    team.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
+    found_here = survey.faults_among(records, rows[world.share(len(rows))], shown=world.is_main)
+    found = world.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
+    faults = survey.faults_among(records, found, shown=False) if world.size > 1 else found_here
+    world.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
     if faults:
         lines = [survey.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
         if len(faults) > len(lines):
@@ -79,9 +79,9 @@ def _announce_unreadable(records: Records, team: Team) -> None:
 
 
 class Progress:
-    def __init__(self, learner: Learner, *, shown: bool) -> None:
-        self._method, self._seeded, self._loss = learner.method, learner.config.insecure_seed is not None, ""
-        extent = {"initial": learner.steps_done, "total": learner.method.steps}
+    def __init__(self, engine: Engine, *, shown: bool) -> None:
+        self._method, self._seeded, self._loss = engine.method, engine.config.insecure_seed is not None, ""
+        extent = {"initial": engine.steps_done, "total": engine.method.steps}
         self.bar = tqdm(desc="Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, disable=not shown, **extent)
 
     def start_step(self, step: int) -> None:

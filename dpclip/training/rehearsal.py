@@ -17,7 +17,7 @@ from dpclip.models.frozen import FrozenLayers
 from dpclip.models.made_up import MadeUpImages, made_up_caption
 from dpclip.models.pixels import PixelFeed
 from dpclip.release.export import require_finite
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 
 logger = logging.getLogger(__name__)
 # Of a term's length, by its company. Float32's own summing stays below the first, and a flipped bit of bf16 does not.
@@ -27,19 +27,19 @@ _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
 Sums = list[torch.Tensor]
 
 
-def rehearse(learner: Learner) -> None:
+def rehearse(engine: Engine) -> None:
     """Refuse what would not fit, and fall back to fp32 where a term depends on its company. All processes call it."""
-    require_finite(learner.tuning.encoder.model, "Use a base model whose weights are whole.")
-    learner.follow_main()
-    drift = _drift(learner)
-    if drift > _MOST_DRIFT and (learner.bf16 or not learner.objective.fixed_shapes):
+    require_finite(engine.tuning.encoder.model, "Use a base model whose weights are whole.")
+    engine.follow_main()
+    drift = _drift(engine)
+    if drift > _MOST_DRIFT and (engine.bf16 or not engine.objective.fixed_shapes):
         logger.warning(
             "On this device, a unit's rounding in %s depends on which others share its pass, and ε would not hold. "
             "The run falls back to fp32, in passes of a fixed shape.",
-            "bf16" if learner.bf16 else "fp32",
+            "bf16" if engine.bf16 else "fp32",
         )
-        learner.compute_in(bf16=False, fixed_shapes=True)
-        drift = _drift(learner)
+        engine.compute_in(bf16=False, fixed_shapes=True)
+        drift = _drift(engine)
     if drift > _MOST_DRIFT_AT_LAST:
         raise UserError(
             "Even in fp32, a unit's gradient on this device depends on which others share its pass, so ε would not "
@@ -47,47 +47,47 @@ def rehearse(learner: Learner) -> None:
         )
 
 
-def _drift(learner: Learner) -> float:
+def _drift(engine: Engine) -> float:
     """The most in any process."""
-    team, compared = learner.team, list[tuple[Sums, Sums, torch.Tensor]]()
+    world, compared = engine.world, list[tuple[Sums, Sums, torch.Tensor]]()
 
     def run() -> None:
-        with _within_memory(), exact_float32(team.device), _away_from_zero(learner.objective.parameters):
-            stage = _Stage(learner)
+        with _within_memory(), exact_float32(world.device), _away_from_zero(engine.objective.parameters):
+            stage = _Stage(engine)
             stage.take_the_largest_passes()
-            if learner.method.units_a_term is not None:  # a lone term has no company
+            if engine.method.units_a_term is not None:  # a lone term has no company
                 compared.extend(stage.in_two_companies())
 
-    team.on_each(run)
+    world.on_each(run)
     drifts = [0.0]
     for first, second, size in compared:
-        team.copy_from_main_(first)  # any process may be dealt any term
+        world.copy_from_main_(first)  # any process may be dealt any term
         moved = torch.nn.utils.get_total_norm(torch._foreach_sub(first, second))
         drifts.append(0.0 if moved == 0 else float((moved / size).nan_to_num(math.inf)))
-    if compared and learner.bf16 and not all(layers.steady for layers in learner.objective.pairs.frozen.values()):
+    if compared and engine.bf16 and not all(layers.steady for layers in engine.objective.pairs.frozen.values()):
         drifts.append(math.inf)
-    return float(team.gather(torch.tensor([max(drifts)])).max())
+    return float(world.gather(torch.tensor([max(drifts)])).max())
 
 
 class _Stage:
-    """The learner's objective on made-up pairs, with a cache of its own."""
+    """The engine's objective on made-up pairs, with a cache of its own."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._size, real = learner, learner.pairs_a_pass, learner.objective.pairs
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._size, real = engine, engine.pairs_a_pass, engine.objective.pairs
         frozen = {
             side: FrozenLayers(layers.depth, layers.store and _Memory(), steady=layers.steady)
             for side, layers in real.frozen.items()
         }
-        feed = PixelFeed(learner.pairing.decoder(MadeUpImages(), learner.tuning.encoder))
+        feed = PixelFeed(engine.pairing.decoder(MadeUpImages(), engine.tuning.encoder))
         self._pairs = type(real)(
-            learner.tuning, feed, frozen, real.autocast, real.pairs_at_once, fixed_shapes=real.fixed_shapes
+            engine.tuning, feed, frozen, real.autocast, real.pairs_at_once, fixed_shapes=real.fixed_shapes
         )
-        self._objective: Objective[Any] = learner.objective.stand_in(self._pairs)
+        self._objective: Objective[Any] = engine.objective.stand_in(self._pairs)
 
     def take_the_largest_passes(self) -> None:
         """With terms of the usual size, and with as many terms as a pass can have."""
-        learner, method, most = self._learner, self._learner.method, self._learner.config.pairs_per_unit
-        moments = [torch.ones_like(weight) for weight in learner.objective.parameters for _ in range(learner.moments)]
+        engine, method, most = self._engine, self._engine.method, self._engine.config.pairs_per_unit
+        moments = [torch.ones_like(weight) for weight in engine.objective.parameters for _ in range(engine.moments)]
         rows = min(self._size, method.most_units_a_step * most)
         # Past one pass a term is encoded twice, in the same memory whatever its size.
         usual = min((method.units_a_term or method.most_units_a_step) * most, self._size + 1)
@@ -110,12 +110,12 @@ class _Stage:
 
     def _sum(self, terms: list[Any], before: list[Any], after: list[Any]) -> tuple[Sums, torch.Tensor]:
         """Of `terms` alone, and the root of their squared lengths."""
-        weigh = self._learner.method.weights
+        weigh = self._engine.method.weights
         counted = torch.tensor([False] * len(before) + [True] * len(terms) + [False] * len(after))
         if 2 * len(counted) > self._size:  # they would not share a pass
             result = packed.clipped_sum(self._objective, terms, weigh, self._size)
             return result.sums, (weigh(result.norms) * result.norms).norm()
-        counted, everyone = counted.to(self._learner.team.device), [*before, *terms, *after]
+        counted, everyone = counted.to(self._engine.world.device), [*before, *terms, *after]
         result = packed.clipped_sum(self._objective, everyone, lambda norms: weigh(norms) * counted, self._size)
         return result.sums, (weigh(result.norms) * result.norms)[counted].norm()
 
@@ -124,9 +124,9 @@ class _Stage:
 
     def _row(self, number: int, *, long: bool) -> object:
         """Inputs repeat, so that frozen layers take one pass for them all."""
-        learner, seed = self._learner, min(number, number % max(2, self._pairs.pairs_at_once))
-        views = learner.pairing.trial_views(learner.config.views)
-        return learner.objective.row_of(Pair(number, seed, made_up_caption(max(0, seed), long=long), number, views))
+        engine, seed = self._engine, min(number, number % max(2, self._pairs.pairs_at_once))
+        views = engine.pairing.trial_views(engine.config.views)
+        return engine.objective.row_of(Pair(number, seed, made_up_caption(max(0, seed), long=long), number, views))
 
 
 class _Memory:

@@ -7,23 +7,23 @@ import torch
 from tqdm.auto import tqdm
 
 from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
 from dpclip.models.frozen import pieces
 from dpclip.models.pairs import PairEncoder
-from dpclip.team import Team
 
 _UNITS_AT_ONCE = 1024
 
 
 @torch.no_grad()
-def complete_and_seal_cache(pairs: PairEncoder, units: Units, team: Team) -> None:
+def complete_and_seal_cache(pairs: PairEncoder, units: Units, world: World) -> None:
     """Encode every pair in the data's own order, and then write no more. Every process calls it."""
     stores = {side: layers.store for side, layers in pairs.frozen.items() if layers.store}
     chunks = pieces(range(len(units)), _UNITS_AT_ONCE) if stores else []
-    for chunk in tqdm(chunks, "Filling the cache", leave=False, delay=2, disable=not team.is_main):
-        everyones = list(map(Pair.from_json, team.on_main(partial(_pairs_of, units, chunk))))
+    for chunk in tqdm(chunks, "Filling the cache", leave=False, delay=2, disable=not world.is_main):
+        everyones = list(map(Pair.from_json, world.on_main(partial(_pairs_of, units, chunk))))
         for side in stores:
             pairs.frozen[side].refresh()
-            pairs.fill_cache(side, everyones[team.share(len(everyones))])
+            pairs.fill_cache(side, everyones[world.share(len(everyones))])
     for store in stores.values():
         store.seal()
 

@@ -13,7 +13,7 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, get_availabl
 
 from dpclip import receipts
 from dpclip.errors import UserError
-from dpclip.training.learner import StepLog
+from dpclip.training.engine import StepLog
 
 FORMAT_VERSION = 1
 _PROJECT = "dpclip"

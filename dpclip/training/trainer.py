@@ -16,7 +16,7 @@ from accelerate.tracking import GeneralTracker
 
 from dpclip.config import DPConfig
 from dpclip.data.sources import Data
-from dpclip.device import start_accelerator, team_of
+from dpclip.device import start_accelerator, world_of
 from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.tasks import Embeddings
@@ -30,13 +30,13 @@ from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
-from dpclip.training.keeper import Keeper
-from dpclip.training.learner import Learner
+from dpclip.training.engine import Engine
 from dpclip.training.pairings import pairing_of
 from dpclip.training.progress import Progress, announce_plan, announce_steps
 from dpclip.training.rehearsal import rehearse
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty
+from dpclip.training.run_store import RunStore
 from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
@@ -70,12 +70,12 @@ class DPTrainer:
         METHODS[args.method].check(args)
         self.args = args
         self.accelerator = start_accelerator()
-        team = self._team = team_of(self.accelerator)
-        folder = self._folder = RunFolder(args.output, scratch_name=team.on_main(lambda: uuid.uuid4().hex))
-        team.on_main(lambda: folder.check(resume=args.resume))
+        world = self._world = world_of(self.accelerator)
+        folder = self._folder = RunFolder(args.output, scratch_name=world.on_main(lambda: uuid.uuid4().hex))
+        world.on_main(lambda: folder.check(resume=args.resume))
         if repo := args.push_to_hub:
-            team.on_main(lambda: check_destination(repo, public=args.public))
-        self._keeper = Keeper(args, folder, trackers)
+            world.on_main(lambda: check_destination(repo, public=args.public))
+        self._store = RunStore(args, folder, trackers)
         weakref.finalize(self, folder.remove_scratch)
         self._has_trained = False
 
@@ -83,82 +83,82 @@ class DPTrainer:
         pairing = pairing_of(encoder)
         pairing.check(args)
         self._claim = _LATEST_CLAIM[encoder.model] = object()
-        ancestors = self._keeper.ancestors = lineage.ancestors_of(encoder)
+        ancestors = self._store.ancestors = lineage.ancestors_of(encoder)
         cache_dir = args.cache_folder or folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
-        with self._keeper.explaining_format_1():
+        with self._store.explaining_format_1():
             records, eval_set = load_data(args, train_data, eval_data, cache_dir, pairing)
-        self._learner = Learner(encoder, records, args, self.accelerator, folder.layer_cache)
-        self._scorer = Scorer(self._learner, eval_set) if eval_set else None
-        fingerprints = identity.fingerprints(self._learner, ancestors)
-        identity.require_one_run(self._learner, fingerprints)
-        team.on_main(lambda: self._keeper.check_identity(fingerprints))
-        team.on_main(self._check_guarantee)
+        self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache)
+        self._scorer = Scorer(self._engine, eval_set) if eval_set else None
+        fingerprints = identity.fingerprints(self._engine, ancestors)
+        identity.require_one_run(self._engine, fingerprints)
+        world.on_main(lambda: self._store.check_identity(fingerprints))
+        world.on_main(self._check_guarantee)
 
     def _check_guarantee(self) -> None:
-        args, method = self.args, self._learner.method
+        args, method = self.args, self._engine.method
         private = args.insecure_seed is None and math.isfinite(method.epsilon_after(method.steps))
-        if not (private and lineage.check_composition(self._keeper.ancestors, args)) and args.push_to_hub:
+        if not (private and lineage.check_composition(self._store.ancestors, args)) and args.push_to_hub:
             raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
 
     @property
     def model(self) -> Any:
         """The transformers model. After `train` it is the merged one."""
-        return self._learner.tuning.encoder.model
+        return self._engine.tuning.encoder.model
 
     @property
     def processing_class(self) -> Any:
-        return self._learner.tuning.encoder.processor
+        return self._engine.tuning.encoder.processor
 
     def train(self) -> TrainResult:
         """Score the base model, train, score again, and export to `OUTPUT/model`. A trainer trains once.
 
         Raises `Interrupted`, with a checkpoint saved, on SIGTERM or Ctrl-C.
         """
-        learner, keeper, team = self._learner, self._keeper, self._team
+        engine, store, world = self._engine, self._store, self._world
         if self._has_trained:
             raise UserError("This trainer has spent its budget. Training again needs a new trainer and --output.")
         self._require_own_model()
-        if earlier := team.on_main(lambda: keeper.earlier_result(learner)):
+        if earlier := world.on_main(lambda: store.earlier_result(engine)):
             self._has_trained = True
-            learner.follow_main()
+            engine.follow_main()
             return self._conclude(earlier)
-        announce_plan(learner)
-        rehearse(learner)
+        announce_plan(engine)
+        rehearse(engine)
         scorer = self._scorer
         scored = scorer.data.size if scorer else (0, 0)
-        learner.pairing.announce_cpu_time(learner.tuning.encoder, self.args, learner.method, scored, team.size)
+        engine.pairing.announce_cpu_time(engine.tuning.encoder, self.args, engine.method, scored, world.size)
         before = scorer.embeddings() if scorer else None
         base = self._score(before)
 
         self._has_trained = True
         try:
             self._require_data()
-            learner.plan_for(Count(**team.on_main(lambda: keeper.open(learner))))
-            announce_steps(learner)
-            team.on_main(lambda: keeper.start(learner))
+            engine.plan_for(Count(**world.on_main(lambda: store.open(engine))))
+            announce_steps(engine)
+            world.on_main(lambda: store.start(engine))
             if self.args.tune == "full":  # the weights change in place, and no ledger goes with them until the end
-                lineage.stamp(self.model, [*keeper.ancestors, record.own_run(self.args, {"private": False})])
-            keeper.prepare(learner)
+                lineage.stamp(self.model, [*store.ancestors, record.own_run(self.args, {"private": False})])
+            store.prepare(engine)
             try:
                 self._run_steps()
             except UserError:
-                keeper.rescue(learner)
+                store.rescue(engine)
                 raise
             after = scorer.embeddings() if scorer else None
             tuned = self._score(after)
-            result = team.on_main(lambda: keeper.finish(learner, base, tuned, self._scored_on))
+            result = world.on_main(lambda: store.finish(engine, base, tuned, self._scored_on))
             evaluation = Evaluation(scorer.data, before, after) if scorer and before and after else None
             finished = TrainResult.from_json(result, self._folder.model)
-            team.on_main(lambda: write_report(self._folder.private, learner, finished, evaluation))
+            world.on_main(lambda: write_report(self._folder.private, engine, finished, evaluation))
         finally:
-            learner.objective.pairs.feed.close()
-            keeper.close()
+            engine.objective.pairs.feed.close()
+            store.close()
         return self._conclude(result)
 
     def _conclude(self, values: dict[str, Any]) -> TrainResult:
-        self._learner.tuning.merge()
+        self._engine.tuning.merge()
         self._folder.remove_caches()  # in every process: a node may have a disk of its own
         result = TrainResult.from_json(values, self._folder.model)
         # A further trainer may be handed this model, which is the export now and not the base.
@@ -173,7 +173,7 @@ class DPTrainer:
 
     def push_to_hub(self, repo: str, *, public: bool = False) -> Pushed:
         """Verify the export and push it, as `dpclip push` does."""
-        return Pushed.from_json(self._team.on_main(lambda: push(self._exported(), repo, public=public).to_json()))
+        return Pushed.from_json(self._world.on_main(lambda: push(self._exported(), repo, public=public).to_json()))
 
     def _exported(self) -> Path:
         if not self._folder.model.is_dir():
@@ -195,11 +195,11 @@ class DPTrainer:
             )
 
     def _score(self, embeddings: Embeddings | None) -> Scores | None:
-        return self._team.on_main(lambda: self._scorer and embeddings and self._scorer.data.score(embeddings))
+        return self._world.on_main(lambda: self._scorer and embeddings and self._scorer.data.score(embeddings))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Copy the export to a new folder. `train` has already written it to `OUTPUT/model`."""
-        self._team.on_main(lambda: self._copy_model(Path(output_dir or self._folder.model)))
+        self._world.on_main(lambda: self._copy_model(Path(output_dir or self._folder.model)))
 
     def _copy_model(self, target: Path) -> None:
         if target.resolve() != self._exported().resolve():
@@ -209,27 +209,27 @@ class DPTrainer:
     def _require_data(self) -> None:
         """Before a charge. With its images gone, a run would spend everything on empty units."""
         try:
-            self._team.on_each(self._learner.units.records.require_reachable)
+            self._world.on_each(self._engine.units.records.require_reachable)
         except UserError as error:
             raise UserError(f"{error} No more budget is spent. Once it is back, add --resume.") from error
 
     def _run_steps(self) -> None:
-        learner, keeper, team, dropped, zeroed = self._learner, self._keeper, self._team, 0, 0
-        progress = Progress(learner, shown=team.is_main)
-        with progress.bar, StopRequest(relayed=team.size > 1, at_once=partial(keeper.rescue, learner)) as request:
-            while learner.steps_done < learner.method.steps:
+        engine, store, world, dropped, zeroed = self._engine, self._store, self._world, 0, 0
+        progress = Progress(engine, shown=world.is_main)
+        with progress.bar, StopRequest(relayed=world.size > 1, at_once=partial(store.rescue, engine)) as request:
+            while engine.steps_done < engine.method.steps:
                 self._require_data()
-                progress.start_step(learner.steps_done + 1)
-                log = keeper.step(learner, progress.advance)
+                progress.start_step(engine.steps_done + 1)
+                log = store.step(engine, progress.advance)
                 progress.end_step(log)
                 dropped, zeroed = dropped + log.dropped_pairs, zeroed + log.zeroed_terms
-                team.on_main(partial(keeper.note_step, learner, log))
-                if stop := int(team.gather(torch.tensor([request.signal_number])).max()):
-                    team.on_main(lambda: keeper.save(learner))
+                world.on_main(partial(store.note_step, engine, log))
+                if stop := int(world.gather(torch.tensor([request.signal_number])).max()):
+                    world.on_main(lambda: store.save(engine))
                     raise Interrupted(stop, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
-        unreadable_here = torch.tensor(list(learner.objective.pairs.feed.unreadable_rows), dtype=torch.long)
-        if unreadable := team.gather(unreadable_here).unique().tolist():
-            places = "; ".join(map(learner.units.records.place, unreadable[:10]))
+        unreadable_here = torch.tensor(list(engine.objective.pairs.feed.unreadable_rows), dtype=torch.long)
+        if unreadable := world.gather(unreadable_here).unique().tolist():
+            places = "; ".join(map(engine.units.records.place, unreadable[:10]))
             logger.warning("%d images were unreadable and left out, as at: %s.", len(unreadable), places)
         if dropped or zeroed:
             logger.warning(

@@ -1,0 +1,185 @@
+"""One step of training: draw, clip, release, update."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+
+from dpclip.config import DPConfig
+from dpclip.data.records import Records
+from dpclip.data.units import Pair
+from dpclip.device import default_workers, exact_float32, uses_bf16, world_of
+from dpclip.gradients.objective import ClippedSum, Weigh
+from dpclip.methods import METHODS
+from dpclip.models.frozen import frozen_layers
+from dpclip.models.image_encoder import Encoder
+from dpclip.models.pixels import PixelFeed
+from dpclip.privacy.count import Count
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.training.heap import keeping_freed_memory
+from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
+from dpclip.training.pairings import pairing_of
+from dpclip.training.preflight import require_clippable
+from dpclip.training.sealed_cache import complete_and_seal_cache
+
+_LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
+# In float32, other shapes move a term by about a millionth, and `rehearse` allows 1e-5. So many add up to 1% at most.
+_MOST_TERMS_IN_FREE_SHAPES = 1000
+
+
+@dataclass(frozen=True)
+class StepLog:
+    """Raw values, which no guarantee covers. They are for the data's owner alone."""
+
+    step: int
+    learning_rate: float
+    pairs: int
+    dropped_pairs: int
+    loss: float | None
+    median_norm: float | None
+    clipped_share: float | None
+    signal_norm: float  # of the clipped sum, before the noise
+    zeroed_terms: int
+    seconds: float
+
+
+class Engine:
+    """Holds what a step needs. Building one spends nothing and writes nothing."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        records: Records,
+        config: DPConfig,
+        accelerator: Accelerator,
+        run_cache: Path | None = None,
+    ) -> None:
+        self.config, self.world = config, world_of(accelerator)
+        pairing = self.pairing = pairing_of(encoder)
+        self.units = pairing.units(records, config, fixed_views=config.tune == "head")
+        self.method = METHODS[config.method](config, len(self.units))
+        self.tuning = pairing.tuning(encoder, config)
+        device = accelerator.device
+        self.tuning.to(device)
+        workers = default_workers(device) if config.workers is None else config.workers
+        self._feed = PixelFeed(pairing.decoder(records, encoder), workers, device.type == "cuda")
+        self.micro_batch = config.micro_batch_size or pairing.default_micro_batch(encoder, device)
+        self._run_cache, bf16 = run_cache, uses_bf16(accelerator, config.precision)
+        least_n = max(self.method.batch_size, self.method.units - 10 * self.method.count.noise_std)  # once it is drawn
+        sampled, size = len(self.units) * self.method.batch_size / least_n, self.method.units_a_term
+        self.compute_in(bf16=bf16, fixed_shapes=bool(size and (bf16 or sampled / size > _MOST_TERMS_IN_FREE_SHAPES)))
+        require_clippable(pairing, self.tuning, config, self.objective.pairs.autocast)
+
+        self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
+        self.moments = 2 if config.optimizer == "adamw" else int(bool(config.momentum))  # of each weight
+        self._build_optimizer()
+        self.updating = threading.RLock()  # held while the weights are not those of `steps_done`
+        self.steps_done = 0  # counts the lost ones
+        self.steps_lost = 0  # charged, but undone by a crash
+
+    def compute_in(self, *, bf16: bool, fixed_shapes: bool) -> None:
+        """Before `prepare`."""
+        config, pairing = self.config, self.pairing
+        self.bf16 = bf16
+        autocast = partial(torch.autocast, self.world.device.type, torch.bfloat16, enabled=bf16)
+        at_once = max(1, self.micro_batch // (pairing.images_a_pair + config.views))
+        frozen = frozen_layers(self.tuning, config, bf16, self._run_cache, at_once)
+        pairs = pairing.pair_encoder(self.tuning, self._feed, frozen, autocast, at_once, fixed_shapes=fixed_shapes)
+        self.pairs_a_pass = at_once * (_LOOKED_UP_PASS if pairs.is_looked_up else 1)
+        self.objective = self.method.objective(pairs, config, self.units, self._run_cache)
+
+    def plan_for(self, count: Count) -> None:
+        """Until this call, the plan is a forecast from the exact number of units, and nothing may be published."""
+        self.method = type(self.method)(self.config, len(self.units), count)
+        self._build_optimizer()
+
+    def _build_optimizer(self) -> None:
+        config = self.config
+        default_rate = default_learning_rate(config, self.method, self.parameter_count, self.tuning.from_scratch)
+        self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
+        self.optimizer = build_optimizer(self.objective.parameters, config, self.method.release_noise)
+
+    def prepare(self, mechanism: Mechanism | None, folder: Path, run_id: str = "") -> None:
+        """Before a sitting's first step, in every process. `folder` has the ledger. This may spend budget."""
+        done, lost = self.world.on_main(lambda: (self.steps_done, self.steps_lost))
+        if done < self.method.steps:
+            with exact_float32(self.world.device):
+                self.objective.prepare(self.units, mechanism, self.world, folder, run_id, at_start=done == lost)
+                if self.config.selective_release:
+                    complete_and_seal_cache(self.objective.pairs, self.units, self.world)
+        self.follow_main()
+
+    def follow_main(self) -> None:
+        """Take the main process's weights and place in the run."""
+        self.steps_done = self.world.on_main(lambda: self.steps_done)
+        self.world.copy_from_main_(self.objective.parameters)
+
+    def step(self, mechanism: Mechanism | None, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:
+        """Only the main process has a mechanism. It draws, adds the noise and updates; all share the gradient's work.
+
+        `on_progress` is told each further share of the step that is done. The log is whole in the main process.
+        """
+        weigh, attempt = (mechanism or self.method).weights, None
+        while attempt is None:
+            started = time.perf_counter()  # anew, since the log must not show a rejection
+            with exact_float32(self.world.device):
+                attempt = self._attempt(mechanism, weigh, on_progress)
+        terms, result = attempt
+        rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
+        signal = torch.nn.utils.get_total_norm(result.sums)
+        if mechanism:
+            mechanism.release_(result.sums)
+        with self.updating, exact_float32(self.world.device):
+            if mechanism:
+                self._update(result.sums, rate)
+            self.steps_done += 1
+        self.world.copy_from_main_(self.objective.parameters)
+
+        finite = result.norms[result.norms.isfinite()]
+        return StepLog(
+            step=self.steps_done,
+            learning_rate=rate,
+            pairs=sum(map(len, terms)),
+            dropped_pairs=result.dropped_rows,
+            loss=float(result.loss) / len(terms) if terms and result.loss.isfinite() else None,
+            median_norm=float(finite.median()) if len(finite) else None,
+            clipped_share=float((weigh(finite) < 1).float().mean()) if len(finite) else None,
+            signal_norm=float(signal.nan_to_num()),
+            zeroed_terms=len(result.norms) - len(finite),
+            seconds=time.perf_counter() - started,
+        )
+
+    def _attempt(
+        self, mechanism: Mechanism | None, weigh: Weigh, on_progress: Callable[[float], object]
+    ) -> tuple[list[list[Pair]], ClippedSum] | None:
+        """A batch's terms and their sum. None, and no other trace, if selective release rejects it."""
+        selective, feed = self.config.selective_release, self.objective.pairs.feed
+        unreadable_before = set(feed.unreadable_rows) if selective else set()
+        drawn = self.world.on_main(lambda: mechanism and self._draw(mechanism))
+        terms = [list(map(Pair.from_json, term)) for term in drawn]
+        self.objective.begin_step(self.world)
+        shown = (lambda share: None) if selective else on_progress
+        with keeping_freed_memory(self.world.device):
+            result = self.method.clipped_sum(self.objective, terms, weigh, self.pairs_a_pass, self.world, shown)
+        if selective and not self.world.on_main(lambda: mechanism and mechanism.accepts(result.norms)):
+            feed.unreadable_rows &= unreadable_before
+            return None
+        return terms, result
+
+    def _draw(self, mechanism: Mechanism) -> list[list[object]]:
+        return [
+            [pair.to_json() for unit in term.tolist() for pair in self.units.draw_pairs(unit)]
+            for term in mechanism.draw()
+        ]
+
+    def _update(self, releases: Sequence[torch.Tensor], rate: float) -> None:
+        set_rate(self.optimizer, rate)
+        for parameter, release in zip(self.objective.parameters, releases, strict=True):
+            parameter.grad = self.objective.gradient_from(release.to(parameter.dtype), parameter)
+        self.optimizer.step()
+        self.optimizer.zero_grad()

@@ -1,0 +1,223 @@
+"""The main process's charge of a run's folder: its ledger, checkpoints, logs and export."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from accelerate.tracking import GeneralTracker
+from safetensors import SafetensorError
+
+from dpclip import receipts
+from dpclip.config import DPConfig
+from dpclip.config.file import write_settings
+from dpclip.errors import UserError, first_line
+from dpclip.evaluation.metrics import Scores
+from dpclip.files import write_json
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.release import record
+from dpclip.release.export import export
+from dpclip.release.record import Record
+from dpclip.tensor_files import not_finite
+from dpclip.training import checkpoint, identity
+from dpclip.training.engine import Engine, StepLog
+from dpclip.training.result import TrainResult
+from dpclip.training.run_folder import RunFolder
+from dpclip.training.spending import uncharged
+from dpclip.training.trackers import Trackers
+
+logger = logging.getLogger(__name__)
+_STEPS_A_CHECKPOINT = {"full": 10}  # otherwise every step: they are small, and a lost step costs budget
+
+
+class RunStore:
+    mechanism: Mechanism | None = None  # from `start` on, in the main process
+    ancestors: Sequence[Record] = ()  # the runs that made the base model
+
+    def __init__(self, config: DPConfig, folder: RunFolder, trackers: Sequence[GeneralTracker]) -> None:
+        self._config, self._folder = config, folder
+        self._trackers = Trackers(config.report_to, trackers, folder.private)
+        if config.selective_release and (config.push_to_hub or self._trackers.writes_elsewhere):
+            raise UserError(
+                "With --selective-release, the time at which a run ends shows how many batches were rejected, and ε "
+                "does not cover that. A push or an outside tracker would record it. Drop --push-to-hub and such "
+                "trackers, and run `dpclip push` at a time that you fix beforehand."
+            )
+        self._fingerprints: dict[str, str] = {}
+        self._label_set: dict[str, str] = {}
+        self._runs_at_opening: list[Record] = []  # a checkpoint keeps these, and its export brings them up to date
+        self._open = ExitStack()
+        self._saved_step = 0
+        self._run_id = ""  # in each file that follows from the ledger's releases, so that no other run's is taken
+
+    @contextmanager
+    def explaining_format_1(self) -> Iterator[None]:
+        """Around reading the data of a run that may be resumed."""
+        try:
+            yield
+        except UserError as error:
+            with suppress(OSError, PlanError):
+                if Ledger(self._folder.ledger, resume=True).count is None:
+                    raise UserError(
+                        f"{error}\ndpclip 0.1 started this run. It let one unit change how the others were read, so "
+                        "some data is now read differently, or refused. If nothing was changed, that is why the run "
+                        f"cannot go on. `dpclip export {self._folder.root} --output FOLDER` still gives its checkpoint."
+                    ) from error
+            raise
+
+    def check_identity(self, fingerprints: dict[str, str]) -> None:
+        """Refuse to resume with other data or settings."""
+        self._fingerprints = fingerprints
+        if self._folder.ledger.exists():
+            identity.require_same_settings(self._config, self._folder.config)
+            with self.explaining_format_1():
+                identity.require_same_inputs(fingerprints, self._folder.config, self._folder.fingerprints)
+
+    def earlier_result(self, engine: Engine) -> dict[str, object] | None:
+        """The result of a run that `--resume` finds finished. `engine` gets its weights."""
+        if not (self._config.resume and self._folder.model.exists()):
+            return None
+        logger.info("This run had already finished, so nothing more is spent.")
+        try:
+            found = checkpoint.load_weights(engine.tuning, self._folder, identity.run_id(self._folder.fingerprints))
+            if found.header["steps_done"] != found.header["steps_planned"]:
+                raise ValueError("its last checkpoint is gone")
+            return json.loads(self._folder.result.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"There is nothing to resume. The model is in {self._folder.model}.") from error
+
+    def open(self, engine: Engine) -> dict[str, Any]:
+        """Take the folder and the room that the run needs. Gives the fields of its `Count`, which is paid for now."""
+        config, folder, planned = self._config, self._folder, engine.method.count
+        with _writing(folder):
+            self._open.callback(folder.claim(resume=config.resume).release)
+            if folder.model.exists():
+                raise UserError(f"Another run has just finished in {folder.root}.")
+            self.check_identity(self._fingerprints)
+            folder.remove_leftovers()
+            self._open.callback(shutil.rmtree, folder.room, ignore_errors=True)
+            checkpoint.reserve_room(engine, folder)
+            if not folder.ledger.exists():  # the ledger comes last: a folder that has one has these too
+                write_settings(replace(config, resume=False), folder.config)
+                identity.write_fingerprints(self._fingerprints, folder.fingerprints)
+                Ledger(folder.ledger, count=planned.drawn(config.insecure_seed))
+            self._run_id, count = identity.run_id(folder.fingerprints), Ledger(folder.ledger, resume=True).count
+        # Only a noisy count may differ from the plan's.
+        if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
+            raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
+        return asdict(count or Count(len(engine.units)))  # format 1 published the exact number
+
+    def start(self, engine: Engine) -> None:
+        """Bring `engine`, which has planned for the count, to where the run stands."""
+        folder = self._folder
+        with _writing(folder):
+            ledger = Ledger(folder.ledger, resume=True)
+            if engine.method.takes_budget and (missing := uncharged(folder, ledger.events, self._run_id)):
+                logger.warning("%s was behind the run's other files. What they show is charged.", folder.ledger)
+                ledger.charge(*missing)
+            self.mechanism = engine.method.mechanism(folder.ledger, self._config.insecure_seed, resume=True)
+            self._label_set = engine.units.label_set
+            self._runs_at_opening = self._runs()
+            self._catch_up(engine, self.mechanism.steps_charged)
+            self._trackers.start()
+
+    def _runs(self) -> list[Record]:
+        assert self.mechanism is not None
+        return [*self.ancestors, record.own_run(self._config, self.mechanism.statement() | self._label_set)]
+
+    def _catch_up(self, engine: Engine, charged: int | None) -> None:
+        if self._folder.checkpoints:
+            checkpoint.load(engine, self._folder, self._run_id)
+        self._saved_step = engine.steps_done
+        lost = 0 if charged is None else charged - engine.steps_done
+        if lost < 0:
+            raise UserError(
+                f"{self._folder.ledger} shows {charged} steps, but the checkpoint has {engine.steps_done}. "
+                "A ledger must never be rolled back: restore the latest one."
+            )
+        engine.steps_done += lost
+        engine.steps_lost += lost
+        if lost and engine.steps_done == engine.method.steps:  # no later step will write the final checkpoint
+            self.save(engine)
+        if engine.steps_done:
+            logger.info("Resuming after step %d of %d.", engine.steps_done, engine.method.steps)
+        if engine.steps_lost:
+            logger.warning("Steps lost in crashes, which are paid for and not repeated: %d.", engine.steps_lost)
+
+    def prepare(self, engine: Engine) -> None:
+        """In every process."""
+        with _writing(self._folder):
+            engine.prepare(self.mechanism, self._folder.private, self._run_id)
+
+    def step(self, engine: Engine, on_progress: Callable[[float], object]) -> StepLog:
+        with _writing(self._folder):
+            return engine.step(self.mechanism, on_progress)
+
+    def note_step(self, engine: Engine, log: StepLog) -> None:
+        every = self._config.checkpoint_every or _STEPS_A_CHECKPOINT.get(self._config.tune, 1)
+        _require_finite(engine)
+        if log.step % every == 0 or log.step == engine.method.steps:
+            self.save(engine)
+        with _writing(self._folder):
+            self._trackers.log_private(log, receipts.of_ledger(self._folder.ledger, self._run_id))
+
+    def save(self, engine: Engine) -> None:
+        """The last finished step. Another thread may call this while the next is under way."""
+        with engine.updating, _writing(self._folder):
+            if self._saved_step != engine.steps_done:
+                _require_finite(engine)
+                accounts = {"run_id": self._run_id, "runs": self._runs_at_opening}
+                checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self._run_id))
+                self._saved_step = engine.steps_done
+
+    def rescue(self, engine: Engine) -> None:
+        """Save if that is possible, when the run may be about to end. In any process."""
+        if self.mechanism is not None:
+            with suppress(UserError):
+                self.save(engine)
+
+    def finish(
+        self, engine: Engine, base: Scores | None, tuned: Scores | None, scored_on: str | None = None
+    ) -> dict[str, object]:
+        """Export the model, and give the result as JSON."""
+        config, folder, privacy = self._config, self._folder, record.statement(self._runs())
+        result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, engine.steps_lost, scored_on)
+        shutil.rmtree(folder.room, ignore_errors=True)
+        with _writing(folder), folder.staging_model() as draft:
+            export(engine.tuning, privacy, draft, config.license, result.public_scores(), kind=engine.pairing.card)
+            write_json(folder.result, result.to_json())
+        folder.previous_checkpoint.unlink(missing_ok=True)
+        self._trackers.publish(result.public_values())
+        return result.to_json()
+
+    def close(self) -> None:
+        self._trackers.close()
+        self._open.close()
+
+
+def _require_finite(engine: Engine) -> None:
+    """The weights follow from released values, so stopping on them reveals nothing."""
+    if not_finite(engine.tuning.named_parameters().items()):
+        raise UserError(
+            f"The weights are not finite after step {engine.steps_done}, so the run stops and spends no more. "
+            "`dpclip export` gives its last checkpoint. Train anew with a lower --learning-rate."
+        )
+
+
+@contextmanager
+def _writing(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except PlanError as error:
+        raise UserError(str(error)) from error
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write to {folder.root} ({first_line(error)}). The ledger and the last checkpoint are whole: "
+            "free some space, then repeat the command with --resume."
+        ) from error

@@ -1,0 +1,255 @@
+"""With one unit added or removed, a run is refused or reads every other unit exactly as before."""
+
+import json
+import random
+from pathlib import Path
+
+import loopback_hub
+import pytest
+from neighbours import BY_PATIENT, KINDS, PEOPLE, STRANGER, labelled, png
+from reading import as_read, write, write_tar, write_xlsx
+
+from dpclip import UserError
+
+CASES = 80
+
+
+def outcome(source, **flags):
+    try:
+        return as_read(source, **flags)
+    except UserError:
+        return None
+
+
+def assert_one_unit_apart(without, with_it, context):
+    known = {key for _, key, *_ in without}
+    assert [row for row in with_it if row[1] in known] == without, context
+    assert len({key for _, key, *_ in with_it} - known) <= 1, context
+
+
+def mixed(draw, others, unit):
+    """The unit's pieces keep their order, and fall anywhere among the others: often first."""
+    total = len(others) + len(unit)
+    places = draw.sample(range(total), len(unit)) if draw.random() < 0.6 else range(len(unit))
+    others, unit = iter(others), iter(unit)
+    return [next(unit if place in places else others) for place in range(total)]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_one_unit_never_changes_how_the_others_are_read(tmp_path, kind):
+    cases, accepted = {"delimited": 5 * CASES, "saved": 10, "dataset_object": 10}.get(kind.__name__, CASES), 0
+    for seed in range(cases):
+        case = kind(draw := random.Random(seed))
+        without, with_it = (
+            outcome(case.write(tmp_path / f"{seed}-{len(pieces)}", pieces), **case.flags)
+            for pieces in (case.others, mixed(draw, case.others, case.unit))
+        )
+        if without and with_it:
+            accepted += 1
+            assert_one_unit_apart(without, with_it, f"seed {seed}: {case.unit}")
+    print(f"{kind.__name__}: both were accepted in {accepted} of {cases} cases")
+    assert accepted >= cases / 4
+
+
+def images(folder, *names, caption=None):
+    for name in names:
+        write(folder / name, png(name))
+        if caption:
+            write((folder / name).with_suffix(".txt"), caption)
+    return folder
+
+
+def keys_and_texts(source, **flags):
+    return [(side, key, *texts) for side, key, _, texts in as_read(source, **flags)]
+
+
+def test_a_person_beside_the_train_folder_never_merges_the_people_in_it(tmp_path):
+    images(tmp_path, *(f"train/p{i}/1.png" for i in range(6)), caption="a")
+    six = [("train", f"p{i}", "a") for i in range(6)]
+    assert keys_and_texts(tmp_path, unit_column="folder") == six
+    images(tmp_path, "p6/1.png", caption="a")
+    with pytest.raises(UserError, match=r"'train' beside 'p6'.*point --data at .*train"):
+        as_read(tmp_path, unit_column="folder")
+    assert keys_and_texts(tmp_path / "train", unit_column="folder") == six
+
+
+def test_classes_named_train_and_test_stay_classes(tmp_path):
+    flags = {"labels": ["bus", "car", "test", "train"], "templates": ["{}"]}
+    names = ["bus/1.png", "car/1.png", "train/1.png"]
+    for present in (names, sorted([*names, "test/1.png"])):
+        wanted = [("train", name, name.partition("/")[0]) for name in present]
+        assert keys_and_texts(images(tmp_path, *present), **flags) == wanted
+    with pytest.raises(UserError, match="list them in --labels"):
+        as_read(tmp_path, labels=["bus", "car"])
+
+
+def test_split_folders_may_hold_a_class_named_train(tmp_path):
+    images(tmp_path, "train/bus/1.png", "train/train/1.png", "val/train/1.png", "test/bus/1.png")
+    assert keys_and_texts(tmp_path, labels=["bus", "train"], templates=["{}"]) == [
+        ("train", "train/bus/1.png", "bus"),
+        ("train", "train/train/1.png", "train"),
+        ("held out", "val/train/1.png", "train"),
+    ]
+
+
+def test_naming_a_split_settles_that_the_top_folders_are_splits(tmp_path):
+    images(tmp_path, "train/1.png", "train/2.png", "test/3.png", "unlabeled/4.png", caption="a")
+    with pytest.raises(UserError, match=r"'train' beside 'unlabeled'.*pass --split train"):
+        as_read(tmp_path)
+    wanted = [("train", "train/1.png", "a"), ("train", "train/2.png", "a"), ("held out", "test/3.png", "a")]
+    assert keys_and_texts(tmp_path, split="train") == wanted
+    assert keys_and_texts(tmp_path, split="train", eval_split="unlabeled")[2:] == [("held out", "unlabeled/4.png", "a")]
+    assert keys_and_texts(tmp_path, split="train", labels=["cat"], caption_column="txt") == wanted
+
+
+def test_naming_the_split_never_lets_a_person_called_train_displace_the_others(tmp_path):
+    flags = {"split": "train", "unit_column": "folder"}
+    assert len(as_read(images(tmp_path, "p0/1.png", "p1/1.png", caption="a"), **flags)) == 2
+    with pytest.raises(UserError, match=r"'train' beside 'p0'.*move the rest into one"):
+        as_read(images(tmp_path, "train/may/1.png", "train/june/1.png", caption="a"), **flags)
+
+
+def test_two_folders_for_a_split_matter_only_if_it_is_read(tmp_path):
+    images(tmp_path, "train/1.png", "val/2.png", "dev/3.png", "test/4.png", caption="a")
+    for flags in ({}, {"eval_split": "val"}, {"split": "dev", "eval_split": "test"}):
+        with pytest.raises(UserError, match=r"two folders for one split: 'dev', 'val'.*--eval-split"):
+            as_read(tmp_path, **flags)
+    assert [key for _, key, _ in keys_and_texts(tmp_path, eval_split="test")] == ["train/1.png", "test/4.png"]
+
+
+def test_a_lone_test_folder_is_trained_on_only_by_name(tmp_path):
+    images(tmp_path, "test/1.png", caption="a")
+    with pytest.raises(UserError, match=r"only 'test'.*--split"):
+        as_read(tmp_path)
+    assert keys_and_texts(tmp_path, split="test") == [("train", "test/1.png", "a")]
+
+
+@pytest.mark.parametrize(
+    ("usual", "first", "message", "flags"),
+    [
+        ({"txt": "one\ntwo"}, {"TXT": "x"}, "spell 'TXT' in several ways", None),
+        (
+            {"text": "one", "description": "two"},
+            {"te_xt": "x", "description": "x"},
+            r"spell 'te_xt' in several ways.*--caption-column",
+            {"caption_column": "text"},
+        ),
+    ],
+)
+def test_the_first_records_spelling_decides_nothing(tmp_path, usual, first, message, flags):
+    def table(*records):
+        lines = [json.dumps({"image": f"{len(records) - i}.png"} | record) for i, record in enumerate(records)]
+        return write(images(tmp_path, "1.png", "2.png") / "t.jsonl", "\n".join(lines))
+
+    [wanted] = keys_and_texts(table(usual))
+    assert wanted[:3] == ("train", "1.png", "one")
+    with pytest.raises(UserError, match=message):
+        as_read(table(first, usual))
+    if flags:
+        assert keys_and_texts(table(first, usual), **flags)[1] == wanted
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["image,caption,patient", 'a.png,"cat,9', "IM1,dog,1", 'lost,ruler 12",9'], "closes in line 4"),
+        (["image,caption,patient", 'a.png,"cat,9', ",dog,1", 'lost,ruler 12",9', "b.png,bird,2"], "closes in line 4"),
+        (["image,caption,patient", 'a.png,"cat,9', 'IM1,ruler 12",1'], "closes in line 3"),
+        (["caption,patient,image", 'ruler 12",1,a.png'], r"line 2 .* ends in a stray quote"),
+        (["image,caption,patient", "a.png,cat,1", "lost,dog,2"], r"Line 3 .* 'lost' .* no image's suffix"),
+        (["caption,patient,image", "cat,1,a.png", "dog,2,"], r"Line 3 .* nothing in column 'image'"),
+    ],
+)
+def test_stray_quotes_swallow_no_row_and_no_row_could_be_swallowed_unseen(tmp_path, lines, message):
+    with pytest.raises(UserError, match=message):
+        as_read(write(images(tmp_path, "a.png", "b.png", "IM1") / "t.csv", "\n".join(lines)), **BY_PATIENT)
+
+
+@pytest.mark.parametrize("order", ["{image},{caption},{patient}", "{patient},{caption},{image}", "{caption},{image}"])
+def test_a_report_of_many_lines_is_one_caption(tmp_path, order):
+    report = 'FINDINGS:\n\nHowever, L4-L5, and/or\nNone\n2024, again,\nstable, 5" wide'
+    quoted = '"' + report.replace('"', '""') + '"'
+    lines = [order.replace("{", "").replace("}", ""), order.format(image="a.png", caption=quoted, patient=1)]
+    table = write(images(tmp_path, "a.png") / "t.csv", "\n".join(lines))
+    assert keys_and_texts(table) == [("train", "a.png", report)]
+
+
+def test_two_units_never_share_a_caption_file(tmp_path):
+    folder = images(tmp_path / "folder", "p/a.png", "p/a.jpg", caption="a")
+    shard = write_tar(
+        tmp_path / "a.tar", [("a.png", png("1")), ("a.jpg", png("2")), ("a.json", b'{"text": "a", "id": 1}')]
+    )
+    for source, column, key in ((folder, "folder", "p"), (shard, "id", "1")):
+        with pytest.raises(UserError, match=r"Two units share the files of one stem.*--unit-column"):
+            as_read(source)
+        assert keys_and_texts(source, unit_column=column) == [("train", key, "a")] * 2
+    with pytest.raises(UserError, match=r"a\.png\.txt' could belong to 'p/a\.png' or to another"):
+        as_read(images(folder, "p/a.png.jpg", caption="b"), unit_column="folder")
+
+
+def test_one_units_table_never_displaces_the_folders_images(tmp_path):
+    write(images(tmp_path, "a.png", caption="a") / "metadata.csv", "file_name,text\na.png,listed\n")
+    assert keys_and_texts(tmp_path) == [("train", "a.png", "listed")]
+    with pytest.raises(UserError, match=r"single unit, while .*b\.png' is passed over"):
+        as_read(images(tmp_path, "b.png"))
+
+
+def test_a_second_workbook_leaves_the_first_ones_sheet(tmp_path):
+    header = ["image", "caption"]
+    images(tmp_path, "a.png", "b.png", "c.png")
+    write_xlsx(tmp_path / "1.xlsx", Train=[header, ["a.png", "a"], ["b.png", "b"]], Drafts=[header, ["a.png", "old"]])
+    before = keys_and_texts(str(tmp_path / "*.xlsx"))
+    write_xlsx(tmp_path / "2.xlsx", Scans=[header, ["c.png", "c"]])
+    assert keys_and_texts(str(tmp_path / "*.xlsx")) == [*before, ("train", "c.png", "c")]
+
+
+HUB_SCRIPT = """
+import json, pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from dpclip import UserError
+from dpclip.config.data import SourceSettings
+from dpclip.data.records import Records
+from dpclip.data.sources import open_source
+from reading import as_read
+
+def outcome(repo, cache):
+    try:
+        return as_read(repo, cache, unit_column="patient")
+    except UserError as error:
+        return str(error)
+
+cache = pathlib.Path("cache").absolute()
+found = {repo: [outcome(repo, None), outcome(repo, cache)] for repo in sys.argv[2:]}
+found["scored"] = len(Records(open_source("hub/csv").splits["train"](), SourceSettings()))
+[file] = cache.glob("datasets/hub___base/**/*.arrow")
+file.write_bytes(file.read_bytes().replace(b"p0p1", b"p1p1"))
+found["flipped"] = outcome("hub/base", cache)
+print(json.dumps(found, default=bytes.hex))
+"""
+
+
+def test_a_hub_data_set_is_read_as_before_or_refused(tmp_path):
+    added = {
+        "base": {},
+        "plain": {"data/a.parquet": labelled([STRANGER])},
+        "classes": {"data/a.parquet": labelled([STRANGER], ("dog", "cat"))},
+        "splits": {"data/train-00000-of-00001.parquet": labelled([STRANGER])},
+    }
+    for repo, files in added.items():
+        for name, rows in ({"data/b.parquet": labelled(PEOPLE)} | files).items():
+            rows.to_parquet(tmp_path / repo / name)
+    write(images(tmp_path, "1.png") / "csv/data/a.csv", "image,caption,patient\n1.png,a,017\n1.png,b,17\n")
+    repos = {f"hub/{repo}": tmp_path / repo for repo in [*added, "csv"]}
+    with loopback_hub.serving_all(repos) as endpoint:
+        script = write(tmp_path / "read.py", HUB_SCRIPT)
+        done = loopback_hub.run_script(script, Path(__file__).parents[1], *repos, endpoint=endpoint, home=tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    for way in range(2):  # streamed, and cached
+        base, plain = found["hub/base"][way], found["hub/plain"][way]
+        assert [row[1] for row in plain] == [STRANGER, *PEOPLE] and plain[1:] == base
+        assert "differ in their columns or classes" in found["hub/classes"][way]
+        assert "a single unit" in found["hub/splits"][way]
+    assert "not in Parquet" in found["hub/csv"][0] and "--cache-dir" in found["hub/csv"][0]
+    assert [row[1] for row in found["hub/csv"][1]] == ["017", "17"]  # `datasets` would make them one person
+    assert found["scored"] == 2 and "is damaged. Delete that folder" in found["flipped"]

@@ -1,0 +1,348 @@
+"""Rounding is no channel between units: with one unit added, all other terms move by 1% of the sensitivity at most."""
+
+import zlib
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
+from dpclip.gradients import shared
+from dpclip.models.layers import attend
+
+C, UNITS, GROUP = 1e-3, 44, 4
+CAPTIONS = ["a cat", "a dog", "red car", "blue sky"]
+ONE_PLAIN_STEP = {"noise_multiplier": 0, "steps": 1, "clip_norm": C, "optimizer": "sgd", "schedule": "constant"}
+PRECISIONS = pytest.mark.parametrize("precision", ["bf16", "fp32"])
+
+
+def row(name, image, caption, label="a"):
+    return {"image": {"bytes": tiny.png(image), "path": f"{name}.png"}, "caption": caption, "label": label}
+
+
+def ordinary(count):
+    """They share four images and four short captions, so that one rounding error would count many times."""
+    images = [tiny.picture(seed).resize((40, 40)) for seed in range(4)]
+    return [row(number, images[number % 4], CAPTIONS[number // 2 % 4]) for number in range(count)]
+
+
+HOSTILE = row("hostile", tiny.picture(99).resize((64, 48)), "x" * 70, label="b")  # NaFlex gives it the most patches
+NEIGHBOUR = HOSTILE | {"caption": "x" * 28}  # the longest of the short captions, whose passes it shares
+
+
+def grown(rows):
+    """Each hostile unit, and the rows with it."""
+    return [(HOSTILE, [HOSTILE, *rows]), (HOSTILE, [*rows, HOSTILE]), (NEIGHBOUR, [NEIGHBOUR, *rows])]
+
+
+@pytest.fixture(scope="module")
+def long_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    return {name: tiny.save_model(name, folder / name, max_position_embeddings=77) for name in ("clip", "naflex")}
+
+
+@pytest.fixture
+def run(parquet, tmp_path):
+    """One step on all of the rows, with no noise. Gives the run's private folder."""
+    outputs = (tmp_path / f"run{number}" for number in range(100))
+
+    def train(model, rows, **settings):
+        if settings.get("negatives") == "PUBLIC":
+            settings["negatives"] = parquet / "validation.parquet"
+        defaults = {"batch_size": len(rows), "insecure_seed": 0, "caption_column": "caption", **ONE_PLAIN_STEP}
+        config = DPConfig(output=next(outputs), **defaults | settings)
+        return DPTrainer(model, config, Dataset.from_list(rows)).train().model_folder.parent / "private"
+
+    return train
+
+
+@pytest.fixture
+def weights_after(run):
+    """The base, less the clipped sum in units of the clip."""
+
+    def measure(model, rows, **settings):
+        divisor = round(len(rows) / GROUP) if settings["method"] == "gcl" else len(rows)
+        private = run(model, rows, learning_rate=divisor / C, group_size=GROUP, **settings)
+        return tiny.flat(tensor for _, tensor in sorted(load_file(private / "checkpoint.safetensors").items()))
+
+    return measure
+
+
+def change_linear(monkeypatch, change):
+    linear = functional.linear
+    monkeypatch.setattr(functional, "linear", lambda *given, **named: change(linear(*given, **named)))
+
+
+@pytest.fixture
+def shape_shows(monkeypatch):
+    """As on a GPU, each shape of a pass rounds in its own way. Most CPUs show that for few shapes."""
+
+    def by_shape(output):
+        return output * (1 + torch.finfo(output.dtype).eps * (zlib.crc32(repr(output.shape).encode()) % 5))
+
+    change_linear(monkeypatch, by_shape)
+
+
+def test_one_long_caption_does_not_move_a_thousand_units_that_share_four(weights_after, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 12, "max_position_embeddings": 77}
+    model, rows = tiny.save_model("clip", tmp_path / "model", **sizes), ordinary(1024)
+    settings = {"method": "anchored", "tune": "head", "precision": "bf16", "negatives": "PUBLIC"}
+    without, alone, both = (weights_after(model, some, **settings) for some in (rows, [HOSTILE], [HOSTILE, *rows]))
+    assert without.norm() > 100 and alone.norm() == pytest.approx(1, rel=1e-3)
+    assert (both - alone - without).norm() <= 0.01
+
+
+CASES = [
+    ("clip", {"tune": "lora"}),
+    ("naflex", {"tune": "full"}),
+    *(("clip", {"tune": "head", "cache": cache}) for cache in (True, False)),
+    *((family, {"last_layers": 1, "cache": cache}) for family in ("clip", "naflex") for cache in (True, False)),
+]
+
+
+@PRECISIONS
+@pytest.mark.parametrize(("family", "settings"), CASES)
+def test_a_hostile_unit_moves_no_other_group(
+    weights_after, long_models, shape_shows, monkeypatch, family, settings, precision
+):
+    """It has a group to itself, which has no negative and so no gradient."""
+    rows, settings = ordinary(UNITS), {"method": "gcl", "precision": precision, "micro_batch_size": 12, **settings}
+
+    def weights(rows):
+        def groups(sample, *_):
+            others = np.array([unit for unit in sample if rows[unit]["label"] == "a"])
+            own = [np.array([unit]) for unit in sample if rows[unit]["label"] == "b"]
+            return [*own, *np.split(others, [3, 5, 10, 14, 17, 23, 27, 31, 33, 40])]
+
+        monkeypatch.setattr("dpclip.privacy.plan.independent_groups", groups)
+        return weights_after(long_models[family], rows, **settings)
+
+    without = weights(rows)
+    for _, more in grown(rows):
+        assert (weights(more) - without).norm() <= 0.01 * 2
+    assert (weights([*rows[:-1], HOSTILE | {"label": "a"}]) - without).norm() > 0.1  # the measure sees a real change
+
+
+@PRECISIONS
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("clip", {"tune": "head"}),
+        ("clip", {"tune": "lora", "freeze": "image"}),
+        ("naflex", {"tune": "lora", "freeze": "text", "last_layers": 1}),
+    ],
+)
+def test_a_hostile_unit_moves_no_other_anchored_unit(
+    weights_after, long_models, shape_shows, family, settings, cache, precision
+):
+    settings = {"method": "anchored", "negatives": "PUBLIC", "precision": precision, "cache": cache, **settings}
+    model, rows = long_models[family], ordinary(UNITS)
+    without = weights_after(model, rows, **settings)
+    start = weights_after(model, [HOSTILE | {"caption": ""}], **settings)  # a unit with no pair
+    for hostile, more in grown(rows):
+        own = weights_after(model, [hostile], **settings) - start
+        assert own.norm() == pytest.approx(1, rel=1e-3)
+        assert (weights_after(model, more, **settings) - own - without).norm() <= 0.01
+
+
+@PRECISIONS
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize(("family", "settings"), [("clip", {"tune": "head"}), ("naflex", {"last_layers": 1})])
+def test_a_hostile_unit_moves_no_other_cosine(
+    weights_after, long_models, shape_shows, monkeypatch, family, settings, cache, precision
+):
+    """The loss's weights rightly depend on the batch. Here they are 1, and 0 wherever the hostile unit is."""
+    rows, settings = ordinary(6), {"method": "logit", "precision": precision, "cache": cache, **settings}
+
+    def weights(rows):
+        counted = torch.tensor([one["label"] == "a" for one in rows], dtype=torch.float64)
+        monkeypatch.setattr(
+            "dpclip.gradients.pairwise.BatchLoss.coefficients",
+            lambda loss, block: (loss.cosines(block)[0], counted[block, None] * counted),
+        )
+        return weights_after(long_models[family], rows, micro_batch_size=4, **settings)
+
+    without = weights(rows)
+    for _, more in grown(rows):
+        assert (weights(more) - without).norm() <= 0.01  # of one clip, and the sensitivity is 16.8
+
+
+@PRECISIONS
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("family", ["clip", "naflex"])
+def test_a_hostile_unit_moves_no_other_term_of_the_sketch(run, long_models, shape_shows, family, cache, precision):
+    def sums(rows):
+        private = run(long_models[family], rows, method="anchored", precision=precision, cache=cache)
+        sketch = load_file(private / "sketch.safetensors")
+        return len(rows) * torch.stack([sketch["image/mean"], sketch["text/mean"]]).double()
+
+    rows = ordinary(4 * 32)
+    without = sums(rows)
+    for hostile, more in grown(rows):
+        assert (sums(more) - sums([hostile]) - without).norm(dim=1).max() <= 1e-4
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("family", ["naflex", "vit"])
+def test_a_hostile_unit_leaves_another_classs_prototype_bit_for_bit(
+    models, vision_models, shape_shows, tmp_path, family, cache
+):
+    def prototype(rows, name):
+        settings = {"noise_multiplier": 0, "labels": ["a", "b"], "cache_dir": tmp_path / f"{name}.c" if cache else None}
+        config = PrototypeConfig(output=tmp_path / name, prior=False, **settings)
+        folder = build_prototypes((models | vision_models)[family], config, Dataset.from_list(rows)).model_folder
+        return load_file(folder / "prototypes.safetensors")["prototypes"][0]
+
+    rows = ordinary(UNITS)
+    without = prototype(rows, "without")
+    assert torch.equal(prototype([HOSTILE, *rows], "first"), without)
+    assert torch.equal(prototype([*rows, HOSTILE], "last"), without)
+
+
+@pytest.mark.parametrize("declared", [None, 3])
+def test_a_large_batch_has_fixed_shapes_in_fp32_too(run, long_models, monkeypatch, declared):
+    """Small errors add up over many terms. These are made larger, to stand for far more units."""
+    change_linear(monkeypatch, lambda output: output * (1 + 1e-3 * (output.numel() % 7)))
+    settings = {"method": "anchored", "negatives": "PUBLIC", "tune": "lora", "freeze": "image", "precision": "fp32"}
+    rows, blank = ordinary(1010), HOSTILE | {"image": {"bytes": b"broken", "path": "hostile.png"}}
+    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda _: None)  # it would notice so large an error
+
+    def weights(rows):
+        size = declared or len(rows)
+        sizes = {"batch_size": size, "learning_rate": size / C} | ({"declared_units": declared} if declared else {})
+        stored = load_file(run(long_models["clip"], rows, **sizes, **settings) / "checkpoint.safetensors")
+        return tiny.flat(tensor for _, tensor in sorted(stored.items()))
+
+    assert (weights([blank, *rows]) - weights(rows)).norm() <= 0.01
+
+
+def test_what_another_run_left_in_the_cache_changes_nothing(weights_after, long_models, shape_shows, tmp_path):
+    settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "bf16", "cache_dir": tmp_path / "cache"}
+    model, rows = long_models["clip"], ordinary(UNITS)
+    cold = weights_after(model, rows, **settings | {"cache_dir": None})
+    weights_after(model, [HOSTILE, *rows[:3]], **settings)
+    weights_after(model, rows[3:9], micro_batch_size=5, **settings)
+    assert torch.equal(weights_after(model, rows, **settings), cold)
+
+
+def test_a_cache_that_another_device_filled_is_not_used(weights_after, long_models, monkeypatch, tmp_path):
+    settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "bf16", "cache_dir": tmp_path / "cache"}
+    with monkeypatch.context() as patch:
+        change_linear(patch, lambda output: output * 1.01)
+        weights_after(long_models["clip"], ordinary(3), **settings)
+    warm, cold = (weights_after(long_models["clip"], ordinary(8), **settings | s) for s in ({}, {"cache_dir": None}))
+    assert torch.equal(warm, cold)
+
+
+def by_place(dtypes, size):
+    """A device on which every third row of a pass comes out otherwise, whatever the shape."""
+
+    def change(output):
+        third = (torch.arange(len(output), device=output.device) % 3 == 0).view(-1, *[1] * (output.dim() - 1))
+        return torch.where(third, output * (1 + size), output) if output.dtype in dtypes else output
+
+    return change
+
+
+@pytest.mark.parametrize("settings", [{"tune": "lora"}, {"method": "anchored"}, {"method": "logit", "batch_size": 4}])
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_device_that_fails_the_check_in_bf16_trains_in_fp32(trainer, monkeypatch, caplog, settings, faulty):
+    change_linear(monkeypatch, by_place([torch.bfloat16] * faulty, 2**-7))
+    settings = settings | {"noise_multiplier": 0, "optimizer": "sgd", "learning_rate": 0.1}
+    rough, exact = (trainer(precision=name, insecure_seed=0, **settings).train() for name in ("bf16", "fp32"))
+    assert ("falls back to fp32" in caplog.text) == faulty
+    rough, exact = (tiny.flat(load_file(one.model_folder / "model.safetensors").values()) for one in (rough, exact))
+    assert torch.allclose(rough, exact, rtol=0, atol=1e-6) == faulty
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda out: torch.cat([out[:-1], out[-1:] * 1.01]),
+        lambda out: out * 1.01 if out.isnan().any() else out,
+        lambda out: by_place([out.dtype], 2**-7)(out) if len(out) % 77 == 0 else out,
+    ],
+    ids=["the last row", "beside an unreadable image", "long captions"],
+)
+@pytest.mark.parametrize("micro_batch", [4, 32])
+def test_the_check_reaches_every_kind_of_pass(run, long_models, monkeypatch, caplog, fault, micro_batch):
+    change_linear(monkeypatch, lambda output: fault(output) if output.dtype == torch.bfloat16 else output)
+    run(long_models["clip"], ordinary(8), precision="bf16", micro_batch_size=micro_batch)
+    assert "falls back to fp32" in caplog.text
+
+
+def test_a_device_that_fails_in_fp32_too_is_refused_before_any_charge(trainer, monkeypatch, tmp_path):
+    change_linear(monkeypatch, by_place([torch.bfloat16, torch.float32], 2**-7))
+    with pytest.raises(UserError, match=r"Even in fp32.*Nothing was spent"):
+        trainer(output=tmp_path / "run", precision="bf16", declared_units=None).train()
+    assert not (tmp_path / "run").exists()
+
+
+def test_where_a_place_in_a_pass_shows_in_fp32_a_shared_state_is_computed_alone(run, long_models, monkeypatch):
+    change_linear(monkeypatch, by_place([torch.float32], 2**-22))
+    rows = [row(seed, tiny.picture(seed), CAPTIONS[seed]) for seed in range(3)]
+    first, second = (
+        load_file(run(long_models["clip"], some, method="anchored", precision="fp32") / "sketch.safetensors")
+        for some in (rows, rows[::-1])
+    )
+    assert all(torch.equal(first[f"{side}/mean"], second[f"{side}/mean"]) for side in ("image", "text"))
+
+
+def test_the_callers_tf32_and_autocast_do_not_reach_a_step(trainer, monkeypatch):
+    run, seen, matmul = trainer(method="anchored"), set(), torch.backends.cuda.matmul
+    monkeypatch.setattr("dpclip.training.pairings.WITH_TEXT.announce_cpu_time", lambda *_: None)
+    change_linear(monkeypatch, lambda output: seen.add((output.dtype, matmul.fp32_precision)) or output)
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with torch.autocast(run.accelerator.device.type, torch.bfloat16):
+            run.train()
+        assert seen == {(torch.float32, "ieee")} and matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = earlier
+
+
+def test_on_two_threads_a_pooled_tokens_bits_do_not_depend_on_its_place():
+    """Or every cached input would have to be encoded alone."""
+    queries, keys, values = (torch.randn(33, tokens, 128) for tokens in (1, 64, 64))
+    torch.set_num_threads(2)
+    try:
+        first, second = (attend(queries[s], keys[s], values[s], 2, None) for s in (slice(-1), slice(1, None)))
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(first[1:], second[:-1])
+
+
+@pytest.mark.parametrize("tune", ["head", "full"])
+def test_a_running_sum_of_very_many_terms_does_not_round_by_their_order(models, rows, monkeypatch, tune):
+    """Every other term stands for a million."""
+    engine = tiny.engine(models["clip"], rows, tune=tune, clip_norm=C)
+    monkeypatch.setattr(shared, "_MOST_TERMS_IN_FLOAT32", 4)
+    terms = tiny.terms_of(engine, [2] * 8)
+
+    def total(order):
+        sizes = (2.0**20 if i % 2 else 1.0 for i in order)
+
+        def weigh(norms):
+            return next(sizes) * engine.method.weights(norms)
+
+        return tiny.flat(shared.clipped_sum(engine.objective, [terms[i] for i in order], weigh, 2, engine.world).sums)
+
+    assert (total(range(8)) - total(range(7, -1, -1))).norm() <= 0.01 * C
+
+
+def test_a_sum_in_float64_gives_the_same_step(weights_after, long_models, monkeypatch):
+    settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "fp32", "tune": "full", "freeze": "image"}
+    narrow = weights_after(long_models["clip"], ordinary(8), **settings)
+    monkeypatch.setattr(shared, "_MOST_TERMS_IN_FLOAT32", 4)
+    torch.testing.assert_close(weights_after(long_models["clip"], ordinary(8), **settings), narrow, rtol=0, atol=1e-5)
+
+
+def test_shapes_are_fixed_where_a_low_noisy_count_could_make_the_batch_large(models):
+    rows, settings = Dataset.from_list(ordinary(1200)), {"method": "anchored", "batch_size": 900}
+    learners = [tiny.engine(models["clip"], rows, noise_multiplier=None, epsilon=e, **settings) for e in (16, 1)]
+    assert [engine.objective.fixed_shapes for engine in learners] == [False, True]
