@@ -25,7 +25,7 @@ from dpclip.data.records import Records
 from dpclip.data.table import Table
 from dpclip.device import start_accelerator
 from dpclip.evaluation.classifiers import linear_probe, nearest_neighbours
-from dpclip.models.image_encoder import load_any_encoder
+from dpclip.models.loading import load_encoder
 from dpclip.tables import percent, table
 from dpclip.training.engine import Engine
 
@@ -53,7 +53,7 @@ class Experiment:
         self._held_out = round(len(images) * HELD_OUT_SHARE)
         self._images, self._labels, self._output = torch.tensor(images), torch.tensor(labels).long(), output
         self._test_images, self._test_labels = torch.tensor(test_images), torch.tensor(test_labels).long()
-        self._start = load_any_encoder(SMALL_NETWORK)
+        self._start = load_encoder(SMALL_NETWORK, any_kind=True)
         # The processor treats each pixel alike, so a table of the 256 greys stands for it.
         greys = self._start.image_inputs([Image.new("RGB", (28, 28), (grey,) * 3) for grey in range(256)])
         self._inputs_of_grey = greys["pixel_values"][:, :, 0, 0]
@@ -94,7 +94,7 @@ class Experiment:
         settings["declared_units"] = len(set(self._records.unit_keys))
         budget = None if method == "nonprivate" else EPSILON
         config = DPConfig(model=SMALL_NETWORK, method=method, epsilon=budget, insecure_seed=seed, **settings)
-        engine = Engine(load_any_encoder(SMALL_NETWORK), self._records, config, start_accelerator())
+        engine = Engine(load_encoder(SMALL_NETWORK, any_kind=True), self._records, config, start_accelerator())
         started = time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             mechanism = engine.method.mechanism(Path(folder, "ledger.json"), seed)
@@ -120,14 +120,14 @@ class Experiment:
         return max(runs, key=lambda run: run["held_out"])
 
     def network(self, run: str | None = None) -> Embed:
-        encoder = load_any_encoder(SMALL_NETWORK)
+        encoder = load_encoder(SMALL_NETWORK, any_kind=True)
         if run:
             load_model(encoder.model, self._output / f"{run}.safetensors")
 
         @torch.no_grad()
         def embed(images: torch.Tensor) -> torch.Tensor:
             inputs = (self._inputs_of_grey[some.long()].movedim(-1, 1) for some in images.split(256))
-            return torch.cat([encoder.embed_images({"pixel_values": pixels}) for pixels in inputs])
+            return torch.cat([encoder.embed("image", {"pixel_values": pixels}) for pixels in inputs])
 
         return embed
 

@@ -21,7 +21,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.privacy.prototypes import MeanPlan
 from dpclip.privacy.randomness import RandomStream
 from dpclip.prototypes.classifier import Classifier
-from dpclip.prototypes.embedding import embedder_of
+from dpclip.prototypes.embedding import Embedder
 from dpclip.prototypes.scores import RAREST, score
 from dpclip.prototypes.variants import variant_of
 from dpclip.tables import table
@@ -108,7 +108,7 @@ def main() -> None:
     options = parser.parse_args()
     config = PrototypeConfig(epsilon=options.epsilon[0], cache_dir=options.cache_dir)
     encoder = load_encoder(options.model, image_size=options.image_size)
-    embedder, public = embedder_of(encoder, config, world_of(start_accelerator())), options.products / "public.parquet"
+    embedder, public = Embedder(encoder, config, world_of(start_accelerator())), options.products / "public.parquet"
     tasks = [long_tails.embed(embedder, config, *splits(name, options), public) for name in options.tasks]
     for epsilon in options.epsilon:
         columns = [dict(compare(task, epsilon, range(options.seeds))) for task in tasks]

@@ -10,7 +10,6 @@ from dpclip import DPConfig
 from dpclip.data.units import Pair
 from dpclip.device import start_accelerator
 from dpclip.gradients import packed
-from dpclip.models import towers
 from dpclip.tables import table
 from dpclip.training.engine import Engine
 
@@ -20,8 +19,7 @@ def tokens(engine: Engine, terms: list[list[Pair]], *, fixed_shapes: bool) -> tu
     engine.compute_in(bf16=fixed_shapes, fixed_shapes=fixed_shapes)
     encoder, text, rows = engine.tuning.encoder, 0, 0
     for pairs in packed.passes(terms, engine.pairs_a_pass, engine.objective):
-        inputs = encoder.text_inputs([pair.caption for pair in pairs])
-        text += towers.cut_texts(encoder, inputs, to_bucket=fixed_shapes)["input_ids"].numel()
+        text += encoder.text_inputs([pair.caption for pair in pairs], to_bucket=fixed_shapes)["input_ids"].numel()
         rows += len(pairs)
     return text, rows * encoder.model.vision_model.embeddings.num_positions
 

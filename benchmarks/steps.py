@@ -14,8 +14,7 @@ from workloads import Workload
 from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.device import default_workers, start_accelerator, uses_bf16
-from dpclip.models.dual import DualEncoder, Inputs
-from dpclip.models.dual_tuning import LORA_TARGETS
+from dpclip.models.encoder import Encoder, Inputs
 from dpclip.training.engine import Engine
 
 
@@ -61,23 +60,23 @@ def stock(workload: Workload, config: DPConfig, folder: Path, *, opacus: bool = 
     return step
 
 
-def _trainable(encoder: DualEncoder, config: DPConfig) -> Any:
+def _trainable(encoder: Encoder, config: DPConfig) -> Any:
     model = encoder.model
     if config.tune == "full":
         return model.requires_grad_(True)
     if config.tune == "head":
         model.requires_grad_(False)
-        for head in [model.visual_projection, model.text_projection] if encoder.is_clip else [model.text_model.head]:
-            head.requires_grad_(True)
+        for head in encoder.family.projections.values():
+            model.get_submodule(head).requires_grad_(True)
         return model
     depth = model.config.text_config.num_hidden_layers
     layers = "|".join(map(str, range(depth - (config.last_layers or depth), depth)))
-    targets = rf".*\.layers\.({layers})\.self_attn\.({'|'.join(LORA_TARGETS)})"
+    targets = rf".*\.layers\.({layers})\.self_attn\.(q|k|v|out)_proj"
     return get_peft_model(model, LoraConfig(r=config.lora_rank, lora_alpha=config.lora_rank, target_modules=targets))
 
 
-def _batches(encoder: DualEncoder, records: Records, config: DPConfig, device: torch.device) -> DataLoader[Any]:
-    padding = "longest" if encoder.is_clip else "max_length"  # the shortest that each model allows
+def _batches(encoder: Encoder, records: Records, config: DPConfig, device: torch.device) -> DataLoader[Any]:
+    padding = "max_length" if encoder.family.text == "padded" else "longest"  # the shortest that each model allows
 
     def collate(rows: list[int]) -> Inputs:
         captions = [records.captions[row][0] for row in rows]

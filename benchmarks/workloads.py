@@ -16,7 +16,7 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.table import Table
-from dpclip.models.dual import DualEncoder
+from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 
 SIGLIP = "google/siglip-base-patch16-224"
@@ -32,7 +32,7 @@ class Workload:
     data: str | None = None  # real pairs, with embedded images
     captions: str | None = None  # a source of real captions, for random pixels
 
-    def encoder(self, config: DPConfig) -> DualEncoder:
+    def encoder(self, config: DPConfig) -> Encoder:
         if self.model not in SHAPES:
             return load_encoder(self.model, image_size=config.image_size)
         tower, clip = SHAPES[self.model], self.model.startswith("clip")

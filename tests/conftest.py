@@ -127,4 +127,4 @@ def stop(trainer, tmp_path, monkeypatch):
 @pytest.fixture
 def unrehearsed(monkeypatch):
     """For tests that count what is encoded."""
-    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda engine: None)
+    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda *_: None)

@@ -22,7 +22,7 @@ def assert_same_as_reference(engine, terms, micro_batch, tolerance=2e-4):
     torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
     torch.testing.assert_close(result.loss, expected.loss, rtol=tolerance, atol=1e-6)
     assert result.dropped_rows == expected.dropped_rows
-    for name, got, want in zip(engine.tuning.named_parameters(), result.sums, expected.sums, strict=True):
+    for name, got, want in zip(engine.tuning.trained, result.sums, expected.sums, strict=True):
         assert got.dtype == torch.float32
         assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
 
@@ -39,7 +39,7 @@ def logit_sum(engine, batch, weigh, micro_batch=8):
 
 def brute_force_logit_sum(engine, batch):
     """From all n² gradients. Also a clip that about half reach, the norms of the pairs' own, and the loss."""
-    images, texts, *_ = engine.objective.encode_plainly(batch)
+    images, texts, *_ = engine.objective.encode(batch, None)
     cosines, parameters = images[:, 0] @ texts.T, engine.objective.parameters
     gradients = torch.stack([flat(torch.autograd.grad(s, parameters, retain_graph=True)) for s in cosines.flatten()])
     loss = logit_loss(cosines, engine.config.temperature or 1.0, engine.config.spread_out)

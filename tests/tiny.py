@@ -3,6 +3,7 @@
 import io
 import json
 import string
+from functools import partial
 
 import numpy as np
 import sentencepiece
@@ -16,12 +17,30 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.table import Table
 from dpclip.device import start_accelerator
-from dpclip.models.image_encoder import load_any_encoder
+from dpclip.models.loading import load_encoder
 from dpclip.training.engine import Engine
 
-FAMILIES = ("clip", "siglip", "siglip2", "naflex")
+FAMILIES = (
+    "clip",
+    "siglip",
+    "siglip2",
+    "naflex",
+    "metaclip2",
+    "chinese",
+    "altclip",
+    "align",
+    "vit-bert",
+    "dino-roberta",
+)
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220), "yellow": (230, 220, 30)}
 CHARACTERS = string.ascii_letters + string.digits + "."
+load = partial(load_encoder, any_kind=True)
+_LIKE_CLIP = {
+    "clip": ("CLIPConfig", "CLIPProcessor", "CLIPImageProcessorPil"),
+    "metaclip2": ("MetaClip2Config", "CLIPProcessor", "CLIPImageProcessorPil"),
+    "chinese": ("ChineseCLIPConfig", "ChineseCLIPProcessor", "ChineseCLIPImageProcessorPil"),
+    "altclip": ("AltCLIPConfig", "AltCLIPProcessor", "CLIPImageProcessorPil"),
+}
 
 
 def save_model(family, folder, **text_settings):
@@ -31,10 +50,29 @@ def save_model(family, folder, **text_settings):
     text = tower | {"vocab_size": len(tokenizer), "max_position_embeddings": 24, "bos_token_id": None}
     text |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id} | text_settings
     vision, square = tower | {"patch_size": 8, "image_size": 32}, {"height": 32, "width": 32}
-    if family == "clip":
-        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
-        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square)
-        processor = transformers.CLIPProcessor(images, tokenizer)
+    cropped = {"size": {"shortest_edge": 32}, "crop_size": square}
+    if family in _LIKE_CLIP:
+        config_class, processor_class, images = (getattr(transformers, name) for name in _LIKE_CLIP[family])
+        config = config_class(
+            text_config=text | ({"project_dim": 24} if family == "altclip" else {}),
+            vision_config=vision,
+            projection_dim=16,
+        )
+        processor = processor_class(images(**cropped), tokenizer)
+    elif family == "align":
+        blocks = {"kernel_sizes": [3, 5], "in_channels": [32, 16], "out_channels": [16, 24], "strides": [1, 2]}
+        blocks |= {"num_block_repeats": [1, 2], "expand_ratios": [1, 2], "depthwise_padding": [], "hidden_dim": 24}
+        vision = blocks | {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 32}
+        config = transformers.AlignConfig(text_config=text, vision_config=vision, projection_dim=24)
+        config.initializer_range = config.vision_config.initializer_range = 0.2
+        processor = transformers.AlignProcessor(transformers.EfficientNetImageProcessorPil(size=square), tokenizer)
+    elif family in ("vit-bert", "dino-roberta"):
+        if family == "vit-bert":
+            towers = transformers.ViTConfig(**vision), transformers.BertConfig(**text)
+        else:  # its table of positions is for a larger image than it is given
+            towers = transformers.Dinov2Config(**vision | {"image_size": 48}), transformers.XLMRobertaConfig(**text)
+        config = transformers.VisionTextDualEncoderConfig.from_vision_text_configs(*towers, projection_dim=16)
+        processor = transformers.VisionTextDualEncoderProcessor(transformers.BitImageProcessorPil(**cropped), tokenizer)
     elif family == "naflex":
         vision = tower | {"patch_size": 16, "num_patches": 16}
         config = transformers.Siglip2Config(text_config=text, vision_config=vision)
@@ -48,7 +86,7 @@ def save_model(family, folder, **text_settings):
     with torch.no_grad():
         for parameter in model.parameters():  # zero biases and unit norms would hide mistakes
             parameter += 0.03 * torch.randn_like(parameter)
-        model.logit_scale.fill_(2.3)
+        model.temperature.fill_(0.1) if family == "align" else model.logit_scale.fill_(2.3)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -58,6 +96,12 @@ def _tokenizer(family, folder):
     if family == "clip":
         tokens = [*CHARACTERS, *(c + "</w>" for c in CHARACTERS), "<|startoftext|>", "<|endoftext|>"]
         return transformers.CLIPTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=[])
+    if family in ("chinese", "align", "vit-bert"):
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *CHARACTERS, *("##" + c for c in CHARACTERS)]
+        return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)}, do_lower_case=False)
+    if family in ("metaclip2", "altclip", "dino-roberta"):
+        tokens = ["<s>", "<pad>", "</s>", "<unk>", "▁", *CHARACTERS, "<mask>"]
+        return transformers.XLMRobertaTokenizer(vocab=[(token, 0.0) for token in tokens])
     if family == "siglip":
         with (folder / "spiece.model").open("wb") as file:
             sentencepiece.SentencePieceTrainer.train(
@@ -100,9 +144,9 @@ def records(rows, **settings):
 
 
 def engine(model, rows, run_cache=None, **settings):
-    """A engine a little way into training: at the start, half of LoRA's gradients are zero."""
+    """An engine a little way into training: at the start, half of LoRA's gradients are zero."""
     config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
-    encoder = load_any_encoder(model, image_size=config.image_size)
+    encoder = load(model, image_size=config.image_size)
     result = Engine(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():

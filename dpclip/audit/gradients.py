@@ -1,7 +1,7 @@
 """Canaries with crafted gradients, and an attacker who sees every release."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -100,28 +100,16 @@ class CraftedObjective:
         self.coordinates = torch.nn.Parameter(objective.parameters[0].new_zeros(len(slots), 1))
         self.parameters = [*objective.parameters, self.coordinates]
 
-    @property
-    def fixed_shapes(self) -> bool:
-        return self._objective.fixed_shapes
-
-    def kind_of(self, term: Sequence[Pair]) -> Hashable:
-        return self._objective.kind_of(term)
-
     def __getattr__(self, name: str) -> Any:
         return getattr(self._objective, name)
 
-    def encode(self, rows: Sequence[Pair], tape: Tape) -> Outputs:
-        places, pushes = self._look_up(rows)
-        return [*self._objective.encode(rows, tape), pushes * tape.embedding(places, self.coordinates)[:, 0]]
-
-    def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
-        places, pushes = self._look_up(rows)
-        return [*self._objective.encode_plainly(rows), pushes * self.coordinates[places[:, 0]]]
+    def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
+        places = torch.tensor([self._places.get(row.unit, -1) for row in rows], device=self.coordinates.device)
+        own = self.coordinates[places]
+        if tape:
+            own = tape.tap(own, lambda grad: tape.add_looked_up(self.coordinates, places.clamp(min=0)[:, None], grad))
+        return [*self._objective.encode(rows, tape), self._strength * (places >= 0)[:, None] * own]
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from self._objective.losses(outputs[:-1], rows, terms)
         yield outputs[-1].sum()
-
-    def _look_up(self, rows: Sequence[Pair]) -> tuple[torch.Tensor, torch.Tensor]:
-        places = torch.tensor([[self._places.get(row.unit, -1)] for row in rows], device=self.coordinates.device)
-        return places.clamp(min=0), self._strength * (places >= 0)

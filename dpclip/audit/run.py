@@ -27,7 +27,7 @@ from dpclip.privacy.audit import Game
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training import identity
 from dpclip.training.engine import Engine
-from dpclip.training.progress import Progress
+from dpclip.training.preflight import require_fitting
 from dpclip.training.rehearsal import rehearse
 from dpclip.training.run_folder import RunFolder
 
@@ -58,15 +58,16 @@ def run_audit(
         encoder = load_encoder(
             *deepcopy((config.model if model is None else model, processing_class)), config.image_size
         )
+        require_fitting(config, encoder)
         cache_dir = config.cache_folder or folder.scratch
         records, _ = read_splits(config, data, config.eval_data, cache_dir)
         # Canaries fill slots or leave them empty, so their coins cannot change N, and it needs no noise.
         config = replace(config, declared_units=config.declared_units or len(set(records.unit_keys)))
         engine = Engine(encoder, records, config, accelerator, folder.layer_cache)
-        cleanup.callback(engine.objective.pairs.feed.close)
+        cleanup.callback(engine.feed.close)
         if world.size > 1:
-            identity.require_one_run(engine, identity.fingerprints(engine))
-        rehearse(engine)
+            identity.require_one_run(engine, config, identity.fingerprints(engine))
+        rehearse(engine, config)
         canaries = _KINDS[config.canary](engine, config)
         game = Game(len(canaries.pairs), _guesses(canaries), config.insecure_seed)
 
@@ -111,10 +112,7 @@ def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None, folder: 
     logger.info("Auditing %d steps with %d %s canaries.", steps, len(planted), canaries.config.canary)
     engine.prepare(mechanism, folder.private)
     canaries.watch()
-    progress = Progress(engine, shown=engine.world.is_main)
-    with progress.bar:
-        while engine.steps_done < steps:
-            progress.end_step(engine.step(mechanism, progress.advance))
+    engine.train(mechanism)
 
 
 def _conclude(canaries: Canaries, game: Game, mechanism: Mechanism, folder: RunFolder) -> dict[str, Any]:

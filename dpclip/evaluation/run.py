@@ -11,7 +11,6 @@ from dpclip.device import default_micro_batch, start_accelerator, world_of
 from dpclip.errors import UserError
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_scores
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.models.image_encoder import load_any_encoder
 from dpclip.models.loading import load_encoder
 
 logger = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     if config.data is None:
         raise UserError("Name the data to score on with --data.")
     world = world_of(start_accelerator())
-    encoder = (load_any_encoder if task == "probe" else load_encoder)(config.model, image_size=config.image_size)
+    encoder = load_encoder(config.model, image_size=config.image_size, any_kind=task == "probe")
     source = open_source(config.data, config.cache_folder, config)
     split = source.evaluation_split(config.split)
     records = Records(source.splits[split](), config)

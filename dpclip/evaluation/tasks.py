@@ -15,8 +15,7 @@ from dpclip.data.units import Pair
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
-from dpclip.models.dual import DualEncoder, concatenate
-from dpclip.models.image_encoder import Encoder
+from dpclip.models.encoder import Encoder, concatenate
 from dpclip.models.pairs import PairEncoder
 
 logger = logging.getLogger(__name__)
@@ -94,11 +93,10 @@ class EvalSet:
                     if image is not None:
                         inputs.append(encoder.image_inputs([image]))
                 if inputs:
-                    images.append(encoder.embed_images(concatenate(inputs)).cpu())
+                    images.append(encoder.embed("image", concatenate(inputs)).cpu())
                 bar.update(len(rows))
             for start in range(0, len(captions), micro_batch):
-                assert isinstance(encoder, DualEncoder)
-                texts.append(encoder.embed_texts(encoder.text_inputs(captions[start : start + micro_batch])).cpu())
+                texts.append(encoder.embed("text", encoder.text_inputs(captions[start : start + micro_batch])).cpu())
                 bar.update(len(texts[-1]))
         parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
         return self._checked(Embeddings(*map(world.gather, parts)))

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from .tape import Tape
+from .taps import Taps
 
 Row_contra = TypeVar("Row_contra", contravariant=True)
 Outputs = Sequence[torch.Tensor]
@@ -19,20 +20,21 @@ class Objective(Protocol[Row_contra]):
         """Every trainable tensor."""
 
     @property
+    def taps(self) -> Taps: ...
+
+    @property
     def fixed_shapes(self) -> bool:
         """Whether a term's bits must be the same in any company. Its pass is then filled, with terms of its kind."""
 
     def kind_of(self, term: Sequence[Row_contra]) -> Hashable:
         """Whatever the term's own rows decide of the shape of its pass."""
 
-    def encode(self, rows: Sequence[Row_contra], tape: Tape) -> Outputs:
-        """Tensors with one entry a row, each of which depends on that row alone.
+    def encode(self, rows: Sequence[Row_contra], tape: Tape | None) -> Outputs:
+        """Tensors with one entry a row, each of which depends on that row alone, and is the same every time.
 
-        Trainable tensors are read only through `tape`. The same rows give the same outputs every time.
+        A trainable tensor is in a layer that `taps` covers, or is read through `tape`. With no tape, ordinary
+        autograd reaches them all.
         """
-
-    def encode_plainly(self, rows: Sequence[Row_contra]) -> Outputs:
-        """The same outputs by ordinary autograd."""
 
     def losses(self, outputs: Outputs, rows: Sequence[Row_contra], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         """Scalars with separate graphs that add up to the sum of the terms' losses.

@@ -142,27 +142,14 @@ def record(
     tape = Tape(len(terms))
     with torch.no_grad():
         cached = [objective.encode(rows[chunk], tape) for chunk in overflow]
-    traced = objective.encode(rows[first], tape)
-    outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
-    grads, kept, loss = (differentiate or partial(loss_gradient, objective, real, row_terms))(outputs)
-
-    for chunk in (first, *overflow):
-        if chunk is not first:
-            traced = objective.encode(rows[chunk], tape)
-        tape.backward(
-            [traced[i] for i in grads], [grad[chunk] for grad in grads.values()], row_terms[chunk], kept[chunk]
-        )
-        del traced  # a pass whose rows were all dropped still holds its graph
-        on_rows_done(len(real[chunk]))
+    with objective.taps.recording(tape):
+        traced = objective.encode(rows[first], tape)
+        outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
+        grads, kept, loss = (differentiate or partial(loss_gradient, objective, real, row_terms))(outputs)
+        for chunk in (first, *overflow):
+            if chunk is not first:
+                traced = objective.encode(rows[chunk], tape)
+            tape.backward([traced[i] for i in grads], [g[chunk] for g in grads.values()], row_terms[chunk], kept[chunk])
+            del traced  # a pass whose rows were all dropped still holds its graph
+            on_rows_done(len(real[chunk]))
     return tape, loss, len(real) - int(kept.sum())
-
-
-def unclippable(objective: Objective[Row], public_rows: Sequence[Row]) -> list[torch.Tensor]:
-    """Trainable tensors that would collect pure noise, or whose gradient would bypass the tape."""
-    tape, _, _ = record(objective, [public_rows], len(public_rows), lambda rows: None)
-    faulty: list[torch.Tensor] = [
-        parameter for parameter in objective.parameters if parameter not in tape.gradients or parameter.grad is not None
-    ]
-    for parameter in objective.parameters:
-        parameter.grad = None
-    return faulty

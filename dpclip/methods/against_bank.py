@@ -74,14 +74,11 @@ class AnchoredObjective(ContrastiveObjective):
                 return coordinates.scale(release)
         return release
 
-    def encode(self, rows: Sequence[Pair], tape: Tape) -> Outputs:
+    def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
         embeddings = {side: self.pairs.tower(side, rows, tape) for side in SIDES}
-        if self._maps:
+        if self._maps and tape:
             return banked.cosines(self._sides, embeddings, tape), *self._scalars(len(rows), tape)
         return banked.plain_cosines(self._sides, embeddings), *self._scalars(len(rows), tape)
-
-    def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
-        return banked.plain_cosines(self._sides, self.pairs.towers_plainly(rows)), *self._scalars(len(rows), None)
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         cosines, log_scale, bias = outputs

@@ -25,18 +25,20 @@ class ContrastiveObjective:
     """Negatives come from the term itself. A row's outputs: images, caption, log of the scale, and bias."""
 
     def __init__(self, pairs: PairEncoder, config: DPConfig, least_temperature: float = 0.0) -> None:
-        self.pairs = pairs
-        self.parameters = list(pairs.tuning.named_parameters().values())
+        self.pairs, self.taps, encoder = pairs, pairs.tuning.taps, pairs.tuning.encoder
+        self.parameters = list(pairs.tuning.trained.values())
         self._sigmoid = config.loss == "sigmoid"
-        model, own_scale = pairs.tuning.encoder.model, pairs.tuning.encoder.logit_scale
-        self._log_scale: torch.Tensor = own_scale
+        self._scale, self._to_log_scale = encoder.scale, encoder.family.log_scale
+        own = used = self._to_log_scale(self._scale.detach())
         if config.fixed_temperature is not None:
-            self._log_scale = torch.full_like(own_scale, -math.log(config.fixed_temperature))
-        elif least_temperature and not self._sigmoid and not own_scale.requires_grad:
-            self._log_scale = own_scale.clamp(max=-math.log(least_temperature))
+            used = torch.full_like(own, -math.log(config.fixed_temperature))
+        elif least_temperature and not self._sigmoid and not self._scale.requires_grad:
+            used = own.clamp(max=-math.log(least_temperature))
+        if not self._scale.requires_grad:
+            self._scale, self._to_log_scale = used, torch.clone
         # The bias moves with a changed scale, so that the cosine of even odds stays put.
-        self._bias_factor = (self._log_scale - own_scale).exp().item()
-        self._bias = getattr(model, "logit_bias", -_CLIP_MATCH_COSINE * own_scale.detach().exp())
+        self._bias_factor = (used - own).exp().item()
+        self._bias = getattr(encoder.model, "logit_bias", -_CLIP_MATCH_COSINE * own.exp())
 
     @property
     def fixed_shapes(self) -> bool:
@@ -71,17 +73,13 @@ class ContrastiveObjective:
         """What the optimizer sees of a release."""
         return release
 
-    def encode(self, rows: Sequence[Pair], tape: Tape) -> Outputs:
+    def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
         embeddings = self.pairs.embed(rows, tape)
         return *(functional.normalize(side, dim=-1) for side in embeddings), *self._scalars(len(rows), tape)
 
-    def encode_plainly(self, rows: Sequence[Pair]) -> Outputs:
-        embeddings = self.pairs.embed_plainly(rows)
-        return *(functional.normalize(side, dim=-1) for side in embeddings), *self._scalars(len(rows), None)
-
     def _scalars(self, rows: int, tape: Tape | None) -> Outputs:
-        log_scale, bias = (tape.repeat(x, rows) if tape else x.expand(rows) for x in (self._log_scale, self._bias))
-        return log_scale.reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
+        scale, bias = (tape.repeat(x, rows) if tape else x.expand(rows, *x.shape) for x in (self._scale, self._bias))
+        return self._to_log_scale(scale).reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         images, texts, log_scale, bias = outputs

@@ -75,7 +75,7 @@ class LogitObjective(ContrastiveObjective):
 
     def __init__(self, pairs: PairEncoder, config: DPConfig, plan: LogitPlan) -> None:
         super().__init__(pairs, config)
-        if any(parameter is pairs.tuning.encoder.logit_scale for parameter in self.parameters):
+        if pairs.tuning.encoder.scale.requires_grad:
             raise UserError("The bound of --method logit does not cover a trained temperature. Freeze logit_scale.")
         self.temperature, self.spread_out = plan.temperature, plan.spread_out
         self.crossed = _Cosines(pairs, self.parameters)
@@ -102,29 +102,21 @@ class _Cosines:
 
     def __init__(self, pairs: PairEncoder, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._pairs, self.parameters, self.fixed_shapes = pairs, parameters, pairs.fixed_shapes
+        self.taps = pairs.tuning.taps
 
     def kind_of(self, term: Sequence[Crossing]) -> Hashable:
         return self._pairs.kind_of([row.second for row in term])
 
-    def encode(self, rows: Sequence[Crossing], tape: Tape) -> Outputs:
-        towers = [self._pairs.tower(side, pairs, tape) for side, pairs in _by_side(rows)]
-        return self._signed_cosines(rows, towers, tape)
-
-    def encode_plainly(self, rows: Sequence[Crossing]) -> Outputs:
-        towers = [self._pairs.towers_plainly(pairs)[side] for side, pairs in _by_side(rows)]
-        return self._signed_cosines(rows, towers, None)
-
-    def _signed_cosines(self, rows: Sequence[Crossing], towers: Sequence[torch.Tensor], tape: Tape | None) -> Outputs:
+    def encode(self, rows: Sequence[Crossing], tape: Tape | None) -> Outputs:
+        by_side = zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)
         first, second = (
-            functional.normalize(self._pairs.tuning.through_head(side, tower, tape), dim=-1)
-            for side, tower in zip(SIDES, towers, strict=True)
+            functional.normalize(
+                self._pairs.tuning.through_head(side, self._pairs.tower(side, pairs, tape), tape), dim=-1
+            )
+            for side, pairs in by_side
         )
         signs = torch.tensor([row.sign for row in rows]).to(first.device, non_blocking=True)
         return [signs * (first * second).sum(1)]
 
     def losses(self, outputs: Outputs, rows: Sequence[Crossing], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         yield outputs[0].sum()
-
-
-def _by_side(rows: Sequence[Crossing]) -> Iterator[tuple[str, list[Pair]]]:
-    return zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)

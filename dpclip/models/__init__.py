@@ -1,1 +1,1 @@
-"""CLIP, SigLIP and SigLIP 2 behind one interface, and the choice of what trains."""
+"""The user's own transformers model behind one interface, and the choice of what trains."""

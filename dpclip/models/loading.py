@@ -6,65 +6,114 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 
+# In transformers 5.17, the top-level name asks for torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from dpclip.config import SMALL_NETWORK
 from dpclip.errors import UserError, first_line
 from dpclip.hub import download_failure, is_hub_id
-from dpclip.models.dual import DualEncoder
+from dpclip.models import adapters
+from dpclip.models.encoder import Encoder
+from dpclip.models.families import FAMILIES
 from dpclip.models.resizing import set_image_size
+from dpclip.models.small_network import small_network
 
-DUAL_TYPES = ("clip", "siglip", "siglip2")
 
+def load_encoder(
+    model: Any, processor: Any = None, image_size: int | None = None, *, any_kind: bool = False
+) -> Encoder:
+    """From a Hub id, a folder, a transformers model or a `PeftModel`. An object that is passed in gets changed.
 
-def load_encoder(model: Any, processor: Any = None, image_size: int | None = None) -> DualEncoder:
-    """From a Hub id, a folder or a transformers model. An object that is passed in gets changed."""
+    It must be a dual encoder, unless `any_kind` allows a vision model too.
+    """
     if model is None:
         raise UserError("Name a model with --model, such as google/siglip-base-patch16-224.")
+    if any_kind and model == SMALL_NETWORK:
+        return Encoder(*small_network(image_size), name="", is_untrained=True)
+    peft_model = model if isinstance(model, PeftModel) else None
     if isinstance(model, str | Path):
-        name = model_name(model)
-        _require_supported(model_type_of(name), name)
-        model = load_weights(name)
+        name = str(model) if is_hub_id(str(model)) else str(Path(model).expanduser())
+        model = _load_weights(name, any_kind)
     else:
-        name = getattr(model, "name_or_path", "")
-        _require_supported(model_type_of(model), type(model).__name__)
-        if hasattr(model, "peft_config") or not (hasattr(model, "text_model") and hasattr(model, "logit_scale")):
-            raise UserError("Pass the plain model that AutoModel loads, with any adapter merged into it.")
-        model.float()
-    if not getattr(model.vision_model, "use_head", True):
-        raise UserError(f"{name} has no image pooling head, so it gives no image embedding. Use a full model.")
-    encoder = DualEncoder(model.eval(), processor or _load_processor(name), name)
+        name, model = getattr(model, "name_or_path", ""), peft_model.get_base_model() if peft_model else model
+        _require_plain(model, peft_model, any_kind)
+    if model.config.model_type == "vit":
+        model.pooler = None  # most checkpoints have no weights for it, so it would be random
+    encoder = Encoder(model.float().eval(), processor, name, peft_model)
+    encoder.processor = processor or _load_processor(name, encoder.has_text)
+    if encoder.has_text:
+        _fit_tokenizer(encoder)
     if image_size is not None:
         set_image_size(encoder, image_size)
+    _require_usable_image_tower(encoder)
     return encoder
 
 
-def _require_supported(model_type: str | None, name: str) -> None:
-    if model_type not in DUAL_TYPES:
+def _require_supported(model_type: str | None, name: str, any_kind: bool) -> None:
+    supported = {key: family.title for key, family in FAMILIES.items() if family.text or any_kind}
+    if model_type not in supported:
         raise UserError(
-            f"{name} is not a supported model: its type is {model_type!r}. Use a CLIP, SigLIP or SigLIP 2 "
-            "with both towers, in the transformers format, such as google/siglip-base-patch16-224."
+            f"{name} is not a supported model: its type is {model_type!r}. Use a whole model of one of these "
+            f"families, such as google/siglip-base-patch16-224: {', '.join(supported.values())}."
         )
 
 
-def model_name(model: str | Path) -> str:
-    return str(model) if is_hub_id(str(model)) else str(Path(model).expanduser())
+def _require_plain(model: Any, peft_model: Any, any_kind: bool) -> None:
+    _require_supported(getattr(getattr(model, "config", None), "model_type", None), type(model).__name__, any_kind)
+    is_whole = (
+        hasattr(model, "get_text_features") if FAMILIES[model.config.model_type].text else model.base_model is model
+    )
+    if not is_whole or (hasattr(model, "peft_config") and peft_model is None):
+        raise UserError("Pass the plain model that AutoModel loads, or a PeftModel of it.")
+    if peft_model is not None:
+        adapters.require_usable(peft_model)
 
 
-def model_type_of(model: Any) -> str | None:
-    """Of a Hub id, a folder or a transformers model."""
-    if not isinstance(model, str | Path):
-        return getattr(getattr(model, "config", None), "model_type", None)
-    name = model_name(model)
+def _fit_tokenizer(encoder: Encoder) -> None:
+    tokenizer, config = encoder.processor.tokenizer, encoder.model.config.text_config
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(f"The tokenizer has more tokens than {encoder.name} knows. Use the model's own.")
+    length = config.max_position_embeddings
+    if encoder.family.text == "masked":
+        tables = [
+            layer for name, layer in encoder.tower("text").named_modules() if name.endswith("position_embeddings")
+        ]
+        unused = max((table.padding_idx + 1 for table in tables if table.padding_idx is not None), default=0)  # RoBERTa
+        length = min(length - unused, tokenizer.model_max_length)
+    # Set on the tokenizer, so that the export pads as training did.
+    padding = {"model_max_length": length, "padding_side": "right"}
+    for setting, value in padding.items():
+        setattr(tokenizer, setting, value)
+    tokenizer.init_kwargs.update(padding)
+
+
+def _require_usable_image_tower(encoder: Encoder) -> None:
+    tower, (width, height) = encoder.tower("image"), encoder.input_size
+    if not getattr(tower, "use_head", True):
+        raise UserError(f"{encoder.name} has no image pooling head, so it gives no image embedding. Use a full model.")
+    if tower.config.num_channels != 3:
+        raise UserError(f"The model takes {tower.config.num_channels} channels. Use one that takes RGB images.")
+    if any(getattr(layer, "running_mean", True) is None for layer in encoder.model.modules()):
+        raise UserError("A BatchNorm was changed, so that it would mix units. Pass the model as AutoModel loads it.")
+    if tower.config.model_type == "vit" and (height, width) != tuple(tower.embeddings.image_size):
+        raise UserError(
+            f"The image processor gives {width} × {height} pixels, which the model does not take. "
+            "Use the model's own, or set both with --image-size."
+        )
+
+
+def _load_weights(name: str, any_kind: bool) -> Any:
     if not is_hub_id(name) and not Path(name, "config.json").is_file():
         run_model = Path(name, "model")
         remedy = f"Did you mean {run_model}?" if run_model.is_dir() else "Give a model's folder or a Hub id."
         raise UserError(f"There is no model at {name}: it has no config.json. {remedy}")
     with _reading(name):
-        return PreTrainedConfig.get_config_dict(name)[0].get("model_type")
-
-
-def load_weights(name: str, **options: Any) -> Any:
+        model_type = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+    _require_supported(model_type, name, any_kind)
     with _reading(name):
         model, report = AutoModel.from_pretrained(
             name,
@@ -72,7 +121,7 @@ def load_weights(name: str, **options: Any) -> Any:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            **options,
+            **({"add_pooling_layer": False} if model_type == "vit" else {}),
         )
     if report["missing_keys"]:
         raise UserError(f"{name} lacks weights, such as {min(report['missing_keys'])}. Use a whole model.")
@@ -92,12 +141,12 @@ def _reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def _load_processor(name: str) -> Any:
+def _load_processor(name: str, has_text: bool) -> Any:
     remedy = "Save the base model's processor beside the weights, or pass processing_class."
     try:
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = (AutoProcessor if has_text else AutoImageProcessor).from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot load the processor of {name!r} ({first_line(error)}). {remedy}") from error
-    if not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
+    if has_text and not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
         raise UserError(f"{name} needs both a tokenizer and an image processor. {remedy}")
     return processor

@@ -1,24 +1,40 @@
-"""Inputs that reveal nothing, for trying a device before any budget is spent."""
+"""Inputs that reveal nothing, for trying a model and a device before any budget is spent."""
 
 import numpy as np
 from PIL import Image
 
-_MORE_THAN_FITS = 256  # words
+from dpclip.data.images import VIEW_DRAWS
+from dpclip.data.units import Pair
+from dpclip.data.views import PAIRED_VIEW_DRAWS, VIEWS_A_PAIR
+from dpclip.models.encoder import Encoder, Inputs
+
+WORDS = (1024, 130, 40, 0)  # captions for each kind of text pass, from more than fits to the shortest
 
 
 class MadeUpImages:
     """Noise, of several shapes. Row -1 is unreadable."""
 
     def image(self, row: int) -> Image.Image | None:
-        return None if row == -1 else made_up_image(row)
+        return None if row == -1 else _image(row)
 
     def image_digest(self, row: int) -> bytes:
         return str(row).encode()
 
 
-def made_up_image(row: int) -> Image.Image:
+def made_up_inputs(encoder: Encoder, side: str, rows: int, words: int = 0) -> Inputs:
+    if side == "image":
+        return encoder.image_inputs(list(map(_image, range(rows))))
+    return encoder.text_inputs([_caption(row, words) for row in range(rows)], to_bucket=True)
+
+
+def made_up_pair(encoder: Encoder, unit: int, row: int, words: int, extra_views: int) -> Pair:
+    draws, own_views = (VIEW_DRAWS, 0) if encoder.has_text else (PAIRED_VIEW_DRAWS, VIEWS_A_PAIR)
+    return Pair(unit, row, _caption(max(0, row), words), unit, ((0.5,) * draws,) * (own_views + extra_views))
+
+
+def _image(row: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(row).integers(0, 256, (8, 4 + 4 * (row % 7), 3), np.uint8))
 
 
-def made_up_caption(row: int, *, long: bool = False) -> str:
-    return str(row) + " a" * (_MORE_THAN_FITS if long else row % 5)
+def _caption(row: int, words: int) -> str:
+    return str(row) + " a" * (words + row % 5)

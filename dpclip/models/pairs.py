@@ -1,7 +1,7 @@
 """From training pairs to their embeddings."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
@@ -12,9 +12,9 @@ from dpclip.data.units import Pair
 from dpclip.distributed import World, is_main
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
-from dpclip.models.dual import DualEncoder, concatenate
-from dpclip.models.frozen import FrozenLayers, content_key, tower_states
-from dpclip.models.pixels import Decoder, Pairs, PixelFeed, RowImages
+from dpclip.models.cache import FrozenLayers, content_key, tower_states
+from dpclip.models.encoder import Encoder, Inputs, concatenate
+from dpclip.models.pixels import Decoder, Pairs, PixelFeed, RowImages, ViewDecoder
 from dpclip.models.tuning import Tuning
 
 Autocast = Callable[[], AbstractContextManager[object]]
@@ -24,7 +24,8 @@ _REMEMBERED_CAPTIONS = 1 << 16
 class PairEncoder:
     """A tower sees `pairs_at_once` pairs at most, if `embed` is given no more or `is_looked_up`.
 
-    With `fixed_shapes`, the caller gives it exactly that many, all of one `kind_of`.
+    With `fixed_shapes`, the caller gives it exactly that many, all of one `kind_of`. Where a pair is two views of
+    an image, its last view stands for the "text" side, and the others are the "image" side.
     """
 
     def __init__(
@@ -40,22 +41,24 @@ class PairEncoder:
         self.tuning, self.feed, self.frozen, self.autocast = tuning, feed, frozen, autocast
         self.pairs_at_once, self.fixed_shapes = pairs_at_once, fixed_shapes
         self._own_name = uuid.uuid4()
-        self._key_and_bucket = lru_cache(_REMEMBERED_CAPTIONS)(partial(_key_and_bucket, tuning.encoder))
+        self._key_and_kind = lru_cache(_REMEMBERED_CAPTIONS)(partial(_key_and_kind, tuning.encoder))
+        self._pairs_views = isinstance(feed.decoder, ViewDecoder)
 
     @property
     def is_looked_up(self) -> bool:
         """Whether both towers' embeddings come from the cache."""
         return all(layers.depth is None and layers.store is not None for layers in self.frozen.values())
 
-    def kind_of(self, pairs: Sequence[Pair]) -> int:
-        """The length of a text pass of fixed shape that has these pairs, where that can vary and trains."""
-        if self.frozen["text"].depth is None:
-            return 0
-        return max((self._bucket("text", pair) for pair in pairs), default=0)
+    def kind_of(self, pairs: Sequence[Pair]) -> Hashable:
+        """Of a text pass of fixed shape that has these pairs, where that trains."""
+        if self.frozen["text"].depth is None or self._pairs_views or not pairs:
+            return None
+        lengths, are_masked = zip(*(self._key_and_kind(pair.caption)[1] for pair in pairs), strict=True)
+        return max(lengths), any(are_masked)
 
     def reading(self, rows: RowImages) -> "PairEncoder":
         """The same for the rows of other data."""
-        feed = PixelFeed(Decoder(rows, self.tuning.encoder.processor.image_processor))
+        feed = PixelFeed(Decoder(rows, self.tuning.encoder.image_processor))
         return PairEncoder(self.tuning, feed, self.frozen, self.autocast, self.pairs_at_once)
 
     def expect(self, passes: Iterable[Sequence[Pair]], sides: Sequence[str] = ("image", "text")) -> None:
@@ -70,19 +73,35 @@ class PairEncoder:
         if "image" in sides and self.feed.workers:
             self.feed.expect(self._images_to_decode(passes))
 
-    def embed(self, pairs: Sequence[Pair], tape: Tape) -> tuple[torch.Tensor, torch.Tensor]:
-        """Images as (pairs, 1 + views, width) and captions as (pairs, width), in float32."""
-        return self._through_heads(self.tower("image", pairs, tape), self.tower("text", pairs, tape), tape)
+    def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the loss compares: images as (pairs, 1 + views, width) and captions as (pairs, width), in float32."""
+        if self._pairs_views:  # both sides in one pass
+            by_view = self.tuning.through_head("image", self._views(pairs, slice(None), plainly=tape is None), tape)
+            return by_view[:, :-1], by_view[:, -1]
+        images, texts = (self.tuning.through_head(side, self.tower(side, pairs, tape), tape) for side in self.frozen)
+        return images.unflatten(0, (len(pairs), -1)), texts
 
-    def embed_plainly(self, pairs: Sequence[Pair]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The same by the transformers forward pass, with no cache and no workers."""
-        embeddings = self.towers_plainly(pairs)
-        return self._through_heads(embeddings["image"], embeddings["text"], None)
+    def tower(self, side: str, pairs: Sequence[Pair], tape: Tape | None) -> torch.Tensor:
+        """One side's embeddings before any head, as (inputs, width) in float32.
 
-    def tower(self, side: str, pairs: Sequence[Pair], tape: Tape) -> torch.Tensor:
-        """One side's embeddings before any head map, as (inputs, width) in float32."""
+        With no `tape` it is the plain pass that the fast path is tested against, with no cache and no workers.
+        """
+        encoder, frozen = self.tuning.encoder, self.frozen[side]
+        if self._pairs_views:  # only the image side's passes are announced to the feed
+            views = slice(-1) if side == "image" else slice(-1, None)
+            return self._views(pairs, views, plainly=tape is None or side == "text").flatten(0, 1)
+        is_whole = tape is None or frozen.depth == 0 or (side == "image" and frozen.store is None)
         with self.autocast():
-            return (self._images if side == "image" else self._texts)(pairs, tape).float()
+            states = [] if is_whole else self._states(side, pairs)
+            if states and frozen.depth is None:
+                return torch.cat(states)
+            texts = None
+            if side == "text":
+                texts = encoder.text_inputs([pair.caption for pair in pairs], to_bucket=self.fixed_shapes)
+            with towers.recomputing(self.tuning.recomputed_blocks if tape else ()):
+                if states:
+                    return towers.embed_from(encoder, side, frozen.depth or 0, states, texts).float()
+                return encoder.embed(side, texts or self._pixels(pairs, plainly=tape is None)).float()
 
     def fill_cache(self, side: str, pairs: Sequence[Pair]) -> None:
         """As `tower` does, without running the layers above the cached ones."""
@@ -98,13 +117,6 @@ class PairEncoder:
                 if frozen.store.is_growing:
                     frozen.encode(keys, places, partial(self._compute, side, pairs))
 
-    def towers_plainly(self, pairs: Sequence[Pair]) -> dict[str, torch.Tensor]:
-        encoder = self.tuning.encoder
-        with self.autocast():
-            images = encoder.embed_images(concatenate(map(self.feed.decoder.inputs, pairs)))
-            texts = encoder.embed_texts(encoder.text_inputs([pair.caption for pair in pairs]))
-        return {"image": images.float(), "text": texts.float()}
-
     @torch.no_grad()
     def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
         """`tower` of any number of pairs, for each of `sides`, in passes of a fixed shape.
@@ -116,35 +128,22 @@ class PairEncoder:
             members = self.frozen[side].passes(range(len(own)), self.pairs_at_once, partial(self._kind_at, side, own))
             passes = [[own[place] for place in places] for places in members]
             self.expect(passes, [side])
-            rows = torch.empty(len(own), self.tuning.width, device=world.device)
+            rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
             for i, some in enumerate(tqdm(passes, title, leave=False, delay=2, disable=not world.is_main)):
                 real = len(set(members[i]))
                 rows[members[i][:real]] = self.tower(side, some, Tape())[:real]
             surveyed[side] = world.gather(rows)
         return surveyed
 
-    def _through_heads(
-        self, images: torch.Tensor, texts: torch.Tensor, tape: Tape | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        images = images.unflatten(0, (len(texts), -1))
-        return self.tuning.through_head("image", images, tape), self.tuning.through_head("text", texts, tape)
+    def _pixels(self, pairs: Sequence[Pair], *, plainly: bool) -> Inputs:
+        return concatenate(map(self.feed.decoder.inputs, pairs)) if plainly else self.feed.take(tuple(pairs))
 
-    def _images(self, pairs: Sequence[Pair], tape: Tape) -> torch.Tensor:
-        encoder, frozen = self.tuning.encoder, self.frozen["image"]
-        if frozen.store is None:
-            return towers.embed_images(encoder, self.feed.take(tuple(pairs)), tape)
-        states = self._states("image", pairs)
-        return torch.cat(states) if frozen.depth is None else towers.finish_images(encoder, states, frozen.depth, tape)
-
-    def _texts(self, pairs: Sequence[Pair], tape: Tape) -> torch.Tensor:
-        encoder, depth = self.tuning.encoder, self.frozen["text"].depth
-        if depth is None:
-            return torch.cat(self._states("text", pairs))
-        inputs = encoder.text_inputs([pair.caption for pair in pairs])
-        inputs = towers.cut_texts(encoder, inputs, to_bucket=self.fixed_shapes)
-        if depth == 0:
-            return towers.embed_texts(encoder, inputs, tape)
-        return towers.finish_texts(encoder, inputs, self._states("text", pairs), depth, tape)
+    def _views(self, pairs: Sequence[Pair], views: slice, *, plainly: bool) -> torch.Tensor:
+        """As (pairs, views, width)."""
+        pixels = self._pixels(pairs, plainly=plainly)["pixel_values"].unflatten(0, (len(pairs), -1))[:, views]
+        with self.autocast(), towers.recomputing(self.tuning.recomputed_blocks):
+            embeddings = self.tuning.encoder.embed("image", {"pixel_values": pixels.flatten(0, 1)})
+        return embeddings.float().unflatten(0, (len(pairs), -1))
 
     def _states(self, side: str, pairs: Sequence[Pair]) -> list[torch.Tensor]:
         frozen, keys = self.frozen[side], self._keys(side, pairs)
@@ -157,19 +156,18 @@ class PairEncoder:
     def _compute(self, side: str, pairs: Sequence[Pair], places: Sequence[int]) -> Sequence[torch.Tensor]:
         encoder, depth, some = self.tuning.encoder, self.frozen[side].depth, tuple(pairs[place] for place in places)
         if side == "text":
-            return tower_states(encoder, side, depth, encoder.text_inputs([pair.caption for pair in some]))
+            return tower_states(
+                encoder, side, depth, encoder.text_inputs([pair.caption for pair in some], to_bucket=True)
+            )
         states = tower_states(encoder, side, depth, self.feed.take(some))
         return torch.cat(list(states)).chunk(len(some)) if depth is None else states  # a pair's views stay together
 
-    def _kind_at(self, side: str, pairs: Sequence[Pair], place: int) -> int:
-        return self._bucket(side, pairs[place])
-
-    def _bucket(self, side: str, pair: Pair) -> int:
-        return self._key_and_bucket(pair.caption)[1] if side == "text" and self.tuning.encoder.is_clip else 0
+    def _kind_at(self, side: str, pairs: Sequence[Pair], place: int) -> Hashable:
+        return self._key_and_kind(pairs[place].caption)[1] if side == "text" and not self._pairs_views else None
 
     def _keys(self, side: str, pairs: Sequence[Pair]) -> list[bytes]:
         if side == "text":
-            return [self._key_and_bucket(pair.caption)[0] for pair in pairs]
+            return [self._key_and_kind(pair.caption)[0] for pair in pairs]
         # A missing file might turn up, so its key must mean nothing to other runs.
         digest = self.feed.decoder.rows.image_digest
         return [content_key(digest(pair.row) or (self._own_name, pair.row), pair.views) for pair in pairs]
@@ -187,6 +185,6 @@ class PairEncoder:
         ]
 
 
-def _key_and_bucket(encoder: DualEncoder, caption: str) -> tuple[bytes, int]:
-    inputs = encoder.text_inputs([caption])
-    return content_key({name: x.tolist() for name, x in inputs.items()}), towers.text_bucket(encoder, inputs)
+def _key_and_kind(encoder: Encoder, caption: str) -> tuple[bytes, tuple[int, bool]]:
+    inputs = encoder.text_inputs([caption], to_bucket=True)
+    return content_key({name: x.tolist() for name, x in inputs.items()}), encoder.text_kind(inputs)

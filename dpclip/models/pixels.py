@@ -19,7 +19,7 @@ from dpclip.data.images import augment
 from dpclip.data.units import Pair
 from dpclip.data.views import paired_views
 from dpclip.errors import UserError
-from dpclip.models.dual import Inputs, concatenate
+from dpclip.models.encoder import Encoder, Inputs, concatenate
 
 Pairs = tuple[Pair, ...]
 _SMALL_PIXELS, _MOST_SMALL_IMAGES = 32 * 32, 100_000  # about 500 MB
@@ -68,7 +68,7 @@ class ViewDecoder(Decoder):
         if processor.do_normalize:
             pixels -= torch.tensor(processor.image_mean).view(-1, 1, 1)
             pixels /= torch.tensor(processor.image_std).view(-1, 1, 1)
-        return pairs, {"pixel_values": pixels}
+        return pairs, {"pixel_values": pixels.contiguous(memory_format=torch.channels_last)}  # as convolutions like it
 
     def inputs(self, pair: Pair) -> Inputs:
         return self[(pair,)][1]
@@ -80,6 +80,11 @@ class ViewDecoder(Decoder):
         if has_room and image is not None and image.width * image.height <= _SMALL_PIXELS:
             self._small_images[row] = image
         return image
+
+
+def training_decoder(rows: RowImages, encoder: Encoder) -> Decoder:
+    images = encoder.image_processor
+    return Decoder(rows, images) if encoder.has_text else ViewDecoder(rows, images, encoder.input_size)
 
 
 class PixelFeed:

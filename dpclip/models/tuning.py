@@ -1,10 +1,12 @@
 """What trains, and how it folds back into a plain model."""
 
+import copy
+import logging
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -12,12 +14,21 @@ from torch import nn
 from xxhash import xxh3_128
 
 from dpclip.config import DPConfig
+from dpclip.device import exact_float32
+from dpclip.errors import UserError, first_line, listing
+from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
-from dpclip.models.dual import DualEncoder
-from dpclip.models.image_encoder import ImageEncoder
+from dpclip.gradients.taps import Taps, first_of
+from dpclip.models import adapters, towers
+from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.made_up import made_up_inputs
 from dpclip.privacy.randomness import RandomStream
 
-Tuned = TypeVar("Tuned", DualEncoder, ImageEncoder)
+logger = logging.getLogger(__name__)
+_SETTINGS = ("model_type", "hidden_act", "layer_norm_eps", "num_attention_heads")  # in stored runs' fingerprints
+_DUAL_SETTINGS, _IMAGE_SETTINGS = ("eos_token_id",), ("downsample_in_first_stage", "downsample_in_bottleneck")
+_PROJECTED_WIDTH = 64
+_TRIAL_ROWS = 3
 
 
 def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
@@ -29,63 +40,228 @@ def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tenso
     return digest.hexdigest()
 
 
-class Tuning(ABC, Generic[Tuned]):
-    """Marks the trainable tensors of `encoder`, and holds the maps that `--tune head` adds."""
+class Tuning:
+    """Marks the trainable tensors of `encoder`, which is on its device by now. With no `config`, nothing trains.
 
-    base_fingerprint: dict[str, str]  # by tower
-    from_scratch = False
+    `--tune head` trains `head_maps`: embedding + map @ embedding, so that zero is the base model.
 
-    def __init__(self, encoder: Tuned, config: DPConfig) -> None:
-        self.encoder: Tuned = encoder
-        self.width: int = encoder.width  # of what the loss compares
-        self.head_maps = nn.ParameterDict()  # embedding + map @ embedding, so that zero is the base model
-        self._peft_model: Any = None
+    On images alone, the loss sees the embeddings through a `projector`, which is not exported (as in SimCLR). Without
+    one, the loss strips from the embedding whatever the views change, and a probe gets worse.
+    """
+
+    def __init__(self, encoder: Encoder, config: DPConfig | None = None, peft_config: LoraConfig | None = None) -> None:
+        self.encoder, self._peft_model = encoder, encoder.peft_model
+        self.base_fingerprint = {side: self._fingerprint(side) for side in encoder.sides}
         self.is_merged = False  # and so no longer what `base_fingerprint` says
-        encoder.model.requires_grad_(False).eval()  # no dropout
-        encoder.recomputes_layers = config.gradient_checkpointing
+        self.head_maps, self.projector = nn.ParameterDict(), None
+        # How many of a tower's blocks lie below all that trains in it, and may be cached. None for the whole tower.
+        self.frozen_depth: dict[str, int | None] = dict.fromkeys(("image", "text"))
+        self.recomputed_blocks: list[nn.Module] = []
+        if self._peft_model is None:
+            encoder.model.requires_grad_(config is not None and config.tune == "full")
+        if config is not None:
+            with exact_float32(encoder.device), torch.enable_grad():
+                self._choose(config, peft_config)
+        is_users = peft_config is not None or encoder.peft_model is not None
+        self.users_adapter = adapters.to_json(self._peft_model.peft_config["default"]) if is_users else None
+        named = dict(encoder.model.named_parameters()) | dict(self.head_maps.named_parameters("head_map"))
+        named |= {} if self.projector is None else {"projector.weight": self.projector}
+        self.trained = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
+        # A frozen part of an adapter is random too, so checkpoints and processes must agree on it.
+        self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
+        self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
 
-    def to(self, device: torch.device) -> None:
-        self.encoder.model.to(device)
-        self.head_maps.to(device)
+    def _fingerprint(self, side: str) -> str:
+        encoder, tower = self.encoder, self.encoder.tower(side)
+        names = _SETTINGS + (_DUAL_SETTINGS if encoder.has_text else _IMAGE_SETTINGS)
+        projection = encoder.family.projections.get(side)
+        modules = [tower, *([encoder.model.get_submodule(projection)] if projection else [])]
+        named = (pair for module in modules for pair in module.state_dict().items())
+        base = ((re.sub(r"\b(base_layer|original_module)\.", "", name), tensor) for name, tensor in named)
+        settings = [getattr(tower.config, name, None) for name in names]
+        return fingerprint(settings, (pair for pair in base if not adapters.is_adapters(f".{pair[0]}")))
 
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        named = [*self.encoder.model.named_parameters(), *self.head_maps.named_parameters("head_map")]
-        return {name: parameter for name, parameter in named if parameter.requires_grad}
+    def _choose(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
+        encoder = self.encoder
+        sides = [side for side in encoder.sides if side != config.freeze]
+        if config.tune == "head":
+            return self._add_head_maps(sides)
+        if config.tune == "lora" and self._peft_model is None:
+            with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
+                torch.default_generator.manual_seed(
+                    int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0])
+                )
+                self._wrap(peft_config or adapters.exactly(self._lora_targets(sides, config), config.lora_rank))
+        self._freeze_the_rest(sides, config)
+        if config.gradient_checkpointing:
+            self.recomputed_blocks = [block for side in sides for block in encoder.blocks(side).values()]
+        if not encoder.has_text:
+            start = torch.empty(min(_PROJECTED_WIDTH, encoder.width), encoder.width)
+            nn.init.orthogonal_(start, generator=torch.Generator().manual_seed(0))
+            self.projector = nn.Parameter(start.to(encoder.device))
+            self.frozen_depth = {"image": 0, "text": 0}  # no view comes twice
 
-    @abstractmethod
-    def frozen_depth(self, side: str) -> int | None:
-        """How many of a tower's layers the cache may hold. None for all of it."""
+    def _add_head_maps(self, sides: list[str]) -> None:
+        encoder = self.encoder
+        for side in filter(encoder.family.projections.get, sides):
+            self.head_maps[side] = torch.zeros(encoder.width, encoder.width, device=encoder.device)
+        if not self.head_maps:
+            raise UserError(
+                f"{encoder.family.title}'s image tower has no final projection, so --tune head --freeze text leaves "
+                "nothing to train. Drop --freeze, or use --tune lora."
+            )
+
+    def _lora_targets(self, sides: list[str], config: DPConfig) -> list[str]:
+        """Attention's projections. In a block with none, the convolutions that peft can merge."""
+        targets: set[nn.Module] = set()
+        for block in (b for side in sides for b in [*self.encoder.blocks(side).values()][-(config.last_layers or 0) :]):
+            named = list(block.named_modules())
+            attention = {layer for name, layer in named if isinstance(layer, nn.Linear) and "att" in name}
+            targets |= attention or {layer for _, layer in named if isinstance(layer, nn.Conv2d) and layer.groups == 1}
+        return [name for name, layer in self.encoder.model.named_modules() if layer in targets]
+
+    def _wrap(self, config: LoraConfig) -> None:
+        try:
+            self._peft_model = get_peft_model(self.encoder.model, config).eval()
+        except (ValueError, TypeError) as error:
+            raise UserError(f"peft cannot add the adapter ({first_line(error)}). Check its target_modules.") from error
+
+    def _freeze_the_rest(self, sides: list[str], config: DPConfig) -> None:
+        """A tensor that no embedding depends on would collect pure noise. BatchNorm stays as it is."""
+        encoder, model = self.encoder, self.encoder.model
+        for layer in model.modules():
+            if hasattr(layer, "running_mean"):
+                layer.requires_grad_(False)
+        scalars = {encoder.scale: config.fixed_temperature is None}
+        if hasattr(model, "logit_bias"):
+            scalars[model.logit_bias] = config.loss == "sigmoid"  # a softmax ignores it
+        read, trains = set(scalars), {tensor for tensor, is_read in scalars.items() if is_read}
+        for side in encoder.sides:
+            *below_blocks, whole = self._trace(side)
+            read |= whole
+            left_out = below_blocks[-config.last_layers :][0] if config.last_layers and below_blocks else set()
+            if own := whole - left_out if side in sides else set():
+                depth = max(0, sum(not (own & below) for below in below_blocks) - 1)
+                resumes = depth and encoder.has_text and towers.can_resume(encoder, side, depth, self._trial[side])
+                self.frozen_depth[side], trains = depth if resumes else 0, trains | own
+        if self._peft_model is not None:
+            self._check_adapter(read, trains)
+        for tensor in model.parameters():
+            tensor.requires_grad_(tensor.requires_grad and tensor in trains)
+
+    def _trace(self, side: str) -> list[set[torch.Tensor]]:
+        """The trainable tensors that each block's input depends on, and then those that the embedding does."""
+        seen: list[torch.Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.encoder.blocks(side).values():
+                hooks.enter_context(block.register_forward_pre_hook(lambda _, args: seen.append(first_of(args))))
+            seen.append(self.encoder.embed(side, self._trial[side]))
+        return list(map(_leaves, seen))
+
+    def _check_adapter(self, read: set[torch.Tensor], trains: set[torch.Tensor]) -> None:
+        named = {name: tensor for name, tensor in self.encoder.model.named_parameters() if tensor.requires_grad}
+        with_biases = self._peft_model.peft_config["default"].bias != "none"
+        if others := [name for name in named if not (adapters.is_adapters(name) or (with_biases and "bias" in name))]:
+            raise UserError(
+                f"{_some(others)} would train but is no part of the adapter, so the saved adapter would lack it. "
+                "Freeze it, name its module in modules_to_save, or use tune='full' with no adapter."
+            )
+        if unread := [name for name, tensor in named.items() if ".lora_B" in name and tensor not in read]:
+            if any(named[name].any() for name in unread):
+                raise UserError(f"The model never calls {_some(unread)}. Name that module in exclude_modules.")
+            logger.warning("The model never calls %s, so that part of the adapter stays at zero.", _some(unread))
+        if not any(tensor in trains for tensor in named.values()):
+            raise UserError(
+                "Nothing in the adapter would train. Load it with is_trainable=True, and check target_modules "
+                "against --freeze and --last-layers."
+            )
+
+    @cached_property
+    def _trial(self) -> dict[str, Inputs]:
+        return {side: made_up_inputs(self.encoder, side, _TRIAL_ROWS) for side in self.encoder.sides}
+
+    def _embed_trial(self, rows: slice) -> list[torch.Tensor]:
+        sides = [side for side in self.encoder.sides if self.frozen_depth[side] is not None]
+        return [self.encoder.embed(side, {name: x[rows] for name, x in self._trial[side].items()}) for side in sides]
+
+    def require_clippable(self) -> None:
+        """Hold the taps to plain autograd, on this very model with its hooks."""
+        model = self.encoder.model
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad and "." in name}
+        buffers = partial(fingerprint, [], list(model.named_buffers()))
+        with exact_float32(self.encoder.device), self.away_from_zero():
+            before = buffers()
+            faulty = mistapped(self.taps, self._embed_trial, named) if named else []
+            if buffers() != before:
+                raise UserError("The model stores what it sees in a buffer, which ε would not cover. Remove that part.")
+        if faulty:
+            raise UserError(
+                f"The gradient of {_some(faulty)} cannot be taken unit by unit. Check that the model's weights are "
+                "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights."
+            )
+
+    @contextmanager
+    def away_from_zero(self) -> Iterator[None]:
+        """For trials. Half of a LoRA starts at zero, where every kernel is exact and the other half has no gradient."""
+        zeros, public = [p.data for p in self.trained.values() if not p.any()], torch.Generator().manual_seed(0)
+        for tensor in zeros:
+            tensor.copy_(0.01 * torch.randn(tensor.shape, generator=public))
+        try:
+            yield
+        finally:
+            for tensor in zeros:
+                tensor.zero_()
 
     def through_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
-        if side not in self.head_maps:
+        """What the loss compares."""
+        weight = self.head_maps.get(side, self.projector)
+        if weight is None:
             return embeddings
-        weight = self.head_maps[side]
-        return embeddings + (tape.linear(embeddings, weight) if tape else embeddings @ weight.T.to(embeddings))
+        mapped = tape.linear(embeddings, weight) if tape else embeddings @ weight.T.to(embeddings)
+        return embeddings + mapped if self.head_maps else mapped
 
     @contextmanager
     def adapter(self) -> Iterator[Any]:
         """Yields the peft model (None for `full`) to be saved, then merges it into the plain model."""
         self._fold_head_maps()
+        if self._peft_model is not None and self._peft_model is self.encoder.peft_model:
+            self._peft_model = copy.deepcopy(self._peft_model)  # merging would take the user's own apart
         yield self._peft_model
-        self.merge()
-
-    def merge(self) -> None:
         self.is_merged = True
-        self._fold_head_maps()
         if self._peft_model is not None:
             self.encoder.model, self._peft_model = self._peft_model.merge_and_unload(), None
 
+    def merge(self) -> None:
+        with self.adapter():
+            pass
+
+    @torch.no_grad()
     def _fold_head_maps(self) -> None:
-        """Turn any head maps into a LoRA."""
+        """(I + M)(Wx + b) = Wx + b + M·Wx + M·b: a LoRA of full rank with A = W, B = M and a bias of M·b."""
+        if not self.head_maps:
+            return
+        model = self.encoder.model
+        maps = {self.encoder.family.projections[side]: weight for side, weight in self.head_maps.items()}
+        with_bias = any(model.get_submodule(name).bias is not None for name in maps)
+        self._wrap(adapters.exactly(list(maps), self.encoder.width, lora_bias=with_bias))
+        for name, weight in maps.items():
+            layer = model.get_submodule(name)
+            layer.lora_A["default"].weight.copy_(layer.base_layer.weight)
+            layer.lora_B["default"].weight.copy_(weight)
+            if with_bias:
+                layer.lora_B["default"].bias.copy_(weight @ layer.base_layer.bias)
+        self.head_maps = nn.ParameterDict()
 
-    def _wrap(self, modules: list[str], rank: int, **options: Any) -> None:
-        # peft matches a list by suffix and may shorten it; a pattern is exact.
-        pattern = "|".join(map(re.escape, modules))
-        lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern, **options)
-        self._peft_model = get_peft_model(self.encoder.model, lora)
-        self.encoder.model.eval()
 
-    def _start_lora(self, modules: list[str], config: DPConfig) -> None:
-        with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
-            torch.default_generator.manual_seed(int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0]))
-            self._wrap(modules, config.lora_rank)
+def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
+    nodes: set[Any] = {None}
+    waiting = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _some(names: list[str]) -> str:
+    return listing(names[:5]) + (" and more" if len(names) > 5 else "")

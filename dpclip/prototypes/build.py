@@ -20,13 +20,13 @@ from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
-from dpclip.models.frozen import content_key
-from dpclip.models.image_encoder import load_any_encoder
+from dpclip.models.cache import content_key
+from dpclip.models.loading import load_encoder
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.prototypes import Members, guarantee, release
 from dpclip.prototypes.classifier import Classifier
-from dpclip.prototypes.embedding import embedder_of
+from dpclip.prototypes.embedding import Embedder
 from dpclip.prototypes.export import export
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.prototypes.scores import score
@@ -100,12 +100,14 @@ class _Run:
     ) -> None:
         self._args, self._folder = args, folder
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
-        self._encoder = load_any_encoder(args.model if model is None else model, processor, args.image_size)
+        self._encoder = load_encoder(args.model if model is None else model, processor, args.image_size, any_kind=True)
+        if self._encoder.peft_model is not None:
+            raise UserError("Prototypes train no adapter. Pass the model that merge_and_unload() gives.")
         require_finite(self._encoder.model, "Use a base model whose weights are whole.")
         self._ancestors = lineage.ancestors_of(self._encoder)
         cache_dir = args.cache_folder or folder.scratch
         sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
-        self._embedder = embedder_of(self._encoder, args, world)
+        self._embedder = Embedder(self._encoder, args, world)
         if world.size > 1:
             _require_one_run(world, content_key(self._embedder.fingerprint, sources.identity()).hex())
         self._texts = self._embedder.classes(sources.private.records, sources.classes)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from dpclip.config import Lines
 from dpclip.files import write_json
-from dpclip.models.image_encoder import Encoder
+from dpclip.models.encoder import Encoder
 from dpclip.prototypes.classifier import Classifier
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.release.export import write_release

@@ -9,12 +9,12 @@ from dpclip import __version__
 from dpclip.errors import UserError
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
-from dpclip.models.dual import DualEncoder
+from dpclip.models.adapters import MARK
+from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage, record
 from dpclip.release.card import write_card
 from dpclip.release.licence import licence_metadata
-from dpclip.release.lineage import Encoder
 from dpclip.release.record import Record
 from dpclip.tensor_files import not_finite
 
@@ -28,12 +28,12 @@ def export(
     licence: str | None = None,
     public_scores: Record | None = None,
     checkpoint_step: int | None = None,
-    kind: str = "dual",
 ) -> None:
     """Merges `tuning` into its model. Every argument must be public: all of it gets published."""
     with tuning.adapter() as peft_model:
         if peft_model is not None:
             _save_adapter(peft_model, _hub_id(tuning.encoder), folder / "adapter")
+    kind = "dual" if tuning.encoder.has_text else "image"
     write_release(tuning.encoder, statement, folder, kind, licence, public_scores, checkpoint_step)
 
 
@@ -61,7 +61,7 @@ def write_release(
         "dpclip": __version__,
         "libraries": library_versions(),
     }
-    lower_case = isinstance(encoder, DualEncoder) and encoder.tokenizer_keeps_case
+    lower_case = encoder.needs_lower_case
     write_card(folder, privacy, licence_metadata(licence, encoder.name), kind, lower_case=lower_case, **card_details)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
@@ -88,4 +88,7 @@ def _save_adapter(peft_model: Any, base_model: str | None, folder: Path) -> None
     (folder / "README.md").unlink(missing_ok=True)
     config = peft_model.peft_config["default"]
     config.base_model_name_or_path, config.inference_mode = base_model, True
+    kind = type(peft_model.get_base_model())
+    config.task_type = None
+    config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__, **MARK}
     config.save_pretrained(folder)

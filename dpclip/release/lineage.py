@@ -7,25 +7,18 @@ They are kept in its config, so that they go wherever the weights go: to the Hub
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from dpclip.config import DPConfig
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, first_line
+from dpclip.models.encoder import Encoder
 from dpclip.privacy.composition import Run, overlapping
 from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.release.wording import unit_of
 
 logger = logging.getLogger(__name__)
-
-
-class Encoder(Protocol):
-    """What a release needs of any kind of model."""
-
-    model: Any
-    processor: Any
-    name: str
 
 
 def stamp(model: Any, runs: Sequence[Record]) -> None:

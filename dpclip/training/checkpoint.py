@@ -35,7 +35,7 @@ class Checkpoint(NamedTuple):
 
 def reserve_room(engine: Engine, folder: RunFolder) -> None:
     """Take the room of two checkpoints, of which `save` then needs no more. At least one is really written."""
-    parameters = engine.objective.parameters
+    parameters = engine.tuning.state.values()
     size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + engine.moments) * parameter.nbytes for parameter in parameters)
     folder.room.mkdir(exist_ok=True)
     for number in range(1 if folder.checkpoints else 2):
@@ -45,7 +45,7 @@ def reserve_room(engine: Engine, folder: RunFolder) -> None:
 def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt: str) -> None:
     """`accounts` goes in the header: it is what an export needs to state ε without the data."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, parameter in engine.tuning.named_parameters().items():
+    for name, parameter in engine.tuning.state.items():
         slots = {"weight": parameter, **engine.optimizer.state.get(parameter, {})}
         tensors |= {f"{slot}/{name}": value for slot, value in slots.items() if value is not None}
     header = {"format_version": FORMAT_VERSION, "steps_done": engine.steps_done, "steps_lost": engine.steps_lost}
@@ -77,7 +77,7 @@ def load_weights(tuning: Tuning, folder: RunFolder, run_id: str) -> Checkpoint:
 
 def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
     path, header, tensors = load_weights(engine.tuning, folder, run_id)
-    parameters = engine.tuning.named_parameters()
+    parameters = engine.tuning.state
     order = [parameter for group in engine.optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(order)}
     state: dict[int, dict[str, torch.Tensor]] = {}
@@ -95,7 +95,7 @@ def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
 @torch.no_grad()
 def _restore(tuning: Tuning, path: Path, run_id: str) -> Checkpoint:
     tensors, metadata = tensor_files.load(path)
-    parameters = tuning.named_parameters()
+    parameters = tuning.state
     try:
         header = {name: json.loads(metadata["dpclip"])[name] for name in _HEADER_FIELDS}
         if header["format_version"] > FORMAT_VERSION:

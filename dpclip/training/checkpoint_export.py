@@ -11,7 +11,9 @@ from dpclip.config import DPConfig
 from dpclip.config.file import read_settings
 from dpclip.config.release import ExportConfig
 from dpclip.errors import UserError, first_line
-from dpclip.models.image_encoder import load_any_encoder
+from dpclip.models import adapters
+from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import stated
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import PlanError
@@ -20,7 +22,6 @@ from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.record import Record
 from dpclip.training import checkpoint, identity
-from dpclip.training.pairings import pairing_of
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty, staging
 from dpclip.training.spending import uncharged
@@ -35,9 +36,9 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     config = DPConfig(**read_settings(folder.config, DPConfig))
     if (base := settings.model or config.model) is None:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
-    encoder = load_any_encoder(base, image_size=config.image_size)
-    pairing = pairing_of(encoder)
-    tuning = pairing.tuning(encoder, config)
+    encoder = load_encoder(base, image_size=config.image_size, any_kind=True)
+    adapter = identity.users_adapter(folder.fingerprints)
+    tuning = Tuning(encoder, config, adapters.from_json(adapter) if adapter else None)
     identity.require_same_base(tuning, folder.fingerprints)
     header = checkpoint.load_weights(tuning, folder, identity.run_id(folder.fingerprints)).header
     # The ledger is read after the weights, so it has every step that they have.
@@ -51,7 +52,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     scores, step = (_public_scores(folder), None) if finished else (None, header["steps_done"])
     try:
         with staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
-            export(tuning, statement, draft, settings.license or config.license, scores, step, pairing.card)
+            export(tuning, statement, draft, settings.license or config.license, scores, step)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write to {target} ({first_line(error)}). Choose another --output.") from error
     return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])

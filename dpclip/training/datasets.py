@@ -7,14 +7,15 @@ from dpclip.config import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.sources import Data
 from dpclip.data.splits import check_overlap, read_splits
+from dpclip.errors import UserError
+from dpclip.evaluation.probe import ProbeSet
 from dpclip.evaluation.tasks import EvalSet
-from dpclip.training.pairings import WITH_TEXT, Pairing
 
 logger = logging.getLogger(__name__)
 
 
 def load_data(
-    config: DPConfig, train_data: Data, eval_data: Data | None, cache_dir: Path, pairing: Pairing = WITH_TEXT
+    config: DPConfig, train_data: Data, eval_data: Data | None, cache_dir: Path, has_text: bool = True
 ) -> tuple[Records, EvalSet | None]:
     """With no `eval_data`, the scores come from `eval_fraction`, or from a held-out split if there is one."""
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
@@ -25,4 +26,30 @@ def load_data(
         return records, None
     if overlap := check_overlap(records, held_out, public=config.eval_public):
         logger.warning("%s", overlap)
-    return records, pairing.eval_set(held_out, config)
+    return records, (_eval_set if has_text else _probe_set)(held_out, config)
+
+
+def _eval_set(held_out: Records, config: DPConfig) -> EvalSet:
+    tasks = ["retrieval"] if held_out.columns.caption else []
+    if config.label_column or config.labels or held_out.declares_classes or (held_out.columns.label and not tasks):
+        tasks.append("zeroshot")
+    # `datasets` makes a ClassLabel from the folders or values of every split, the private one included.
+    present_only = config.eval_public and not config.labels
+    # With no task, retrieval says that there are no captions.
+    return EvalSet(held_out, tasks or ["retrieval"], config.eval_limit, present_classes_only=present_only)
+
+
+def _probe_set(held_out: Records, config: DPConfig) -> EvalSet | None:
+    """The probes are fitted within `held_out`: fitted on training data, their scores could never be public."""
+    if not (config.label_column or config.labels or _has_two_classes(held_out)):
+        logger.warning("The held-out data has no labels of two classes, and so no scores. See --label-column.")
+        return None
+    return ProbeSet(held_out, config.eval_limit)
+
+
+def _has_two_classes(records: Records) -> bool:
+    """Unlabelled images often have a label by accident: their one folder's name, or -1."""
+    try:
+        return len(set(records.label_names()) - {None}) > 1
+    except UserError:
+        return False

@@ -1,5 +1,6 @@
-"""One step of training: draw, clip, release, update."""
+"""The one training loop, and its step: draw, clip, release, update."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,24 +10,29 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
+from peft import LoraConfig
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
-from dpclip.data.units import Pair
-from dpclip.device import default_workers, exact_float32, uses_bf16, world_of
+from dpclip.data.units import Pair, Units, ViewUnits
+from dpclip.data.views import VIEWS_A_PAIR
+from dpclip.device import default_micro_batch, default_workers, exact_float32, uses_bf16, world_of
+from dpclip.errors import UserError
 from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods import METHODS
-from dpclip.models.frozen import frozen_layers
-from dpclip.models.image_encoder import Encoder
-from dpclip.models.pixels import PixelFeed
+from dpclip.models.cache import frozen_layers
+from dpclip.models.encoder import Encoder
+from dpclip.models.pairs import PairEncoder
+from dpclip.models.pixels import PixelFeed, training_decoder
+from dpclip.models.tuning import Tuning
 from dpclip.privacy.count import Count
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
-from dpclip.training.pairings import pairing_of
-from dpclip.training.preflight import require_clippable
+from dpclip.training.progress import Progress
 from dpclip.training.sealed_cache import complete_and_seal_cache
 
+logger = logging.getLogger(__name__)
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
 # In float32, other shapes move a term by about a millionth, and `rehearse` allows 1e-5. So many add up to 1% at most.
 _MOST_TERMS_IN_FREE_SHAPES = 1000
@@ -58,22 +64,21 @@ class Engine:
         config: DPConfig,
         accelerator: Accelerator,
         run_cache: Path | None = None,
+        peft_config: LoraConfig | None = None,
     ) -> None:
-        self.config, self.world = config, world_of(accelerator)
-        pairing = self.pairing = pairing_of(encoder)
-        self.units = pairing.units(records, config, fixed_views=config.tune == "head")
+        self.config, self.world, device = config, world_of(accelerator), accelerator.device
+        self.units = (Units if encoder.has_text else ViewUnits)(records, config, fixed_views=config.tune == "head")
         self.method = METHODS[config.method](config, len(self.units))
-        self.tuning = pairing.tuning(encoder, config)
-        device = accelerator.device
-        self.tuning.to(device)
+        encoder.model.to(device)
+        self.tuning = Tuning(encoder, config, peft_config)
+        self.tuning.require_clippable()
         workers = default_workers(device) if config.workers is None else config.workers
-        self._feed = PixelFeed(pairing.decoder(records, encoder), workers, device.type == "cuda")
-        self.micro_batch = config.micro_batch_size or pairing.default_micro_batch(encoder, device)
+        self.feed = PixelFeed(training_decoder(records, encoder), workers, device.type == "cuda")
+        self.micro_batch = config.micro_batch_size or default_micro_batch(device) * encoder.smallness
         self._run_cache, bf16 = run_cache, uses_bf16(accelerator, config.precision)
         least_n = max(self.method.batch_size, self.method.units - 10 * self.method.count.noise_std)  # once it is drawn
         sampled, size = len(self.units) * self.method.batch_size / least_n, self.method.units_a_term
         self.compute_in(bf16=bf16, fixed_shapes=bool(size and (bf16 or sampled / size > _MOST_TERMS_IN_FREE_SHAPES)))
-        require_clippable(pairing, self.tuning, config, self.objective.pairs.autocast)
 
         self.parameter_count = sum(parameter.numel() for parameter in self.objective.parameters)
         self.moments = 2 if config.optimizer == "adamw" else int(bool(config.momentum))  # of each weight
@@ -84,12 +89,11 @@ class Engine:
 
     def compute_in(self, *, bf16: bool, fixed_shapes: bool) -> None:
         """Before `prepare`."""
-        config, pairing = self.config, self.pairing
-        self.bf16 = bf16
+        config, self.bf16 = self.config, bf16
         autocast = partial(torch.autocast, self.world.device.type, torch.bfloat16, enabled=bf16)
-        at_once = max(1, self.micro_batch // (pairing.images_a_pair + config.views))
+        at_once = max(1, self.micro_batch // ((1 if self.tuning.encoder.has_text else VIEWS_A_PAIR) + config.views))
         frozen = frozen_layers(self.tuning, config, bf16, self._run_cache, at_once)
-        pairs = pairing.pair_encoder(self.tuning, self._feed, frozen, autocast, at_once, fixed_shapes=fixed_shapes)
+        pairs = PairEncoder(self.tuning, self.feed, frozen, autocast, at_once, fixed_shapes=fixed_shapes)
         self.pairs_a_pass = at_once * (_LOOKED_UP_PASS if pairs.is_looked_up else 1)
         self.objective = self.method.objective(pairs, config, self.units, self._run_cache)
 
@@ -99,8 +103,8 @@ class Engine:
         self._build_optimizer()
 
     def _build_optimizer(self) -> None:
-        config = self.config
-        default_rate = default_learning_rate(config, self.method, self.parameter_count, self.tuning.from_scratch)
+        config, from_scratch = self.config, self.tuning.encoder.is_untrained
+        default_rate = default_learning_rate(config, self.method, self.parameter_count, from_scratch)
         self.peak_rate = default_rate if config.learning_rate is None else config.learning_rate
         self.optimizer = build_optimizer(self.objective.parameters, config, self.method.release_noise)
 
@@ -117,7 +121,40 @@ class Engine:
     def follow_main(self) -> None:
         """Take the main process's weights and place in the run."""
         self.steps_done = self.world.on_main(lambda: self.steps_done)
-        self.world.copy_from_main_(self.objective.parameters)
+        self.world.copy_from_main_(list(self.tuning.state.values()))
+
+    def require_data(self) -> None:
+        """Before a charge. With its images gone, a run would spend everything on empty units."""
+        try:
+            self.world.on_each(self.units.records.require_reachable)
+        except UserError as error:
+            raise UserError(f"{error} No more budget is spent. Once it is back, add --resume.") from error
+
+    def train(
+        self,
+        mechanism: Mechanism | None,
+        before_step: Callable[[], object] = lambda: None,
+        after_step: Callable[[StepLog], object] = lambda log: None,
+    ) -> None:
+        """The steps that are left. Every process calls it."""
+        progress, dropped, zeroed = Progress(self.method, self.steps_done, shown=self.world.is_main), 0, 0
+        with progress.bar:
+            while self.steps_done < self.method.steps:
+                self.require_data()
+                before_step()
+                progress.start_step(self.steps_done + 1, is_private=self.config.insecure_seed is None)
+                log = self.step(mechanism, progress.advance)
+                progress.end_step(log.step, log.loss)
+                dropped, zeroed = dropped + log.dropped_pairs, zeroed + log.zeroed_terms
+                after_step(log)
+        unreadable_here = torch.tensor(list(self.feed.unreadable_rows), dtype=torch.long)
+        if unreadable := self.world.gather(unreadable_here).unique().tolist():
+            places = "; ".join(map(self.units.records.place, unreadable[:10]))
+            logger.warning("%d images were unreadable and left out, as at: %s.", len(unreadable), places)
+        if dropped or zeroed:
+            logger.warning(
+                "%d drawn pairs and %d clipped terms were unusable, and left out of their steps.", dropped, zeroed
+            )
 
     def step(self, mechanism: Mechanism | None, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:
         """Only the main process has a mechanism. It draws, adds the noise and updates; all share the gradient's work.
@@ -125,6 +162,7 @@ class Engine:
         `on_progress` is told each further share of the step that is done. The log is whole in the main process.
         """
         weigh, attempt = (mechanism or self.method).weights, None
+        self.tuning.encoder.model.eval()  # every part of it, whatever a callback did
         while attempt is None:
             started = time.perf_counter()  # anew, since the log must not show a rejection
             with exact_float32(self.world.device):
@@ -158,7 +196,7 @@ class Engine:
         self, mechanism: Mechanism | None, weigh: Weigh, on_progress: Callable[[float], object]
     ) -> tuple[list[list[Pair]], ClippedSum] | None:
         """A batch's terms and their sum. None, and no other trace, if selective release rejects it."""
-        selective, feed = self.config.selective_release, self.objective.pairs.feed
+        selective, feed = self.config.selective_release, self.feed
         unreadable_before = set(feed.unreadable_rows) if selective else set()
         drawn = self.world.on_main(lambda: mechanism and self._draw(mechanism))
         terms = [list(map(Pair.from_json, term)) for term in drawn]

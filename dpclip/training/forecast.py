@@ -1,19 +1,19 @@
 """How long a run will take on a CPU, from timing the model on made-up inputs."""
 
 import logging
-import time
-from collections.abc import Callable
+import operator
+import timeit
+from functools import partial
 
 import torch
-from PIL import Image
 
 from dpclip.config import DPConfig
 from dpclip.data.views import VIEWS_A_PAIR
 from dpclip.device import start_accelerator
 from dpclip.methods import METHODS, Method
-from dpclip.models.dual import DualEncoder
-from dpclip.models.image_encoder import ImageEncoder
+from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
+from dpclip.models.made_up import made_up_inputs
 
 logger = logging.getLogger(__name__)
 _TIMED_INPUTS = 4
@@ -27,72 +27,43 @@ def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each:
         METHODS[config.method].check(config)
         images = min(scored_images, config.eval_limit or scored_images)
         encoder = load_encoder(config.model, image_size=config.image_size)
-        announce_cpu_time(
-            encoder,
-            config,
-            METHODS[config.method](config, units),
-            (images, images * captions_each),
-            accelerator.num_processes,
-        )
+        method = METHODS[config.method](config, units)
+        announce_cpu_time(encoder, config, method, (images, images * captions_each), accelerator.num_processes)
 
 
 def announce_cpu_time(
-    encoder: DualEncoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
+    encoder: Encoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
 ) -> None:
     """On a CPU, say how long the run will take. `scored` counts the images and texts of the evaluation."""
     if encoder.device.type != "cpu":
         return
-    images = encoder.image_inputs([Image.new("RGB", (64, 64))] * _TIMED_INPUTS)
-    texts = encoder.text_inputs(["grey"] * _TIMED_INPUTS)
-    image_time = _seconds_each(lambda: encoder.embed_images(images))
-    text_time = _seconds_each(lambda: encoder.embed_texts(texts))
-    seconds = estimate_seconds(encoder, config, method, scored, {"image": image_time, "text": text_time}) / processes
-    _announce(seconds, "--tune head --image-size 112 --batch-size 256 --steps 4 --eval-limit 200")
-
-
-def announce_cpu_time_of_views(
-    encoder: ImageEncoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
-) -> None:
-    if encoder.device.type != "cpu":
-        return
-    count = _TIMED_INPUTS * encoder.smallness
-    images = encoder.image_inputs([Image.new("RGB", (64, 64))] * count)
-    forward = _seconds_each(lambda: encoder.embed_images(images)) / encoder.smallness
-    trained = min(1, (config.last_layers or len(encoder.blocks)) / len(encoder.blocks))
-    views = method.steps * method.batch_size * (VIEWS_A_PAIR + config.views)
-    passes = views * method.passes_a_pair * (1 + trained * _backward_cost(config)) + 2 * scored[0]
-    _announce(forward * passes / processes, "--last-layers 1 --batch-size 256 --steps 4 --eval-limit 200")
-
-
-def _announce(seconds: float, cheaper_flags: str) -> None:
+    forward = {side: _seconds_each(encoder, side) for side in encoder.sides}
+    seconds = estimate_seconds(encoder, config, method, scored, forward) / processes
     logger.info("On this CPU the run will take roughly %s.", duration(seconds))
     if seconds > _LONG_SECONDS:
-        logger.info("To try less: %s, or a smaller --data. For the whole run, use a GPU.", cheaper_flags)
-
-
-def _backward_cost(config: DPConfig) -> int:
-    """In forward passes."""
-    return (2 if config.tune == "full" else 1) + config.gradient_checkpointing
+        logger.info(
+            "To try less: %s --batch-size 256 --steps 4 --eval-limit 200, or a smaller --data. "
+            "For the whole run, use a GPU.",
+            "--tune head --image-size 112" if encoder.has_text else "--last-layers 1",
+        )
 
 
 def estimate_seconds(
-    encoder: DualEncoder, config: DPConfig, method: Method, scored: tuple[int, int], forward: dict[str, float]
+    encoder: Encoder, config: DPConfig, method: Method, scored: tuple[int, int], forward: dict[str, float]
 ) -> float:
     """From `forward`, each tower's seconds for one input. A backward pass takes about as long, or twice."""
-    pairs, scoring = (
+    pairs, backward = (
         method.steps * method.batch_size,
-        scored[0] * forward["image"] + scored[1] * forward["text"],
+        (2 if config.tune == "full" else 1) + config.gradient_checkpointing,
     )
-    a_pair = {"image": forward["image"] * (1 + config.views), "text": forward["text"]}
-    if config.tune == "head":
-        return scoring + (min(pairs, method.units) if config.cache else pairs) * sum(a_pair.values())
-    depth = encoder.model.config.text_config.num_hidden_layers
-    total = 2 * scoring
-    for side, seconds in a_pair.items():
-        trained = 0 if side == config.freeze else min(1, (config.last_layers or depth) / depth)
-        cached = config.cache and not (side == "image" and config.views)
-        total += seconds * (1 - trained) * (min(pairs, method.units) if cached else pairs)
-        total += seconds * trained * pairs * method.passes_a_pair * (1 + _backward_cost(config))
+    total = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
+    images = (1 if encoder.has_text else VIEWS_A_PAIR) + config.views
+    for side, seconds in forward.items():
+        inputs, depth = images if side == "image" else 1, len(encoder.blocks(side)) or 1
+        trained = 0 if config.tune == "head" or side == config.freeze else min(1, (config.last_layers or depth) / depth)
+        cached = config.cache and (inputs == 1 or config.tune == "head")
+        total += seconds * inputs * (1 - trained) * (min(pairs, method.units) if cached else pairs)
+        total += seconds * inputs * trained * pairs * method.passes_a_pair * (1 + backward)
     return total
 
 
@@ -104,10 +75,7 @@ def duration(seconds: float) -> str:
 
 
 @torch.no_grad()
-def _seconds_each(embed: Callable[[], object]) -> float:
-    times = []
-    for _ in range(2):  # the first call also pages the weights in
-        started = time.perf_counter()
-        embed()
-        times.append(time.perf_counter() - started)
-    return min(times) / _TIMED_INPUTS
+def _seconds_each(encoder: Encoder, side: str) -> float:
+    rows = _TIMED_INPUTS * encoder.smallness
+    embed = partial(encoder.embed, side, made_up_inputs(encoder, side, rows))
+    return min(timeit.repeat(embed, number=1, repeat=2)) / rows  # the first call also pages the weights in

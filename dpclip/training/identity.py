@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -18,8 +19,10 @@ from dpclip.release.record import Record
 from dpclip.training.engine import Engine
 
 FORMAT_VERSION = 1
+Fingerprints = dict[str, str | None]
 _MEANINGS = {
     "model": "the base model's weights (--model)",
+    "adapter": "the adapter (peft_config)",
     "ancestors": "the base model's ledger (--model)",
     "units": "the units of --data",
     "texts": "the captions or labels of --data",
@@ -36,7 +39,7 @@ def digest(values: Iterable[object]) -> str:
     return hashed.hexdigest()
 
 
-def fingerprints(engine: Engine, ancestors: Sequence[Record] = ()) -> dict[str, str]:
+def fingerprints(engine: Engine, ancestors: Sequence[Record] = ()) -> Fingerprints:
     """Private, like the data. Every image file is read."""
     records = engine.units.records
     return {
@@ -46,14 +49,15 @@ def fingerprints(engine: Engine, ancestors: Sequence[Record] = ()) -> dict[str, 
         "texts": digest(engine.units.texts),
         "images": digest(map(records.image_digest, range(len(records)))),
         "negatives": digest(engine.objective.public_inputs()),
+        "adapter": engine.tuning.users_adapter,  # whole, for `dpclip export`
     }
 
 
-def require_one_run(engine: Engine, own_fingerprints: Mapping[str, str]) -> None:
+def require_one_run(engine: Engine, config: DPConfig, own_fingerprints: Fingerprints) -> None:
     """The sensitivity holds only if all processes deal the groups alike, and any gives a group the same gradient."""
     resolved = {"--micro-batch-size": engine.micro_batch, "--precision": "bf16" if engine.bf16 else "fp32"}
     resolved["pairs a pass, which --cache changes"] = engine.pairs_a_pass
-    own, world = {**own_fingerprints, **fixed_settings(engine.config), **resolved}, engine.world
+    own, world = {**own_fingerprints, **fixed_settings(config), **resolved}, engine.world
     changed = differences(world.on_main(lambda: own), own)
     odd_ones = world.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
     if odd_ones:
@@ -81,7 +85,7 @@ def _shown(value: object) -> str:
     return "unset" if value is None else str(value)
 
 
-def write_fingerprints(own: Mapping[str, str], stored_file: Path) -> None:
+def write_fingerprints(own: Fingerprints, stored_file: Path) -> None:
     write_json(stored_file, {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, **own})
 
 
@@ -100,6 +104,10 @@ def _read_fingerprints(stored_file: Path) -> dict[str, object]:
     return stored
 
 
+def users_adapter(stored_file: Path) -> str | None:
+    return cast(str | None, _read_fingerprints(stored_file).get("adapter"))
+
+
 def require_same_base(tuning: Tuning, stored_file: Path) -> None:
     if _read_fingerprints(stored_file).get("model") != digest(tuning.base_fingerprint.values()):
         raise UserError(f"{tuning.encoder.name} is not the base model that this run tuned. Name that one with --model.")
@@ -111,7 +119,7 @@ def require_same_settings(config: DPConfig, settings_file: Path) -> None:
     _refuse(differences(earlier, fixed_settings(config)), settings_file)
 
 
-def require_same_inputs(current: Mapping[str, str], settings_file: Path, stored_file: Path) -> None:
+def require_same_inputs(current: Fingerprints, settings_file: Path, stored_file: Path) -> None:
     _refuse(differences(_read_fingerprints(stored_file), current), settings_file)
 
 

@@ -1,26 +1,33 @@
-"""A trial of the gradient path before training, on made-up inputs that reveal nothing."""
+"""Refusing settings that do not fit the model, before any data is read."""
 
 from dpclip.config import DPConfig
-from dpclip.data.units import Pair
-from dpclip.errors import UserError, listing
-from dpclip.gradients.packed import unclippable
-from dpclip.methods.contrastive import ContrastiveObjective
-from dpclip.models.frozen import FrozenLayers
-from dpclip.models.made_up import MadeUpImages, made_up_caption
-from dpclip.models.pairs import Autocast
-from dpclip.models.pixels import PixelFeed
-from dpclip.models.tuning import Tuning
-from dpclip.training.pairings import Pairing
+from dpclip.errors import UserError
+from dpclip.methods import METHODS
+from dpclip.models.encoder import Encoder
 
 
-def require_clippable(pairing: Pairing, tuning: Tuning, config: DPConfig, autocast: Autocast) -> None:
-    feed = PixelFeed(pairing.decoder(MadeUpImages(), tuning.encoder))
-    frozen = {side: FrozenLayers(tuning.frozen_depth(side)) for side in ("image", "text")}
-    objective = ContrastiveObjective(pairing.pair_encoder(tuning, feed, frozen, autocast, 2), config)
-    pairs = [Pair(row, row, made_up_caption(row), row, pairing.trial_views(0)) for row in range(2)]
-    faulty = set(unclippable(objective, pairs))
-    if names := [name for name, parameter in tuning.named_parameters().items() if parameter in faulty]:
+def require_fitting(config: DPConfig, encoder: Encoder, *, has_peft_config: bool = False) -> None:
+    if has_peft_config and encoder.peft_model is not None:
+        raise UserError("The model is a PeftModel, so it has its adapter. Drop peft_config, or merge that one first.")
+    if has_peft_config or encoder.peft_model is not None:
+        if config.tune != "lora":
+            raise UserError(f"An adapter of your own needs tune='lora', but this run has tune={config.tune!r}. Set it.")
+        if config.lora_rank != DPConfig.lora_rank:
+            raise UserError("An adapter of your own has its rank, r. Drop lora_rank.")
+    if encoder.has_text:
+        return
+    if METHODS[config.method].takes_negatives:
         raise UserError(
-            f"These trainable tensors get no gradient, or one that clipping cannot see: {listing(names[:5])}"
-            f"{' and more' if len(names) > 5 else ''}. Check that the model is unmodified and its weights finite."
+            f"--method {config.method} needs a text tower, and this model has none. Use gcl, batch or logit."
+        )
+    if encoder.is_untrained and config.tune != "full":
+        raise UserError("This network starts from random weights, so all of them must train. Use --tune full.")
+    if config.tune == "head":
+        raise UserError("This model has no final projection for --tune head to train. Use --tune lora or full.")
+    if config.freeze:
+        raise UserError("This model has one tower, which sees both views. Drop --freeze, or use --last-layers.")
+    if config.caption_column or config.templates:
+        raise UserError(
+            "This model has no text tower, so it reads no text. Drop --caption-column and --templates, "
+            "or name a CLIP or SigLIP with --model."
         )

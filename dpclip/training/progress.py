@@ -1,101 +1,36 @@
-"""What the data's owner sees in the terminal: the plan, then a bar with ε spent and time left."""
+"""A bar with the ε spent and the time left."""
 
-import logging
 import math
-from itertools import islice
 
-import torch
 from tqdm.auto import tqdm
 
-from dpclip.data import survey
-from dpclip.data.cautions import cautions
-from dpclip.data.records import Records
-from dpclip.distributed import World
-from dpclip.training.advice import far_count, too_small, undeclared_classes
-from dpclip.training.engine import Engine, StepLog
+from dpclip.methods import Method
 
-logger = logging.getLogger(__name__)
 _EPSILON_UPDATES = 10  # the accountant can take longer than a step
-_UNREADABLE_LISTED = 100
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
 
 
-def announce_plan(engine: Engine) -> None:
-    """Before anything is spent. Also tries every image, and raises `UserError` if most are unreadable.
-
-    All processes call it.
-    """
-    config, method, records = engine.config, engine.method, engine.units.records
-    columns, text, units = records.columns, engine.units.partners, len(engine.units)
-    if columns.unit:
-        logger.info(
-            "Data: %d units by %r, from %d rows with images in %r and %s; at most %d of a unit's pairs a step.",
-            *(units, columns.unit, len(records), columns.image, text, config.pairs_per_unit),
-        )
-    else:
-        key = repr(columns.key) if columns.key else "path, or else by content"
-        logger.info("Data: %d images in %r, told apart by %s, with %s.", units, columns.image, key, text)
-    if not math.isfinite(method.epsilon_after(method.steps)) or config.insecure_seed is not None:
-        logger.warning("This run will have NO privacy guarantee.")
-    undeclared = bool(engine.units.label_set) and not config.labels and undeclared_classes(columns.label)
-    for caution in filter(None, [*cautions(records, engine.units.texts), undeclared, far_count(method.count, units)]):
-        logger.warning("%s", caution)
-    _announce_unreadable(records, engine.world)
-    if shortfall := too_small(method, engine.pairing.has_text):
-        logger.warning("%s", shortfall)
-
-
-def announce_steps(engine: Engine) -> None:
-    """Once the count is known."""
-    config, method, noun = engine.config, engine.method, "units" if engine.config.unit_column else "images"
-    logger.info(
-        "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
-        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{engine.parameter_count:,}"),
-        *(engine.peak_rate, "bf16" if engine.bf16 else "fp32"),
-    )
-    plan = method.describe()
-    if plan["epsilon"] is not None and config.insecure_seed is None:
-        logger.info(
-            "Privacy: ε = %(epsilon)s at δ = %(delta).3g, by a noise multiplier of %(noise_multiplier).4g. "
-            "The published N is %(units)d.",
-            plan,
-        )
-
-
-def _announce_unreadable(records: Records, world: World) -> None:
-    rows = survey.first_rows(records)
-    found_here = survey.faults_among(records, rows[world.share(len(rows))], shown=world.is_main)
-    found = world.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
-    faults = survey.faults_among(records, found, shown=False) if world.size > 1 else found_here
-    world.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
-    if faults:
-        lines = [survey.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
-        if len(faults) > len(lines):
-            lines.append("and more, which `dpclip inspect` lists")
-        logger.warning(
-            "%d of %d images are unreadable. Each is left out, and its unit still counts in N:\n  %s",
-            *(len(faults), len(rows), "\n  ".join(lines)),
-        )
+def epsilon_bound(method: Method, step: int) -> float:
+    """The ε at the end of the tenth of the run that `step` is in."""
+    stride = math.ceil(method.steps / _EPSILON_UPDATES)
+    return method.epsilon_after(min(method.steps, math.ceil(step / stride) * stride))
 
 
 class Progress:
-    def __init__(self, engine: Engine, *, shown: bool) -> None:
-        self._method, self._seeded, self._loss = engine.method, engine.config.insecure_seed is not None, ""
-        extent = {"initial": engine.steps_done, "total": engine.method.steps}
+    def __init__(self, method: Method, steps_done: int, *, shown: bool) -> None:
+        self._method, self._loss, extent = method, "", {"initial": steps_done, "total": method.steps}
         self.bar = tqdm(desc="Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, disable=not shown, **extent)
 
-    def start_step(self, step: int) -> None:
+    def start_step(self, step: int, *, is_private: bool) -> None:
         if self.bar.disable:
             return
-        stride = math.ceil(self._method.steps / _EPSILON_UPDATES)
-        epsilon = self._method.epsilon_after(min(self._method.steps, math.ceil(step / stride) * stride))
-        spent = f"ε ≤ {epsilon}" if math.isfinite(epsilon) and not self._seeded else "no guarantee"
+        epsilon = epsilon_bound(self._method, step)
+        spent = f"ε ≤ {epsilon}" if is_private and math.isfinite(epsilon) else "no guarantee"
         self.bar.set_description_str(f"Step {step}/{self._method.steps}", refresh=False)
         self.bar.set_postfix_str(spent + self._loss, refresh=False)
 
     def advance(self, share_of_step: float) -> None:
         self.bar.update(min(share_of_step, self._method.steps - self.bar.n))
 
-    def end_step(self, log: StepLog) -> None:
-        self._loss = "" if log.loss is None else f", loss {log.loss:.3f}"
-        self.bar.n = log.step
+    def end_step(self, step: int, loss: float | None) -> None:
+        self._loss, self.bar.n = "" if loss is None else f", loss {loss:.3f}", step

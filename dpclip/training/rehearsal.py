@@ -2,20 +2,24 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from dpclip.data.units import Pair
+from dpclip.config import DPConfig
 from dpclip.device import exact_float32
 from dpclip.errors import UserError, first_line
 from dpclip.gradients import packed
 from dpclip.gradients.objective import Objective
-from dpclip.models.frozen import FrozenLayers
-from dpclip.models.made_up import MadeUpImages, made_up_caption
-from dpclip.models.pixels import PixelFeed
+from dpclip.models.cache import FrozenLayers
+from dpclip.models.made_up import WORDS, MadeUpImages, made_up_pair
+from dpclip.models.pairs import PairEncoder
+from dpclip.models.pixels import PixelFeed, training_decoder
+from dpclip.models.state_store import StateStore
 from dpclip.release.export import require_finite
 from dpclip.training.engine import Engine
 
@@ -27,11 +31,11 @@ _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
 Sums = list[torch.Tensor]
 
 
-def rehearse(engine: Engine) -> None:
+def rehearse(engine: Engine, config: DPConfig) -> None:
     """Refuse what would not fit, and fall back to fp32 where a term depends on its company. All processes call it."""
     require_finite(engine.tuning.encoder.model, "Use a base model whose weights are whole.")
     engine.follow_main()
-    drift = _drift(engine)
+    drift = _drift(engine, config)
     if drift > _MOST_DRIFT and (engine.bf16 or not engine.objective.fixed_shapes):
         logger.warning(
             "On this device, a unit's rounding in %s depends on which others share its pass, and ε would not hold. "
@@ -39,21 +43,27 @@ def rehearse(engine: Engine) -> None:
             "bf16" if engine.bf16 else "fp32",
         )
         engine.compute_in(bf16=False, fixed_shapes=True)
-        drift = _drift(engine)
+        drift = _drift(engine, config)
     if drift > _MOST_DRIFT_AT_LAST:
         raise UserError(
             "Even in fp32, a unit's gradient on this device depends on which others share its pass, so ε would not "
-            "hold. Nothing was spent. Try --micro-batch-size 1, or another device, of one kind for all processes."
+            "hold. Nothing was spent. Remove any hook that mixes rows or draws random numbers. Else try "
+            "--micro-batch-size 1, or another device, of one kind for all processes."
         )
 
 
-def _drift(engine: Engine) -> float:
+def _drift(engine: Engine, config: DPConfig) -> float:
     """The most in any process."""
     world, compared = engine.world, list[tuple[Sums, Sums, torch.Tensor]]()
 
     def run() -> None:
-        with _within_memory(), exact_float32(world.device), _away_from_zero(engine.objective.parameters):
-            stage = _Stage(engine)
+        with (
+            _within_memory(),
+            exact_float32(world.device),
+            engine.tuning.away_from_zero(),
+            TemporaryDirectory() as cache,
+        ):
+            stage = _Stage(engine, config, Path(cache))
             stage.take_the_largest_passes()
             if engine.method.units_a_term is not None:  # a lone term has no company
                 compared.extend(stage.in_two_companies())
@@ -72,21 +82,22 @@ def _drift(engine: Engine) -> float:
 class _Stage:
     """The engine's objective on made-up pairs, with a cache of its own."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, config: DPConfig, cache: Path) -> None:
+        self._views, self._most_pairs = config.views, config.pairs_per_unit
         self._engine, self._size, real = engine, engine.pairs_a_pass, engine.objective.pairs
         frozen = {
-            side: FrozenLayers(layers.depth, layers.store and _Memory(), steady=layers.steady)
+            side: FrozenLayers(layers.depth, layers.store and StateStore(cache, side), steady=layers.steady)
             for side, layers in real.frozen.items()
         }
-        feed = PixelFeed(engine.pairing.decoder(MadeUpImages(), engine.tuning.encoder))
-        self._pairs = type(real)(
+        feed = PixelFeed(training_decoder(MadeUpImages(), engine.tuning.encoder))
+        self._pairs = PairEncoder(
             engine.tuning, feed, frozen, real.autocast, real.pairs_at_once, fixed_shapes=real.fixed_shapes
         )
         self._objective: Objective[Any] = engine.objective.stand_in(self._pairs)
 
     def take_the_largest_passes(self) -> None:
         """With terms of the usual size, and with as many terms as a pass can have."""
-        engine, method, most = self._engine, self._engine.method, self._engine.config.pairs_per_unit
+        engine, method, most = self._engine, self._engine.method, self._most_pairs
         moments = [torch.ones_like(weight) for weight in engine.objective.parameters for _ in range(engine.moments)]
         rows = min(self._size, method.most_units_a_step * most)
         # Past one pass a term is encoded twice, in the same memory whatever its size.
@@ -100,10 +111,10 @@ class _Stage:
         fixed = self._objective.fixed_shapes
         # A pass of a free shape is cut to its contents, so a short one shows more, and costs less.
         count = max(1, self._size // 2 - 1) if fixed else 2
-        kinds = {self._objective.kind_of(self._terms(1, 1, long=long)[0]): long for long in (True, False)}
-        for long in kinds.values() if fixed else [False]:
-            *terms, neighbour = self._terms(count + 1, 2, long=long)
-            hostile = [self._row(-1, long=long or not fixed), self._row(0, long=long)]
+        kinds = {self._objective.kind_of(self._terms(1, 1, words)[0]): words for words in WORDS}
+        for words in kinds.values() if fixed else [0]:
+            *terms, neighbour = self._terms(count + 1, 2, words)
+            hostile = [self._row(-1, words if fixed else WORDS[0]), self._row(0, words)]
             first, size = self._sum(terms, [], [neighbour] * fixed)
             second, _ = self._sum([term[::-1] for term in terms], [hostile], [])
             yield first, second, size
@@ -119,49 +130,13 @@ class _Stage:
         result = packed.clipped_sum(self._objective, everyone, lambda norms: weigh(norms) * counted, self._size)
         return result.sums, (weigh(result.norms) * result.norms)[counted].norm()
 
-    def _terms(self, count: int, size: int, *, long: bool = True) -> list[list[object]]:
-        return [[self._row(term * size + i, long=long) for i in range(size)] for term in range(count)]
+    def _terms(self, count: int, size: int, words: int = WORDS[0]) -> list[list[object]]:
+        return [[self._row(term * size + i, words) for i in range(size)] for term in range(count)]
 
-    def _row(self, number: int, *, long: bool) -> object:
+    def _row(self, number: int, words: int) -> object:
         """Inputs repeat, so that frozen layers take one pass for them all."""
         engine, seed = self._engine, min(number, number % max(2, self._pairs.pairs_at_once))
-        views = engine.pairing.trial_views(engine.config.views)
-        return engine.objective.row_of(Pair(number, seed, made_up_caption(max(0, seed), long=long), number, views))
-
-
-class _Memory:
-    is_growing = True
-
-    def __init__(self) -> None:
-        self._states: dict[bytes, torch.Tensor] = {}
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._states
-
-    def get(self, key: bytes) -> torch.Tensor | None:
-        return self._states.get(key)
-
-    def put(self, matrices: Mapping[bytes, torch.Tensor]) -> None:
-        self._states |= matrices
-
-    def refresh(self) -> None:
-        """Nothing else writes here."""
-
-    def seal(self) -> None:
-        self.is_growing = False
-
-
-@contextmanager
-def _away_from_zero(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Half of a LoRA starts at zero, where every kernel is exact."""
-    zeros, public = [p.data for p in parameters if not p.any()], torch.Generator().manual_seed(0)
-    for tensor in zeros:
-        tensor.copy_(0.01 * torch.randn(tensor.shape, generator=public))
-    try:
-        yield
-    finally:
-        for tensor in zeros:
-            tensor.zero_()
+        return engine.objective.row_of(made_up_pair(engine.tuning.encoder, number, seed, words, self._views))
 
 
 @contextmanager

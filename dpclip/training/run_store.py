@@ -1,9 +1,9 @@
-"""The main process's charge of a run's folder: its ledger, checkpoints, logs and export."""
+"""All that a run keeps on disk, which the main process writes: its ledger, checkpoints, logs and export."""
 
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -49,12 +49,12 @@ class RunStore:
                 "does not cover that. A push or an outside tracker would record it. Drop --push-to-hub and such "
                 "trackers, and run `dpclip push` at a time that you fix beforehand."
             )
-        self._fingerprints: dict[str, str] = {}
+        self._fingerprints: identity.Fingerprints = {}
         self._label_set: dict[str, str] = {}
         self._runs_at_opening: list[Record] = []  # a checkpoint keeps these, and its export brings them up to date
         self._open = ExitStack()
         self._saved_step = 0
-        self._run_id = ""  # in each file that follows from the ledger's releases, so that no other run's is taken
+        self.run_id = ""  # in each file that follows from the ledger's releases, so that no other run's is taken
 
     @contextmanager
     def explaining_format_1(self) -> Iterator[None]:
@@ -71,7 +71,7 @@ class RunStore:
                     ) from error
             raise
 
-    def check_identity(self, fingerprints: dict[str, str]) -> None:
+    def check_identity(self, fingerprints: identity.Fingerprints) -> None:
         """Refuse to resume with other data or settings."""
         self._fingerprints = fingerprints
         if self._folder.ledger.exists():
@@ -95,7 +95,7 @@ class RunStore:
     def open(self, engine: Engine) -> dict[str, Any]:
         """Take the folder and the room that the run needs. Gives the fields of its `Count`, which is paid for now."""
         config, folder, planned = self._config, self._folder, engine.method.count
-        with _writing(folder):
+        with writing(folder):
             self._open.callback(folder.claim(resume=config.resume).release)
             if folder.model.exists():
                 raise UserError(f"Another run has just finished in {folder.root}.")
@@ -107,7 +107,7 @@ class RunStore:
                 write_settings(replace(config, resume=False), folder.config)
                 identity.write_fingerprints(self._fingerprints, folder.fingerprints)
                 Ledger(folder.ledger, count=planned.drawn(config.insecure_seed))
-            self._run_id, count = identity.run_id(folder.fingerprints), Ledger(folder.ledger, resume=True).count
+            self.run_id, count = identity.run_id(folder.fingerprints), Ledger(folder.ledger, resume=True).count
         # Only a noisy count may differ from the plan's.
         if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
             raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
@@ -116,9 +116,9 @@ class RunStore:
     def start(self, engine: Engine) -> None:
         """Bring `engine`, which has planned for the count, to where the run stands."""
         folder = self._folder
-        with _writing(folder):
+        with writing(folder):
             ledger = Ledger(folder.ledger, resume=True)
-            if engine.method.takes_budget and (missing := uncharged(folder, ledger.events, self._run_id)):
+            if engine.method.takes_budget and (missing := uncharged(folder, ledger.events, self.run_id)):
                 logger.warning("%s was behind the run's other files. What they show is charged.", folder.ledger)
                 ledger.charge(*missing)
             self.mechanism = engine.method.mechanism(folder.ledger, self._config.insecure_seed, resume=True)
@@ -133,7 +133,7 @@ class RunStore:
 
     def _catch_up(self, engine: Engine, charged: int | None) -> None:
         if self._folder.checkpoints:
-            checkpoint.load(engine, self._folder, self._run_id)
+            checkpoint.load(engine, self._folder, self.run_id)
         self._saved_step = engine.steps_done
         lost = 0 if charged is None else charged - engine.steps_done
         if lost < 0:
@@ -150,30 +150,31 @@ class RunStore:
         if engine.steps_lost:
             logger.warning("Steps lost in crashes, which are paid for and not repeated: %d.", engine.steps_lost)
 
-    def prepare(self, engine: Engine) -> None:
-        """In every process."""
-        with _writing(self._folder):
-            engine.prepare(self.mechanism, self._folder.private, self._run_id)
+    def forfeit(self, engine: Engine) -> None:
+        """End the run here. When it stops may follow from the data, so only the ε of all its steps holds."""
+        assert self.mechanism is not None
+        with engine.updating, writing(self._folder):
+            self.mechanism.forfeit()
+            engine.steps_done = engine.method.steps
+            self.save(engine)
 
-    def step(self, engine: Engine, on_progress: Callable[[float], object]) -> StepLog:
-        with _writing(self._folder):
-            return engine.step(self.mechanism, on_progress)
-
-    def note_step(self, engine: Engine, log: StepLog) -> None:
+    def note_step(self, engine: Engine, log: StepLog) -> bool:
+        """True if it saved a checkpoint."""
         every = self._config.checkpoint_every or _STEPS_A_CHECKPOINT.get(self._config.tune, 1)
         _require_finite(engine)
-        if log.step % every == 0 or log.step == engine.method.steps:
+        if is_due := log.step % every == 0 or log.step == engine.method.steps:
             self.save(engine)
-        with _writing(self._folder):
-            self._trackers.log_private(log, receipts.of_ledger(self._folder.ledger, self._run_id))
+        with writing(self._folder):
+            self._trackers.log_private(log, receipts.of_ledger(self._folder.ledger, self.run_id))
+        return is_due
 
     def save(self, engine: Engine) -> None:
         """The last finished step. Another thread may call this while the next is under way."""
-        with engine.updating, _writing(self._folder):
+        with engine.updating, writing(self._folder):
             if self._saved_step != engine.steps_done:
                 _require_finite(engine)
-                accounts = {"run_id": self._run_id, "runs": self._runs_at_opening}
-                checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self._run_id))
+                accounts = {"run_id": self.run_id, "runs": self._runs_at_opening}
+                checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self.run_id))
                 self._saved_step = engine.steps_done
 
     def rescue(self, engine: Engine) -> None:
@@ -189,8 +190,8 @@ class RunStore:
         config, folder, privacy = self._config, self._folder, record.statement(self._runs())
         result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, engine.steps_lost, scored_on)
         shutil.rmtree(folder.room, ignore_errors=True)
-        with _writing(folder), folder.staging_model() as draft:
-            export(engine.tuning, privacy, draft, config.license, result.public_scores(), kind=engine.pairing.card)
+        with writing(folder), folder.staging_model() as draft:
+            export(engine.tuning, privacy, draft, config.license, result.public_scores())
             write_json(folder.result, result.to_json())
         folder.previous_checkpoint.unlink(missing_ok=True)
         self._trackers.publish(result.public_values())
@@ -203,7 +204,7 @@ class RunStore:
 
 def _require_finite(engine: Engine) -> None:
     """The weights follow from released values, so stopping on them reveals nothing."""
-    if not_finite(engine.tuning.named_parameters().items()):
+    if not_finite(engine.tuning.trained.items()):
         raise UserError(
             f"The weights are not finite after step {engine.steps_done}, so the run stops and spends no more. "
             "`dpclip export` gives its last checkpoint. Train anew with a lower --learning-rate."
@@ -211,7 +212,7 @@ def _require_finite(engine: Engine) -> None:
 
 
 @contextmanager
-def _writing(folder: RunFolder) -> Iterator[None]:
+def writing(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except PlanError as error:

@@ -3,9 +3,10 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+from dpclip.config import DPConfig
 from dpclip.device import exact_float32
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.models.frozen import frozen_layers
+from dpclip.models.cache import frozen_layers
 from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import Decoder, PixelFeed
 from dpclip.training.engine import Engine
@@ -14,8 +15,8 @@ from dpclip.training.engine import Engine
 class Scorer:
     """Always in float32. With --cache-dir, the frozen layers come from the cache."""
 
-    def __init__(self, engine: Engine, data: EvalSet) -> None:
-        self._engine, self.data = engine, data
+    def __init__(self, engine: Engine, data: EvalSet, config: DPConfig) -> None:
+        self._engine, self.data, self._config = engine, data, replace(config, views=0)
         self._below_maps: Embeddings | None = None
 
     def embeddings(self) -> Embeddings:
@@ -28,10 +29,10 @@ class Scorer:
 
     def _encode(self) -> Embeddings:
         engine, tuning = self._engine, self._engine.tuning
-        if tuning.is_merged or not (engine.config.cache and engine.config.cache_dir and engine.pairing.has_text):
+        if tuning.is_merged or not (self._config.cache and self._config.cache_dir and tuning.encoder.has_text):
             return self.data.embed(tuning.encoder, engine.micro_batch, engine.world)
-        feed = PixelFeed(Decoder(self.data.records, tuning.encoder.processor.image_processor))
-        frozen = frozen_layers(tuning, replace(engine.config, views=0), bf16=False, at_once=engine.micro_batch)
+        feed = PixelFeed(Decoder(self.data.records, tuning.encoder.image_processor))
+        frozen = frozen_layers(tuning, self._config, bf16=False, at_once=engine.micro_batch)
         pairs = PairEncoder(tuning, feed, frozen, nullcontext, engine.micro_batch)
         with exact_float32(engine.world.device):  # training may read what this stores
             return self.data.embed_by(pairs, engine.world)

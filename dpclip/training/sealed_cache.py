@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
-from dpclip.models.frozen import pieces
+from dpclip.models.cache import pieces
 from dpclip.models.pairs import PairEncoder
 
 _UNITS_AT_ONCE = 1024

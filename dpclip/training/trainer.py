@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from accelerate.tracking import GeneralTracker
+from peft import LoraConfig
 
 from dpclip.config import DPConfig
 from dpclip.data.sources import Data
@@ -23,20 +24,24 @@ from dpclip.evaluation.tasks import Embeddings
 from dpclip.hub import is_hub_id
 from dpclip.interrupts import StopRequest
 from dpclip.methods import METHODS
-from dpclip.models.image_encoder import load_any_encoder
+from dpclip.models import adapters
+from dpclip.models.loading import load_encoder
 from dpclip.privacy.count import Count
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
 from dpclip.training import identity
+from dpclip.training.announcements import announce_plan, announce_steps
+from dpclip.training.callbacks import Callbacks
 from dpclip.training.datasets import load_data
-from dpclip.training.engine import Engine
-from dpclip.training.pairings import pairing_of
-from dpclip.training.progress import Progress, announce_plan, announce_steps
+from dpclip.training.engine import Engine, StepLog
+from dpclip.training.forecast import announce_cpu_time
+from dpclip.training.preflight import require_fitting
+from dpclip.training.progress import epsilon_bound
 from dpclip.training.rehearsal import rehearse
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty
-from dpclip.training.run_store import RunStore
+from dpclip.training.run_store import RunStore, writing
 from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
@@ -45,12 +50,32 @@ _LATEST_CLAIM: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionar
 
 
 class DPTrainer:
-    """Fine-tunes CLIP or SigLIP with differential privacy, or a vision encoder on images alone.
+    """Fine-tunes a dual encoder with differential privacy, or a vision encoder on images alone.
 
-    Building a trainer checks the settings, the model and the data, and raises `UserError` before any
-    budget is spent. `model`, `train_dataset` and `eval_dataset` take the place of `args.model`, `args.data`
-    and `args.eval_data`, and may be objects. A model object is trained in place. `trackers` are Accelerate
-    trackers, which get public values only, after the last step. With several processes, all make the same calls.
+    Building a trainer checks the settings, the model and the data, and spends no budget. With several processes, all
+    make the same calls.
+
+    Args:
+        model: A Hub id, a folder, a transformers model or a `PeftModel`, in place of `args.model`. An object is trained
+            in place, and the forward hooks on its towers and layers run.
+        args: The run's settings. `output` and a budget are needed.
+        train_dataset: A `Dataset`, a `DatasetDict` or a source, in place of `args.data`.
+        eval_dataset: The same, in place of `args.eval_data`.
+        processing_class: The model's processor, if it is not saved beside the weights.
+        trackers: Accelerate trackers. They get public values only, after the last step.
+        peft_config: A `peft.LoraConfig` in place of dpclip's own adapter.
+        callbacks: `transformers.TrainerCallback`s, which see released values only. A run that one stops is still
+            charged its whole ε, and stopping on a private score is not covered.
+
+    Raises:
+        UserError: For any mistake in those, with the remedy.
+
+    Example:
+        ```python
+        args = DPConfig(output="runs/mine", epsilon=8)
+        result = DPTrainer("google/siglip-base-patch16-224", args, "pairs.parquet").train()
+        print(result.epsilon, result.tuned)
+        ```
     """
 
     def __init__(
@@ -61,6 +86,8 @@ class DPTrainer:
         eval_dataset: Data | None = None,
         processing_class: Any = None,
         trackers: Sequence[GeneralTracker] = (),
+        peft_config: LoraConfig | None = None,
+        callbacks: Sequence[Any] | None = None,
     ) -> None:
         if args is None or args.output is None:
             raise UserError("Name a folder for the run with --output, or with args=DPConfig(output=...).")
@@ -68,9 +95,11 @@ class DPTrainer:
         if train_data is None:
             raise UserError("Name the training data with --data, or with train_dataset.")
         METHODS[args.method].check(args)
-        self.args = args
+        self.args, peft_config = args, None if peft_config is None else adapters.checked(peft_config)
         self.accelerator = start_accelerator()
         world = self._world = world_of(self.accelerator)
+        is_local_main = self.accelerator.is_local_main_process
+        self._callbacks = Callbacks(callbacks or (), args, is_main=world.is_main, is_local_main=is_local_main)
         folder = self._folder = RunFolder(args.output, scratch_name=world.on_main(lambda: uuid.uuid4().hex))
         world.on_main(lambda: folder.check(resume=args.resume))
         if repo := args.push_to_hub:
@@ -79,22 +108,23 @@ class DPTrainer:
         weakref.finalize(self, folder.remove_scratch)
         self._has_trained = False
 
-        encoder = load_any_encoder(args.model if model is None else model, processing_class, args.image_size)
-        pairing = pairing_of(encoder)
-        pairing.check(args)
+        encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size, any_kind=True)
+        require_fitting(args, encoder, has_peft_config=peft_config is not None)
+        self._given_model = encoder.model
         self._claim = _LATEST_CLAIM[encoder.model] = object()
         ancestors = self._store.ancestors = lineage.ancestors_of(encoder)
         cache_dir = args.cache_folder or folder.scratch
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         with self._store.explaining_format_1():
-            records, eval_set = load_data(args, train_data, eval_data, cache_dir, pairing)
-        self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache)
-        self._scorer = Scorer(self._engine, eval_set) if eval_set else None
+            records, eval_set = load_data(args, train_data, eval_data, cache_dir, encoder.has_text)
+        self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config)
+        self._scorer = Scorer(self._engine, eval_set, args) if eval_set else None
         fingerprints = identity.fingerprints(self._engine, ancestors)
-        identity.require_one_run(self._engine, fingerprints)
+        identity.require_one_run(self._engine, args, fingerprints)
         world.on_main(lambda: self._store.check_identity(fingerprints))
         world.on_main(self._check_guarantee)
+        self._call("on_init_end")
 
     def _check_guarantee(self) -> None:
         args, method = self.args, self._engine.method
@@ -104,7 +134,7 @@ class DPTrainer:
 
     @property
     def model(self) -> Any:
-        """The transformers model. After `train` it is the merged one."""
+        """The transformers model. After `train` it is the merged one; a given `PeftModel` keeps its adapter."""
         return self._engine.tuning.encoder.model
 
     @property
@@ -116,7 +146,7 @@ class DPTrainer:
 
         Raises `Interrupted`, with a checkpoint saved, on SIGTERM or Ctrl-C.
         """
-        engine, store, world = self._engine, self._store, self._world
+        args, engine, store, world = self.args, self._engine, self._store, self._world
         if self._has_trained:
             raise UserError("This trainer has spent its budget. Training again needs a new trainer and --output.")
         self._require_own_model()
@@ -124,28 +154,23 @@ class DPTrainer:
             self._has_trained = True
             engine.follow_main()
             return self._conclude(earlier)
-        announce_plan(engine)
-        rehearse(engine)
+        announce_plan(engine, args)
+        rehearse(engine, args)
         scorer = self._scorer
         scored = scorer.data.size if scorer else (0, 0)
-        engine.pairing.announce_cpu_time(engine.tuning.encoder, self.args, engine.method, scored, world.size)
+        announce_cpu_time(engine.tuning.encoder, args, engine.method, scored, world.size)
         before = scorer.embeddings() if scorer else None
         base = self._score(before)
 
         self._has_trained = True
         try:
-            self._require_data()
+            engine.require_data()
             engine.plan_for(Count(**world.on_main(lambda: store.open(engine))))
-            announce_steps(engine)
+            announce_steps(engine, args)
             world.on_main(lambda: store.start(engine))
-            if self.args.tune == "full":  # the weights change in place, and no ledger goes with them until the end
-                lineage.stamp(self.model, [*store.ancestors, record.own_run(self.args, {"private": False})])
-            store.prepare(engine)
-            try:
-                self._run_steps()
-            except UserError:
-                store.rescue(engine)
-                raise
+            if args.tune != "head":  # the weights change in place, and no ledger goes with them until the end
+                lineage.stamp(self.model, [*store.ancestors, record.own_run(args, {"private": False})])
+            self._run_steps()
             after = scorer.embeddings() if scorer else None
             tuned = self._score(after)
             result = world.on_main(lambda: store.finish(engine, base, tuned, self._scored_on))
@@ -153,16 +178,21 @@ class DPTrainer:
             finished = TrainResult.from_json(result, self._folder.model)
             world.on_main(lambda: write_report(self._folder.private, engine, finished, evaluation))
         finally:
-            engine.objective.pairs.feed.close()
+            engine.feed.close()
             store.close()
-        return self._conclude(result)
+        trained = self._conclude(result)
+        if args.eval_public and tuned:
+            self._call("on_evaluate", metrics=dict(tuned))
+        self._call("on_train_end")
+        return trained
 
     def _conclude(self, values: dict[str, Any]) -> TrainResult:
         self._engine.tuning.merge()
         self._folder.remove_caches()  # in every process: a node may have a disk of its own
         result = TrainResult.from_json(values, self._folder.model)
         # A further trainer may be handed this model, which is the export now and not the base.
-        lineage.stamp(self.model, record.runs_of(result.privacy))
+        for model in (self.model, self._given_model):
+            lineage.stamp(model, record.runs_of(result.privacy))
         self.model.name_or_path = str(self._folder.model.absolute())
         if self.args.push_to_hub is None:
             return result
@@ -188,7 +218,7 @@ class DPTrainer:
         return self._score(self._scorer.embeddings()) or {}
 
     def _require_own_model(self) -> None:
-        if _LATEST_CLAIM.get(self.model) is not self._claim:
+        if _LATEST_CLAIM.get(self._given_model) is not self._claim:
             raise UserError(
                 "A later trainer was built on this same model object, which it tunes in place. Give each trainer a "
                 "model of its own (a name, or a copy.deepcopy), or build each only once the last has finished."
@@ -206,32 +236,50 @@ class DPTrainer:
             require_empty(target)
             shutil.copytree(self._folder.model, target, dirs_exist_ok=True)
 
-    def _require_data(self) -> None:
-        """Before a charge. With its images gone, a run would spend everything on empty units."""
-        try:
-            self._world.on_each(self._engine.units.records.require_reachable)
-        except UserError as error:
-            raise UserError(f"{error} No more budget is spent. Once it is back, add --resume.") from error
-
     def _run_steps(self) -> None:
-        engine, store, world, dropped, zeroed = self._engine, self._store, self._world, 0, 0
-        progress = Progress(engine, shown=world.is_main)
-        with progress.bar, StopRequest(relayed=world.size > 1, at_once=partial(store.rescue, engine)) as request:
-            while engine.steps_done < engine.method.steps:
-                self._require_data()
-                progress.start_step(engine.steps_done + 1)
-                log = store.step(engine, progress.advance)
-                progress.end_step(log)
-                dropped, zeroed = dropped + log.dropped_pairs, zeroed + log.zeroed_terms
-                world.on_main(partial(store.note_step, engine, log))
-                if stop := int(world.gather(torch.tensor([request.signal_number])).max()):
-                    world.on_main(lambda: store.save(engine))
-                    raise Interrupted(stop, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
-        unreadable_here = torch.tensor(list(engine.objective.pairs.feed.unreadable_rows), dtype=torch.long)
-        if unreadable := world.gather(unreadable_here).unique().tolist():
-            places = "; ".join(map(engine.units.records.place, unreadable[:10]))
-            logger.warning("%d images were unreadable and left out, as at: %s.", len(unreadable), places)
-        if dropped or zeroed:
-            logger.warning(
-                "%d drawn pairs and %d clipped terms were unusable, and left out of their steps.", dropped, zeroed
-            )
+        engine, store, state = self._engine, self._store, self._callbacks.state
+        state.global_step, state.max_steps = self._world.on_main(lambda: engine.steps_done), engine.method.steps
+        self._call("on_train_begin")
+        rescue = partial(store.rescue, engine)
+        try:
+            with writing(self._folder):
+                engine.prepare(store.mechanism, self._folder.private, store.run_id)
+                with StopRequest(relayed=self._world.size > 1, at_once=rescue) as request:
+                    before_step = partial(self._call, "on_step_begin")
+                    engine.train(store.mechanism, before_step, partial(self._after_step, request))
+        except UserError:
+            rescue()
+            raise
+
+    def _after_step(self, request: StopRequest, log: StepLog) -> None:
+        engine, store, world, callbacks = self._engine, self._store, self._world, self._callbacks
+        is_saved = world.on_main(lambda: store.note_step(engine, log))
+        if callbacks:
+            method, state = engine.method, callbacks.state
+            state.global_step, state.epoch = log.step, log.step * method.batch_size / method.units
+            epsilon = epsilon_bound(method, log.step) if self.args.insecure_seed is None else math.inf
+            logs = {"step": log.step, "epoch": state.epoch, "learning_rate": log.learning_rate, "epsilon": epsilon}
+            state.log_history.append(logs)
+            self._call("on_step_end")
+            self._call("on_log", logs=dict(logs))
+        wishes = [request.signal_number, callbacks.control.should_save, callbacks.control.should_training_stop]
+        signal, must_save, must_stop = world.gather(torch.tensor([wishes])).amax(0).tolist()
+        if signal or must_save:
+            callbacks.control.should_save = False
+            world.on_main(lambda: store.save(engine))
+        if is_saved or must_save:
+            self._call("on_save")
+        if must_stop and log.step < engine.method.steps:
+            logger.warning("A callback stopped the run after step %d. Its other steps are charged too.", log.step)
+            world.on_main(lambda: store.forfeit(engine))
+            engine.follow_main()
+        if signal:
+            raise Interrupted(signal, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
+
+    def _call(self, event: str, **details: Any) -> None:
+        shared = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._engine.optimizer}
+        try:
+            self._callbacks.call(event, **shared, **details)
+        except Exception:
+            self._store.rescue(self._engine)
+            raise

@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.gradients import shared
-from dpclip.models.layers import attend
 
 C, UNITS, GROUP = 1e-3, 44, 4
 CAPTIONS = ["a cat", "a dog", "red car", "blue sky"]
@@ -210,7 +209,7 @@ def test_a_large_batch_has_fixed_shapes_in_fp32_too(run, long_models, monkeypatc
     change_linear(monkeypatch, lambda output: output * (1 + 1e-3 * (output.numel() % 7)))
     settings = {"method": "anchored", "negatives": "PUBLIC", "tune": "lora", "freeze": "image", "precision": "fp32"}
     rows, blank = ordinary(1010), HOSTILE | {"image": {"bytes": b"broken", "path": "hostile.png"}}
-    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda _: None)  # it would notice so large an error
+    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda *_: None)  # it would notice so large an error
 
     def weights(rows):
         size = declared or len(rows)
@@ -295,7 +294,7 @@ def test_where_a_place_in_a_pass_shows_in_fp32_a_shared_state_is_computed_alone(
 
 def test_the_callers_tf32_and_autocast_do_not_reach_a_step(trainer, monkeypatch):
     run, seen, matmul = trainer(method="anchored"), set(), torch.backends.cuda.matmul
-    monkeypatch.setattr("dpclip.training.pairings.WITH_TEXT.announce_cpu_time", lambda *_: None)
+    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
     change_linear(monkeypatch, lambda output: seen.add((output.dtype, matmul.fp32_precision)) or output)
     earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
@@ -304,17 +303,6 @@ def test_the_callers_tf32_and_autocast_do_not_reach_a_step(trainer, monkeypatch)
         assert seen == {(torch.float32, "ieee")} and matmul.fp32_precision == "tf32"
     finally:
         matmul.fp32_precision = earlier
-
-
-def test_on_two_threads_a_pooled_tokens_bits_do_not_depend_on_its_place():
-    """Or every cached input would have to be encoded alone."""
-    queries, keys, values = (torch.randn(33, tokens, 128) for tokens in (1, 64, 64))
-    torch.set_num_threads(2)
-    try:
-        first, second = (attend(queries[s], keys[s], values[s], 2, None) for s in (slice(-1), slice(1, None)))
-    finally:
-        torch.set_num_threads(1)
-    assert torch.equal(first[1:], second[:-1])
 
 
 @pytest.mark.parametrize("tune", ["head", "full"])
@@ -344,5 +332,5 @@ def test_a_sum_in_float64_gives_the_same_step(weights_after, long_models, monkey
 
 def test_shapes_are_fixed_where_a_low_noisy_count_could_make_the_batch_large(models):
     rows, settings = Dataset.from_list(ordinary(1200)), {"method": "anchored", "batch_size": 900}
-    learners = [tiny.engine(models["clip"], rows, noise_multiplier=None, epsilon=e, **settings) for e in (16, 1)]
-    assert [engine.objective.fixed_shapes for engine in learners] == [False, True]
+    engines = [tiny.engine(models["clip"], rows, noise_multiplier=None, epsilon=e, **settings) for e in (16, 1)]
+    assert [engine.objective.fixed_shapes for engine in engines] == [False, True]

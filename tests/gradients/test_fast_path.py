@@ -9,13 +9,11 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip import UserError
 from dpclip.distributed import World
 from dpclip.gradients import forms, packed, shared
 from dpclip.gradients.tape import Tape
 from dpclip.methods import contrastive
 from dpclip.models import towers
-from dpclip.models.dual_tuning import DualTuning
 from dpclip.privacy.clipping import clip_weights
 
 TUNES = ("lora", "head", "full")
@@ -23,7 +21,7 @@ TUNES = ("lora", "head", "full")
 
 @pytest.mark.parametrize("loss", ["infonce", "sigmoid"])
 @pytest.mark.parametrize("tune", TUNES)
-@pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_equals_the_reference_loop(models, rows, family, tune, loss):
     engine = tiny.engine(models[family], rows, tune=tune, loss=loss, views=1)
     terms = tiny.terms_of(engine, [3, 1, 9, 0, 2, 4])
@@ -31,7 +29,7 @@ def test_equals_the_reference_loop(models, rows, family, tune, loss):
     assert_same_as_reference(engine, terms, micro_batch=4)  # several, and gradient caching
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(30))
 def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
     random = np.random.default_rng(seed)
 
@@ -50,7 +48,7 @@ def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
         "lora_rank": pick(1, 4, 16),
         "gradient_checkpointing": pick(False, True),
     }
-    engine = tiny.engine(models[pick(*tiny.FAMILIES)], rows, **settings)
+    engine = tiny.engine(models[tiny.FAMILIES[seed % len(tiny.FAMILIES)]], rows, **settings)
     terms = tiny.terms_of(engine, [2, *random.integers(0, 7, 4)])
     assert_same_as_reference(engine, terms, micro_batch=pick(1, 3, 8, 32))
 
@@ -65,7 +63,7 @@ def test_every_form_of_gradient_is_compared(models, rows, family):
 
 
 @pytest.mark.parametrize("tune", ["lora", "full"])
-@pytest.mark.parametrize("family", ["clip", "naflex"])
+@pytest.mark.parametrize("family", ["clip", "naflex", "vit-bert"])
 def test_gradient_checkpointing_saves_less_and_changes_nothing(models, rows, family, tune):
     saved = {}
     for recompute in (False, True):
@@ -73,7 +71,7 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(models, rows, fam
         terms = tiny.terms_of(engine, [3, 5])
         assert_same_as_reference(engine, terms, micro_batch=4)
         with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()), lambda _: None):
-            towers.embed_texts(engine.tuning.encoder, engine.tuning.encoder.text_inputs(["a long caption"]), Tape())
+            engine.objective.pairs.tower("text", terms[0], Tape())
         saved[recompute] = sum(sizes)
     assert saved[True] < saved[False] / 3
 
@@ -81,7 +79,7 @@ def test_gradient_checkpointing_saves_less_and_changes_nothing(models, rows, fam
 def test_clip_text_stops_at_the_last_end_token_and_siglip_never_does(models, rows):
     for family, lengths in (("clip", [3, 6]), ("siglip", [24, 24])):
         encoder = tiny.engine(models[family], rows, tune="head").tuning.encoder
-        states = towers.text_states(encoder, encoder.text_inputs(["a", "a cat"]), depth=1)
+        states = towers.lower_states(encoder, "text", 1, encoder.text_inputs(["a", "a cat"]))
         assert list(map(len, states)) == lengths
 
 
@@ -95,12 +93,12 @@ def test_clip_checkpoints_with_the_old_end_token(models, rows):
 @pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
 def test_bf16_stays_near_fp32_and_within_the_clip(models, rows, family, tune):
     """On a GPU, where there is one."""
-    learners = [tiny.engine(models[family], rows, tune=tune, precision=precision) for precision in ("fp32", "bf16")]
+    engines = [tiny.engine(models[family], rows, tune=tune, precision=precision) for precision in ("fp32", "bf16")]
     weigh = partial(clip_weights, clip_norm=0.01)
-    exact, rough = (packed.clipped_sum(one.objective, tiny.terms_of(one, [4, 3, 9]), weigh, 8) for one in learners)
+    exact, rough = (packed.clipped_sum(one.objective, tiny.terms_of(one, [4, 3, 9]), weigh, 8) for one in engines)
     assert {total.dtype for total in rough.sums} == {torch.float32}
     assert 0 < (flat(rough.sums) - flat(exact.sums)).norm() < 0.2 * flat(exact.sums).norm()
-    alone = packed.clipped_sum(learners[1].objective, tiny.terms_of(learners[1], [5]), weigh, 8)
+    alone = packed.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), weigh, 8)
     assert flat(alone.sums).norm() == pytest.approx(0.01, rel=1e-5)
 
 
@@ -164,26 +162,6 @@ def test_a_tensor_used_twice_has_the_norm_of_its_whole_gradient():
         assert tape.gradients[weight].squared_norms()[term] == pytest.approx(float(expected.square().sum()), rel=1e-4)
 
 
-@pytest.mark.parametrize("tune", ["lora", "full"])
-def test_a_tensor_that_gets_no_gradient_is_refused(models, rows, monkeypatch, tune):
-    build = DualTuning.__init__
-
-    def with_an_unused_tensor(self, encoder, config):
-        build(self, encoder, config)
-        encoder.model.logit_bias.requires_grad_(True)
-
-    monkeypatch.setattr(DualTuning, "__init__", with_an_unused_tensor)
-    with pytest.raises(UserError, match="logit_bias"):
-        tiny.engine(models["siglip"], rows, tune=tune)
-
-
-def test_a_tensor_that_is_also_read_past_the_tape_is_refused(models, rows, monkeypatch):
-    embed = towers.embed_texts
-    monkeypatch.setattr(towers, "embed_texts", lambda e, *rest: embed(e, *rest) + e.model.text_model.head.bias)
-    with pytest.raises(UserError, match=r"text_model\.head\.bias"):
-        tiny.engine(models["siglip"], rows, tune="full")
-
-
 def test_in_bf16_a_narrow_layers_gradient_is_formed_in_float32():
     torch.manual_seed(0)
     weight, inputs, grad = torch.randn(2, 40, requires_grad=True), torch.randn(3, 50, 40), torch.randn(3, 50, 2)
@@ -207,7 +185,7 @@ def test_in_bf16_the_loss_sends_a_term_the_same_bits_in_any_company(models, rows
     assert all(torch.equal(alone[side], beside[side][own]) for side in (0, 1))
 
 
-@pytest.mark.parametrize("family", ["clip", "naflex"])
+@pytest.mark.parametrize("family", ["clip", "naflex", "altclip"])
 @pytest.mark.parametrize("settings", [{"tune": "full"}, {"last_layers": 1}, {"tune": "head", "views": 1}])
 def test_passes_of_a_fixed_shape_equal_the_reference_loop(rows, tmp_path, family, settings):
     model = tiny.save_model(family, tmp_path / "model", max_position_embeddings=77)

@@ -13,12 +13,11 @@ from PIL import Image
 from tiny import flat
 from torch.nn.functional import cross_entropy, normalize
 
-from dpclip import DPConfig, UserError
+from dpclip import DPConfig
 from dpclip.data.units import ViewUnits
 from dpclip.data.views import PAIRED_VIEW_DRAWS, paired_views
 from dpclip.gradients import forms, packed
 from dpclip.gradients.tape import Tape
-from dpclip.models.image_encoder import load_any_encoder
 from dpclip.models.pixels import ViewDecoder
 from dpclip.privacy.clipping import clip_weights
 
@@ -50,7 +49,7 @@ def test_equals_the_reference_loop(vision_models, rows, family, tune):
 def test_equals_the_reference_loop_for_other_settings(vision_models, rows, family, settings):
     engine = tiny.engine(vision_models[family], rows, **settings)
     assert_same_as_reference(engine, tiny.terms_of(engine, [2, 5, 3]), micro_batch=4)
-    engine.objective.pairs.feed.close()
+    engine.feed.close()
 
 
 def test_both_forms_of_a_convolutions_gradient_are_compared(rows):
@@ -62,18 +61,20 @@ def test_both_forms_of_a_convolutions_gradient_are_compared(rows):
     assert_same_as_reference(engine, terms, micro_batch=32)
 
 
-def test_a_convolution_that_the_tape_cannot_follow_is_refused(vision_models, rows):
-    encoder = load_any_encoder(vision_models["resnet"])
-    encoder.model.embedder.embedder.convolution.padding_mode = "reflect"
-    with pytest.raises(UserError, match=r"embedder\.convolution\.weight"):
-        tiny.engine(encoder.model, rows, tune="full")
+@pytest.mark.parametrize("change", [{"padding_mode": "reflect"}, {"dilation": (2, 2)}])
+def test_a_convolution_that_no_rule_covers_takes_the_slow_path(vision_models, rows, change):
+    model = tiny.load(vision_models["resnet"]).model
+    vars(convolution := model.embedder.embedder.convolution).update(change)
+    engine = tiny.engine(model, rows, tune="full")
+    assert list(engine.tuning.taps.replayed) == [convolution]
+    assert_same_as_reference(engine, tiny.terms_of(engine, [2, 3]), micro_batch=8)
 
 
 def test_the_loss_pairs_the_two_views_of_each_image(vision_models, rows):
     engine = tiny.engine(vision_models["vit"], rows, tune="full", temperature=0.3)
     (term,) = tiny.terms_of(engine, [5])
-    pixels = engine.objective.pairs.feed.take(tuple(term))["pixel_values"]
-    embedded = engine.tuning.projector(engine.tuning.encoder.model(pixels).last_hidden_state[:, 0])
+    pixels = engine.feed.take(tuple(term))["pixel_values"]
+    embedded = engine.tuning.encoder.model(pixels).last_hidden_state[:, 0] @ engine.tuning.projector.T
     logits, own = normalize(embedded[0::2]) @ normalize(embedded[1::2]).T / 0.3, torch.arange(5)
     result = packed.clipped_sum(engine.objective, [term], torch.ones_like, 8)
     torch.testing.assert_close(result.loss, (cross_entropy(logits, own) + cross_entropy(logits.T, own)).detach() / 2)
@@ -147,17 +148,17 @@ def test_an_unreadable_image_is_dropped_and_its_group_goes_on(vision_models, fam
     engine = tiny.engine(vision_models[family], rows, tune="full")
     (term,) = tiny.terms_of(engine, [5])
     whole, readable = (packed.clipped_sum(engine.objective, [some], torch.ones_like, 8) for some in (term, term[:4]))
-    assert whole.dropped_rows == 1 and engine.objective.pairs.feed.unreadable_rows == {4}
+    assert whole.dropped_rows == 1 and engine.feed.unreadable_rows == {4}
     assert (flat(whole.sums) - flat(readable.sums)).norm() < 1e-4 * flat(readable.sums).norm()
 
 
 @pytest.mark.parametrize("family", ["resnet", "dinov2"])
 def test_bf16_stays_near_fp32_and_is_clipped_in_fp32(vision_models, rows, family):
-    learners = [tiny.engine(vision_models[family], rows, tune="full", precision=name) for name in ("fp32", "bf16")]
-    exact, rough = (one.objective.encode(tiny.terms_of(one, [4])[0], Tape())[0] for one in learners)
+    engines = [tiny.engine(vision_models[family], rows, tune="full", precision=name) for name in ("fp32", "bf16")]
+    exact, rough = (one.objective.encode(tiny.terms_of(one, [4])[0], Tape())[0] for one in engines)
     assert 0 < (exact - rough).norm() < 0.05 * exact.norm()
     weigh = partial(clip_weights, clip_norm=C)
-    result = packed.clipped_sum(learners[1].objective, tiny.terms_of(learners[1], [5]), weigh, 8)
+    result = packed.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), weigh, 8)
     assert flat(result.sums).norm() == pytest.approx(C, rel=1e-5)
 
 
@@ -193,7 +194,7 @@ def test_a_view_depends_on_its_own_image_and_draws_alone():
 
 @pytest.mark.parametrize("family", ["vit", "dinov2", "resnet"])
 def test_views_are_scaled_as_the_processor_scales(vision_models, family):
-    encoder, image = load_any_encoder(vision_models[family]), Image.new("RGB", (30, 20), (200, 90, 10))
+    encoder, image = tiny.load(vision_models[family]), Image.new("RGB", (30, 20), (200, 90, 10))
     rows = tiny.Dataset.from_list([{"image": {"bytes": tiny.png(image), "path": None}}])
     (pair,) = ViewUnits(records := tiny.records(rows), DPConfig()).draw_pairs(0)
     decoder = ViewDecoder(records, encoder.processor, encoder.input_size)

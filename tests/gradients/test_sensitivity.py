@@ -35,13 +35,13 @@ def hostile_engine(models, rows, monkeypatch):
             lambda row: {"image": {"bytes": tiny.png(row["image"]), "path": "copy.png"}}, keep_in_memory=True
         )
         engine = tiny.engine(models[family], concatenate_datasets([rows, copy]), **settings)
-        pixels = engine.objective.pairs.feed.decoder.inputs
+        pixels = engine.feed.decoder.inputs
 
         def hostile_pixels(pair):
             inputs = pixels(pair)
             return inputs | {"pixel_values": inputs["pixel_values"] * HOSTILE_PIXELS.get(pair.unit, 1.0)}
 
-        monkeypatch.setattr(engine.objective.pairs.feed.decoder, "inputs", hostile_pixels)
+        monkeypatch.setattr(engine.feed.decoder, "inputs", hostile_pixels)
         return engine
 
     return build
@@ -134,7 +134,7 @@ def test_control_per_example_clipping_breaks_its_bound(models, rows, family, tun
     objective, batches = engine.objective, tiny.terms_of(engine, [4, 6, 8])
 
     def per_example_sum(pairs):
-        outputs = objective.encode_plainly(pairs)
+        outputs = objective.encode(pairs, None)
         embeddings = [output for output in outputs if output.requires_grad]
         [loss] = objective.losses(outputs, pairs, torch.zeros(len(pairs), dtype=torch.long))
         grads, total = torch.autograd.grad(loss, embeddings, retain_graph=True), 0

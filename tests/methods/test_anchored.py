@@ -34,7 +34,7 @@ TUNINGS = [
 
 @pytest.fixture
 def ready(models, rows, parquet, tmp_path):
-    """A engine within a step, and its mechanism."""
+    """An engine within a step, and its mechanism."""
 
     def build(family="siglip", negatives=None, **settings):
         negatives = str(parquet / "validation.parquet") if negatives == "PUBLIC" else negatives
@@ -64,7 +64,7 @@ def test_the_gradient_flows_through_the_bank_as_the_loss_itself_does(ready):
     for step in (0.002, -0.004):
         for parameter, gradient in zip(objective.parameters, result.sums, strict=True):
             parameter.data += step * gradient / result.norms[0]
-        outputs = objective.encode_plainly(terms[0])
+        outputs = objective.encode(terms[0], None)
         losses.append(sum(objective.losses(outputs, terms[0], torch.tensor([0]))).item())
     assert (losses[0] - losses[1]) / 0.004 == pytest.approx(float(result.norms[0]), rel=0.01)
 
@@ -72,7 +72,7 @@ def test_the_gradient_flows_through_the_bank_as_the_loss_itself_does(ready):
 @pytest.mark.parametrize(("family", "settings"), [TUNINGS[i] for i in (0, 1, 5, 7)])
 def test_a_unit_moves_a_step_by_at_most_the_clip_and_changes_no_other_unit(ready, monkeypatch, family, settings):
     engine, mechanism = ready(family, clip_norm=C, **settings)
-    decoder, factors = engine.objective.pairs.feed.decoder, {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
+    decoder, factors = engine.feed.decoder, {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
     pixels = decoder.inputs
     monkeypatch.setattr(decoder, "inputs", lambda p: {k: v * factors.get(p.unit, 1) for k, v in pixels(p).items()})
     terms = tiny.terms_of(engine, [1, 1, 2, 1])
@@ -122,7 +122,7 @@ def test_the_bank_has_every_class_and_a_pairs_own_class_is_no_negative(models, r
     engine.prepare(engine.method.mechanism(tmp_path / "ledger.json", 0), tmp_path)
     engine.objective.begin_step(engine.world)
     [term] = tiny.terms_of(engine, [1])
-    cosines, *scalars = engine.objective.encode_plainly(term)
+    cosines, *scalars = engine.objective.encode(term, None)
     [loss] = engine.objective.losses([cosines, *scalars], term, torch.tensor([0]))
     assert cosines.shape == (1, 1 + 4 * 2)
     logits = scalars[0].exp()[0] * cosines[0, [0, *range(3, 9)]]

@@ -54,7 +54,7 @@ def test_the_sum_equals_brute_force(models, rows, tmp_path, monkeypatch, family,
 def test_with_no_clip_it_is_the_gradient_of_the_loss(models, rows):
     engine = tiny.engine(models["clip"], rows, method="logit", tune="head", spread_out=0.5)
     (batch,) = tiny.terms_of(engine, [9])
-    images, texts, *_ = engine.objective.encode_plainly(batch)
+    images, texts, *_ = engine.objective.encode(batch, None)
     expected = flat(torch.autograd.grad(logit_loss(images[:, 0] @ texts.T, 1.0, 0.5), engine.objective.parameters))
     assert (flat(logit_sum(engine, batch, torch.ones_like).sums) - expected).norm() < 1e-4 * expected.norm()
 
@@ -125,7 +125,7 @@ def test_a_hostile_image_stays_within_the_sensitivity_and_an_unusable_one_change
     models, rows, monkeypatch, tune
 ):
     engine = tiny.engine(models["clip"], rows, method="logit", tune=tune, clip_norm=B)
-    decoder, factors = engine.objective.pairs.feed.decoder, {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
+    decoder, factors = engine.feed.decoder, {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
     pixels = decoder.inputs
     monkeypatch.setattr(decoder, "inputs", lambda p: {k: v * factors.get(p.unit, 1) for k, v in pixels(p).items()})
     (batch,), weigh = tiny.terms_of(engine, [3]), engine.method.weights
@@ -165,7 +165,7 @@ def test_what_the_bound_does_not_cover_is_refused(trainer, settings, named):
 
 def test_the_temperature_never_trains(models, rows):
     engine = tiny.engine(models["siglip"], rows, method="logit", tune="full")
-    assert not {"logit_scale", "logit_bias"} & set(engine.tuning.named_parameters())
+    assert not {"logit_scale", "logit_bias"} & set(engine.tuning.trained)
     engine.tuning.encoder.model.logit_scale.requires_grad_()
     with pytest.raises(UserError, match="trained temperature"):
         LogitObjective(engine.objective.pairs, engine.config, engine.method.plan)

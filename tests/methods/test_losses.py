@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 def loss_of(engine, pairs):
-    outputs = engine.objective.encode_plainly(pairs)
+    outputs = engine.objective.encode(pairs, None)
     return sum(engine.objective.losses(outputs, pairs, torch.zeros(len(pairs), dtype=torch.long))).item()
 
 
@@ -29,7 +29,7 @@ def test_negatives_are_the_other_units_captions_images_and_views(models, rows, l
     pairs[1] = replace(pairs[1], caption=pairs[0].caption, meaning=pairs[0].meaning)
     pairs[3] = replace(pairs[3], unit=pairs[2].unit)
     negatives = [[2, 3, 4], [2, 3, 4], [0, 1, 4], [0, 1, 4], [0, 1, 2, 3]]
-    images, texts, _, bias = engine.objective.encode_plainly(pairs)
+    images, texts, _, bias = engine.objective.encode(pairs, None)
     assert not torch.allclose(images[:, 1], images[:, 2])
     expected = 0
     for i, others in enumerate(negatives):

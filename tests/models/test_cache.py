@@ -19,14 +19,13 @@ from dpclip.models.state_store import StateStore
 @pytest.fixture
 def encoded(monkeypatch, unrehearsed):
     """Counts the inputs that go through the frozen layers."""
-    counts = Counter()
-    for name in ("image_states", "text_states"):
+    counts, compute = Counter(), towers.lower_states
 
-        def counting(encoder, inputs, depth, name=name, compute=getattr(towers, name)):  # noqa: B008
-            counts[name.removesuffix("_states")] += tiny.distinct(inputs)
-            return compute(encoder, inputs, depth)
+    def counting(encoder, side, depth, inputs):
+        counts[side] += tiny.distinct(inputs)
+        return compute(encoder, side, depth, inputs)
 
-        monkeypatch.setattr(towers, name, counting)
+    monkeypatch.setattr(towers, "lower_states", counting)
     return counts
 
 
@@ -40,7 +39,7 @@ def encoded(monkeypatch, unrehearsed):
         {"tune": "full", "last_layers": 1, "freeze": "text", "gradient_checkpointing": True},
     ],
 )
-@pytest.mark.parametrize("family", ["clip", "siglip", "naflex"])
+@pytest.mark.parametrize("family", ["clip", "siglip", "naflex", "align", "dino-roberta"])
 def test_cold_and_warm_the_cache_equals_the_reference_loop(models, rows, tmp_path, family, settings):
     engine = tiny.engine(models[family], rows, tmp_path, **settings)
     terms = tiny.terms_of(engine, [3, 1, 9, 2])

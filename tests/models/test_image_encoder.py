@@ -10,19 +10,17 @@ import transformers
 from safetensors.torch import load_file
 
 from dpclip import UserError
-from dpclip.models.dual import DualEncoder
-from dpclip.models.image_encoder import load_any_encoder
 
 PICTURES = [tiny.picture(seed) for seed in range(3)]
 
 
 def embed(encoder):
-    return encoder.embed_images(encoder.image_inputs(PICTURES))
+    return encoder.embed("image", encoder.image_inputs(PICTURES))
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
 def test_an_embedding_is_what_the_checkpoints_classifier_reads(vision_models, family):
-    encoder, seen = load_any_encoder(vision_models[family]), []
+    encoder, seen = tiny.load(vision_models[family]), []
     whole = transformers.AutoModelForImageClassification.from_pretrained(vision_models[family])
     whole.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     whole(**encoder.image_inputs(PICTURES))
@@ -30,23 +28,23 @@ def test_an_embedding_is_what_the_checkpoints_classifier_reads(vision_models, fa
 
 
 def test_a_random_pooler_is_dropped_from_a_model_object(vision_models):
-    encoder = load_any_encoder(transformers.AutoModel.from_pretrained(vision_models["vit"]).bfloat16())
+    encoder = tiny.load(transformers.AutoModel.from_pretrained(vision_models["vit"]).bfloat16())
     assert not any("pooler" in name for name in encoder.model.state_dict())
     assert embed(encoder).dtype == torch.float32
 
 
 @pytest.mark.parametrize("family", ["vit", "dinov2", "resnet"])
 def test_an_image_size_is_saved_with_the_model(vision_models, family, tmp_path):
-    encoder = load_any_encoder(vision_models[family], image_size=16)
+    encoder = tiny.load(vision_models[family], image_size=16)
     encoder.model.save_pretrained(tmp_path)
     encoder.processor.save_pretrained(tmp_path)
-    again = load_any_encoder(tmp_path)
+    again = tiny.load(tmp_path)
     assert again.input_size == (16, 16)
     torch.testing.assert_close(embed(again), embed(encoder))
 
 
 def test_a_model_with_two_towers_loads_as_one(models):
-    assert isinstance(load_any_encoder(models["clip"]), DualEncoder)
+    assert tiny.load(models["clip"]).sides == ("image", "text")
 
 
 def test_what_cannot_be_used_is_refused(vision_models, tmp_path):
@@ -64,4 +62,4 @@ def test_what_cannot_be_used_is_refused(vision_models, tmp_path):
         ((vit, transformers.ViTImageProcessorPil(do_resize=False)), "one size"),
     ]:
         with pytest.raises(UserError, match=message):
-            load_any_encoder(*arguments)
+            tiny.load(*arguments)

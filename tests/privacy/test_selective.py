@@ -156,7 +156,7 @@ def test_a_rejected_batchs_unreadable_images_are_not_reported(models, tmp_path, 
     mechanism = engine.method.mechanism(tmp_path / "ledger.json", 0)
     monkeypatch.setattr(BiasTest, "accepts", lambda *_: False)
     assert engine._attempt(mechanism, mechanism.weights, print) is None
-    assert not engine.objective.pairs.feed.unreadable_rows
+    assert not engine.feed.unreadable_rows
 
 
 def test_the_cache_is_filled_by_the_frozen_layers_alone_and_then_sealed(models, rows, tmp_path, monkeypatch):

@@ -22,7 +22,6 @@ from dpclip.config.file import read_settings
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.models.image_encoder import load_any_encoder
 from dpclip.prototypes import build as building
 from dpclip.release.verify import verify
 
@@ -54,9 +53,9 @@ def prototypes_in(folder):
 
 
 def directions(model, seeds):
-    encoder = load_any_encoder(model)
+    encoder = tiny.load(model)
     with torch.no_grad():
-        return functional.normalize(encoder.embed_images(encoder.image_inputs(list(map(tiny.picture, seeds)))), dim=1)
+        return functional.normalize(encoder.embed("image", encoder.image_inputs(list(map(tiny.picture, seeds)))), dim=1)
 
 
 def as_text(rows):

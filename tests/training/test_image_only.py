@@ -20,7 +20,6 @@ from safetensors.torch import load_file
 
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.config import SMALL_NETWORK
-from dpclip.models.image_encoder import load_any_encoder
 from dpclip.release.verify import verify
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +33,7 @@ def models(vision_models):
 
 
 def weights(model):
-    return load_any_encoder(model).model.state_dict()
+    return tiny.load(model).model.state_dict()
 
 
 def run_script(path, *arguments):
@@ -50,8 +49,8 @@ def assert_release_works(run, monkeypatch):
     assert "pipeline_tag: image-feature-extraction" in card and "not itself private" in card
     monkeypatch.chdir(result.model_folder)
     exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1], seen)
-    trained = load_any_encoder(run.model, run.processing_class)
-    torch.testing.assert_close(seen["embedding"], trained.embed_images(trained.image_inputs([seen["image"]])))
+    trained = tiny.load(run.model, run.processing_class)
+    torch.testing.assert_close(seen["embedding"], trained.embed("image", trained.image_inputs([seen["image"]])))
 
 
 @pytest.mark.parametrize(
@@ -104,10 +103,10 @@ def test_every_trained_tensor_gets_the_noise(trainer):
     noise = {"noise_multiplier": 500.0, "clip_norm": 1e-4, "steps": 1, "learning_rate": 1.0}
     run = trainer("small", tune="full", **noise, **PLAIN_SGD)
     tuning = run._engine.tuning
-    before = {name: tensor.detach().clone() for name, tensor in tuning.named_parameters().items()}
+    before = {name: tensor.detach().clone() for name, tensor in tuning.trained.items()}
     run.train()
     assert "projector.weight" in before
-    for name, tensor in tuning.named_parameters().items():
+    for name, tensor in tuning.trained.items():
         assert (tensor.detach() - before[name]).std() == pytest.approx(2 * 1e-4 * 500 / 3, rel=0.35), name
 
 
@@ -212,7 +211,7 @@ def test_a_resnet_that_normalises_by_its_batch_is_refused(models):
     model = transformers.AutoModel.from_pretrained(models["resnet"])
     model.embedder.embedder.normalization = torch.nn.BatchNorm2d(8, track_running_stats=False)
     with pytest.raises(UserError, match="BatchNorm was changed"):
-        load_any_encoder(model)
+        tiny.load(model)
 
 
 def test_the_recipe_and_the_probe_script(parquet, tmp_path, capsys):

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.gradients import reference, shared
-from dpclip.models import dual, towers
+from dpclip.models.encoder import Encoder
 from dpclip.training.optimization import rate_factor
 
 PLAIN_SGD = {"optimizer": "sgd", "schedule": "constant", "learning_rate": 1.0}
@@ -26,9 +26,9 @@ EVERY_TUNING = pytest.mark.parametrize(
 
 def one_step(engine, ledger_path, seed=0):
     """What a step subtracts from each trainable tensor."""
-    before = {name: parameter.detach().clone() for name, parameter in engine.tuning.named_parameters().items()}
+    before = {name: parameter.detach().clone() for name, parameter in engine.tuning.trained.items()}
     engine.step(engine.method.mechanism(ledger_path, seed))
-    return {name: before[name] - parameter.detach() for name, parameter in engine.tuning.named_parameters().items()}
+    return {name: before[name] - parameter.detach() for name, parameter in engine.tuning.trained.items()}
 
 
 def weights(result):
@@ -39,11 +39,11 @@ def weights(result):
 def test_every_trainable_tensor_gets_the_stated_noise(models, rows, tmp_path, family, tune):
     settings = {"batch_size": 12, "group_size": 4, "clip_norm": 0.002, "noise_multiplier": 100.0, "loss": "sigmoid"}
     engine = tiny.engine(models[family], rows, tune=tune, steps=40, micro_batch_size=4, **settings, **PLAIN_SGD)
-    start = {name: parameter.detach().clone() for name, parameter in engine.tuning.named_parameters().items()}
+    start = {name: parameter.detach().clone() for name, parameter in engine.tuning.trained.items()}
     mechanism, moves = engine.method.mechanism(tmp_path / "ledger.json", 0), {name: [] for name in start}
     for _ in range(40):
         engine.step(mechanism)
-        for name, parameter in engine.tuning.named_parameters().items():
+        for name, parameter in engine.tuning.trained.items():
             moves[name].append(parameter.detach() - start[name])
             parameter.data.copy_(start[name])
     stated = mechanism.statement()
@@ -217,23 +217,16 @@ def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
 
 def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, unrehearsed):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
-    monkeypatch.setattr("dpclip.training.pairings.WITH_TEXT.announce_cpu_time", lambda *_: None)
-    encoded = Counter()
+    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
+    encoded, embed = Counter(), Encoder.embed
 
-    def count(owner, name):
-        embed = getattr(owner, name)
+    def counting(encoder, side, inputs):
+        encoded[side] += tiny.distinct(inputs)
+        return embed(encoder, side, inputs)
 
-        def counting(encoder, inputs, *tape):
-            encoded[name] += tiny.distinct(inputs)
-            return embed(encoder, inputs, *tape)
-
-        monkeypatch.setattr(owner, name, counting)
-
-    for owner in (towers, dual.DualEncoder):
-        count(owner, "embed_images")
-        count(owner, "embed_texts")
+    monkeypatch.setattr(Encoder, "embed", counting)
     run.train()
-    assert encoded == {"embed_images": 32 * 3 + 8, "embed_texts": 32 + 8 + len(tiny.COLOURS)}
+    assert encoded == {"image": 32 * 3 + 8, "text": 32 + 8 + len(tiny.COLOURS)}
 
 
 @pytest.mark.parametrize(

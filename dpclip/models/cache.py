@@ -6,10 +6,10 @@ in any precision: every pass has one shape, and the device is tried first.
 
 import hashlib
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -17,10 +17,9 @@ from dpclip import __version__
 from dpclip.config import DPConfig
 from dpclip.device import default_micro_batch, exact_float32
 from dpclip.gradients.shapes import alike, filled
-from dpclip.gradients.tape import Tape
 from dpclip.models import towers
-from dpclip.models.dual import DualEncoder, Inputs
-from dpclip.models.made_up import made_up_caption, made_up_image
+from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.models.state_store import StateStore
 from dpclip.models.tuning import Tuning, fingerprint
 
@@ -43,28 +42,13 @@ def _one_kind(place: int) -> None:
     return None
 
 
-class Store(Protocol):
-    @property
-    def is_growing(self) -> bool: ...
-
-    def __contains__(self, key: bytes, /) -> bool: ...
-
-    def get(self, key: bytes, /) -> torch.Tensor | None: ...
-
-    def put(self, matrices: Mapping[bytes, torch.Tensor]) -> None: ...
-
-    def refresh(self) -> None: ...
-
-    def seal(self) -> None: ...
-
-
 class FrozenLayers:
     """The first `depth` layers of a tower, or with a depth of None all of it.
 
     Unless the device is `steady`, an input's bits depend on its place in a pass, and so each input goes alone.
     """
 
-    def __init__(self, depth: int | None, store: Store | None = None, *, steady: bool = True) -> None:
+    def __init__(self, depth: int | None, store: StateStore | None = None, *, steady: bool = True) -> None:
         self.depth, self.store, self.steady = depth, store, steady
         # Never stored: the cause may pass, and the owner of an unreadable image has to hear of it.
         self.unusable: dict[bytes, torch.Tensor] = {}
@@ -116,35 +100,26 @@ def _first_places(keys: Sequence[bytes]) -> dict[bytes, int]:
     return places
 
 
-@torch.no_grad()
-def try_device(embed: Callable[[Inputs], Sequence[torch.Tensor]], inputs: Inputs) -> tuple[bool, str]:
-    """`inputs` are made up, and one more than a pass has. All but one go through two passes, in different places.
-
-    Gives whether they kept their bits, and a hash of those bits, which tells this device's kernels from others.
-    """
-    first, second = (embed({name: x[some] for name, x in inputs.items()}) for some in (slice(-1), slice(1, None)))
-    steady = all(map(torch.equal, first[1:], second[:-1]))
-    return steady, fingerprint([steady, len(first)], (("", state.float()) for state in first))
-
-
-def tower_states(encoder: DualEncoder, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
+def tower_states(encoder: Encoder, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
     """Of one pass, with a matrix for each input."""
-    if side == "image":
-        whole, lower = towers.embed_images, towers.image_states
-    else:
-        whole, lower, inputs = towers.embed_texts, towers.text_states, towers.cut_texts(encoder, inputs, to_bucket=True)
-    return whole(encoder, inputs, Tape()).split(1) if depth is None else lower(encoder, inputs, depth)
+    return encoder.embed(side, inputs).split(1) if depth is None else towers.lower_states(encoder, side, depth, inputs)
 
 
-def _try_tower(encoder: DualEncoder, side: str, depth: int | None, rows: int, bf16: bool) -> tuple[bool, str]:
-    if side == "image":
-        kinds = [encoder.image_inputs(list(map(made_up_image, range(rows + 1))))]
-    else:
-        lengths = (False, True) if encoder.is_clip else (False,)
-        kinds = [encoder.text_inputs([made_up_caption(i, long=long) for i in range(rows + 1)]) for long in lengths]
+@torch.no_grad()
+def _try_device(encoder: Encoder, side: str, depth: int | None, rows: int, bf16: bool) -> tuple[bool, str]:
+    """Made-up inputs go through two passes of each kind, in different places.
+
+    Gives whether they kept their bits, and a hash of those bits, which tells these kernels and hooks from others.
+    """
+    every = (made_up_inputs(encoder, side, rows + 1, words) for words in (WORDS if side == "text" else [0]))
+    steady, bits = True, ""
     with exact_float32(encoder.device), torch.autocast(encoder.device.type, torch.bfloat16, enabled=bf16):
-        trials = [try_device(lambda some: tower_states(encoder, side, depth, some), inputs) for inputs in kinds]
-    return all(steady for steady, _ in trials), "".join(bits for _, bits in trials)
+        for inputs in {side == "text" and encoder.text_kind(some): some for some in every}.values():
+            passes = ({name: x[some] for name, x in inputs.items()} for some in (slice(-1), slice(1, None)))
+            first, second = (tower_states(encoder, side, depth, some) for some in passes)
+            steady = steady and all(map(torch.equal, first[1:], second[:-1]))
+            bits += fingerprint([steady, rows], (("", state.float()) for state in first))
+    return steady, bits
 
 
 def frozen_layers(
@@ -161,21 +136,21 @@ def frozen_layers(
     folders = {"image": shared, "text": shared}
     if config.views:  # drawn in secret: once a run for `head`, and otherwise every step
         folders["image"] = run_cache if config.tune == "head" else None
-        if config.tune != "head" and tuning.frozen_depth("image") != 0 and config.cache:
+        if config.tune != "head" and tuning.frozen_depth["image"] != 0 and config.cache:
             logger.info("--views makes new images every step, so the frozen layers are cached for text only.")
 
     def build(side: str) -> FrozenLayers:
-        depth, folder = tuning.frozen_depth(side), folders[side] if config.cache else None
+        depth, folder = tuning.frozen_depth[side], folders[side] if config.cache else None
         # With no cache, equal captions still share a state, and whole embeddings may enter a sketch.
-        if depth == 0 or (folder is None and side == "image" and depth is not None):
+        if depth == 0 or side not in encoder.sides or (folder is None and side == "image" and depth is not None):
             return FrozenLayers(depth)
         trial = (side, depth, pairs * (1 + config.views if side == "image" else 1), bf16)
         # A caption's key is its tokens, which covers the tokenizer.
-        images = encoder.processor.image_processor
+        images = encoder.image_processor
         preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
         name = content_key(trial, tuning.base_fingerprint[side], preprocessing, libraries)
         if name not in encoder.trials:
-            encoder.trials[name] = _try_tower(encoder, *trial)
+            encoder.trials[name] = _try_device(encoder, *trial)
         steady, bits = encoder.trials[name]
         store = StateStore(folder, content_key(name, bits).hex()[:32], keep_free) if folder else None
         return FrozenLayers(depth, store, steady=steady)

@@ -1,0 +1,164 @@
+"""Forward hooks that make a stock model record each term's gradient on a `Tape`.
+
+The common layers have a rule that forms it from the layer's input and its output's gradient. Any other tensor, such as
+a class token or a table of positions, takes the slow path: the module round it is run again for each term alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .forms import Dense
+from .tape import Tape
+
+Rule = Callable[[Tape, Any, torch.Tensor, torch.Tensor], None]
+
+
+def _linear(tape: Tape, layer: nn.Linear, grad: torch.Tensor, inputs: torch.Tensor) -> None:
+    tape.add_outer_products(layer.weight, inputs, grad)
+    tape.add_summed(layer.bias, grad)
+
+
+def _layer_norm(tape: Tape, layer: nn.LayerNorm, grad: torch.Tensor, inputs: torch.Tensor) -> None:
+    standardised = functional.layer_norm(inputs.float(), layer.normalized_shape, eps=layer.eps)
+    tape.add_summed(layer.weight, standardised.mul_(grad))
+    tape.add_summed(layer.bias, grad)
+
+
+def _embedding(tape: Tape, layer: nn.Embedding, grad: torch.Tensor, ids: torch.Tensor) -> None:
+    if layer.padding_idx is not None:
+        grad = grad.masked_fill((ids == layer.padding_idx)[..., None], 0)
+    tape.add_looked_up(layer.weight, ids, grad)
+
+
+def _convolution(tape: Tape, layer: Any, grad: torch.Tensor, inputs: torch.Tensor) -> None:
+    """It is a linear layer whose tokens are the patches under the kernel."""
+    rows, columns = (0, 0) if isinstance(layer.padding, str) else layer.padding
+    grad, windows = grad.movedim(1, -1), functional.pad(inputs.movedim(1, -1), (0, 0, columns, columns, rows, rows))
+    for axis in (0, 1):
+        windows = windows.unfold(1 + axis, layer.kernel_size[axis], layer.stride[axis])
+    patches = windows.movedim(3, -1).flatten(3)  # channels last, so that it copies long runs
+    tape.add_outer_products(
+        layer.weight, patches, grad, lambda x: x.unflatten(-1, (-1, inputs.shape[1])).mT.flatten(-2)
+    )
+    tape.add_summed(layer.bias, grad)
+
+
+def _is_plain_convolution(layer: nn.Conv2d) -> bool:
+    is_padded_evenly = layer.padding != "same" or layer.kernel_size == (1, 1)
+    return is_padded_evenly and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+
+
+# By exact type, since a subclass may compute anything. The second entry says which such layers the rule covers.
+RULES: dict[type, tuple[Rule, Callable[[Any], bool]]] = {
+    nn.Linear: (_linear, lambda layer: True),
+    nn.LayerNorm: (_layer_norm, lambda layer: len(layer.normalized_shape) == 1),
+    nn.Embedding: (_embedding, lambda layer: layer.max_norm is None and not layer.scale_grad_by_freq),
+    nn.Conv2d: (_convolution, _is_plain_convolution),
+}
+
+
+class Taps:
+    """Where the gradient of each trainable tensor of `model` is taken.
+
+    `trial` runs the model on `rows` inputs. It shows which modules take and give an entry for each input: only there
+    can the terms be told apart. A tensor with no such module round it gets no tap, and `reference.mistapped` names it.
+    """
+
+    def __init__(self, model: nn.Module, trial: Callable[[], object], rows: int) -> None:
+        self.by_rule: dict[nn.Module, Rule] = {}
+        self.replayed: dict[nn.Module, list[torch.Tensor]] = defaultdict(list)
+        self._is_replaying = False
+        by_row = _working_by_row(model, trial, rows) if any(p.requires_grad for p in model.parameters()) else set()
+        for name, module in model.named_modules():
+            if not (own := [tensor for tensor in module.parameters(recurse=False) if tensor.requires_grad]):
+                continue
+            rule, covers = RULES.get(type(module), (None, None))
+            if rule and covers and covers(module) and module in by_row and "forward" not in vars(module):
+                self.by_rule[module] = rule
+                continue
+            path = name.split(".")
+            around = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path), 0, -1))
+            if (nearest := next(filter(by_row.__contains__, around), None)) is not None:
+                self.replayed[nearest] += own
+
+    @contextmanager
+    def recording(self, tape: Tape) -> Iterator[None]:
+        """Round both passes: with gradient checkpointing, the backward pass runs layers again."""
+        with _hooked({*self.by_rule, *self.replayed}, partial(self._tap, tape)):
+            yield
+
+    def _tap(self, tape: Tape, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        if self._is_replaying:
+            return output
+        inputs, main = dict(enumerate(args)) | kwargs, first_of(output)
+        if module in self.by_rule:
+            return tape.tap(output, partial(self.by_rule[module], tape, module), first_of(inputs))
+        by_row = {key: x for key, x in inputs.items() if torch.is_tensor(x) and x.shape[:1] == main.shape[:1]}
+        kind = main.device.type
+        autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        shared = {key: None if key in by_row else x for key, x in inputs.items()}
+        tapped = tape.tap(main, partial(self._replay, tape, module, autocast, shared, list(by_row)), *by_row.values())
+        if isinstance(output, dict):  # such as a transformers ModelOutput
+            output[next(iter(output))] = tapped
+            return output
+        return (tapped, *output[1:]) if isinstance(output, tuple) else tapped
+
+    def _replay(
+        self, tape: Tape, module: nn.Module, autocast: Any, shared: dict[Any, Any], keys: list[Any], *by_row: Any
+    ) -> None:
+        """Plain autograd through `module`, once a term. `by_row` has its output's gradient, then inputs by key."""
+        tensors = self.replayed[module]
+        totals = [tensor.new_zeros(tape.terms, *tensor.shape) for tensor in tensors]
+        self._is_replaying = True
+        try:
+            for term, (grad, *own) in tape.by_term(by_row):
+                inputs = shared | dict(zip(keys, own, strict=True))
+                args = [inputs.pop(key) for key in list(inputs) if isinstance(key, int)]
+                with torch.enable_grad(), autocast():
+                    output = first_of(module.forward(*args, **inputs))
+                for total, part in zip(
+                    totals, torch.autograd.grad(output, tensors, grad, materialize_grads=True), strict=True
+                ):
+                    total[term] = part
+        finally:
+            self._is_replaying = False
+        for tensor, total in zip(tensors, totals, strict=True):
+            tape.add(tensor, Dense(total))
+
+
+def first_of(values: Any) -> Any:
+    """A module's main input or output, whether that comes alone, in a tuple or in a mapping."""
+    if isinstance(values, Mapping):
+        values = tuple(values.values())
+    return values[0] if isinstance(values, tuple) and values else values
+
+
+@contextmanager
+def _hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    """Ahead of the user's hooks, which are part of the model that is differentiated."""
+    with ExitStack() as handles:
+        for module in modules:
+            handles.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+        yield
+
+
+@torch.no_grad()
+def _working_by_row(model: nn.Module, trial: Callable[[], object], rows: int) -> set[nn.Module]:
+    calls: dict[nn.Module, list[bool]] = defaultdict(list)
+
+    def is_by_row(value: Any) -> bool:
+        return torch.is_tensor(value) and value.shape[:1] == (rows,)
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        calls[module].append(any(map(is_by_row, (*args, *kwargs.values()))) and is_by_row(first_of(output)))
+
+    with _hooked(model.modules(), note):
+        trial()
+    return {module for module, each in calls.items() if all(each)}

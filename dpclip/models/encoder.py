@@ -1,0 +1,147 @@
+"""A transformers model with its processor: inputs in, embeddings out, by the model's own forward pass."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn import functional
+
+from dpclip.errors import UserError
+from dpclip.models.families import FAMILIES, Family
+
+Inputs = dict[str, torch.Tensor]
+_MAX_CAPTION_CHARACTERS = 10_000  # far past any context length; spares the tokenizer a huge cell
+_BUCKETS = (32, 128)  # tokens; most captions fit the first, and each costs a step one more part-filled pass
+_BLOCK = re.compile(r".*?\b(layers?|blocks)\.\d+\b")
+_IMAGE_ONLY_TEMPERATURE = 0.2
+_USUAL_PIXELS, _MOST_SMALLNESS = 224 * 224, 8
+
+
+def concatenate(batches: Iterable[Inputs]) -> Inputs:
+    batches = list(batches)
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+@dataclass
+class Encoder:
+    """A dual encoder has the sides "image" and "text". A vision model has the first alone."""
+
+    model: Any
+    processor: Any
+    name: str  # the Hub id or folder that it came from
+    peft_model: Any = None  # round `model`, if the user gave one
+    is_untrained: bool = False
+    trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # of the device, which `cache` makes once
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model.config.model_type]
+
+    @property
+    def has_text(self) -> bool:
+        return self.family.text is not None
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        return ("image", "text") if self.has_text else ("image",)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def width(self) -> int:
+        """Of an embedding."""
+        if self.has_text:
+            return self.model.get_submodule(self.family.projections["text"]).out_features
+        return getattr(self.model.config, "hidden_size", None) or self.model.config.hidden_sizes[-1]
+
+    @property
+    def scale(self) -> torch.Tensor:
+        """What `family.log_scale` makes the log of the logits' scale from."""
+        if self.has_text:
+            return getattr(self.model, self.family.scale)
+        return torch.tensor(-math.log(_IMAGE_ONLY_TEMPERATURE), device=self.device)
+
+    @property
+    def image_processor(self) -> Any:
+        return self.processor.image_processor if self.has_text else self.processor
+
+    @property
+    def needs_lower_case(self) -> bool:
+        """Whether those who use the model must lower-case their text themselves."""
+        return self.family.lower_case and len({*map(tuple, self.processor.tokenizer(["A Cat", "a cat"]).input_ids)}) > 1
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """The width and height that every image is brought to."""
+        wide, tall = (self.image_inputs([Image.new("RGB", size)])["pixel_values"] for size in ((48, 32), (32, 48)))
+        if wide.shape != tall.shape:
+            raise UserError("The image processor must give all images one size. Turn on its resizing and cropping.")
+        return wide.shape[-1], wide.shape[-2]
+
+    @property
+    def smallness(self) -> int:
+        """How many of its inputs to take in place of one of the usual size."""
+        return 1 if self.has_text else max(1, min(_MOST_SMALLNESS, _USUAL_PIXELS // math.prod(self.input_size)))
+
+    def tower(self, side: str) -> Any:
+        return getattr(self.model, "text_model" if side == "text" else "vision_model") if self.has_text else self.model
+
+    def blocks(self, side: str) -> dict[str, nn.Module]:
+        """A tower's transformer layers or residual blocks, lowest first, by their names in it."""
+        named = self.tower(side).named_modules()
+        return {name: block for name, block in named if (found := _BLOCK.match(name)) and found[0] == name}
+
+    def image_inputs(self, images: Sequence[Image.Image]) -> Inputs:
+        return dict(self.image_processor(list(images), return_tensors="pt"))
+
+    def text_inputs(self, captions: Sequence[str], *, to_bucket: bool = False) -> Inputs:
+        """As short as the family allows, or else of one of a few fixed lengths."""
+        texts, kind = [caption[:_MAX_CAPTION_CHARACTERS] for caption in captions], self.family.text
+        encoded = self.processor.tokenizer(
+            [text.lower() for text in texts] if self.family.lower_case else texts,
+            padding="max_length",
+            truncation=True,
+            return_attention_mask=None if kind == "padded" else True,
+            return_tensors="np",
+        )
+        inputs = {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask") if name in encoded}
+        # A caption can spell an added token that has no embedding, and must not crash the run.
+        inputs["input_ids"].masked_fill_(inputs["input_ids"] >= self.model.config.text_config.vocab_size, 0)
+        length = max(1, *self.lengths(inputs))
+        if to_bucket:
+            length = next((size for size in _BUCKETS if length < size), inputs["input_ids"].shape[1])
+        return {name: tensor[:, :length].contiguous() for name, tensor in inputs.items()}
+
+    def lengths(self, inputs: Inputs) -> list[int]:
+        """The tokens that each caption's embedding depends on."""
+        if self.family.text == "padded":
+            return [inputs["input_ids"].shape[1]] * len(inputs["input_ids"])
+        return inputs["attention_mask"].sum(1).tolist()
+
+    def text_kind(self, inputs: Inputs) -> tuple[int, bool]:
+        """What decides the kernels of a pass: its length, and its mask, which transformers drops if it is all ones."""
+        is_masked = self.family.text != "causal" and "attention_mask" in inputs and not inputs["attention_mask"].all()
+        return inputs["input_ids"].shape[1], is_masked
+
+    def embed(self, side: str, inputs: Inputs) -> torch.Tensor:
+        """The user's hooks run. An image whose pixels are NaN has an embedding of NaN."""
+        if self.model.training:  # whatever its owner did since: BatchNorm would mix these inputs, and store them
+            self.model.eval()
+        inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}
+        if side == "text":
+            if self.family.text == "causal":
+                del inputs["attention_mask"]
+            return self.family.pooled(self.model.get_text_features(**inputs, return_dict=True))
+        if self.family.masks_patches:  # one more hidden patch, or the neighbours would decide whether there is a mask
+            inputs["pixel_values"] = functional.pad(inputs["pixel_values"], (0, 0, 0, 1))
+            inputs["pixel_attention_mask"] = functional.pad(inputs["pixel_attention_mask"], (0, 1))
+        forward = self.model.get_image_features if self.has_text else self.model
+        unreadable = inputs["pixel_values"].movedim(0, -1)[(0,) * (inputs["pixel_values"].dim() - 1)].isnan()
+        return self.family.pooled(forward(**inputs, return_dict=True)).masked_fill(unreadable[:, None], torch.nan)

@@ -1,0 +1,76 @@
+"""What the data's owner sees in the terminal: the data, and the plan, before the first step."""
+
+import logging
+import math
+from itertools import islice
+
+import torch
+
+from dpclip.config import DPConfig
+from dpclip.data import survey
+from dpclip.data.cautions import cautions
+from dpclip.data.records import Records
+from dpclip.distributed import World
+from dpclip.training.advice import far_count, too_small, undeclared_classes
+from dpclip.training.engine import Engine
+
+logger = logging.getLogger(__name__)
+_UNREADABLE_LISTED = 100
+
+
+def announce_plan(engine: Engine, config: DPConfig) -> None:
+    """Before anything is spent. Also tries every image, and raises `UserError` if most are unreadable.
+
+    All processes call it.
+    """
+    method, records = engine.method, engine.units.records
+    columns, text, units = records.columns, engine.units.partners, len(engine.units)
+    if columns.unit:
+        logger.info(
+            "Data: %d units by %r, from %d rows with images in %r and %s; at most %d of a unit's pairs a step.",
+            *(units, columns.unit, len(records), columns.image, text, config.pairs_per_unit),
+        )
+    else:
+        key = repr(columns.key) if columns.key else "path, or else by content"
+        logger.info("Data: %d images in %r, told apart by %s, with %s.", units, columns.image, key, text)
+    if not math.isfinite(method.epsilon_after(method.steps)) or config.insecure_seed is not None:
+        logger.warning("This run will have NO privacy guarantee.")
+    undeclared = bool(engine.units.label_set) and not config.labels and undeclared_classes(columns.label)
+    for caution in filter(None, [*cautions(records, engine.units.texts), undeclared, far_count(method.count, units)]):
+        logger.warning("%s", caution)
+    _announce_unreadable(records, engine.world)
+    if shortfall := too_small(method, engine.tuning.encoder.has_text):
+        logger.warning("%s", shortfall)
+
+
+def announce_steps(engine: Engine, config: DPConfig) -> None:
+    """Once the count is known."""
+    method, noun = engine.method, "units" if config.unit_column else "images"
+    logger.info(
+        "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
+        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{engine.parameter_count:,}"),
+        *(engine.peak_rate, "bf16" if engine.bf16 else "fp32"),
+    )
+    plan = method.describe()
+    if plan["epsilon"] is not None and config.insecure_seed is None:
+        logger.info(
+            "Privacy: ε = %(epsilon)s at δ = %(delta).3g, by a noise multiplier of %(noise_multiplier).4g. "
+            "The published N is %(units)d.",
+            plan,
+        )
+
+
+def _announce_unreadable(records: Records, world: World) -> None:
+    rows = survey.first_rows(records)
+    found_here = survey.faults_among(records, rows[world.share(len(rows))], shown=world.is_main)
+    found = world.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
+    faults = survey.faults_among(records, found, shown=False) if world.size > 1 else found_here
+    world.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
+    if faults:
+        lines = [survey.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
+        if len(faults) > len(lines):
+            lines.append("and more, which `dpclip inspect` lists")
+        logger.warning(
+            "%d of %d images are unreadable. Each is left out, and its unit still counts in N:\n  %s",
+            *(len(faults), len(rows), "\n  ".join(lines)),
+        )
