@@ -9,7 +9,7 @@ import torch
 
 from . import sketch
 from .accounting import compose
-from .events import PlanError
+from .events import Event, PlanError
 from .mechanism import ClippingMechanism
 from .plan import UnitPlan
 from .sampling import Units, poisson_sample
@@ -77,6 +77,13 @@ class AnchoredMechanism(ClippingMechanism):
             side: sketch.release(rows, owners, units, (stds[2 * place], stds[2 * place + 1]), self._noise)
             for place, (side, rows) in enumerate(embeddings.items())
         }
+
+    def forfeit(self) -> None:
+        super().forfeit()
+        self.needs_sketch = False
+
+    def _uncharged(self) -> list[Event]:
+        return [*(self.plan.sketch_events if self.needs_sketch else ()), *super()._uncharged()]
 
     def statement(self) -> dict[str, Any]:
         return super().statement() | {"negatives": self._negatives}

@@ -11,7 +11,7 @@ import torch
 from .accounting import compose
 from .clipping import clip_weights
 from .count import Count
-from .events import PlanError, SelectiveGaussian, Steps
+from .events import Event, PlanError, SelectiveGaussian, Steps
 from .ledger import Ledger
 from .plan import Plan
 from .randomness import RandomStream
@@ -40,6 +40,12 @@ class Mechanism(Protocol):
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
         """Turn the sum, in place, into what the optimizer may see."""
+
+    def forfeit(self) -> None:
+        """Charge what is left of the plan, and draw and release nothing more.
+
+        A run that stops early calls this: only the planned ε covers a stopping time chosen from released values.
+        """
 
     def statement(self) -> dict[str, Any]:
         """The guarantee for all steps drawn so far. It holds public values only."""
@@ -110,6 +116,15 @@ class ClippingMechanism:
             self._noise.add_gaussian_(total, self.plan.noise_std)
             total.div_(self.plan.divisor)
 
+    def forfeit(self) -> None:
+        if events := self._uncharged():
+            self._ledger.charge(*events)
+        self._last_draw = "none"
+
+    def _uncharged(self) -> list[Event]:
+        left = self.plan.steps - self.steps_charged
+        return [self.plan.event(left)] if left > 0 else []
+
     def statement(self) -> dict[str, Any]:
         plan, spent = self.plan, compose(self._ledger.events, self.plan.delta).plus(self._count.epsilon)
         private = self._secret and math.isfinite(spent.epsilon)
@@ -148,6 +163,9 @@ class NoMechanism:
         return True
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
+        pass
+
+    def forfeit(self) -> None:
         pass
 
     def statement(self) -> dict[str, Any]:

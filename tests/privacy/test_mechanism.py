@@ -19,6 +19,7 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.mechanism import ClippingMechanism, NoMechanism
 from dpclip.privacy.plan import GroupPlan
 from dpclip.privacy.randomness import RandomStream
+from dpclip.privacy.selective import BiasTest, Selection
 
 
 def plan(**changes):
@@ -146,6 +147,34 @@ def test_the_statement_counts_drawn_steps_whether_or_not_they_finished(ledger_pa
     assert mechanism.statement()["epsilon"] == plan().spent_after(2).epsilon < plan().spent_after(5).epsilon
 
 
+@pytest.mark.parametrize(("drawn", "writes"), [(0, 1), (2, 1), (5, 0)])
+def test_a_forfeit_charges_the_whole_plan_at_once_and_ends_the_run(ledger_path, monkeypatch, drawn, writes):
+    mechanism, written, write = ClippingMechanism(plan(), ledger_path), [], Ledger._write
+    for _ in range(drawn):
+        mechanism.draw()
+    monkeypatch.setattr(Ledger, "_write", lambda *given: written.append(write(*given)))
+    monkeypatch.delattr(RandomStream, "_words")
+    mechanism.forfeit()
+    mechanism.forfeit()
+    assert len(written) == writes and Ledger(ledger_path, resume=True).events == (plan().event(5),)
+    assert mechanism.statement()["epsilon"] == plan().spent_after(5).epsilon
+    with pytest.raises(RuntimeError, match="not paid for"):
+        mechanism.release_([torch.zeros(1)])
+    for ended in (mechanism, ClippingMechanism(plan(), ledger_path, resume=True)):
+        with pytest.raises(RuntimeError, match="spent"):
+            ended.draw()
+
+
+def test_a_forfeit_after_a_rejected_batch_allows_no_further_attempt(ledger_path, monkeypatch):
+    monkeypatch.setattr(BiasTest, "accepts", lambda self, bias: False)
+    mechanism = ClippingMechanism(plan(selection=Selection()), ledger_path)
+    mechanism.draw()
+    assert not mechanism.accepts(torch.ones(3))
+    mechanism.forfeit()
+    with pytest.raises(RuntimeError, match="spent"):
+        mechanism.draw()
+
+
 def test_a_ledger_keeps_unlike_events_apart_and_is_never_started_over(ledger_path):
     ledger = Ledger(ledger_path)
     for noise in (1.0, 1.0, 2.0):
@@ -166,6 +195,7 @@ def test_an_unsound_plan_is_refused(changes):
 
 def test_non_private_batches_are_whole_and_cover_an_epoch():
     mechanism = NoMechanism(units=12, batch_size=4)
+    mechanism.forfeit()
     epoch = [mechanism.draw() for _ in range(3)]
     assert [[len(term) for term in terms] for terms in epoch] == [[4]] * 3
     assert sorted(np.concatenate(epoch, axis=None)) == list(range(12))

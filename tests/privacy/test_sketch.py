@@ -8,6 +8,7 @@ from google_accountant import assert_true_and_tight, google_epsilon
 from torch.nn.functional import normalize
 
 from dpclip.privacy import anchored, sketch
+from dpclip.privacy.accounting import compose
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.events import Gaussian, PlanError, event_from_json
 from dpclip.privacy.ledger import Ledger
@@ -125,6 +126,26 @@ def test_a_lost_sketch_is_charged_again_and_the_run_still_ends_within_its_epsilo
     events, target = events_of(last), planned.spent_after(10).epsilon
     assert sum(isinstance(event, Gaussian) for event in events) == 8
     assert google_epsilon(events, 1e-5) <= target < google_epsilon([*events, planned.event(1)], 1e-5) + 0.02
+
+
+@pytest.mark.parametrize("sketched", [False, True])
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_forfeit_pays_for_the_sketch_and_not_for_steps_that_were_given_up(tmp_path, lost, sketched):
+    planned, path = plan(), tmp_path / "ledger.json"
+    if lost:
+        release(AnchoredMechanism(planned, path))
+    mechanism = AnchoredMechanism(planned, path, resume=bool(lost))
+    if sketched:
+        release(mechanism)
+        mechanism.draw()
+    mechanism.forfeit()
+    events, target = events_of(mechanism), planned.spent_after(10).epsilon
+    assert sum(isinstance(event, Gaussian) for event in events) == 4 * (1 + lost)
+    assert mechanism.statement()["epsilon"] <= target < compose([*events, planned.event(1)], 1e-5).epsilon
+    with pytest.raises(RuntimeError, match="no other"):
+        release(mechanism)
+    with pytest.raises(RuntimeError, match="spent"):
+        AnchoredMechanism(planned, path, resume=True, has_sketch=True).draw()
 
 
 def test_a_sketch_that_cannot_be_paid_for_or_was_never_charged_is_refused(tmp_path):
