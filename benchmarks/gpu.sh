@@ -5,6 +5,6 @@ cd "$(dirname "$0")/.."
 export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 python=${PYTHON:-python}
 "$python" -c 'import torch; print(torch.cuda.get_device_name(), "with torch", torch.__version__)'
-"$python" -m pytest -q tests/test_cuda.py tests/test_fast_path.py
+"$python" -m pytest -q tests/gradients/test_{cuda,fast_path,taps}.py
 sizes=(--model siglip-b16 --pairs 4096 --stock 64 128 256 --private 256 --opacus 128)
 "$python" benchmarks/speed.py "${sizes[@]}" "$@"

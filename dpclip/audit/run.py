@@ -112,7 +112,7 @@ def _train(canaries: Canaries, game: Game, mechanism: Mechanism | None, folder: 
     logger.info("Auditing %d steps with %d %s canaries.", steps, len(planted), canaries.config.canary)
     engine.prepare(mechanism, folder.private)
     canaries.watch()
-    engine.train(mechanism)
+    engine.train(mechanism, title="Auditing")
 
 
 def _conclude(canaries: Canaries, game: Game, mechanism: Mechanism, folder: RunFolder) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from typing import Any
 
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
-from tqdm.auto import trange
 
 from dpclip.comparison import plot
 from dpclip.comparison.scores import image_scores, score_name
@@ -80,9 +79,9 @@ class _Sweep:
         first = trials(config)[-1].config
         untrained = self._engine(first, self._records)
         fingerprints = identity.fingerprints(untrained)
-        identity.require_one_run(untrained, fingerprints)
+        identity.require_one_run(untrained, first, fingerprints)
         self.identity = fingerprints | identity.fixed_settings(config) | self._other_data()
-        embeddings = Scorer(untrained, eval_set).embeddings()
+        embeddings = Scorer(untrained, eval_set, first).embeddings()
         self._base_scores = image_scores(eval_set, embeddings)
         self.base = {"score": score_name(eval_set, embeddings), "base": float(self._base_scores.mean())}
 
@@ -106,15 +105,13 @@ class _Sweep:
         engine.plan_for(engine.method.count.drawn(trial.config.insecure_seed))
         engine.peak_rate *= trial.rate_factor
         with ExitStack() as cleanup:
-            cleanup.callback(engine.objective.pairs.feed.close)
+            cleanup.callback(engine.feed.close)
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
             seed = trial.config.insecure_seed
             mechanism = engine.method.mechanism(folder / "ledger.json", seed) if engine.world.is_main else None
             engine.prepare(mechanism, folder)
-            hidden = not engine.world.is_main
-            for _ in trange(engine.method.steps, desc=trial.label, leave=False, delay=2, disable=hidden):
-                engine.step(mechanism)
-        scores = image_scores(self._eval_set, Scorer(engine, self._eval_set).embeddings())
+            engine.train(mechanism, title=trial.label)
+        scores = image_scores(self._eval_set, Scorer(engine, self._eval_set, trial.config).embeddings())
         error = (scores - self._base_scores).std().nan_to_num() / len(scores) ** 0.5
         return engine.world.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
 

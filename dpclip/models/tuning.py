@@ -53,7 +53,8 @@ class Tuning:
         self.encoder, self._peft_model = encoder, encoder.peft_model
         self.base_fingerprint = {side: self._fingerprint(side) for side in encoder.sides}
         self.is_merged = False  # and so no longer what `base_fingerprint` says
-        self.head_maps, self.projector = nn.ParameterDict(), None
+        self.head_maps = nn.ParameterDict()
+        self.projector: nn.Parameter | None = None
         # How many of a tower's blocks lie below all that trains in it, and may be cached. None for the whole tower.
         self.frozen_depth: dict[str, int | None] = dict.fromkeys(("image", "text"))
         self.recomputed_blocks: list[nn.Module] = []
@@ -188,12 +189,16 @@ class Tuning:
         """Hold the taps to plain autograd, on this very model with its hooks."""
         model = self.encoder.model
         named = {name: p for name, p in model.named_parameters() if p.requires_grad and "." in name}
-        buffers = partial(fingerprint, [], list(model.named_buffers()))
+        exported = partial(fingerprint, [], model.state_dict().items())
         with exact_float32(self.encoder.device), self.away_from_zero():
-            before = buffers()
+            before = exported()
             faulty = mistapped(self.taps, self._embed_trial, named) if named else []
-            if buffers() != before:
-                raise UserError("The model stores what it sees in a buffer, which ε would not cover. Remove that part.")
+            for side, inputs in self._trial.items():
+                self.encoder.embed(side, inputs)
+            if exported() != before:
+                raise UserError(
+                    "The model stores what it sees in its tensors, which ε would not cover. Remove that part."
+                )
         if faulty:
             raise UserError(
                 f"The gradient of {_some(faulty)} cannot be taken unit by unit. Check that the model's weights are "

@@ -135,9 +135,10 @@ class Engine:
         mechanism: Mechanism | None,
         before_step: Callable[[], object] = lambda: None,
         after_step: Callable[[StepLog], object] = lambda log: None,
+        title: str | None = None,
     ) -> None:
-        """The steps that are left. Every process calls it."""
-        progress, dropped, zeroed = Progress(self.method, self.steps_done, shown=self.world.is_main), 0, 0
+        """The steps that are left. Every process calls it. A `title` is for a run that releases no model."""
+        progress, dropped, zeroed = Progress(self.method, self.steps_done, title, shown=self.world.is_main), 0, 0
         with progress.bar:
             while self.steps_done < self.method.steps:
                 self.require_data()

@@ -56,7 +56,7 @@ def estimate_seconds(
         method.steps * method.batch_size,
         (2 if config.tune == "full" else 1) + config.gradient_checkpointing,
     )
-    total = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
+    total: float = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
     images = (1 if encoder.has_text else VIEWS_A_PAIR) + config.views
     for side, seconds in forward.items():
         inputs, depth = images if side == "image" else 1, len(encoder.blocks(side)) or 1

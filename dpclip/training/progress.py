@@ -17,12 +17,13 @@ def epsilon_bound(method: Method, step: int) -> float:
 
 
 class Progress:
-    def __init__(self, method: Method, steps_done: int, *, shown: bool) -> None:
-        self._method, self._loss, extent = method, "", {"initial": steps_done, "total": method.steps}
-        self.bar = tqdm(desc="Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, disable=not shown, **extent)
+    def __init__(self, method: Method, steps_done: int, title: str | None, *, shown: bool) -> None:
+        self._method, self._loss, self._shows_epsilon = method, "", shown and not title
+        options = {"initial": steps_done, "total": method.steps, "leave": not title, "disable": not shown}
+        self.bar = tqdm(desc=title or "Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, **options)
 
     def start_step(self, step: int, *, is_private: bool) -> None:
-        if self.bar.disable:
+        if not self._shows_epsilon:
             return
         epsilon = epsilon_bound(self._method, step)
         spent = f"ε ≤ {epsilon}" if is_private and math.isfinite(epsilon) else "no guarantee"

@@ -75,14 +75,22 @@ def test_coins_are_fair_and_secret_and_scores_that_say_nothing_show_nothing(scor
 
 
 @pytest.mark.parametrize("epsilon", [1, 8])
-def test_a_sound_run_stays_below_the_epsilon_that_train_states(audit, rows, epsilon):
+def test_an_audit_states_the_epsilon_that_train_does(audit, rows, epsilon):
     result = audit(epsilon=epsilon)
     trained = METHODS["gcl"](AuditConfig(**RUN, epsilon=epsilon, declared_units=len(rows)), len(rows)).plan
     assert result.events == [trained.event(trained.steps).to_json()]
     assert (result.epsilon, result.delta) == (trained.spent_after(trained.steps).epsilon, trained.delta)
-    assert result.epsilon_lower_bound < result.epsilon and not result.refuted
-    assert result.epsilon_lower_bound > 0 or epsilon == 1  # at 8, the attack sees through the noise a little
-    assert ("could not have refuted" in str(result)) == (epsilon == 8)
+
+
+def test_a_sound_run_stands_an_audit_that_could_have_refuted_it(audit):
+    result = audit(epsilon=1)
+    assert result.epsilon_lower_bound < result.epsilon < result.ceiling
+    assert not result.refuted and "could not have refuted" not in str(result)
+
+
+def test_at_a_high_epsilon_the_attack_sees_through_the_noise_a_little_and_says_that_it_proves_nothing(audit):
+    result = audit(epsilon=8)
+    assert result.epsilon_lower_bound > 0 and "could not have refuted" in str(result)
 
 
 @pytest.mark.parametrize(

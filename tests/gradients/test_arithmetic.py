@@ -1,6 +1,7 @@
 """Rounding is no channel between units: with one unit added, all other terms move by 1% of the sensitivity at most."""
 
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def grown(rows):
 @pytest.fixture(scope="module")
 def long_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
-    return {name: tiny.save_model(name, folder / name, max_position_embeddings=77) for name in ("clip", "naflex")}
+    return {name: tiny.save_model(name, folder / name, max_position_embeddings=77) for name in tiny.FAMILIES}
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def weights_after(run):
     """The base, less the clipped sum in units of the clip."""
 
     def measure(model, rows, **settings):
-        divisor = round(len(rows) / GROUP) if settings["method"] == "gcl" else len(rows)
+        divisor = round(settings.get("batch_size", len(rows)) / GROUP) if settings["method"] == "gcl" else len(rows)
         private = run(model, rows, learning_rate=divisor / C, group_size=GROUP, **settings)
         return tiny.flat(tensor for _, tensor in sorted(load_file(private / "checkpoint.safetensors").items()))
 
@@ -78,12 +79,20 @@ def change_linear(monkeypatch, change):
 
 @pytest.fixture
 def shape_shows(monkeypatch):
-    """As on a GPU, each shape of a pass rounds in its own way. Most CPUs show that for few shapes."""
+    """As on a GPU, each shape of a pass rounds in its own way, and a mask takes another kernel.
+
+    Most CPUs show that for few shapes.
+    """
 
     def by_shape(output):
         return output * (1 + torch.finfo(output.dtype).eps * (zlib.crc32(repr(output.shape).encode()) % 5))
 
+    def by_mask(*given, attn_mask=None, attend=functional.scaled_dot_product_attention, **named):
+        output = attend(*given, attn_mask=attn_mask, **named)
+        return output if attn_mask is None else output * (1 + 4 * torch.finfo(output.dtype).eps)
+
     change_linear(monkeypatch, by_shape)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", by_mask)
 
 
 def test_one_long_caption_does_not_move_a_thousand_units_that_share_four(weights_after, tmp_path):
@@ -103,27 +112,49 @@ CASES = [
 ]
 
 
-@PRECISIONS
-@pytest.mark.parametrize(("family", "settings"), CASES)
-def test_a_hostile_unit_moves_no_other_group(
-    weights_after, long_models, shape_shows, monkeypatch, family, settings, precision
-):
-    """It has a group to itself, which has no negative and so no gradient."""
-    rows, settings = ordinary(UNITS), {"method": "gcl", "precision": precision, "micro_batch_size": 12, **settings}
+@pytest.fixture
+def grouped_weights(weights_after, long_models, shape_shows, monkeypatch):
+    """A hostile unit has a group to itself, which has no negative and so no gradient."""
 
-    def weights(rows):
+    def weights(family, rows, **settings):
         def groups(sample, *_):
             others = np.array([unit for unit in sample if rows[unit]["label"] == "a"])
             own = [np.array([unit]) for unit in sample if rows[unit]["label"] == "b"]
             return [*own, *np.split(others, [3, 5, 10, 14, 17, 23, 27, 31, 33, 40])]
 
         monkeypatch.setattr("dpclip.privacy.plan.independent_groups", groups)
-        return weights_after(long_models[family], rows, **settings)
+        return weights_after(long_models[family], rows, method="gcl", micro_batch_size=12, **settings)
 
+    return weights
+
+
+@PRECISIONS
+@pytest.mark.parametrize(("family", "settings"), CASES)
+def test_a_hostile_unit_moves_no_other_group(grouped_weights, family, settings, precision):
+    rows, weights = ordinary(UNITS), partial(grouped_weights, family, precision=precision, **settings)
     without = weights(rows)
     for _, more in grown(rows):
         assert (weights(more) - without).norm() <= 0.01 * 2
     assert (weights([*rows[:-1], HOSTILE | {"label": "a"}]) - without).norm() > 0.1  # the measure sees a real change
+
+
+@pytest.mark.parametrize("tune", ["lora", "head", "full"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_in_every_family_hostile_units_move_no_other_group(grouped_weights, caplog, family, tune):
+    rows, weights = ordinary(UNITS), partial(grouped_weights, family, precision="bf16", tune=tune)
+    long = HOSTILE | {"image": {"bytes": HOSTILE["image"]["bytes"], "path": "long.png"}}
+    without, more = weights(rows), weights([NEIGHBOUR, *rows, long], declared_units=UNITS, batch_size=UNITS)
+    assert (more - without).norm() <= 0.01 * 2 and "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"tune": "lora"}, {"tune": "head"}, {"last_layers": 1}])
+@pytest.mark.parametrize("family", ["vit-bert", "naflex"])
+def test_one_padded_input_does_not_bring_a_mask_to_a_pass_that_had_none(grouped_weights, family, settings):
+    """Every other caption fills the context, and every other image fills NaFlex's patches."""
+    rows = [row(i, tiny.picture(i % 4).resize((64, 48)), CAPTIONS[i // 2 % 4] * 30) for i in range(UNITS)]
+    padded = row("padded", tiny.picture(99).resize((40, 40)), "x" * 60, label="b")
+    weights = partial(grouped_weights, family, precision="bf16", **settings)
+    assert (weights([padded, *rows]) - weights(rows)).norm() <= 0.01 * 2
 
 
 @PRECISIONS

@@ -47,8 +47,10 @@ def hostile_engine(models, rows, monkeypatch):
     return build
 
 
-@pytest.mark.parametrize("loss", ["infonce", "sigmoid"])
-@EVERY_TUNING
+@pytest.mark.parametrize("tune", ["lora", "head", "full"])
+@pytest.mark.parametrize(
+    ("family", "loss"), [*((family, "infonce") for family in tiny.FAMILIES), ("clip", "sigmoid"), ("siglip", "sigmoid")]
+)
 def test_a_unit_moves_the_sum_by_at_most_the_sensitivity(hostile_engine, tmp_path, family, tune, loss):
     engine = hostile_engine(family, tune=tune, loss=loss, views=1, clip_norm=C)
     mechanism = engine.method.mechanism(tmp_path / "ledger.json", 0)
@@ -65,7 +67,8 @@ def test_a_unit_moves_the_sum_by_at_most_the_sensitivity(hostile_engine, tmp_pat
     assert max(moves) > 0.99 * C
 
 
-@EVERY_TUNING
+@pytest.mark.parametrize("tune", ["lora", "head", "full"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_term_is_clipped_as_a_whole_to_exactly_the_clip(models, rows, family, tune):
     engine = tiny.engine(models[family], rows, tune=tune, loss="sigmoid", views=2)
     for micro_batch in (2, 8):

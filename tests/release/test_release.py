@@ -39,7 +39,7 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     monkeypatch.setattr(run_store, "export", embed_then_export)
     with torch.enable_grad():
         folder = run.train().model_folder
-    captions = [caption.lower() for caption in rows[:3]["caption"]]
+    captions = [text.lower() if engine.tuning.encoder.family.lower_case else text for text in rows[:3]["caption"]]
     processor = AutoProcessor.from_pretrained(folder)
     inputs = processor(images=rows[:3]["image"], text=captions, padding="max_length", return_tensors="pt")
 
@@ -50,6 +50,8 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     torch.testing.assert_close(embed(AutoModel.from_pretrained(folder)), trained, rtol=0, atol=2e-5)
     base = AutoModel.from_pretrained(base_folder)
     resized = {"interpolate_pos_encoding": True} if run.args.image_size and "spatial_shapes" not in inputs else {}
+    if resized and base.config.model_type in ("align", "vision-text-dual-encoder"):  # they have no such option
+        base, resized = tiny.load(base, AutoProcessor.from_pretrained(base_folder), run.args.image_size).model, {}
     assert (embed(base, **resized)[1] - trained[1]).abs().max() > 1e-3
     assert (folder / "adapter").exists() == (run.args.tune != "full")
     if run.args.tune != "full":

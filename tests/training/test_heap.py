@@ -1,20 +1,37 @@
-"""The allocator's settings last for a step, and yield to the user's own."""
+"""The real allocator keeps freed memory for a step only, and yields to the user's own setting."""
 
-from types import SimpleNamespace
+import os
+import platform
+import subprocess
+import sys
 
 import pytest
-import torch
 
-from dpclip.training import heap
+SCRIPT = """
+import contextlib, ctypes, types
+from dpclip.training.heap import keeping_freed_memory
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+
+def keeps():
+    start = libc.sbrk(0)
+    blocks = [libc.malloc(8 << 20) for _ in range(32)]
+    for block in blocks:
+        libc.free(ctypes.c_void_p(block))
+    return libc.sbrk(0) - start > 128 << 20
+
+start = libc.sbrk(0)
+with contextlib.suppress(MemoryError), keeping_freed_memory(types.SimpleNamespace(type="cpu")):
+    print(keeps())
+    raise MemoryError
+keeps()
+print(libc.sbrk(0) - start > 128 << 20)
+"""
 
 
-@pytest.mark.parametrize("own_threshold", [False, True])
-def test_trimming_is_off_for_a_step_only_even_if_it_fails(monkeypatch, own_threshold):
-    settings = {}
-    monkeypatch.setattr(heap.platform, "libc_ver", lambda: ("glibc", "2.36"))
-    monkeypatch.setattr(heap.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=settings.__setitem__))
-    monkeypatch.setattr(heap.os, "environ", {"MALLOC_MMAP_THRESHOLD_": "131072"} if own_threshold else {})
-    with pytest.raises(MemoryError), heap.keeping_freed_memory(torch.device("cpu")):
-        assert settings.get(heap._M_TRIM_THRESHOLD) == (None if own_threshold else -1)
-        raise MemoryError
-    assert settings == {} if own_threshold else settings[heap._M_TRIM_THRESHOLD] > 0
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize(("setting", "during"), [({}, "True"), ({"MALLOC_MMAP_THRESHOLD_": "131072"}, "False")])
+def test_freed_memory_is_kept_for_a_step_only_even_if_it_fails(setting, during):
+    done = subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | setting, capture_output=True, text=True)
+    assert done.stdout.split() == [during, "False"], done.stderr

@@ -1,0 +1,15 @@
+"""Compare methods and budgets on your data. Every run reads the data, so a sweep spends privacy."""
+
+from dpclip.cli import run_script
+from dpclip.cli.command import Report
+from dpclip.config.compare import CompareConfig
+
+
+def sweep(config: CompareConfig) -> Report:
+    from dpclip.comparison import compare
+
+    return compare(config)
+
+
+if __name__ == "__main__":
+    run_script(sweep, CompareConfig, __doc__, model="google/siglip-base-patch16-224", output="runs/compare")
