@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from dpclip.data.image_files import ImageFiles
+from dpclip.data.images.files import ImageFiles
 from dpclip.data.table import Table
 from dpclip.errors import UserError
 

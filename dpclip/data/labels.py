@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dpclip.config import Lines
-from dpclip.data.text import file_lines
+from dpclip.data.readers.text import file_lines
 from dpclip.errors import UserError
 
 _DEFAULT_TEMPLATES = ("a photo of a {}.",)

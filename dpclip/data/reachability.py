@@ -6,8 +6,8 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from dpclip.data.image_files import ImageFiles
-from dpclip.data.text import opened
+from dpclip.data.images.files import ImageFiles
+from dpclip.data.readers.text import opened
 from dpclip.errors import UserError
 
 _FILES_WATCHED = 48

@@ -17,8 +17,8 @@ from dpclip.config.data import SourceSettings, TrainingDataSettings
 from dpclip.data import independence, labels, survey
 from dpclip.data.captions import Captions, not_utf8
 from dpclip.data.columns import choose_columns
-from dpclip.data.image_files import ImageFiles, image_parts
 from dpclip.data.images import Unreadable, load
+from dpclip.data.images.files import ImageFiles, image_parts
 from dpclip.data.keys import Key, key_text
 from dpclip.data.reachability import MappedFiles, WatchedImages
 from dpclip.data.table import Table, unmapped

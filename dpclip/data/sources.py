@@ -11,9 +11,20 @@ from typing import TypeAlias
 from datasets import Dataset
 
 from dpclip.config.data import SourceSettings
-from dpclip.data import coco, delimited, folders, hub, json_lines, parquet, repositories, saved, shards, workbooks
-from dpclip.data.grids import read_grids
 from dpclip.data.names import split_named_in
+from dpclip.data.readers import (
+    coco,
+    delimited,
+    folders,
+    hub,
+    json_lines,
+    parquet,
+    repositories,
+    saved,
+    shards,
+    workbooks,
+)
+from dpclip.data.readers.grids import read_grids
 from dpclip.data.table import Deferred, Finder, Source, Table
 from dpclip.errors import UserError, listing
 from dpclip.hub import is_hub_id

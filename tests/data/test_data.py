@@ -16,7 +16,8 @@ from reading import read
 
 from dpclip import DPConfig, UserError
 from dpclip.config.prototypes import PrototypeConfig
-from dpclip.data import images, labels, parquet
+from dpclip.data import images, labels
+from dpclip.data.readers import parquet
 from dpclip.data.sources import open_source
 from dpclip.data.units import Units
 from dpclip.models.pixels import Decoder

@@ -11,14 +11,14 @@ from neighbours import PEOPLE, STRANGER, labelled, png
 from reading import json_lines, write, write_tar
 
 from dpclip import UserError
-from dpclip.data import hub
+from dpclip.data.readers import hub
 
 SCRIPT = """
 import json, pathlib, sys
 sys.path.insert(0, sys.argv[1])
 from dpclip import DPConfig, UserError
 from dpclip.config.data import SourceSettings
-from dpclip.data.inspection import inspect_data
+from dpclip.data.inspection.report import inspect_data
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from reading import as_read

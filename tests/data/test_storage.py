@@ -12,7 +12,7 @@ from datasets import Dataset, load_from_disk
 from reading import csv_text, read, texts, write
 
 from dpclip import UserError
-from dpclip.data import parquet
+from dpclip.data.readers import parquet
 from dpclip.data.units import Pair
 from dpclip.models.pixels import Decoder, PixelFeed
 

@@ -13,10 +13,10 @@ from openpyxl.utils.datetime import MAC_EPOCH
 from reading import cells, csv_text, read, texts, write, write_raw_xlsx, write_xlsx
 
 from dpclip import DPConfig, UserError
-from dpclip.data.limits import MAX_CELL, MAX_LINE
+from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE
+from dpclip.data.readers.workbooks import open_grid
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
-from dpclip.data.workbooks import open_grid
 
 HEADER = "image,caption,patient\n"
 
@@ -166,7 +166,7 @@ def test_long_ids_never_pass_through_a_float(table):
 
 
 def test_json_records_keep_their_meaning_whatever_the_others_hold(table, monkeypatch):
-    monkeypatch.setattr("dpclip.data.fields._ROWS_A_BATCH", 2)
+    monkeypatch.setattr("dpclip.data.readers.fields._ROWS_A_BATCH", 2)
     records = [
         {"image": "a.png", "txt": "one\ntwo", "patient": 1},
         {"Image": {"bytes": None, "path": "b.png"}, "patient": "1"},

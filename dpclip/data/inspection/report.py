@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from dpclip.config import DPConfig
-from dpclip.data import copies, survey
+from dpclip.data import survey
 from dpclip.data.cautions import cautions
-from dpclip.data.contact_sheet import write_contact_sheet
-from dpclip.data.hub import NoCacheFolder
 from dpclip.data.images import Unreadable
+from dpclip.data.inspection import copies
+from dpclip.data.inspection.contact_sheet import write_contact_sheet
 from dpclip.data.keys import number_units
-from dpclip.data.limits import MAX_CELL
+from dpclip.data.readers.hub import NoCacheFolder
+from dpclip.data.readers.refusals import MAX_CELL
 from dpclip.data.records import Records
 from dpclip.data.splits import check_overlap, read_splits
 from dpclip.errors import UserError

@@ -22,9 +22,9 @@ from openpyxl.utils.datetime import from_excel, from_ISO8601
 from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from dpclip.data.grids import Cells, Row
-from dpclip.data.limits import require_modest_expansion
-from dpclip.data.text import storable
+from dpclip.data.readers.grids import Cells, Row
+from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.readers.text import storable
 
 _ROW, _VALUE, _INLINE, _SHARED, _RUN, _TEXT = (
     f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "v", "is", "si", "r", "t")

@@ -10,9 +10,9 @@ from typing import IO, Any
 import pyarrow as pa
 from pyarrow import compute
 
-from dpclip.data.limits import MAX_CELL, MAX_LINE, long_cell
 from dpclip.data.names import IMAGE_COLUMNS, folded
-from dpclip.data.text import lines, storable
+from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
+from dpclip.data.readers.text import lines, storable
 from dpclip.errors import UserError, first_line
 
 Fields = dict[str, Any]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.limits import MAX_CELL, long_cell
 from dpclip.data.names import IMAGE_COLUMNS, folded, is_image_name
+from dpclip.data.readers.refusals import MAX_CELL, long_cell
 from dpclip.data.table import Places, Table, in_memory
 from dpclip.errors import UserError, listing
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from dpclip.data.limits import MAX_LINE
+from dpclip.data.readers.refusals import MAX_LINE
 from dpclip.errors import UserError
 
 Line = tuple[int, str]  # its number from 1, and its text with no line ending

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dpclip.data.fields import Fields, parse_object, tabulate
+from dpclip.data.readers.fields import Fields, parse_object, tabulate
+from dpclip.data.readers.text import file_lines
 from dpclip.data.table import Places, Table, in_memory
-from dpclip.data.text import file_lines
 from dpclip.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson")

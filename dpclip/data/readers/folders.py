@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.dicom import is_dicom
-from dpclip.data.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
+from dpclip.data.images.dicom import is_dicom
 from dpclip.data.labels import read_class_names
 from dpclip.data.names import SPLIT_WORDS, canonical_split, folded, is_image_name, is_litter
+from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
+from dpclip.data.readers.text import opened, storable
 from dpclip.data.table import Deferred, Finder, Source, Table, in_memory, sharing
-from dpclip.data.text import opened, storable
 from dpclip.errors import UserError, listing
 
 logger = logging.getLogger(__name__)

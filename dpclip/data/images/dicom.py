@@ -5,7 +5,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpclip.data.depth import stretched
+from dpclip.data.images.depth import stretched
 
 _PREAMBLE = 128
 _MAGIC = b"DICM"

@@ -14,9 +14,9 @@ from filelock import FileLock
 from huggingface_hub import HfApi, HfFileSystem, constants, snapshot_download
 from pyarrow import parquet
 
-from dpclip.data import storage
-from dpclip.data.parquet import are_alike
-from dpclip.data.repositories import refusal
+from dpclip.data.readers import storage
+from dpclip.data.readers.parquet import are_alike
+from dpclip.data.readers.repositories import refusal
 from dpclip.data.table import Finder, Source, Table, in_memory
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder

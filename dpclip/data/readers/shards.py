@@ -11,13 +11,13 @@ from typing import IO, Any
 import pyarrow as pa
 from datasets import concatenate_datasets
 
-from dpclip.data import parquet
-from dpclip.data.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
-from dpclip.data.limits import require_modest_expansion
 from dpclip.data.names import is_image_name, is_litter
-from dpclip.data.storage import stored
+from dpclip.data.readers import parquet
+from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
+from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.readers.storage import stored
+from dpclip.data.readers.text import opened, storable
 from dpclip.data.table import Places, Table, in_memory, sharing
-from dpclip.data.text import opened, storable
 from dpclip.errors import UserError, first_line
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")

@@ -9,8 +9,8 @@ from typing import Any
 from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS, sanitize_patterns
 from huggingface_hub import DatasetCard
 
-from dpclip.data import shards
 from dpclip.data.names import SPLIT_WORDS, canonical_split, is_image_name, split_named_in
+from dpclip.data.readers import shards
 from dpclip.errors import UserError, first_line, listing
 
 _PLAIN_SETTINGS = {"config_name", "default", "description", "version", "drop_labels", "data_files"}

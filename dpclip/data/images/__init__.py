@@ -11,7 +11,8 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFile, ImageOps, UnidentifiedImageError
 
-from dpclip.data import depth, dicom
+from dpclip.data.images.depth import deep_values, stretched
+from dpclip.data.images.dicom import displayed, is_dicom, read_header
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 100  # CLIP scales the short side up, so a sliver would become gigabytes
@@ -38,7 +39,7 @@ def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
     """With `least_side`, a JPEG may come smaller, which is quicker and finds the same faults."""
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, refusing_truncation():
-            return _to_rgb(_load_dicom(file) if dicom.is_dicom(file) else _load_plain(file, least_side))
+            return _to_rgb(_load_dicom(file) if is_dicom(file) else _load_plain(file, least_side))
     except Unreadable:
         raise
     except Exception as error:  # decoders raise many kinds, and a crash that one record causes would reveal it
@@ -80,7 +81,7 @@ def _require_modest(width: int, height: int) -> None:
 
 def _load_dicom(file: IO[bytes]) -> Image.Image:
     try:
-        header = dicom.read_header(file)
+        header = read_header(file)
     except ImportError as error:
         raise Unreadable(NEEDS_DICOM_EXTRA) from error
     if header is None:
@@ -88,7 +89,7 @@ def _load_dicom(file: IO[bytes]) -> Image.Image:
     if "Rows" not in header:
         raise Unreadable("DICOM that holds no image")
     _require_modest(header.Columns, header.Rows)
-    return Image.fromarray(dicom.displayed(file, header))
+    return Image.fromarray(displayed(file, header))
 
 
 def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
@@ -96,12 +97,12 @@ def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
     _require_modest(*image.size)
     if least_side:
         image.draft(None, (least_side, least_side))
-    values = depth.deep_values(image, file)
+    values = deep_values(image, file)
     if values is None:
         return ImageOps.exif_transpose(image)
     if values.ndim == 3 and values.shape[2] in (2, 4):  # alpha has no range of its own to stretch
-        return Image.fromarray(np.dstack([depth.stretched(values[..., :-1]), (values[..., -1] >> 8).astype(np.uint8)]))
-    return Image.fromarray(depth.stretched(values))
+        return Image.fromarray(np.dstack([stretched(values[..., :-1]), (values[..., -1] >> 8).astype(np.uint8)]))
+    return Image.fromarray(stretched(values))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

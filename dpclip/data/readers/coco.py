@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from dpclip.data.fields import Fields, tabulate
 from dpclip.data.keys import key_text
 from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, canonical_split, folded
+from dpclip.data.readers.fields import Fields, tabulate
+from dpclip.data.readers.text import storable
 from dpclip.data.table import Source, Table, in_memory, sharing
-from dpclip.data.text import storable
 from dpclip.errors import UserError, first_line
 
 _PREFIX = "captions_"

@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from dpclip.data.grids import Grid, NoHeader, Row, find_header, read_grids
 from dpclip.data.names import SPLIT_WORDS, canonical_split
+from dpclip.data.readers.grids import Grid, NoHeader, Row, find_header, read_grids
+from dpclip.data.readers.xlsx import Book
 from dpclip.data.table import Deferred, Source, Table
-from dpclip.data.xlsx import Book
 from dpclip.errors import UserError, first_line, listing
 
 SUFFIXES = (".xlsx", ".xlsm")

@@ -12,12 +12,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.grids import Cells, Grid, Header, Row, find_header, read_grids
-from dpclip.data.image_files import ImageFiles, image_parts, search_path
-from dpclip.data.limits import MAX_CELL
+from dpclip.data.images.files import ImageFiles, image_parts, search_path
 from dpclip.data.names import is_image_name
+from dpclip.data.readers.grids import Cells, Grid, Header, Row, find_header, read_grids
+from dpclip.data.readers.refusals import MAX_CELL
+from dpclip.data.readers.text import Line, file_lines
 from dpclip.data.table import Table
-from dpclip.data.text import Line, file_lines
 from dpclip.errors import UserError, listing
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")

@@ -8,8 +8,8 @@ import pyarrow as pa
 from datasets import Features
 from pyarrow import parquet
 
-from dpclip.data.limits import require_modest_expansion
-from dpclip.data.storage import stored
+from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.readers.storage import stored
 from dpclip.data.table import Table
 from dpclip.errors import UserError, first_line
 

@@ -1,0 +1,1 @@
+"""`dpclip inspect`: what training would see, for the data's owner."""

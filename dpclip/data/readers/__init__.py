@@ -1,0 +1,1 @@
+"""One file a format: source -> `Table`. They share `grids`, `fields`, `text`, `storage` and `refusals`."""
