@@ -7,7 +7,7 @@ from pathlib import Path
 from datasets import Dataset
 
 from dpclip.data.images.files import ImageFiles
-from dpclip.data.readers.text import opened
+from dpclip.data.readers.refusals import opened
 from dpclip.errors import UserError
 
 _FILES_WATCHED = 48

@@ -22,7 +22,7 @@ from dpclip.data.readers import (
     repositories,
     saved,
     shards,
-    workbooks,
+    xlsx,
 )
 from dpclip.data.readers.grids import read_grids
 from dpclip.data.table import Deferred, Finder, Source, Table
@@ -35,7 +35,7 @@ _FORMS = (
     "a save_to_disk folder, COCO captions or a Hub id"
 )
 _JSON = (*json_lines.SUFFIXES, ".json")
-_KINDS = (shards.SUFFIXES, parquet.SUFFIXES, delimited.SUFFIXES, workbooks.SUFFIXES, _JSON)
+_KINDS = (shards.SUFFIXES, parquet.SUFFIXES, delimited.SUFFIXES, xlsx.SUFFIXES, _JSON)
 _UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".gz")
 
 
@@ -79,9 +79,9 @@ def _open_files(name: str, files: Sequence[Path], roots: tuple[Path, ...], cache
     split, kind = split_named_in(Path(name).name) or "train", _common_kind(files)
     if len(files) == 1 and files[0].suffix.lower() == ".json" and not json_lines.is_json_lines(files[0]):
         return coco.open_file(files[0])
-    if len(files) == 1 and kind == workbooks.SUFFIXES:
-        return workbooks.open_workbook(files[0], split, (files[0].parent, *roots))
-    own_split = None if kind == workbooks.SUFFIXES else split  # of one workbook, --split train would name a sheet
+    if len(files) == 1 and kind == xlsx.SUFFIXES:
+        return xlsx.open_workbook(files[0], split, (files[0].parent, *roots))
+    own_split = None if kind == xlsx.SUFFIXES else split  # of one workbook, --split train would name a sheet
     return Source(name, {split: partial(_read, files, split, roots, cache_dir)}, own_split)
 
 
@@ -113,7 +113,7 @@ def _open_folder(folder: Path, cache_dir: Path | None, config: SourceSettings | 
         if source := folders.open_images(folder, files, config or SourceSettings()):
             return source
         raise UserError(f"The folder {folder} holds no images, tables or shards. Give {_FORMS}.")
-    if len(tables) == 1 and _kind(tables[0]) == workbooks.SUFFIXES:
+    if len(tables) == 1 and _kind(tables[0]) == xlsx.SUFFIXES:
         book = [folder / tables[0]]
         return _passing_over(_open_files(tables[0], book, (folder,), cache_dir), partial(_data_files, folder, book))
     # Splits follow the names, as on the Hub: `data/train-00000-of-00002.parquet` or `train/metadata.csv`.
@@ -185,6 +185,6 @@ def _read(files: Sequence[Path], split: str, roots: tuple[Path, ...], cache_dir:
         return parquet.read(files, roots, cache_dir)
     if kind == _JSON:
         return json_lines.read(files, roots)
-    if kind == workbooks.SUFFIXES:
-        return Deferred(partial(read_grids, partial(workbooks.open_grid, split=split), "row", files, roots))
+    if kind == xlsx.SUFFIXES:
+        return Deferred(partial(read_grids, partial(xlsx.open_grid, split=split), "row", files, roots))
     return Deferred(partial(delimited.read, files, roots))

@@ -80,9 +80,10 @@ class Places:
         self._starts.append(len(self.numbers))
         self._files.append(file)
 
-    def counts(self) -> list[int]:
-        """Of each file's rows."""
-        return [end - start for start, end in pairwise([*self._starts, len(self.numbers)])]
+    def parts(self, files: Sequence[Path]) -> list[tuple[Path, int]]:
+        """For `Table.parts`, from the files that were started."""
+        bounds = pairwise([*self._starts, len(self.numbers)])
+        return [(file, end - start) for file, (start, end) in zip(files, bounds, strict=True)]
 
     def __call__(self, row: int) -> str:
         return f"{self._noun} {self.numbers[row]} of {self._files[bisect_right(self._starts, row) - 1]}"

@@ -17,7 +17,7 @@ from reading import read
 from dpclip import DPConfig, UserError
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data import images, labels
-from dpclip.data.readers import parquet
+from dpclip.data.readers import storage
 from dpclip.data.sources import open_source
 from dpclip.data.units import Units
 from dpclip.models.pixels import Decoder
@@ -221,7 +221,7 @@ def test_local_parquet_makes_no_request_and_no_stray_copy(tmp_path, monkeypatch,
     tiny.coco_rows(range(4, 6)).to_parquet(tmp_path / "data/validation-00000-of-00001.parquet")
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a network request"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "default")
-    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0 if mapped else 1 << 30)
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0 if mapped else 1 << 30)
     assert contents(read(tmp_path, tmp_path / "cache")) == expected(range(4), captions=3)
     assert {path.name for path in tmp_path.iterdir()} == ({"data", "cache"} if mapped else {"data"})
     if mapped:

@@ -30,7 +30,7 @@ from reading import (
 )
 
 from dpclip import UserError
-from dpclip.data.readers import parquet, refusals, shards
+from dpclip.data.readers import refusals, shards, storage
 from dpclip.data.sources import open_source
 
 WORDS = ["NA", "None", "007", "1e5", "null", "café", "5 €", "猫", '12"', '"a, b"', "a;b", "a\tb", "=1+1", "image", "\\"]
@@ -172,7 +172,7 @@ def test_shards_may_repeat_names_and_give_classes_by_index(tmp_path, monkeypatch
     for shard in range(2):
         write_tar(tmp_path / f"data/train/{shard}.tar", [("./0.png", PNG[shard]), ("0.cls", b"%d\n" % shard)])
     write_tar(tmp_path / "data/test/0.tar", [("0.png", PNG[2]), ("0.cls", b"0")])
-    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     units = read(tmp_path / "data", tmp_path / "cache", labels=["cat", "dog"], templates=["{}"])
     assert (len(units), texts(units)) == (2, [("cat",), ("dog",)])
     assert units.records.image(1).tobytes() == tiny.picture(1).tobytes()

@@ -12,7 +12,7 @@ from datasets import Dataset, load_from_disk
 from reading import csv_text, read, texts, write
 
 from dpclip import UserError
-from dpclip.data.readers import parquet
+from dpclip.data.readers import storage
 from dpclip.data.units import Pair
 from dpclip.models.pixels import Decoder, PixelFeed
 
@@ -60,7 +60,7 @@ def test_losing_most_images_is_noticed_and_losing_one_is_not(tmp_path):
 @pytest.fixture(params=["cache", "save_to_disk"])
 def mapped(request, tmp_path, monkeypatch, rows):
     """Records that are mapped from the one `.arrow` file below `tmp_path`."""
-    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     source = tmp_path / ("a.parquet" if request.param == "cache" else "saved")
     (rows.to_parquet if request.param == "cache" else rows.save_to_disk)(source)
     return read(source, tmp_path / "cache").records
@@ -125,7 +125,7 @@ def many_rows():
 @pytest.mark.parametrize("damage", [cut_after_a_batch, flip_a_bit, lambda file: os.truncate(file, 5000)])
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_damaged_copy_in_the_cache_is_made_again(tmp_path, monkeypatch, damage, version):
-    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     many_rows().to_parquet(tmp_path / "a.parquet")
     wanted = texts(read(tmp_path / "a.parquet", tmp_path / "cache"))
     [file] = tmp_path.glob("cache/*.arrow")
@@ -137,7 +137,7 @@ def test_a_damaged_copy_in_the_cache_is_made_again(tmp_path, monkeypatch, damage
 
 
 def test_another_process_may_make_the_same_copy(tmp_path, monkeypatch, rows):
-    monkeypatch.setattr(parquet, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     rows.to_parquet(tmp_path / "a.parquet")
     first = read(tmp_path / "a.parquet", tmp_path / "cache").records
     shutil.rmtree(tmp_path / "cache")

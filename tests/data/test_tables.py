@@ -14,7 +14,7 @@ from reading import cells, csv_text, read, texts, write, write_raw_xlsx, write_x
 
 from dpclip import DPConfig, UserError
 from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE
-from dpclip.data.readers.workbooks import open_grid
+from dpclip.data.readers.xlsx import open_grid
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 

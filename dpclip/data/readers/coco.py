@@ -13,6 +13,7 @@ import pyarrow as pa
 from dpclip.data.keys import key_text
 from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, canonical_split, folded
 from dpclip.data.readers.fields import Fields, tabulate
+from dpclip.data.readers.refusals import reading
 from dpclip.data.readers.text import storable
 from dpclip.data.table import Source, Table, in_memory, sharing
 from dpclip.errors import UserError, first_line
@@ -59,10 +60,8 @@ def _split_and_year(path: Path) -> tuple[str, str]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    try:
+    with reading(path, "JSON", "Mend it, and save it as UTF-8", (OSError, ValueError, RecursionError)):
         document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} as JSON ({first_line(error)}). Mend it, and save it as UTF-8.") from error
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise UserError(
             f"{path} has no list of 'images'. Give COCO's captions_*.json, Karpathy's file, or one record a line."
@@ -82,18 +81,18 @@ def _expecting(path: Path, layout: str) -> Iterator[None]:
 def _read_official(path: Path, document: Mapping[str, Any] | None = None) -> Table:
     document = document or _parse(path)
     with _expecting(path, "'images' with id and file_name, and 'annotations' with image_id and caption"):
-        captions: dict[str, list[Any]] = {key_text(image["id"]): [] for image in document["images"]}
+        ids = [key_text(image["id"]) for image in document["images"]]
+        captions: dict[str, list[Any]] = {key: [] for key in ids}
         for annotation in document["annotations"]:
-            if key_text(annotation["image_id"]) not in captions:
+            if (key := key_text(annotation["image_id"])) not in captions:
                 raise UserError(
                     f"{path} has a caption for image_id {annotation['image_id']!r}, which is not among "
                     "its 'images'. Add the image, or remove the caption."
                 )
-            captions[key_text(annotation["image_id"])].append(annotation["caption"])
-        images = [
-            (image["id"], image["file_name"], captions[key_text(image["id"])], image) for image in document["images"]
-        ]
-        shared = sharing(enumerate(key_text(key) for key, *_ in images), "the captions of one image id")
+            captions[key].append(annotation["caption"])
+        entries = zip(ids, document["images"], strict=True)
+        images = [(image["id"], image["file_name"], captions[key], image) for key, image in entries]
+        shared = sharing(enumerate(ids), "the captions of one image id")
         return replace(_table(images, path, path.stem.removeprefix(_PREFIX)), shared=shared)
 
 
@@ -118,11 +117,11 @@ def _table(images: Sequence[_Image], path: Path, subfolder: str) -> Table:
         "image": pa.array([_storable(file) for _, file, *_ in images], pa.string()),
         "caption": pa.array([list(map(_storable, texts)) for *_, texts, _ in images], pa.list_(pa.string())),
     }
-    others, patchy, respelt = tabulate(_other_fields(entry) for *_, entry in images)
-    columns |= dict(zip(others.column_names, others.columns, strict=True))
+    others = tabulate(_other_fields(entry) for *_, entry in images)
+    columns |= dict(zip(others.rows.column_names, others.rows.data.columns, strict=True))
     folder = path.absolute().parent
     places = (folder.parent, folder.parent / "images", folder, folder / "images")
-    return Table(in_memory(pa.table(columns)), places, subfolder, patchy=patchy, respelt=respelt)
+    return replace(others, rows=in_memory(pa.table(columns)), image_roots=places, image_subfolder=subfolder)
 
 
 def _other_fields(entry: Mapping[str, Any]) -> Fields:

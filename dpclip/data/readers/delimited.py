@@ -6,9 +6,9 @@ have one in its place, and no later line of a cell may.
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import islice, tee
 from pathlib import Path
 
 from dpclip.config.data import SourceSettings
@@ -52,11 +52,10 @@ class _Rows:
     def __init__(self, lines: Iterator[Line], header: Header, name: str, images: ImageFiles) -> None:
         self._lines, self._header, self._name, self._images = lines, header, name, images
         self._delimiter, self._width = _DELIMITERS[header.reading], header.width
-        self._read_ahead: deque[Line] = deque()
 
     def __iter__(self) -> Iterator[Row]:
-        width, waiting = self._width, self._read_ahead
-        while item := waiting.popleft() if waiting else next(self._lines, None):
+        width = self._width
+        while item := next(self._lines, None):  # looking ahead replaces the iterator
             number, line = item
             cells = self._quoted_cells(number, line) if '"' in line else line.split(self._delimiter)
             if len(cells) > width and self._is_too_wide(cells):
@@ -113,7 +112,7 @@ class _Rows:
             return record[0]
         if record := self._strict_cells(self._continued(line)):
             cells, count = record
-            lines = [line, *(self._read_ahead.popleft()[1] for _ in range(count - 1))]
+            lines = [line, *(text for _, text in islice(self._lines, count - 1))]
             if self._may_be_several_rows(lines, cells):
                 raise UserError(
                     f"The quote that opens in line {number} of {self._name} closes in line {number + count - 1}, and "
@@ -149,17 +148,12 @@ class _Rows:
         cells = _cell_pattern(self._delimiter).findall(self._delimiter + line)[: self._header.image]
         return [plain for _, plain in cells if _CLOSING.fullmatch(plain)]
 
-    def _following(self) -> Iterator[str]:
-        """The next lines, which stay unread."""
-        yield from (line for _, line in self._read_ahead)
-        for item in self._lines:
-            self._read_ahead.append(item)
-            yield item[1]
-
     def _continued(self, line: str) -> Iterator[str]:
+        """The line and the next ones, which stay unread."""
         yield line + "\n"
+        self._lines, ahead = tee(self._lines)
         length = 0
-        for following in self._following():
+        for _, following in ahead:
             yield following + "\n"
             if (length := length + len(following) + 1) > MAX_CELL:
                 return
@@ -167,11 +161,8 @@ class _Rows:
     def _names_an_image(self, line: str) -> bool:
         return any(map(is_image_name, line.split(self._delimiter)))
 
-    def _is_full(self, line: str) -> bool:
-        return line.count(self._delimiter) + 1 >= self._width
-
     def _looks_like_a_row(self, line: str) -> bool:
-        return self._names_an_image(line) or self._is_full(line)
+        return self._names_an_image(line) or line.count(self._delimiter) + 1 >= self._width
 
     def _is_a_row(self, line: str) -> bool:
         """Whether the line would be accepted, or start a row that is, if no quote were open above it."""

@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import IO, Any
 
@@ -13,6 +13,7 @@ from pyarrow import compute
 from dpclip.data.names import IMAGE_COLUMNS, folded
 from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
 from dpclip.data.readers.text import lines, storable
+from dpclip.data.table import Table, in_memory
 from dpclip.errors import UserError, first_line
 
 Fields = dict[str, Any]
@@ -62,13 +63,13 @@ def sidecar_fields(file: IO[bytes], name: str) -> Fields:
     return {field: value for field, value in fields.items() if folded(field) not in (IMAGE_COLUMNS[0], "txt", "cls")}
 
 
-def tabulate(records: Iterable[Mapping[str, Any]]) -> tuple[pa.Table, frozenset[str], frozenset[str]]:
-    """Columns of text or lists of text, the names of those that some records lack, and of those spelt in two ways."""
+def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
+    """Columns of text or lists of text. It notes those that some records lack, and those spelt in two ways."""
     spellings: dict[str, str] = {}  # the first of each folded name
     columns: dict[str, str] = {}  # for each field as it is spelt
     counts: Counter[str] = Counter()
-    batches = []
-    for batch in _batched(records):
+    batches, unread = [], iter(records)
+    while batch := list(islice(unread, _ROWS_A_BATCH)):
         cells: dict[str, list[Any]] = {}
         for row, record in enumerate(batch):
             for field, value in record.items():
@@ -85,13 +86,8 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> tuple[pa.Table, frozenset[
         batches.append((len(batch), {name: _array(values) for name, values in cells.items()}))
     table = pa.table({name: _joined([arrays.get(name, pa.nulls(size)) for size, arrays in batches]) for name in counts})
     patchy = frozenset(name for name, count in counts.items() if count < len(table))
-    return table, patchy, frozenset(name for field, name in columns.items() if storable(field.strip()) != name)
-
-
-def _batched(records: Iterable[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:
-    records = iter(records)
-    while batch := list(islice(records, _ROWS_A_BATCH)):
-        yield batch
+    respelt = frozenset(name for field, name in columns.items() if storable(field.strip()) != name)
+    return Table(in_memory(table), patchy=patchy, respelt=respelt)
 
 
 def _cell(value: Any) -> Any:

@@ -13,8 +13,9 @@ from dpclip.data.images.dicom import is_dicom
 from dpclip.data.labels import read_class_names
 from dpclip.data.names import SPLIT_WORDS, canonical_split, folded, is_image_name, is_litter
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
-from dpclip.data.readers.text import opened, storable
-from dpclip.data.table import Deferred, Finder, Source, Table, in_memory, sharing
+from dpclip.data.readers.refusals import opened
+from dpclip.data.readers.text import storable
+from dpclip.data.table import Deferred, Finder, Source, Table, sharing
 from dpclip.errors import UserError, listing
 
 logger = logging.getLogger(__name__)
@@ -172,15 +173,12 @@ def _read(folder: Path, images: Sequence[str], sidecars: dict[str, list[str]], s
         given = set(map(folded, fields))
         return {"image": name} | {column: value for column, value in placed.items() if column not in given} | fields
 
-    table, patchy, respelt = tabulate(map(record, images))
     uses = ((row, sidecars[name][0]) for row, name in enumerate(images) if name in sidecars)
-    return Table(
-        in_memory(table),
-        (folder,),
+    return replace(
+        tabulate(map(record, images)),
+        image_roots=(folder,),
         holds_its_images=True,
         place=partial(_place, images),
-        patchy=patchy,
-        respelt=respelt,
         shared=sharing(uses, "the files of one stem"),
     )
 

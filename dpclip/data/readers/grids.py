@@ -98,8 +98,7 @@ def read_grids(
             batches.append(pa.table(list(zip(*batch, strict=True)), schema=schema))
     assert schema is not None
     table = in_memory(pa.concat_tables(batches or [schema.empty_table()]))
-    parts = list(zip(files, places.counts(), strict=True))
-    return Table(table, image_roots, place=places, respelt=frozenset(respelt), parts=parts)
+    return Table(table, image_roots, place=places, respelt=frozenset(respelt), parts=places.parts(files))
 
 
 def _filled_rows(grid: Grid, places: Places) -> Iterator[Cells]:

@@ -1,11 +1,12 @@
 """JSON Lines: one object a line."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dpclip.data.readers.fields import Fields, parse_object, tabulate
 from dpclip.data.readers.text import file_lines
-from dpclip.data.table import Places, Table, in_memory
+from dpclip.data.table import Places, Table
 from dpclip.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson")
@@ -32,6 +33,4 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...]) -> Table:
                     places.numbers.append(number)
                     yield fields
 
-    table, patchy, respelt = tabulate(records())
-    parts = list(zip(files, places.counts(), strict=True))
-    return Table(in_memory(table), image_roots, place=places, patchy=patchy, respelt=respelt, parts=parts)
+    return replace(tabulate(records()), image_roots=image_roots, place=places, parts=places.parts(files))

@@ -1,26 +1,26 @@
 """Local Parquet files, read without a network request or the default cache of `datasets`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Features
 from pyarrow import parquet
 
-from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.readers.refusals import reading, require_modest_expansion
 from dpclip.data.readers.storage import stored
 from dpclip.data.table import Table
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError
 
 SUFFIXES = (".parquet", ".parq", ".pq")
-MEMORY_LIMIT = 1 << 30  # larger tables are memory-mapped from the cache, where there is one
+_reading = partial(reading, form="Parquet", remedy="Export it again", faults=(pa.ArrowException, OSError))
 
 
 def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
     schema, parts, total = None, [], 0
     for file in files:
-        with _blaming(file):
+        with _reading(file):
             own, metadata = parquet.read_schema(file), parquet.read_metadata(file)
             schema = own if schema is None else schema
             if not are_alike(own, schema):
@@ -29,9 +29,7 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path |
         require_modest_expansion(file, file.stat().st_size, size)
         total += size
         parts.append((file, metadata.num_rows))
-    return Table(
-        stored(_batches(files), schema, files, cache_dir if total > MEMORY_LIMIT else None), image_roots, parts=parts
-    )
+    return Table(stored(_batches(files), schema, files, total, cache_dir), image_roots, parts=parts)
 
 
 def are_alike(first: pa.Schema, second: pa.Schema) -> bool:
@@ -43,13 +41,5 @@ def are_alike(first: pa.Schema, second: pa.Schema) -> bool:
 
 def _batches(files: Sequence[Path]) -> Iterator[pa.RecordBatch]:
     for file in files:
-        with _blaming(file), parquet.ParquetFile(file) as reader:
+        with _reading(file), parquet.ParquetFile(file) as reader:
             yield from reader.iter_batches(batch_size=256)
-
-
-@contextmanager
-def _blaming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"Cannot read {file} as Parquet ({first_line(error)}). Export it again.") from error

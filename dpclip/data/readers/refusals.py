@@ -1,8 +1,11 @@
-"""The sizes past which input is turned down, before it can fill memory."""
+"""Turning a file down: it cannot be read, or it is so large that it could fill memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
-from dpclip.errors import UserError
+from dpclip.errors import UserError, first_line
 
 MAX_CELL = 100_000  # characters
 MAX_LINE = 1_000_000  # characters
@@ -20,3 +23,23 @@ def require_modest_expansion(archive: Path, archive_size: int, expanded_size: in
             f"{str(archive)!r} expands to more than the limit of {MAX_EXPANSION} times its size. "
             "Check where it came from. If it is sound, save it without compression."
         )
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path and its permissions.") from error
+
+
+@contextmanager
+def reading(path: Path, form: str, remedy: str, faults: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """Blames the file for a library's `faults`, which often share no narrower base class."""
+    try:
+        yield
+    except UserError:
+        raise
+    except faults as error:
+        raise UserError(f"Cannot read {str(path)!r} as {form} ({first_line(error)}). {remedy}.") from error

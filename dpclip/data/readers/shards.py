@@ -5,6 +5,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,12 +13,11 @@ import pyarrow as pa
 from datasets import concatenate_datasets
 
 from dpclip.data.names import is_image_name, is_litter
-from dpclip.data.readers import parquet
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
-from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.readers.refusals import opened, require_modest_expansion
 from dpclip.data.readers.storage import stored
-from dpclip.data.readers.text import opened, storable
-from dpclip.data.table import Places, Table, in_memory, sharing
+from dpclip.data.readers.text import storable
+from dpclip.data.table import Places, Table, sharing
 from dpclip.errors import UserError, first_line
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -30,12 +30,11 @@ _FAULTS = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
 def read(files: Sequence[Path], cache_dir: Path | None) -> Table:
     places = Places("image")
     shared: list[tuple[int, int, str]] = []
-    texts, patchy, respelt = tabulate(fields for file in files for fields in _samples(file, places, shared))
-    is_large = sum(file.stat().st_size for file in files) > parquet.MEMORY_LIMIT
-    rows = stored(_image_batches(files), _SCHEMA, files, cache_dir if is_large else None)
-    if texts.num_columns:
-        rows = concatenate_datasets([rows, in_memory(texts)], axis=1)
-    return Table(rows, holds_its_images=True, place=places, patchy=patchy, respelt=respelt, shared=shared)
+    texts = tabulate(fields for file in files for fields in _samples(file, places, shared))
+    rows = stored(_image_batches(files), _SCHEMA, files, sum(file.stat().st_size for file in files), cache_dir)
+    if texts.rows.num_columns:
+        rows = concatenate_datasets([rows, texts.rows], axis=1)
+    return replace(texts, rows=rows, holds_its_images=True, place=places, shared=shared)
 
 
 def _samples(shard: Path, places: Places, shared: list[tuple[int, int, str]]) -> Iterator[Fields]:

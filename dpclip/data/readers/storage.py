@@ -16,13 +16,14 @@ from dpclip.errors import UserError, first_line
 from dpclip.files import make_private_folder
 
 FORMAT_VERSION = 2  # in each copy's name
+MEMORY_LIMIT = 1 << 30  # larger tables are memory-mapped from the cache, where there is one
 
 
 def stored(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, files: Sequence[Path], cache_dir: Path | None
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, files: Sequence[Path], size: int, cache_dir: Path | None
 ) -> Dataset:
     """`batches` come from `files`, and are not read if the cache has a sound copy of those as they now are."""
-    if cache_dir is None:
+    if cache_dir is None or size <= MEMORY_LIMIT:
         return in_memory(pa.Table.from_batches(batches, schema))
     states = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     fingerprint = hashlib.sha256(repr(states).encode()).hexdigest()[:32]

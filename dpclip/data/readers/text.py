@@ -3,24 +3,14 @@
 import codecs
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from dpclip.data.readers.refusals import MAX_LINE
+from dpclip.data.readers.refusals import MAX_LINE, opened
 from dpclip.errors import UserError
 
 Line = tuple[int, str]  # its number from 1, and its text with no line ending
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def file_lines(path: Path) -> Iterator[Line]:

@@ -1,4 +1,4 @@
-"""The cells of an xlsx file, as the text that they show.
+"""Excel workbooks. Each sheet is a split, and each cell is the text that it shows.
 
 openpyxl reads the list of sheets and the styles. The cells are streamed here, since openpyxl's take several times as
 long, and calamine's readers drop number formats, round long ids and allocate the rectangle around a far-away cell.
@@ -7,31 +7,78 @@ long, and calamine's readers drop number formats, round long ids and allocate th
 import datetime
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 from string import digits
-from typing import IO, Any
+from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder, XMLParser
+from zipfile import ZipFile
 
 from defusedxml.ElementTree import iterparse
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS_MAX_SIZE
+from openpyxl.styles.stylesheet import Stylesheet
 from openpyxl.utils import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
 from openpyxl.utils.escape import unescape
-from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import fromstring
 
-from dpclip.data.readers.grids import Cells, Row
-from dpclip.data.readers.refusals import require_modest_expansion
+from dpclip.data.names import SPLIT_WORDS, canonical_split
+from dpclip.data.readers.grids import Cells, Grid, NoHeader, Row, find_header, read_grids
+from dpclip.data.readers.refusals import reading, require_modest_expansion
 from dpclip.data.readers.text import storable
+from dpclip.data.table import Deferred, Source, Table
+from dpclip.errors import UserError, listing
 
+SUFFIXES = (".xlsx", ".xlsm")
 _ROW, _VALUE, _INLINE, _SHARED, _RUN, _TEXT = (
     f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "v", "is", "si", "r", "t")
 )
 _MOST_ROWS = 1 << 20  # Excel's own limit
 _BYTES_A_READ = 1 << 14  # so few that most elements are freed before the garbage collector looks at them
 _ZERO_PADDED = re.compile(r"0{2,}")
+_reading = partial(reading, form="xlsx", remedy="Save it again with no password, or as CSV")
+
+
+def open_workbook(path: Path, own_split: str, image_roots: tuple[Path, ...]) -> Source:
+    """Each sheet is a split. Unless one has the name `own_split`, that is the only sheet with a header."""
+    titles = _Book(path).titles
+
+    def sheet(title: str | None) -> Table:
+        table = Deferred(partial(read_grids, partial(open_grid, title=title), "row", [path], image_roots))
+        read = [title] if title else _usual(titles)
+        return table.passing_over(partial(list, [other for other in titles if other not in read]))
+
+    splits = {title: partial(sheet, title) for title in titles}
+    if len(titles) == 1 and canonical_split(titles[0]) in SPLIT_WORDS:  # else it would be on both sides
+        own_split = titles[0]
+    elif own_split not in map(canonical_split, titles):
+        splits[own_split] = partial(sheet, None)
+    return Source(str(path), splits, own_split)
+
+
+def _usual(titles: list[str]) -> list[str]:
+    return [title for title in titles if canonical_split(title) not in SPLIT_WORDS] or titles
+
+
+def open_grid(path: Path, image_column: str | None, title: str | None = None, split: str | None = None) -> Grid:
+    """The sheet `title`. For one of several workbooks, the sheet that it would give for `split` if it were alone."""
+    book = _Book(path)
+    named = [title] if title else [name for name in book.titles if canonical_split(name) == split]
+    grids, faults = {}, []
+    for sheet in named or _usual(book.titles):
+        name, rows = f"sheet {sheet!r} of {str(path)!r}", book.rows(sheet)
+        try:
+            grids[sheet] = Grid(name, find_header(([cells] for _, cells in rows), image_column, name), rows)
+        except NoHeader as fault:
+            faults.append(fault)
+    if len(grids) > 1:
+        raise UserError(f"{str(path)!r} has tables in several sheets: {listing(grids)}. Name one with --split.")
+    if not grids:
+        raise faults[0] if faults else UserError(f"{str(path)!r} has no visible sheet. Unhide the one to use.")
+    return next(iter(grids.values()))
 
 
 class _Outline(ExcelReader):
@@ -48,45 +95,39 @@ class _Outline(ExcelReader):
         }
 
 
-class Book:
+class _Book:
+    """The file is open only while a sheet's rows are read."""
+
     def __init__(self, path: Path) -> None:
-        with zipfile.ZipFile(path) as archive:  # which never gives more of a member than its stated size
+        with _reading(path), ZipFile(path) as archive:  # which never gives more of a member than its stated size
             require_modest_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
-        self._outline = _Outline(path, read_only=True, keep_links=False)
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
-            self._outline.read()
-        self.titles = list(self._outline.visible_sheets)
-        self._strings: list[str] | None = None
-
-        book = self._outline.wb  # openpyxl has no public way to a format but through a cell of its own
-        self._epoch, self._dates, self._durations = book.epoch, book._date_formats, book._timedelta_formats
-        custom = enumerate(book._number_formats, BUILTIN_FORMATS_MAX_SIZE)  # no built-in format is all zeros
-        widths = {number: len(code) for number, code in custom if _ZERO_PADDED.fullmatch(code)}
-        self._widths = [widths.get(style.numFmtId, 0) for style in book._cell_styles]
-
-    def close(self) -> None:
-        self._strings = None
-        self._outline.archive.close()
+            outline = _Outline(path, keep_links=False)
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
+                outline.read()
+                has_styles = ARC_STYLE in archive.namelist()
+                styles = Stylesheet.from_tree(fromstring(archive.read(ARC_STYLE))) if has_styles else Stylesheet()
+            custom = enumerate(styles.number_formats, BUILTIN_FORMATS_MAX_SIZE)  # no built-in format is all zeros
+            widths = {number: len(code) for number, code in custom if _ZERO_PADDED.fullmatch(code)}
+        self._widths = [widths.get(style.numFmtId, 0) for style in styles.cell_styles] or [0]
+        self._epoch, self._dates, self._durations = outline.wb.epoch, styles.date_formats, styles.timedelta_formats
+        self._path, self._outline, self.titles = path, outline, list(outline.visible_sheets)
 
     def rows(self, title: str) -> Iterator[Row]:
         """Whatever size the sheet states for itself, since many programs state too few rows."""
-        strings, number = self._shared_strings(), 0
-        with self._outline.archive.open(self._outline.visible_sheets[title]) as file:
-            for count, row in enumerate(_elements(file, _ROW), 1):
+        with _reading(self._path):
+            strings, number = self._shared_strings, 0
+            for count, row in enumerate(_elements(self._path, self._outline.visible_sheets[title], _ROW), 1):
                 stated = row.get("r")
                 number = number + 1 if stated is None else _row_number(stated)
                 if number > _MOST_ROWS or count > _MOST_ROWS:
                     raise ValueError(f"it has more than {_MOST_ROWS:,} rows")
                 yield number, self._cells(row, strings)
 
+    @cached_property
     def _shared_strings(self) -> list[str]:
-        if self._strings is None:
-            self._strings = []
-            if (part := self._outline.package.find(SHARED_STRINGS)) is not None:
-                with self._outline.archive.open(part.PartName[1:]) as file:
-                    # x005F_ follows an escaped underscore
-                    self._strings = [_decoded(_joined(item).replace("x005F_", "")) for item in _elements(file, _SHARED)]
-        return self._strings
+        part = self._outline.package.find(SHARED_STRINGS)
+        items = () if part is None else _elements(self._path, part.PartName[1:], _SHARED)
+        return [_decoded(_joined(item).replace("x005F_", "")) for item in items]  # x005F_ follows an escaped underscore
 
     def _cells(self, row: Element, strings: list[str]) -> Cells:
         cells: Cells = []
@@ -148,21 +189,22 @@ def _decoded(text: str) -> str:
     return storable(unescape(text)) if "_x" in text else text
 
 
-def _elements(file: IO[bytes], tag: str) -> Iterator[Element]:
+def _elements(path: Path, part: str, tag: str) -> Iterator[Element]:
     """Each element of that tag, once it is whole. Unlike `iterparse`, this runs no Python for those inside it."""
-    next(iterparse(file, ["start"]))  # refuses XML bombs: entities can be declared only above the first element
-    file.seek(0)
     builder = TreeBuilder()
     document = builder.start("document", {})  # a hold on the tree while it grows
     parser = XMLParser(target=builder)
-    while data := file.read(_BYTES_A_READ):
-        parser.feed(data)
-        parent = document
-        while len(parent) and parent.tag != tag:  # only a last child can still be open
-            whole = parent[:-1]
-            del parent[:-1]
-            for element in whole:
-                yield from (element,) if element.tag == tag else element.iter(tag)
-            parent = parent[0]
+    with ZipFile(path) as archive, archive.open(part) as file:
+        next(iterparse(file, ["start"]))  # refuses XML bombs: entities can be declared only above the first element
+        file.seek(0)
+        while data := file.read(_BYTES_A_READ):
+            parser.feed(data)
+            parent = document
+            while len(parent) and parent.tag != tag:  # only a last child can still be open
+                whole = parent[:-1]
+                del parent[:-1]
+                for element in whole:
+                    yield from (element,) if element.tag == tag else element.iter(tag)
+                parent = parent[0]
     parser.close()
     yield from document.iter(tag)
