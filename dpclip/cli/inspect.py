@@ -7,7 +7,11 @@ from dpclip.config import DPConfig
 def inspect(config: DPConfig) -> Report:
     from dpclip.data.inspection.report import inspect_data
 
-    return inspect_data(config)
+    if not (config.model and config.data):
+        return inspect_data(config)
+    from dpclip.models.loading import load_encoder  # slow to import, and needed only to count tokens
+
+    return inspect_data(config, load_encoder(config.model).processor.tokenizer)
 
 
 COMMAND = settings_command(

@@ -4,27 +4,24 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from PIL import Image
 from tqdm.auto import tqdm
 
 from dpclip.data.images import NEEDS_DICOM_EXTRA, Unreadable, refusing_truncation
+from dpclip.data.rows import NOT_FOUND, Rows
 from dpclip.errors import UserError
-
-if TYPE_CHECKING:
-    from dpclip.data.records import Records
 
 Result = TypeVar("Result")
 Faults = dict[int, str]  # a row, and why its image is unreadable
-NOT_FOUND = "no such file"
 _ROWS_PROBED = 64
 _MOST_THREADS = 8
 _ROWS_A_ROUND = 512
 _LEAST_SIDE = 64
 
 
-def first_rows(records: "Records") -> list[int]:
+def first_rows(records: Rows) -> list[int]:
     """One row for each distinct image."""
     rows: dict[object, int] = {}
     for row, (_, image) in enumerate(records.image_keys):
@@ -33,7 +30,7 @@ def first_rows(records: "Records") -> list[int]:
 
 
 def look_at(
-    records: "Records", rows: Sequence[int], look: Callable[[Image.Image], Result], *, shown: bool = True
+    records: Rows, rows: Sequence[int], look: Callable[[Image.Image], Result], *, shown: bool = True
 ) -> Iterator[tuple[int, Result | Unreadable]]:
     """What `look` makes of each row's image, which may be reduced, or why there is none."""
 
@@ -54,11 +51,11 @@ def look_at(
             bar.update(len(some))
 
 
-def faults_among(records: "Records", rows: Sequence[int], *, shown: bool = True) -> Faults:
+def faults_among(records: Rows, rows: Sequence[int], *, shown: bool = True) -> Faults:
     return {row: str(fault) for row, fault in look_at(records, rows, lambda _: None, shown=shown) if fault}
 
 
-def probe(records: "Records") -> None:
+def probe(records: Rows) -> None:
     """Stop at once for a wrong root or column. A few rows raise the suspicion, and all of them decide."""
     rows = range(0, len(records), max(1, len(records) // _ROWS_PROBED))
     faults = faults_among(records, rows, shown=False)
@@ -69,7 +66,7 @@ def probe(records: "Records") -> None:
         require_mostly_readable(records, faults_among(records, every), len(every))
 
 
-def require_mostly_readable(records: "Records", faults: Mapping[int, str], tried: int) -> None:
+def require_mostly_readable(records: Rows, faults: Mapping[int, str], tried: int) -> None:
     if NEEDS_DICOM_EXTRA in faults.values():
         raise UserError("The data holds DICOM files. Install their reader: pip install 'pydicom>=3.0.1'")
     if 2 * len(faults) <= tried:
@@ -89,6 +86,6 @@ def require_mostly_readable(records: "Records", faults: Mapping[int, str], tried
     )
 
 
-def describe(records: "Records", row: int, fault: str) -> str:
+def describe(records: Rows, row: int, fault: str) -> str:
     place, name = records.place(row), records.image_name(row)
     return f"{place}: {fault}" if name is None or repr(name) in place else f"{place}: {name!r}, {fault}"

@@ -128,14 +128,6 @@ class Source:
         )
 
 
-def unmapped(table: pa.Table) -> pa.Table:
-    """A copy that no longer needs the file that `table` is mapped from."""
-    copy = pa.BufferOutputStream()
-    with pa.ipc.new_stream(copy, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return pa.ipc.open_stream(copy.getvalue()).read_all()
-
-
 def in_memory(table: pa.Table) -> Dataset:
     # Without a fingerprint of ours, `datasets` would hash every image to make one.
     return Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex)

@@ -26,6 +26,13 @@ def pixels(data):
     return np.asarray(images.load(data))
 
 
+def decode(data):
+    try:
+        return images.load(data)
+    except images.Unreadable:
+        return None
+
+
 def raw_png(width, height, colour_type, lines):
     """16 bits a sample, which Pillow cannot write in colour."""
     header = struct.pack(">IIBBBBB", width, height, 16, colour_type, 0, 0, 0)
@@ -61,7 +68,7 @@ def dicom(values, photometric="MONOCHROME2", syntax=None, **tags):
 
 def test_an_ordinary_jpeg_is_what_pillow_decodes():
     data = saved(tiny.picture(0).resize((300, 200)), "JPEG")
-    assert images.decode(data).tobytes() == Image.open(io.BytesIO(data)).tobytes()
+    assert decode(data).tobytes() == Image.open(io.BytesIO(data)).tobytes()
 
 
 @pytest.mark.parametrize(("kind", "deep"), [("PNG", False), ("TIFF", False), ("PNG", True), ("TIFF", True)])
@@ -145,10 +152,10 @@ def test_a_truncated_image_is_unreadable_even_where_pillow_would_fill_it_in(monk
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     picture = tiny.picture(1).resize((300, 200))
     data = dicom(np.asarray(picture), "RGB") if kind == "DICOM" else saved(picture, kind)
-    assert images.decode(data) is not None
+    assert decode(data) is not None
     for share in (0, 0.01, 0.5, 0.9):
         cut = data[: int(share * len(data))]
-        assert images.decode(cut) is None
+        assert decode(cut) is None
         with pytest.raises(images.Unreadable):
             images.load(cut, least_side=32)
     assert ImageFile.LOAD_TRUNCATED_IMAGES

@@ -27,14 +27,6 @@ class Unreadable(Exception):
     """Says why, in a few words."""
 
 
-def decode(source: bytes | Path) -> Image.Image | None:
-    """The image, upright and in RGB, or None if it is unreadable or oversized."""
-    try:
-        return load(source)
-    except Unreadable:
-        return None
-
-
 def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
     """With `least_side`, a JPEG may come smaller, which is quicker and finds the same faults."""
     try:

@@ -1,17 +1,20 @@
-"""Finding the file that a row names."""
+"""Finding the file that a row names, and noticing when such files can no longer be read."""
 
 import filecmp
 import hashlib
 import os
 import posixpath
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dpclip.data.table import Table
+from dpclip.errors import UserError
+
+_FILES_WATCHED = 48
 
 
 def image_parts(cell: Any) -> tuple[bytes | None, str | None]:
@@ -32,11 +35,6 @@ class ImageFiles:
     def __init__(self, roots: Iterable[Path], subfolder: str = "") -> None:
         self.roots = list(dict.fromkeys(path for root in roots for path in (root / subfolder, root)))
         self._digests: dict[str, tuple[object, bytes]] = {}
-
-    @classmethod
-    def of(cls, table: Table, image_root: str | None) -> "ImageFiles":
-        roots = table.image_roots if table.holds_its_images else search_path(table.image_roots, image_root)
-        return cls(roots, table.image_subfolder)
 
     def find(self, path: str) -> Path | None:
         return next(self._matches(path), None)
@@ -79,5 +77,38 @@ def _names_in(folder: Path) -> set[str]:
 def _are_alike(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
+
+
+class WatchedImages:
+    """A few image files, spread over the table, that could be read when it was opened. Never a batch's."""
+
+    def __init__(self, files: ImageFiles, paths: Sequence[str]) -> None:
+        spread = {paths[place * (len(paths) - 1) // (_FILES_WATCHED - 1)] for place in range(_FILES_WATCHED) if paths}
+        self._files = [file for file in map(files.find, sorted(spread)) if file and _is_readable(file)]
+        self._counts = _count_by_folder(self._files)
+
+    def require_readable(self) -> None:
+        lost = [file for file in self._files if not _is_readable(file)]
+        emptied = [folder for folder, count in _count_by_folder(lost).items() if count == self._counts[folder] > 1]
+        if gone := emptied or [file.parent for file in lost if not os.access(file.parent, os.F_OK)]:
+            folder = max(gone, key=lambda folder: (self._counts[folder], len(folder.parts)))
+            raise UserError(f"The images in {str(folder)!r} can no longer be read. Check that their drive is there.")
+        if 2 * len(lost) > len(self._files):
+            raise UserError(
+                f"{len(lost)} of {len(self._files)} images tried can no longer be read, such as {str(lost[0])!r}. "
+                "Check that their drive is there."
+            )
+
+
+def _count_by_folder(files: Sequence[Path]) -> Counter[Path]:
+    return Counter(folder for file in files for folder in file.parents)
+
+
+def _is_readable(file: Path) -> bool:
+    try:
+        with file.open("rb", buffering=0) as stream:
+            return bool(stream.read(1))
     except OSError:
         return False

@@ -56,7 +56,7 @@ class Inspection:
             NOTICE,
             "",
             f"Columns: {columns}",
-            f"Units (N): {self.units}, one for each {key}, in {self.rows} rows",
+            f"Units: {self.units}, one for each {key}, in {self.rows} rows",
             f"Rows a unit: {spread}",
             f"Held out: {held_out}",
             f"Unreadable images: {len(self.unreadable)}",
@@ -76,12 +76,13 @@ def _some(lines: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _LISTED} more, which --json lists"
 
 
-def inspect_data(config: DPConfig) -> Inspection:
+def inspect_data(config: DPConfig, tokenizer: Any = None) -> Inspection:
+    """With the model's `tokenizer`, captions are measured in tokens and not in words."""
     try:
-        return _inspect(config, config.cache_folder)
+        return _inspect(config, tokenizer, config.cache_folder)
     except NoCacheFolder:  # download it as a run would, so that the report is true of training
         with TemporaryDirectory(dir=_own_folder(config)) as scratch:
-            return _inspect(config, Path(scratch))
+            return _inspect(config, tokenizer, Path(scratch))
 
 
 def _own_folder(config: DPConfig) -> Path:
@@ -90,10 +91,9 @@ def _own_folder(config: DPConfig) -> Path:
     return make_private_folder(private / "cache-inspect")
 
 
-def _inspect(config: DPConfig, cache_dir: Path | None) -> Inspection:
+def _inspect(config: DPConfig, tokenizer: Any, cache_dir: Path | None) -> Inspection:
     if config.data is None:
         raise UserError("Name the data to inspect with --data.")
-    tokenizer = _tokenizer(config.model) if config.model else None
     records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
     faults, likely_copies = _look_at_images(records)
     try:
@@ -104,6 +104,9 @@ def _inspect(config: DPConfig, cache_dir: Path | None) -> Inspection:
         warnings = [f"Training would stop here. {error}", *cautions(records, [])]
     if held_out and (overlap := check_overlap(records, held_out, public=config.eval_public)):
         warnings.append(overlap)
+    unreadable = _unreadable(records, faults)
+    if held_out:
+        unreadable += _unreadable(held_out, survey.faults_among(held_out, survey.first_rows(held_out)), "held out, ")
     too_long, limit = _too_long(list({text for lines in texts for text in lines}), tokenizer)
 
     sheet = _own_folder(config) / "contact-sheet.html"
@@ -120,7 +123,7 @@ def _inspect(config: DPConfig, cache_dir: Path | None) -> Inspection:
         units=len(sizes),
         rows_per_unit={"least": int(sizes.min()), "median": float(np.median(sizes)), "most": int(sizes.max())},
         held_out={"units": len(set(held_out.unit_keys)), "rows": len(held_out)} if held_out else None,
-        unreadable=_unreadable(records, faults) + (_unreadable_held_out(held_out) if held_out else []),
+        unreadable=unreadable,
         likely_copies=likely_copies,
         cut_captions=[records.place(row) for row, lines in enumerate(texts) if not too_long.isdisjoint(lines)],
         caption_limit=limit,
@@ -138,10 +141,6 @@ def _unreadable(records: Records, faults: survey.Faults, prefix: str = "") -> li
         }
         for row, fault in faults.items()
     ]
-
-
-def _unreadable_held_out(records: Records) -> list[dict[str, str | None]]:
-    return _unreadable(records, survey.faults_among(records, survey.first_rows(records)), "held out, ")
 
 
 def _look_at_images(records: Records) -> tuple[survey.Faults, list[list[str]]]:
@@ -162,12 +161,6 @@ def _look_at_images(records: Records) -> tuple[survey.Faults, list[list[str]]]:
     return faults, [list(map(records.place, group.values())) for group in groups.values() if len(group) > 1]
 
 
-def _tokenizer(model: str) -> Any:
-    from dpclip.models.loading import load_encoder
-
-    return load_encoder(model).processor.tokenizer
-
-
 def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
     """The texts that will be cut, and by which measure."""
     if tokenizer is None:
@@ -176,8 +169,7 @@ def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
     limit, found = tokenizer.model_max_length, set[str]()
     for start in range(0, len(texts), _TEXTS_A_BATCH):
         batch = texts[start : start + _TEXTS_A_BATCH]
-        tokens = tokenizer([text[:MAX_CELL].lower() for text in batch], truncation=True, max_length=limit + 1)[
-            "input_ids"
-        ]
+        lowered = [text[:MAX_CELL].lower() for text in batch]
+        tokens = tokenizer(lowered, truncation=True, max_length=limit + 1)["input_ids"]
         found.update(text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit)
     return found, f"over {limit} tokens"

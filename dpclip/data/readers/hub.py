@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
+from types import ModuleType
 
 import datasets
 import pyarrow as pa
@@ -90,7 +90,7 @@ def _inference_in(repo_id: str, rows: datasets.Dataset, cache_dir: Path | None) 
     # With no cached copy and no guess from the Hub's viewer, any features are those of the data set's card.
     with (
         _fetching(repo_id, cache_dir),
-        patch.object(datasets.config, "USE_PARQUET_EXPORT", False),
+        _configured(datasets.config, USE_PARQUET_EXPORT=False),
         TemporaryDirectory(dir=cache_dir) as empty,
     ):
         builder = datasets.load_dataset_builder(repo_id, cache_dir=empty)
@@ -137,12 +137,22 @@ def _fetching(repo_id: str, cache_dir: Path | None) -> Iterator[None]:
     downloads = constants.HF_HUB_CACHE if cache_dir is None else str(make_private_folder(cache_dir) / "hub")
     try:
         with (
-            patch.object(constants, "HF_HUB_CACHE", downloads),
-            patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # would send the name elsewhere
-            patch.object(constants, "HF_HUB_DISABLE_XET", True),  # may keep chunks in a cache of its own
+            _configured(constants, HF_HUB_CACHE=downloads, HF_HUB_DISABLE_XET=True),  # Xet has a cache of its own
+            _configured(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False),  # would send the name elsewhere
         ):
             yield
     except UserError:
         raise
     except Exception as error:  # `datasets` and its HTTP client share no base class
         raise UserError(download_failure("data set", repo_id, error)) from error
+
+
+@contextmanager
+def _configured(settings: ModuleType, **values: object) -> Iterator[None]:
+    """For the options that `datasets` and the Hub's client take only from their modules of settings."""
+    before = {name: getattr(settings, name) for name in values}
+    vars(settings).update(values)
+    try:
+        yield
+    finally:
+        vars(settings).update(before)

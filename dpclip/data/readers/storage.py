@@ -1,4 +1,4 @@
-"""Where rows that hold their images are kept: in memory, or mapped from a private cache."""
+"""Where rows that hold their images are kept: in memory, or mapped from files that must stay as they are."""
 
 import hashlib
 import os
@@ -11,12 +11,14 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
+from dpclip.data.readers.refusals import opened
 from dpclip.data.table import in_memory
 from dpclip.errors import UserError, first_line
 from dpclip.files import make_private_folder
 
 FORMAT_VERSION = 2  # in each copy's name
 MEMORY_LIMIT = 1 << 30  # larger tables are memory-mapped from the cache, where there is one
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 def stored(
@@ -66,3 +68,38 @@ def is_intact(file: Path) -> bool:
 def _checksum(file: Path) -> bytes:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest().encode()
+
+
+class MappedFiles:
+    """The files that a data set is mapped from. Touching a part that was cut off would kill the process."""
+
+    def __init__(self, rows: Dataset) -> None:
+        files = (Path(entry["filename"]) for entry in rows.cache_files)
+        self._states = {file: state for file in files if (state := _state(file))}
+        for file, (size, _) in self._states.items():
+            with opened(file) as stream:  # Arrow takes a cut between two batches for the end
+                stream.seek(max(0, size - len(_END_OF_STREAM)))
+                if stream.read() != _END_OF_STREAM:
+                    raise UserError(
+                        f"{str(file)!r} ends early, so rows are missing. "
+                        "Save or copy the data set again or, if this is a cache, delete its folder."
+                    )
+
+    def __bool__(self) -> bool:
+        return bool(self._states)
+
+    def require_unchanged(self) -> None:
+        for file, state in self._states.items():
+            if _state(file) != state:
+                raise UserError(
+                    f"{str(file)!r}, which holds the data's rows, was cut, replaced or removed while in use. "
+                    "Check its drive, and keep other programs from changing it."
+                )
+
+
+def _state(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

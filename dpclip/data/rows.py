@@ -1,0 +1,146 @@
+"""A table's rows as keys and images. `Records` adds their texts, and refuses what cannot be used."""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain, repeat
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+from PIL import Image
+
+from dpclip.config.data import SourceSettings
+from dpclip.data.columns import choose_columns
+from dpclip.data.images import Unreadable, load
+from dpclip.data.images.files import ImageFiles, WatchedImages, image_parts, search_path
+from dpclip.data.keys import Key, key_text
+from dpclip.data.readers.storage import MappedFiles
+from dpclip.data.table import Table
+from dpclip.errors import UserError, listing
+
+NOT_FOUND = "no such file"
+_ROWS_A_BATCH = 256
+
+
+class Rows:
+    def __init__(self, table: Table, config: SourceSettings, *, needs_unit_column: bool) -> None:
+        self.table = table = table.resolved(config)
+        if not len(table.rows):
+            raise UserError("The data has no rows. Check the source and its split.")
+        _require_no_view(table.rows)
+        self.columns = choose_columns(table, config, needs_unit_column=needs_unit_column)
+        self._table_rows: Sequence[int] = range(len(table.rows))
+        self._mapped = MappedFiles(table.rows)
+        self._images = self._column(self.columns.image)
+        roots = table.image_roots if table.holds_its_images else search_path(table.image_roots, config.image_root)
+        self.files = ImageFiles(roots, table.image_subfolder)
+        self.unit_keys, self.image_keys = self._read_keys()
+        self._watched = WatchedImages(self.files, self.image_paths())
+
+    def __len__(self) -> int:
+        return len(self._table_rows)
+
+    def image_paths(self) -> list[str]:
+        """Of the rows whose image is a file."""
+        return [known for _, known in self.image_keys if isinstance(known, str)]
+
+    def require_reachable(self) -> None:
+        """Raises `UserError` if the storage has gone or changed. It is quick, and blind to who was sampled."""
+        self._mapped.require_unchanged()
+        self._watched.require_readable()
+
+    def place(self, row: int) -> str:
+        """Where the data's owner finds the row, such as "line 7 of 'scans.csv'"."""
+        return self.table.place(self._table_rows[row])
+
+    def image_name(self, row: int) -> str | None:
+        _, known = self.image_keys[row]
+        return self._image_parts(row)[1] if isinstance(known, bytes) else known
+
+    def image(self, row: int) -> Image.Image | None:
+        """None if it is missing, unreadable or oversized."""
+        try:
+            return self.load_image(row)
+        except Unreadable:
+            return None
+
+    def load_image(self, row: int, least_side: int | None = None) -> Image.Image:
+        """Raises `Unreadable`, which says why."""
+        _, known = self.image_keys[row]
+        source = self.files.find(known) if isinstance(known, str) else self._image_parts(row)[0]
+        if source is None:
+            raise Unreadable(NOT_FOUND if known and self.files.roots else "empty, or too large to hold")
+        return load(source, least_side=least_side)
+
+    def image_digest(self, row: int) -> bytes | None:
+        """The hash of the image's bytes as they are now. None if its file cannot be read."""
+        _, known = self.image_keys[row]
+        return self.files.digest(known) if isinstance(known, str) else known
+
+    def image_digests(self) -> list[bytes | None]:
+        """Each row's `image_digest`, with one look at each file."""
+        digest = cache(self.files.digest)
+        return [digest(known) if isinstance(known, str) else known for _, known in self.image_keys]
+
+    def _column(self, name: str) -> Dataset:
+        self._mapped.require_unchanged()
+        return self.table.rows.select_columns([name]).with_format("arrow")
+
+    def _cells(self, name: str) -> Iterator[Any]:
+        cells = chain.from_iterable(map(self._values, self._column(name).iter(_ROWS_A_BATCH)))
+        kept = self._table_rows if isinstance(self._table_rows, range) else set(self._table_rows)
+        try:
+            yield from (cell for row, cell in enumerate(cells) if row in kept)
+        except UnicodeError as error:
+            raise not_utf8(name) from error
+
+    def _values(self, batch: pa.Table) -> list[Any]:
+        self._mapped.require_unchanged()
+        return batch.column(0).to_pylist()
+
+    def _image_parts(self, row: int) -> tuple[bytes | None, str | None]:
+        self._mapped.require_unchanged()
+        return image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
+
+    def _read_keys(self) -> tuple[list[Key], list[tuple[Key, str | bytes | None]]]:
+        """Each row's unit (the key column, else the path, else the bytes' hash), and its image within the unit.
+
+        An embedded image keeps only its file's name, which unlike images may share, so its hash counts too.
+        """
+        column = self.columns.key
+        ids = map(sys.intern, map(key_text, self._cells(column))) if column else repeat(None)
+        unit_keys: list[Key] = []
+        image_keys: list[tuple[Key, str | bytes | None]] = []
+        for (data, path), given in zip(map(image_parts, self._cells(self.columns.image)), ids, strict=False):
+            digest = hashlib.sha256(data).digest() if data else None
+            key = given if column else (path, digest) if path and digest else path or digest
+            if not key:
+                place = self.place(len(unit_keys))
+                raise UserError(
+                    f"{place[0].upper()}{place[1:]} has nothing in column {column or self.columns.image!r}, "
+                    "so it belongs to no unit. Fill it in, or remove the row."
+                )
+            unit_keys.append(key)
+            image_keys.append((key, digest or path))
+        return unit_keys, image_keys
+
+
+def _require_no_view(rows: Dataset) -> None:
+    """A format only changes what the data set hands out. We read the table beneath, which holds all that it hides."""
+    view = rows.format
+    if view["type"] == "custom":
+        raise UserError(
+            "The dataset has a transform (with_transform or set_transform), which would be ignored: its rows would be "
+            "read unchanged. Apply it beforehand, with dataset.with_format(None).map(...)."
+        )
+    if not view["output_all_columns"] and (hidden := [n for n in rows.column_names if n not in view["columns"]]):
+        raise UserError(
+            f"The dataset's format (with_format or set_format) hides {listing(hidden)}, which would be read anyway. "
+            "Drop such columns with dataset.remove_columns(...), or show them with dataset.with_format(None)."
+        )
+
+
+def not_utf8(column: str) -> UserError:
+    return UserError(f"Column {column!r} holds text that is not UTF-8. Export it again.")
