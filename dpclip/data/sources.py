@@ -12,18 +12,7 @@ from datasets import Dataset
 
 from dpclip.config.data import SourceSettings
 from dpclip.data.names import split_named_in
-from dpclip.data.readers import (
-    coco,
-    delimited,
-    folders,
-    hub,
-    json_lines,
-    parquet,
-    repositories,
-    saved,
-    shards,
-    xlsx,
-)
+from dpclip.data.readers import coco, delimited, folders, hub, hub_layout, json_lines, parquet, saved, shards, xlsx
 from dpclip.data.readers.grids import read_grids
 from dpclip.data.table import Deferred, Finder, Source, Table
 from dpclip.errors import UserError, listing
@@ -87,17 +76,17 @@ def _open_files(name: str, files: Sequence[Path], roots: tuple[Path, ...], cache
 
 def _open_repository(repo_id: str, folder: Path, cache_dir: Path | None, config: SourceSettings | None) -> Source:
     files = folders.files_below(folder)
-    if named := repositories.files_by_card(repo_id, folder, files):
+    if named := hub_layout.files_by_card(repo_id, folder, files):
 
         def read(split: str) -> Table:
             names = named[split]
             if not names or not all(_kind(name) and not name.lower().endswith(".txt") for name in names):
                 cause = f"for the split {split!r}, its card does not name tables or shards alone"
-                raise UserError(repositories.refusal(repo_id, cause))
+                raise UserError(hub_layout.refusal(repo_id, cause))
             return _read([folder / name for name in names], split, (folder,), cache_dir)
 
         return Source(repo_id, {split: partial(read, split) for split in named})
-    root = repositories.root_of_splits(repo_id, _tables_among(files), folders.images_among(folder, files))
+    root = hub_layout.root_of_splits(repo_id, _tables_among(files), folders.images_among(folder, files))
     return _open_folder(folder / root, cache_dir, config)
 
 

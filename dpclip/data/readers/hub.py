@@ -15,8 +15,8 @@ from huggingface_hub import HfApi, HfFileSystem, constants, snapshot_download
 from pyarrow import parquet
 
 from dpclip.data.readers import storage
+from dpclip.data.readers.hub_layout import refusal
 from dpclip.data.readers.parquet import are_alike
-from dpclip.data.readers.repositories import refusal
 from dpclip.data.table import Finder, Source, Table, in_memory
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder

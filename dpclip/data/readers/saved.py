@@ -6,8 +6,8 @@ from pathlib import Path
 import datasets
 
 from dpclip.data.names import split_named_in
+from dpclip.data.readers.refusals import reading
 from dpclip.data.table import Source, Table
-from dpclip.errors import UserError, first_line
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -16,12 +16,10 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def open_saved(folder: Path) -> Source:
-    try:
+    with reading(folder, "a saved data set", "Save it again"):
         saved = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=False)
         for rows in [saved] if isinstance(saved, datasets.Dataset) else saved.values():
             rows.data.validate(full=True)  # a damaged offset would point outside the file
-    except Exception as error:  # from JSON, Arrow and `datasets`, which share no base class
-        raise UserError(f"Cannot load the data set in {folder} ({first_line(error)}). Save it again.") from error
     roots = (folder, folder.absolute().parent)
     if isinstance(saved, datasets.Dataset):
         split = split_named_in(folder.name) or "train"

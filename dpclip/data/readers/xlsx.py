@@ -73,11 +73,11 @@ def open_grid(path: Path, image_column: str | None, title: str | None = None, sp
         try:
             grids[sheet] = Grid(name, find_header(([cells] for _, cells in rows), image_column, name), rows)
         except NoHeader as fault:
-            faults.append(fault)
+            faults.append(str(fault))  # its traceback would keep the book's strings in memory
     if len(grids) > 1:
         raise UserError(f"{str(path)!r} has tables in several sheets: {listing(grids)}. Name one with --split.")
     if not grids:
-        raise faults[0] if faults else UserError(f"{str(path)!r} has no visible sheet. Unhide the one to use.")
+        raise UserError(faults[0] if faults else f"{str(path)!r} has no visible sheet. Unhide the one to use.")
     return next(iter(grids.values()))
 
 
