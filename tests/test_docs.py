@@ -1,0 +1,168 @@
+"""The manual's links, flags and API reference match the repository."""
+
+import ast
+import inspect
+import io
+import re
+import runpy
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+from markdown_it import MarkdownIt
+
+from dpclip.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+OURS = re.compile(r"\bdpclip [a-z]+\b|\b(?:recipes|eval)/\w+\.py")
+OTHER_PROGRAMS = re.compile(r"\s*(?:accelerate|docker|git|pip|pytest|ruff|torchrun)\b|.*\b(?:benchmarks/|-m pytest)")
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def tokens(page):
+    for token in MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8")):
+        yield token
+        yield from token.children or ()
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    found, stream = set(), tokens(page)
+    for token in stream:
+        if token.type == "heading_open":
+            title = "".join(child.content for child in next(stream).children)
+            slug = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+            found.add(next(name for name in (slug, *(f"{slug}-{n}" for n in range(1, 99))) if name not in found))
+    return found
+
+
+def broken_links(page):
+    for token in tokens(page):
+        target = unquote(token.attrs.get("href") or token.attrs.get("src") or "")
+        if target and ":" not in target:
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                yield target
+
+
+def unknown_flags(page, flags):
+    """A flag after a command must be that command's. One that stands alone may be any command's."""
+    anywhere = set().union(*flags.values())
+    if page.name == "results.md":  # its tables name the benchmarks' flags too
+        anywhere |= {flag for path in ROOT.glob("benchmarks/*.py") for flag in FLAG.findall(path.read_text("utf-8"))}
+    for token in tokens(page):
+        if token.type == "text":
+            yield from (flag for flag in FLAG.findall(token.content) if flag not in anywhere)
+        elif token.type in ("fence", "code_block", "code_inline"):
+            for line in token.content.replace("\\\n", " ").splitlines():
+                commands = [found for found in OURS.finditer(line) if found[0] in flags]
+                if commands:
+                    name, rest = commands[0][0], line[commands[0].end() :]
+                    yield from (f"{name} {flag}" for flag in FLAG.findall(rest) if flag not in flags[name])
+                elif not OTHER_PROGRAMS.match(line):
+                    yield from (flag for flag in FLAG.findall(line) if flag not in anywhere)
+
+
+def help_of(function, *arguments, **options):
+    with redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
+        function(*arguments, **options)
+    return output.getvalue()
+
+
+@pytest.fixture(scope="module")
+def flags():
+    """The flags in the usage of each command and script."""
+    helps = {"dpclip": help_of(main, ["--help"])}
+    for name in re.findall(r"^ {4}([a-z]+)\b", helps["dpclip"], re.M):
+        helps[f"dpclip {name}"] = help_of(main, [name, "--help"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["script", "--help"])
+        for path in (*ROOT.glob("recipes/*.py"), *ROOT.glob("eval/*.py")):
+            helps[path.relative_to(ROOT).as_posix()] = help_of(runpy.run_path, str(path), run_name="__main__")
+    return {name: {"--help", *FLAG.findall(text.partition("\n\n")[0])} for name, text in helps.items()}
+
+
+@pytest.fixture(scope="module")
+def make_api():
+    return runpy.run_path(str(ROOT / "docs/make_api.py"))
+
+
+@each_page
+def test_links_resolve(page):
+    assert not list(broken_links(page))
+
+
+@each_page
+def test_flags_exist(page, flags):
+    assert not list(unknown_flags(page, flags))
+
+
+def test_the_readme_links_to_every_page():
+    linked = {token.attrs.get("href") for token in tokens(ROOT / "README.md")}
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= linked
+
+
+def test_faults_are_found(tmp_path, flags):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# The `ε` page\n\n[a](#the-ε-page) [b](#gone) [c](gone.md) ![d](gone.png) `--epsilon 8` `--epsilom` --bare\n"
+        "```bash\ndpclip push m --repo r \\\n  --epsilon 8\npip install --no-deps .\n"
+        "accelerate launch --num_processes 2 recipes/coco.py --resume --seeds 2\n```\n",
+        encoding="utf-8",
+    )
+    assert list(broken_links(page)) == ["#gone", "gone.md", "gone.png"]
+    wrong = ["--epsilom", "--bare", "dpclip push --epsilon", "recipes/coco.py --seeds"]
+    assert list(unknown_flags(page, flags)) == wrong
+
+
+def test_the_api_reference_is_current(make_api):
+    page = make_api["page"]()
+    assert " at 0x" not in page
+    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run `python docs/make_api.py`"
+
+
+@pytest.mark.parametrize(
+    ("example", "rendered"),
+    [
+        ("a = clip(b)\n\nprint(a)", "```python\na = clip(b)\n\nprint(a)\n```"),
+        (">>> clip(2)\n1", "```python\n>>> clip(2)\n1\n```"),
+        ("Like so:\n\n    a = 1\n\n    b = 2", "Like so:\n\n```python\na = 1\n\nb = 2\n```"),
+        ("```python\nif a:\n\n    b()\n```", "```python\nif a:\n\n    b()\n```"),
+    ],
+)
+def test_examples_become_fenced_code(make_api, example, rendered):
+    docstring = "Example:\n" + re.sub(r"^(?=.)", "    ", example, flags=re.M)
+    assert make_api["markdown"](docstring) == f"**Example**\n\n{rendered}"
+
+
+def test_guarantees_are_collected_with_their_sections(make_api):
+    source = '''
+        class Sum:
+            """Has no guarantee."""
+
+            def release(self, terms: Tensor, *, norm: float = 1.0) -> Tensor:
+                """Add noise.
+
+                Guarantee:
+                    The sensitivity is `norm`.
+
+                Args:
+                    terms: One row
+                        for each unit.
+                    norm: The clip: C.
+
+                Closing words.
+                """
+    '''
+    assert list(make_api["guarantees"]("noise", ast.parse(inspect.cleandoc(source)))) == [
+        "### `noise.Sum.release`",
+        "```python\nrelease(terms: Tensor, *, norm: float = 1.0) -> Tensor\n```",
+        "Add noise.\n\n**Guarantee**\n\nThe sensitivity is `norm`.\n\n"
+        "**Args**\n\n- `terms`: One row for each unit.\n- `norm`: The clip: C.\n\nClosing words.",
+    ]
