@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 from dpclip.config import DPConfig
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import Interrupted, UserError
+from dpclip.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dpclip.prototypes import build_prototypes
     from dpclip.training.trainer import DPTrainer
 
-__version__ = "0.2.0"
 __all__ = ["DPConfig", "DPTrainer", "Interrupted", "PrototypeConfig", "UserError", "build_prototypes"]
 
 

@@ -1,15 +1,19 @@
 """Safetensors files with a checksum, so that a flipped bit is never taken for a weight."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from xxhash import xxh3_128
 
-from dpclip.errors import first_line
+from dpclip.errors import UserError, first_line
 
+logger = logging.getLogger(__name__)
+Restored = TypeVar("Restored")
 Tensors = Mapping[str, torch.Tensor]
 CHECKSUM = "checksum"  # in the metadata. Files of format 1 have none.
 
@@ -44,6 +48,32 @@ def load(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     if not_finite(tensors.items()):
         raise Damaged("it holds numbers that are not finite")
     return tensors, metadata
+
+
+def first_whole(copies: Sequence[Path], what: str, restore: Callable[[Path], Restored], remedy: str) -> Restored:
+    """What `restore` gives for the first of `copies` for which it does not raise `Damaged`, or fail on its contents."""
+    faults: list[str] = []
+    for path in copies:
+        try:
+            restored = restore(path)
+        except UserError:
+            raise
+        except (Damaged, KeyError, TypeError, ValueError, RuntimeError) as fault:
+            faults.append(f"{path} ({first_line(fault)})")
+            continue
+        if faults:
+            logger.warning("Cannot read the %s %s, so %s is used.", what, faults[0], path.name)
+        return restored
+    raise UserError(f"Cannot read the {what} {', nor '.join(faults) or 'of this run'}. {remedy}")
+
+
+def require_own(path: Path, header: Mapping[str, Any], metadata: Mapping[str, str], run_id: str, latest: int) -> None:
+    if (version := int(header["format_version"])) > latest:
+        raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
+    if version != 1 and CHECKSUM not in metadata:
+        raise Damaged("its checksum is missing")
+    if header["run_id"] != run_id:
+        raise UserError(f"{path} is another run's, so this ledger does not cover it. Restore this run's own.")
 
 
 def not_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:

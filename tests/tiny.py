@@ -161,6 +161,11 @@ def terms_of(engine, sizes):
     return [[pair for _ in range(size) for pair in engine.units.draw_pairs(next(units))] for size in sizes]
 
 
+def model_inputs(encoder, columns):
+    inputs = encoder.image_inputs(columns["image"]) | encoder.text_inputs(columns["caption"])
+    return {name: tensor.to(encoder.device) for name, tensor in inputs.items()}
+
+
 def distinct(inputs):
     """How many of a pass's inputs are no dummies."""
     return len(next(iter(inputs.values())).unique(dim=0))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from dpclip import __version__
 from dpclip.cli import audit, demo, evaluate, export, inspect, plan, prototypes, push, train, verify
 from dpclip.cli.command import Parser, execute, run_script
+from dpclip.version import __version__
 
 __all__ = ["main", "run_script"]
 

@@ -27,7 +27,7 @@ from dpclip.data.records import Records
 from dpclip.device import start_accelerator, world_of
 from dpclip.errors import UserError, first_line
 from dpclip.files import make_private_folder, write_json
-from dpclip.methods.banks import kind_of_negatives, public_records
+from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.training import identity
 from dpclip.training.datasets import load_data

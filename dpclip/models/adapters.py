@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import torch
 from peft import LoraConfig
+from torch import nn
 
 from dpclip.errors import UserError, listing
+from dpclip.models.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 MARK = {"trained_by": "dpclip"}  # in the `auto_mapping` of an exported adapter, which peft loads and keeps
@@ -59,6 +62,36 @@ def require_usable(peft_model: Any) -> None:
         )
 
 
+def require_trainable(peft_model: Any, read: set[torch.Tensor], trains: set[torch.Tensor]) -> None:
+    """`read` has the tensors that some embedding depends on, and `trains` those of them that the settings allow."""
+    named = {name: tensor for name, tensor in peft_model.get_base_model().named_parameters() if tensor.requires_grad}
+    with_biases = peft_model.peft_config["default"].bias != "none"
+    if others := [name for name in named if not (is_adapters(name) or (with_biases and "bias" in name))]:
+        raise UserError(
+            f"{some(others)} would train but is no part of the adapter, so the saved adapter would lack it. "
+            "Freeze it, name its module in modules_to_save, or use tune='full' with no adapter."
+        )
+    if unread := [name for name, tensor in named.items() if ".lora_B" in name and tensor not in read]:
+        if any(named[name].any() for name in unread):
+            raise UserError(f"The model never calls {some(unread)}. Name that module in exclude_modules.")
+        logger.warning("The model never calls %s, so that part of the adapter stays at zero.", some(unread))
+    if not trains.intersection(named.values()):
+        raise UserError(
+            "Nothing in the adapter would train. Load it with is_trainable=True, and check target_modules "
+            "against --freeze and --last-layers."
+        )
+
+
+def default(encoder: Encoder, sides: Sequence[str], last_layers: int | None, rank: int) -> LoraConfig:
+    """On attention's projections. In a block with none, on the convolutions that peft can merge."""
+    targets: set[nn.Module] = set()
+    for block in (block for side in sides for block in [*encoder.blocks(side).values()][-(last_layers or 0) :]):
+        named = list(block.named_modules())
+        attention = {layer for name, layer in named if isinstance(layer, nn.Linear) and "att" in name}
+        targets |= attention or {layer for _, layer in named if isinstance(layer, nn.Conv2d) and layer.groups == 1}
+    return exactly([name for name, layer in encoder.model.named_modules() if layer in targets], rank)
+
+
 def exactly(modules: Sequence[str], rank: int, **options: Any) -> LoraConfig:
     # peft matches a list by suffix and may shorten it; a pattern is exact.
     return LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, modules)), **options)
@@ -66,7 +99,11 @@ def exactly(modules: Sequence[str], rank: int, **options: Any) -> LoraConfig:
 
 def is_adapters(name: str) -> bool:
     """Of a tensor, as against one of the base model."""
-    return ".lora_" in name or ".modules_to_save." in name
+    return bool(re.search(r"\b(lora_|modules_to_save\.)", name))
+
+
+def some(names: Sequence[str]) -> str:
+    return listing(names[:5]) + (" and more" if len(names) > 5 else "")
 
 
 def to_json(config: LoraConfig) -> str:

@@ -13,15 +13,16 @@ from typing import TypeVar
 
 import torch
 
-from dpclip import __version__
 from dpclip.config import DPConfig
 from dpclip.device import default_micro_batch, exact_float32
 from dpclip.gradients.shapes import alike, filled
 from dpclip.models import towers
 from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.fingerprints import fingerprint
 from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.models.state_store import StateStore
-from dpclip.models.tuning import Tuning, fingerprint
+from dpclip.models.tuning import Tuning
+from dpclip.version import __version__
 
 Item = TypeVar("Item")
 Compute = Callable[[Sequence[int]], Sequence[torch.Tensor]]  # the states of the inputs at these places

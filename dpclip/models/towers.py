@@ -1,4 +1,4 @@
-"""Running a tower's own forward pass in part: up to a block, on from it, or without keeping its activations."""
+"""A tower's own forward pass, block by block: what each depends on, stopping at one, and going on from it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +15,26 @@ from dpclip.models.encoder import Encoder, Inputs
 
 class _Reached(Exception):
     pass
+
+
+def dependencies(encoder: Encoder, side: str, inputs: Inputs) -> list[set[torch.Tensor]]:
+    """The trainable tensors that each block's input depends on, and then those that the embedding does."""
+    seen: list[torch.Tensor] = []
+    with ExitStack() as hooks:
+        for block in encoder.blocks(side).values():
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+        seen.append(encoder.embed(side, inputs))
+    return list(map(_leaves, seen))
+
+
+def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
+    nodes: set[Any] = {None}
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def lower_states(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> list[torch.Tensor]:

@@ -1,43 +1,29 @@
 """What trains, and how it folds back into a plain model."""
 
 import copy
-import logging
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from xxhash import xxh3_128
 
 from dpclip.config import DPConfig
 from dpclip.device import exact_float32
-from dpclip.errors import UserError, first_line, listing
+from dpclip.errors import UserError, first_line
 from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
-from dpclip.gradients.taps import Taps, first_of
+from dpclip.gradients.taps import Taps
 from dpclip.models import adapters, towers
 from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.fingerprints import fingerprint, tower_fingerprint
 from dpclip.models.made_up import made_up_inputs
 from dpclip.privacy.randomness import RandomStream
 
-logger = logging.getLogger(__name__)
-_SETTINGS = ("model_type", "hidden_act", "layer_norm_eps", "num_attention_heads")  # in stored runs' fingerprints
-_DUAL_SETTINGS, _IMAGE_SETTINGS = ("eos_token_id",), ("downsample_in_first_stage", "downsample_in_bottleneck")
 _PROJECTED_WIDTH = 64
 _TRIAL_ROWS = 3
-
-
-def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
-    """Of everything that an embedding depends on, wherever the model came from."""
-    digest = xxh3_128(repr(settings).encode())
-    for name, tensor in tensors:
-        digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 class Tuning:
@@ -51,7 +37,7 @@ class Tuning:
 
     def __init__(self, encoder: Encoder, config: DPConfig | None = None, peft_config: LoraConfig | None = None) -> None:
         self.encoder, self._peft_model = encoder, encoder.peft_model
-        self.base_fingerprint = {side: self._fingerprint(side) for side in encoder.sides}
+        self.base_fingerprint = {side: tower_fingerprint(encoder, side) for side in encoder.sides}
         self.is_merged = False  # and so no longer what `base_fingerprint` says
         self.head_maps = nn.ParameterDict()
         self.projector: nn.Parameter | None = None
@@ -72,16 +58,6 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
 
-    def _fingerprint(self, side: str) -> str:
-        encoder, tower = self.encoder, self.encoder.tower(side)
-        names = _SETTINGS + (_DUAL_SETTINGS if encoder.has_text else _IMAGE_SETTINGS)
-        projection = encoder.family.projections.get(side)
-        modules = [tower, *([encoder.model.get_submodule(projection)] if projection else [])]
-        named = (pair for module in modules for pair in module.state_dict().items())
-        base = ((re.sub(r"\b(base_layer|original_module)\.", "", name), tensor) for name, tensor in named)
-        settings = [getattr(tower.config, name, None) for name in names]
-        return fingerprint(settings, (pair for pair in base if not adapters.is_adapters(f".{pair[0]}")))
-
     def _choose(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
         encoder = self.encoder
         sides = [side for side in encoder.sides if side != config.freeze]
@@ -92,7 +68,7 @@ class Tuning:
                 torch.default_generator.manual_seed(
                     int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0])
                 )
-                self._wrap(peft_config or adapters.exactly(self._lora_targets(sides, config), config.lora_rank))
+                self._wrap(peft_config or adapters.default(encoder, sides, config.last_layers, config.lora_rank))
         self._freeze_the_rest(sides, config)
         if config.gradient_checkpointing:
             self.recomputed_blocks = [block for side in sides for block in encoder.blocks(side).values()]
@@ -112,15 +88,6 @@ class Tuning:
                 "nothing to train. Drop --freeze, or use --tune lora."
             )
 
-    def _lora_targets(self, sides: list[str], config: DPConfig) -> list[str]:
-        """Attention's projections. In a block with none, the convolutions that peft can merge."""
-        targets: set[nn.Module] = set()
-        for block in (b for side in sides for b in [*self.encoder.blocks(side).values()][-(config.last_layers or 0) :]):
-            named = list(block.named_modules())
-            attention = {layer for name, layer in named if isinstance(layer, nn.Linear) and "att" in name}
-            targets |= attention or {layer for _, layer in named if isinstance(layer, nn.Conv2d) and layer.groups == 1}
-        return [name for name, layer in self.encoder.model.named_modules() if layer in targets]
-
     def _wrap(self, config: LoraConfig) -> None:
         try:
             self._peft_model = get_peft_model(self.encoder.model, config).eval()
@@ -138,7 +105,7 @@ class Tuning:
             scalars[model.logit_bias] = config.loss == "sigmoid"  # a softmax ignores it
         read, trains = set(scalars), {tensor for tensor, is_read in scalars.items() if is_read}
         for side in encoder.sides:
-            *below_blocks, whole = self._trace(side)
+            *below_blocks, whole = towers.dependencies(encoder, side, self._trial[side])
             read |= whole
             left_out = below_blocks[-config.last_layers :][0] if config.last_layers and below_blocks else set()
             if own := whole - left_out if side in sides else set():
@@ -146,36 +113,9 @@ class Tuning:
                 resumes = depth and encoder.has_text and towers.can_resume(encoder, side, depth, self._trial[side])
                 self.frozen_depth[side], trains = depth if resumes else 0, trains | own
         if self._peft_model is not None:
-            self._check_adapter(read, trains)
+            adapters.require_trainable(self._peft_model, read, trains)
         for tensor in model.parameters():
             tensor.requires_grad_(tensor.requires_grad and tensor in trains)
-
-    def _trace(self, side: str) -> list[set[torch.Tensor]]:
-        """The trainable tensors that each block's input depends on, and then those that the embedding does."""
-        seen: list[torch.Tensor] = []
-        with ExitStack() as hooks:
-            for block in self.encoder.blocks(side).values():
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, args: seen.append(first_of(args))))
-            seen.append(self.encoder.embed(side, self._trial[side]))
-        return list(map(_leaves, seen))
-
-    def _check_adapter(self, read: set[torch.Tensor], trains: set[torch.Tensor]) -> None:
-        named = {name: tensor for name, tensor in self.encoder.model.named_parameters() if tensor.requires_grad}
-        with_biases = self._peft_model.peft_config["default"].bias != "none"
-        if others := [name for name in named if not (adapters.is_adapters(name) or (with_biases and "bias" in name))]:
-            raise UserError(
-                f"{_some(others)} would train but is no part of the adapter, so the saved adapter would lack it. "
-                "Freeze it, name its module in modules_to_save, or use tune='full' with no adapter."
-            )
-        if unread := [name for name, tensor in named.items() if ".lora_B" in name and tensor not in read]:
-            if any(named[name].any() for name in unread):
-                raise UserError(f"The model never calls {_some(unread)}. Name that module in exclude_modules.")
-            logger.warning("The model never calls %s, so that part of the adapter stays at zero.", _some(unread))
-        if not any(tensor in trains for tensor in named.values()):
-            raise UserError(
-                "Nothing in the adapter would train. Load it with is_trainable=True, and check target_modules "
-                "against --freeze and --last-layers."
-            )
 
     @cached_property
     def _trial(self) -> dict[str, Inputs]:
@@ -196,12 +136,10 @@ class Tuning:
             for side, inputs in self._trial.items():
                 self.encoder.embed(side, inputs)
             if exported() != before:
-                raise UserError(
-                    "The model stores what it sees in its tensors, which ε would not cover. Remove that part."
-                )
+                raise UserError("The model stores what it sees, which ε would not cover. Remove the part that does.")
         if faulty:
             raise UserError(
-                f"The gradient of {_some(faulty)} cannot be taken unit by unit. Check that the model's weights are "
+                f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the model's weights are "
                 "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights."
             )
 
@@ -256,17 +194,3 @@ class Tuning:
             if with_bias:
                 layer.lora_B["default"].bias.copy_(weight @ layer.base_layer.bias)
         self.head_maps = nn.ParameterDict()
-
-
-def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
-    nodes: set[Any] = {None}
-    waiting = [tensor.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) not in nodes:
-            nodes.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]  # type: ignore[union-attr]
-    return {node.variable for node in nodes if hasattr(node, "variable")}
-
-
-def _some(names: list[str]) -> str:
-    return listing(names[:5]) + (" and more" if len(names) > 5 else "")

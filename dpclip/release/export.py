@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip import __version__
 from dpclip.errors import UserError
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
@@ -17,6 +16,7 @@ from dpclip.release.card import write_card
 from dpclip.release.licence import licence_metadata
 from dpclip.release.record import Record
 from dpclip.tensor_files import not_finite
+from dpclip.version import __version__
 
 _LIBRARIES = ("opacus", "torch", "transformers", "peft", "accelerate", "cryptography", "numpy", "scipy")
 

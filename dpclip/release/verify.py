@@ -7,13 +7,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip import __version__
 from dpclip.errors import UserError, first_line, listing
 from dpclip.privacy.composition import Guarantee
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import card, claims, record, wording
 from dpclip.release.record import Record
 from dpclip.release.sources import Release, may_be_loaded, open_release
+from dpclip.version import __version__
 
 NOT_PROVED = (
     "This shows that the files agree with each other and with the recorded events. It does not prove that the training "

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from dpclip import __version__
 from dpclip.errors import first_line
 from dpclip.files import replacing
 from dpclip.release.wording import guarantee
@@ -17,6 +16,7 @@ from dpclip.report.queries import Evaluation, sample_queries
 from dpclip.tables import percent
 from dpclip.training.engine import Engine
 from dpclip.training.result import TrainResult
+from dpclip.version import __version__
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1

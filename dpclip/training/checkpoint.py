@@ -5,23 +5,21 @@ The checkpoint before the latest is kept too. It stands in for a damaged one, an
 """
 
 import json
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from dpclip import receipts, tensor_files
-from dpclip.errors import UserError, first_line
 from dpclip.files import replacing
 from dpclip.models.tuning import Tuning
 from dpclip.tensor_files import Damaged
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 _HEADER_FIELDS = ("format_version", "run_id", "steps_done", "steps_lost", "steps_planned", "runs")
 _HEADER_BYTES, _ENTRY_BYTES = 1 << 14, 1 << 10  # generous, for the accounts and for each weight's entries
@@ -59,20 +57,8 @@ def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt
 
 def load_weights(tuning: Tuning, folder: RunFolder, run_id: str) -> Checkpoint:
     """Gives `tuning` those of the latest checkpoint that is whole."""
-    faults = []
-    for path in folder.checkpoints:
-        try:
-            found = _restore(tuning, path, run_id)
-        except Damaged as fault:
-            faults.append(f"{path} ({fault})")
-            continue
-        if faults:
-            logger.warning("Cannot read the checkpoint %s, so the one before it is used.", faults[0])
-        return found
-    raise UserError(
-        f"Cannot read the checkpoint {', nor '.join(faults) or folder.checkpoint}. Restore it from a copy, or delete "
-        "it to spend the remaining steps from the base model."
-    )
+    remedy = "Restore it from a copy, or delete it to spend the remaining steps from the base model."
+    return tensor_files.first_whole(folder.checkpoints, "checkpoint", partial(_restore, tuning, run_id), remedy)
 
 
 def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
@@ -93,21 +79,12 @@ def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
 
 
 @torch.no_grad()
-def _restore(tuning: Tuning, path: Path, run_id: str) -> Checkpoint:
+def _restore(tuning: Tuning, run_id: str, path: Path) -> Checkpoint:
     tensors, metadata = tensor_files.load(path)
-    parameters = tuning.state
-    try:
-        header = {name: json.loads(metadata["dpclip"])[name] for name in _HEADER_FIELDS}
-        if header["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
-        if header["format_version"] != 1 and tensor_files.CHECKSUM not in metadata:
-            raise Damaged("its checksum is missing")
-        if header["run_id"] != run_id:
-            raise UserError(f"{path} is another run's, so this ledger does not cover it. Restore this run's own.")
-        if not {key.partition("/")[2] for key in tensors} <= set(parameters):
-            raise Damaged("it names weights that this model lacks")
-        for name, parameter in parameters.items():
-            parameter.copy_(tensors[f"weight/{name}"])
-    except (KeyError, TypeError, RuntimeError, json.JSONDecodeError) as error:
-        raise Damaged(first_line(error)) from error
+    header = {name: json.loads(metadata["dpclip"])[name] for name in _HEADER_FIELDS}
+    tensor_files.require_own(path, header, metadata, run_id, FORMAT_VERSION)
+    if not {key.partition("/")[2] for key in tensors} <= set(tuning.state):
+        raise Damaged("it names weights that this model lacks")
+    for name, parameter in tuning.state.items():
+        parameter.copy_(tensors[f"weight/{name}"])
     return Checkpoint(path, header, tensors)

@@ -20,10 +20,10 @@ def require_fitting(config: DPConfig, encoder: Encoder, *, has_peft_config: bool
         raise UserError(
             f"--method {config.method} needs a text tower, and this model has none. Use gcl, batch or logit."
         )
-    if encoder.is_untrained and config.tune != "full":
-        raise UserError("This network starts from random weights, so all of them must train. Use --tune full.")
     if config.tune == "head":
         raise UserError("This model has no final projection for --tune head to train. Use --tune lora or full.")
+    if encoder.is_untrained and config.tune != "full":
+        raise UserError("This network starts from random weights, so all of them must train. Use --tune full.")
     if config.freeze:
         raise UserError("This model has one tower, which sees both views. Drop --freeze, or use --last-layers.")
     if config.caption_column or config.templates:

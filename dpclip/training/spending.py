@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from dpclip import receipts
-from dpclip.methods.sketch_file import SketchFile
+from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json
 from dpclip.privacy.ledger import shortfall
 from dpclip.release import record

@@ -13,12 +13,14 @@ def loss_of(engine, pairs):
     return sum(engine.objective.losses(outputs, pairs, torch.zeros(len(pairs), dtype=torch.long))).item()
 
 
-@pytest.mark.parametrize(("family", "loss"), [("clip", "infonce"), ("siglip", "sigmoid"), ("naflex", "sigmoid")])
+@pytest.mark.parametrize(
+    ("family", "loss"),
+    [("clip", "infonce"), ("align", "infonce"), ("vit-bert", "infonce"), ("siglip", "sigmoid"), ("naflex", "sigmoid")],
+)
 def test_a_group_of_distinct_pairs_has_the_models_own_loss(models, rows, family, loss):
     engine = tiny.engine(models[family], rows, tune="full", loss=loss)
     encoder, [pairs] = engine.tuning.encoder, tiny.terms_of(engine, [6])
-    inputs = encoder.image_inputs(rows[:6]["image"]) | encoder.text_inputs(rows[:6]["caption"])
-    expected = encoder.model(**encoder.to_device(inputs), return_loss=True).loss.item()
+    expected = encoder.model(**tiny.model_inputs(encoder, rows[:6]), return_loss=True).loss.item()
     assert loss_of(engine, pairs) == pytest.approx(expected, rel=1e-5)
 
 

@@ -156,7 +156,7 @@ def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path, monk
     loaded = load_dataset("imagefolder", data_dir=tmp_path / "images", cache_dir=tmp_path / "loaded", split="train")
     loaded.save_to_disk(tmp_path / "loaded/saved")
     monkeypatch.setattr("datasets.load_dataset", lambda _, **options: load_dataset(str(tmp_path / "images"), **options))
-    monkeypatch.setattr("dpclip.data.hub.download", lambda *_: tmp_path / "images")  # as training reads it
+    monkeypatch.setattr("dpclip.data.readers.hub.download", lambda *_: tmp_path / "images")  # as training reads it
     for source in (loaded, tmp_path / "loaded/saved", "org/folders"):
         with pytest.raises(UserError, match="declares no class names"):
             build(train=source)

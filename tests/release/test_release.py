@@ -186,7 +186,7 @@ def test_published_scores_ignore_classes_that_only_the_private_data_has(trainer)
 
 
 def test_a_copy_of_a_large_table_stays_private_and_goes_with_the_run(trainer, parquet, monkeypatch):
-    monkeypatch.setattr("dpclip.data.parquet.MEMORY_LIMIT", 0)
+    monkeypatch.setattr("dpclip.data.readers.storage.MEMORY_LIMIT", 0)
     run = trainer(train=parquet)
     copies = list(run._folder.private.rglob("*.arrow"))
     assert [copy.parent.stat().st_mode & 0o777 for copy in copies] == [0o700] * 2

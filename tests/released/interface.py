@@ -38,7 +38,9 @@ def interface():
     for command in COMMANDS:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
             importlib.import_module("dpclip.cli").main([command, "--help"])
-        found.update(f"{command} {flag}" for flag in re.findall(r"(?<![\w-])--[a-z-]+\b", text.getvalue().split("\n\n")[0]))
+        found.update(
+            f"{command} {flag}" for flag in re.findall(r"(?<![\w-])--[a-z-]+\b", text.getvalue().split("\n\n")[0])
+        )
         found.update(f"{command} {flag}" for flag in re.findall(r"^  (--[a-z-]+)", text.getvalue(), re.MULTILINE))
     return sorted(found)
 

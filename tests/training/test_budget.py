@@ -173,7 +173,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(trainer, stop, export,
     run = stop(3, signal.SIGTERM, steps=5)
     damage(run / "private/checkpoint.safetensors", seed)
     (status, _, errors), folder = export(run)
-    assert status == 0 and "the one before it is used" in errors and "after step 2" in card_of(folder)
+    assert status == 0 and "checkpoint.previous.safetensors is used" in errors and "after step 2" in card_of(folder)
     assert verify(folder).record["events"][0]["steps"] == 3
     assert trainer(output=run, resume=True, steps=5).train().steps_lost == 1
 

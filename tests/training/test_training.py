@@ -89,7 +89,7 @@ def test_nonprivate_is_the_plain_gradient_with_the_whole_batch_as_negatives(mode
     settings = {"method": "nonprivate", "batch_size": 32, "micro_batch_size": 5, "clip_norm": 1e-6}
     engine = tiny.engine(models["clip"], rows, tune="full", **settings, **PLAIN_SGD)
     encoder = engine.tuning.encoder
-    inputs = encoder.to_device(encoder.image_inputs(rows[:]["image"]) | encoder.text_inputs(rows[:]["caption"]))
+    inputs = tiny.model_inputs(encoder, rows[:])
     expected = flat(torch.autograd.grad(encoder.model(**inputs, return_loss=True).loss, engine.objective.parameters))
     assert (flat(one_step(engine, tmp_path / "ledger.json").values()) - expected).norm() < 1e-3 * expected.norm()
 

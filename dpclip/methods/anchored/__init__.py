@@ -6,10 +6,10 @@ from typing import Any, cast
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Units
 from dpclip.errors import UserError
-from dpclip.methods.against_bank import AnchoredObjective
-from dpclip.methods.banks import bank_of, kind_of_negatives, sketched_sides
+from dpclip.methods.anchored.banks import bank_of, kind_of_negatives, sketched_sides
+from dpclip.methods.anchored.loss import AnchoredObjective
+from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.methods.clipped import ClippedMethod
-from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.plan import UnitPlan

@@ -13,9 +13,9 @@ from dpclip.gradients import banked
 from dpclip.gradients.banked import OTHER, SIDES, Coordinates, Side
 from dpclip.gradients.objective import Outputs
 from dpclip.gradients.tape import Tape
-from dpclip.methods.banks import Bank, Negatives
+from dpclip.methods.anchored.banks import Bank, Negatives
+from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.methods.contrastive import ContrastiveObjective, codes, infonce, sigmoid_loss
-from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch

@@ -18,7 +18,7 @@ from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.interrupts import holding_signals
-from dpclip.methods.sketch_file import SketchFile
+from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy import sketch
 from dpclip.privacy.anchored import AnchoredMechanism
