@@ -1,0 +1,155 @@
+"""Telling layouts apart, in folders and on the Hub, and sentence-transformers' folders."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants
+from make_open_clip_fixtures import FIXTURES, write_settings
+from model_hub import Repo, standing_in
+from transformers import AutoModel
+
+from dpclip import UserError
+from dpclip.models.layouts import load_other_layout
+from dpclip.models.open_clip import WEIGHTS
+
+OLD = "sentence_transformers.models."
+NEW = "sentence_transformers.base.modules.transformer.Transformer"
+NORMALIZE = ("1_Normalize", "sentence_transformers.base.modules.normalize.Normalize")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "model").mkdir()
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def modular(models, folder):
+    def write(*modules, inside="0_CLIPModel"):
+        shutil.copytree(models["clip"], folder / inside, dirs_exist_ok=True)
+        rows = [{"idx": i, "name": str(i), "path": path, "type": kind} for i, (path, kind) in enumerate(modules)]
+        (folder / "modules.json").write_text(json.dumps(rows))
+        return str(folder)
+
+    return write
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with standing_in(monkeypatch, tmp_path) as hub:
+        yield hub
+
+
+def publish(hub, folder):
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    hub.repos["me/model"] = Repo(False, [files | {"pytorch_model.bin": b"pickle"}])
+    return "me/model"
+
+
+def add_open_clip(folder):
+    write_settings("clip", folder)
+    shutil.copy(FIXTURES / "clip.safetensors", folder / WEIGHTS)
+
+
+def same_weights(model, folder):
+    torch.testing.assert_close(model.state_dict(), AutoModel.from_pretrained(folder).state_dict(), rtol=0, atol=0)
+
+
+def test_the_model_in_a_subfolder_loads(modular, models):
+    name = modular(("0_CLIPModel", OLD + "CLIPModel"), NORMALIZE)
+    model, processor = load_other_layout(name)
+    same_weights(model, models["clip"])
+    assert model.name_or_path == name and processor.tokenizer and processor.image_processor
+
+
+def test_what_auto_model_opens_or_refuses_is_left_to_it(modular, models, folder):
+    for name in models["clip"], folder, folder / "absent", models["clip"] / "config.json":
+        assert load_other_layout(str(name)) is None
+    assert load_other_layout(modular(("", NEW), NORMALIZE, inside="")) is None
+    name = modular(("", NEW), ("1_Pooling", OLD + "Pooling"), inside="")
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    assert load_other_layout(name) is None
+
+
+@pytest.mark.parametrize("inside", ["", "0_CLIPModel"])
+def test_what_would_change_the_embeddings_is_refused(inside, modular, folder):
+    with pytest.raises(UserError, match=r"models\.Dense would change"):
+        load_other_layout(modular((inside, NEW), NORMALIZE, ("2_Dense", OLD + "Dense"), inside=inside))
+    with pytest.raises(UserError, match=r"custom_st\.Transformer"):
+        load_other_layout(modular((inside, "custom_st.Transformer"), inside=inside))
+    (folder / "config_sentence_transformers.json").write_text('{"default_prompt_name": null, "truncate_dim": 4}')
+    with pytest.raises(UserError, match="truncate_dim"):
+        load_other_layout(modular((inside, NEW), inside=inside))
+
+
+def test_a_module_stays_inside_its_folder(modular, models, folder):
+    (folder / "link").symlink_to(models["clip"])
+    for path in "../elsewhere", str(models["clip"]), "link":
+        with pytest.raises(UserError, match="outside its folder"):
+            load_other_layout(modular((path, NEW)))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [
+        ("modules.json", "[{", "not readable JSON"),
+        ("modules.json", "{}", "valid list"),
+        ("modules.json", '[{"path": 0}]', "0.path.*0.type"),
+        ("0_CLIPModel/config.json", None, "config.json"),
+        ("0_CLIPModel/model.safetensors", None, "never opened"),
+        ("0_CLIPModel/tokenizer.json", None, "tokenizer"),
+        ("0_CLIPModel/processor_config.json", None, "processor"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_a_clear_error(file, content, named, modular, folder):
+    name = modular(("0_CLIPModel", NEW))
+    (folder / file).unlink()
+    if content:
+        (folder / file).write_text(content)
+    with pytest.raises(UserError, match=named):
+        load_other_layout(name)
+
+
+def test_a_plain_or_absent_repository_costs_one_request(hub, models):
+    assert load_other_layout(publish(hub, models["clip"])) is None
+    assert load_other_layout("me/absent") is None
+    assert hub.calls == ["info", "info"]
+
+
+@pytest.mark.parametrize("layout", ["modules", "open_clip", "hf-hub:"])
+def test_a_repository_loads_and_then_does_offline(layout, hub, modular, folder, monkeypatch):
+    if layout == "modules":
+        modular(("0_CLIPModel", OLD + "CLIPModel"))
+    else:
+        add_open_clip(folder)
+        (folder / "config.json").write_text('{"architecture": "vit_base_patch32_clip_224"}')  # timm's
+        (folder / "model.safetensors").write_text("timm's")
+    name = ("hf-hub:" if layout == "hf-hub:" else "") + publish(hub, folder)
+    online, _ = load_other_layout(name)
+    assert not any(b"pytorch_model.bin" in request for request in hub.received)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.calls.clear()
+    offline, _ = load_other_layout(name)
+    torch.testing.assert_close(online.state_dict(), offline.state_dict())
+    assert offline.name_or_path == name and not hub.calls
+
+
+def test_of_two_layouts_that_of_transformers_wins_if_it_has_safetensors(hub, models, folder, monkeypatch):
+    add_open_clip(folder)
+    shutil.copytree(models["clip"], folder, dirs_exist_ok=True)
+    name = publish(hub, folder)
+    assert load_other_layout(name) is None and load_other_layout(str(folder)) is None
+    same_weights(load_other_layout(f"hf-hub:{name}")[0], models["clip"])
+    assert not any(WEIGHTS.encode() in request for request in hub.received)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_other_layout(name) is None
+    (folder / "model.safetensors").unlink()
+    add_open_clip(folder)
+    assert load_other_layout(str(folder))[0].config.projection_dim == 8
+
+
+def test_a_prefixed_name_that_is_not_there_is_a_clear_error(hub):
+    with pytest.raises(UserError, match="could not be fetched"):
+        load_other_layout("hf-hub:me/absent")
