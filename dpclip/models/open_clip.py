@@ -135,7 +135,7 @@ def convert(folder: Path, settings: Settings) -> tuple[Any, _Tensors, Any]:
         image_mean=pixels.mean,
         image_std=pixels.std,
     )
-    shared = {"vision_config": _vision_tower(vision, activation, tensors), "projection_dim": model.embed_dim}
+    shared = {"vision_config": _vision_tower(vision, activation, tensors).to_dict(), "projection_dim": model.embed_dim}
     if text.hf_model_name:
         config = transformers.VisionTextDualEncoderConfig(text_config=_bert(text, tokenizer, tensors), **shared)
         return config, tensors, transformers.VisionTextDualEncoderProcessor(images, tokenizer)
@@ -209,7 +209,7 @@ def _vision_tower(vision: _Vision, activation: str, tensors: _Tensors) -> Any:
     return transformers.ViTConfig(**shape, layer_norm_eps=1e-6, pooler_act="linear")
 
 
-def _bert(text: _Text, tokenizer: Any, tensors: _Tensors) -> Any:
+def _bert(text: _Text, tokenizer: Any, tensors: _Tensors) -> dict[str, Any]:
     try:
         given = transformers.PreTrainedConfig.get_config_dict(text.hf_model_name)[0]
     except OSError as error:
@@ -226,7 +226,7 @@ def _bert(text: _Text, tokenizer: Any, tensors: _Tensors) -> Any:
         head = f"hf_pooler_type {text.hf_pooler_type!r} with hf_proj_type {text.hf_proj_type!r}"
         _require(text.hf_pooler_type == "cls_last_hidden_state_pooler", head)
         _carry_head(bert, text.hf_proj_type == "mlp", tensors)
-    return bert
+    return bert.to_dict()
 
 
 def _carry_head(bert: Any, mlp: bool, tensors: _Tensors) -> None:
