@@ -11,7 +11,8 @@ def inspect(config: DPConfig) -> Report:
         return inspect_data(config)
     from dpclip.models.loading import load_encoder  # slow to import, and needed only to count tokens
 
-    return inspect_data(config, load_encoder(config.model).processor.tokenizer)
+    encoder = load_encoder(config.model)
+    return inspect_data(config, encoder.processor.tokenizer, lower_case=encoder.family.lower_case)
 
 
 COMMAND = settings_command(

@@ -16,7 +16,7 @@ from dpclip.errors import UserError, first_line
 from dpclip.hub import download_failure, is_hub_id
 from dpclip.models import open_clip
 
-_MODULES, _PREFIX = "modules.json", "hf-hub:"
+_MODULES, HUB_PREFIX = "modules.json", "hf-hub:"
 _WEIGHTS = {"model.safetensors", "model.safetensors.index.json"}
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _UNPICKLE = (
@@ -32,13 +32,13 @@ class _Module(BaseModel):
 
 def load_other_layout(name: str) -> tuple[Any, Any] | None:
     """The float32 transformers model and the processor of a folder or Hub id, or None to leave it to AutoModel."""
-    source, files = _locate(name.removeprefix(_PREFIX))
+    source, files = _locate(name.removeprefix(HUB_PREFIX))
     try:
         if _MODULES in files and (part := _first_module(source)):
             model, processor = _load(_fetch(source, f"{part}/*.safetensors") / part)
         elif open_clip.CONFIG in files and not (files & _WEIGHTS and "config.json" in files and _is_stock(source)):
             model, processor = _convert(source, files)
-        elif name.startswith(_PREFIX):  # which AutoModel does not know
+        elif name.startswith(HUB_PREFIX):  # which AutoModel does not know
             model, processor = _load(_fetch(source, "model*.safetensors"))
         else:
             return None
@@ -52,7 +52,7 @@ def load_other_layout(name: str) -> tuple[Any, Any] | None:
         ) from error
     if len(processor.tokenizer) <= len(processor.tokenizer.all_special_ids):  # what transformers makes of no files
         raise UserError(f"The tokenizer of {name} has no vocabulary. Save its files beside the weights.")
-    model.name_or_path = model.config.name_or_path = name
+    model.name_or_path = model.config.name_or_path = name.removeprefix(HUB_PREFIX)
     return model, processor
 
 

@@ -19,6 +19,7 @@ from dpclip.hub import download_failure, is_hub_id
 from dpclip.models import adapters
 from dpclip.models.encoder import Encoder
 from dpclip.models.families import FAMILIES
+from dpclip.models.layouts import HUB_PREFIX, load_other_layout
 from dpclip.models.resizing import set_image_size
 from dpclip.models.small_network import small_network
 
@@ -37,10 +38,11 @@ def load_encoder(
     peft_model = model if isinstance(model, PeftModel) else None
     if isinstance(model, str | Path):
         name = str(model) if is_hub_id(str(model)) else str(Path(model).expanduser())
-        model = _load_weights(name, any_kind)
+        model, own_processor = load_other_layout(name) or (_load_weights(name, any_kind), None)
+        name, processor = name.removeprefix(HUB_PREFIX), processor or own_processor
     else:
         name, model = getattr(model, "name_or_path", ""), peft_model.get_base_model() if peft_model else model
-        _require_plain(model, peft_model, any_kind)
+    _require_plain(model, peft_model, any_kind)
     if model.config.model_type == "vit":
         model.pooler = None  # most checkpoints have no weights for it, so it would be random
     encoder = Encoder(model.float().eval(), processor, name, peft_model)

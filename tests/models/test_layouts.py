@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tiny
 import torch
 from huggingface_hub import constants
 from make_open_clip_fixtures import FIXTURES, write_settings
@@ -62,6 +63,7 @@ def test_the_model_in_a_subfolder_loads(modular, models):
     model, processor = load_other_layout(name)
     same_weights(model, models["clip"])
     assert model.name_or_path == name and processor.tokenizer and processor.image_processor
+    same_weights(tiny.load(name).model, models["clip"])
 
 
 def test_what_auto_model_opens_or_refuses_is_left_to_it(modular, models, folder):
@@ -133,7 +135,7 @@ def test_a_repository_loads_and_then_does_offline(layout, hub, modular, folder, 
     hub.calls.clear()
     offline, _ = load_other_layout(name)
     torch.testing.assert_close(online.state_dict(), offline.state_dict())
-    assert offline.name_or_path == name and not hub.calls
+    assert offline.name_or_path == name.removeprefix("hf-hub:") and not hub.calls
 
 
 def test_of_two_layouts_that_of_transformers_wins_if_it_has_safetensors(hub, models, folder, monkeypatch):

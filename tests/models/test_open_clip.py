@@ -186,3 +186,16 @@ def test_a_pickle_is_refused_with_a_command_that_converts_it(checkpoint, tmp_pat
         load_other_layout(name)
     subprocess.run([sys.executable, "-c", str(refusal.value).split('"')[-2]], check=True)
     assert distance("biomed", *load_other_layout(name)) < 1e-4
+
+
+@pytest.mark.parametrize("tune", ["lora", "head", "full"])
+@pytest.mark.parametrize("case", ["clip", "biomed"])
+def test_a_converted_model_trains_and_exports_from_the_command_line(case, tune, checkpoint, cli, parquet):
+    name, flags = checkpoint(case), ["--tune", tune, "--steps", 2, "--data", parquet, "--json"]
+    status, out, errors = cli("train", "--model", name, "--epsilon", 8, "--output", "run", *flags)
+    assert status == 0, errors
+    result = json.loads(out)
+    for model, scores in ((name, result["base"]), (result["model"], result["tuned"])):
+        retrieval = json.loads(cli("eval", "retrieval", "--model", model, "--data", parquet, "--json")[1])["metrics"]
+        assert retrieval.items() <= scores.items()
+    assert cli("export", "run", "--output", "again")[0] == cli("verify", "again")[0] == 0

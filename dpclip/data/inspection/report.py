@@ -76,13 +76,13 @@ def _some(lines: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _LISTED} more, which --json lists"
 
 
-def inspect_data(config: DPConfig, tokenizer: Any = None) -> Inspection:
+def inspect_data(config: DPConfig, tokenizer: Any = None, *, lower_case: bool = True) -> Inspection:
     """With the model's `tokenizer`, captions are measured in tokens and not in words."""
     try:
-        return _inspect(config, tokenizer, config.cache_folder)
+        return _inspect(config, tokenizer, lower_case, config.cache_folder)
     except NoCacheFolder:  # download it as a run would, so that the report is true of training
         with TemporaryDirectory(dir=_own_folder(config)) as scratch:
-            return _inspect(config, tokenizer, Path(scratch))
+            return _inspect(config, tokenizer, lower_case, Path(scratch))
 
 
 def _own_folder(config: DPConfig) -> Path:
@@ -91,7 +91,7 @@ def _own_folder(config: DPConfig) -> Path:
     return make_private_folder(private / "cache-inspect")
 
 
-def _inspect(config: DPConfig, tokenizer: Any, cache_dir: Path | None) -> Inspection:
+def _inspect(config: DPConfig, tokenizer: Any, lower_case: bool, cache_dir: Path | None) -> Inspection:
     if config.data is None:
         raise UserError("Name the data to inspect with --data.")
     records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
@@ -107,7 +107,7 @@ def _inspect(config: DPConfig, tokenizer: Any, cache_dir: Path | None) -> Inspec
     unreadable = _unreadable(records, faults)
     if held_out:
         unreadable += _unreadable(held_out, survey.faults_among(held_out, survey.first_rows(held_out)), "held out, ")
-    too_long, limit = _too_long(list({text for lines in texts for text in lines}), tokenizer)
+    too_long, limit = _too_long(list({text for lines in texts for text in lines}), tokenizer, lower_case)
 
     sheet = _own_folder(config) / "contact-sheet.html"
     write_contact_sheet(sheet, records, texts)
@@ -161,7 +161,7 @@ def _look_at_images(records: Records) -> tuple[survey.Faults, list[list[str]]]:
     return faults, [list(map(records.place, group.values())) for group in groups.values() if len(group) > 1]
 
 
-def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
+def _too_long(texts: Sequence[str], tokenizer: Any, lower_case: bool) -> tuple[set[str], str]:
     """The texts that will be cut, and by which measure."""
     if tokenizer is None:
         measure = f"over {_MOST_WORDS} words; --model counts tokens, and may find more"
@@ -169,7 +169,7 @@ def _too_long(texts: Sequence[str], tokenizer: Any) -> tuple[set[str], str]:
     limit, found = tokenizer.model_max_length, set[str]()
     for start in range(0, len(texts), _TEXTS_A_BATCH):
         batch = texts[start : start + _TEXTS_A_BATCH]
-        lowered = [text[:MAX_CELL].lower() for text in batch]
-        tokens = tokenizer(lowered, truncation=True, max_length=limit + 1)["input_ids"]
+        cut = [text[:MAX_CELL].lower() if lower_case else text[:MAX_CELL] for text in batch]
+        tokens = tokenizer(cut, truncation=True, max_length=limit + 1)["input_ids"]
         found.update(text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit)
     return found, f"over {limit} tokens"
