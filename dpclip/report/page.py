@@ -4,40 +4,73 @@ import logging
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any, Protocol
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from dpclip.config import DPConfig
 from dpclip.errors import first_line
 from dpclip.files import replacing
 from dpclip.release.wording import guarantee
-from dpclip.report import chart
-from dpclip.report.curves import read_steps, step_charts
+from dpclip.report.curves import Method, Series, read_steps, step_charts
 from dpclip.report.queries import Evaluation, sample_queries
 from dpclip.tables import percent
-from dpclip.training.engine import Engine
-from dpclip.training.result import TrainResult
 from dpclip.version import __version__
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def write_report(private: Path, engine: Engine, result: TrainResult, evaluation: Evaluation | None = None) -> None:
-    """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now."""
+class Learner(Protocol):
+    """What the report reads of a run's engine."""
+
+    config: DPConfig
+    tuning: Any  # for `encoder.name`
+    peak_rate: float
+
+    @property
+    def method(self) -> Method: ...
+    @property
+    def parameter_count(self) -> int: ...
+
+
+class Result(Protocol):
+    """What it reads of a `TrainResult`. The template also shows `base`, `tuned` and `scores_are_public`."""
+
+    @property
+    def privacy(self) -> dict[str, Any]: ...
+    @property
+    def steps_lost(self) -> int: ...
+
+
+def write_report(private: Path, learner: Learner, result: Result, evaluation: Evaluation | None = None) -> None:
+    """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now.
+
+    Args:
+        private: `OUTPUT/private`, which holds the log of the steps.
+        learner: The engine that trained the model.
+        result: What `DPTrainer.train` returns.
+        evaluation: The embeddings to answer sample queries with, if the run was scored.
+
+    Example:
+        ```python
+        result = DPTrainer(args=config).train()  # which ends by calling this
+        webbrowser.open(str(result.model_folder.parent / "private/report.html"))
+        ```
+    """
     path = private / "report.html"
     try:
         logs = read_steps(private / "steps.jsonl")
-        totals = {name: sum(logs.get(name, {}).values()) for name in ("seconds", "dropped_pairs", "zeroed_terms")}
         page = _template().render(
             format_version=FORMAT_VERSION,
             version=__version__,
             name=private.resolve().parent.name,
             result=result,
             guarantee=guarantee(result.privacy),
-            facts=_facts(engine, result, totals),
-            unlogged=engine.method.steps - len(logs.get("step", {})),
-            charts=step_charts(logs, engine, private=result.privacy["private"]),
-            plot=chart,
+            facts=_facts(learner, result, logs),
+            steps=learner.method.describe()["steps"],
+            logged=len(logs.get("step", {})),
+            charts=step_charts(logs, learner.method, learner.parameter_count, private=result.privacy["private"]),
             queries=sample_queries(evaluation) if evaluation else {},
         )
         with replacing(path) as draft:
@@ -61,15 +94,16 @@ def _template() -> Template:
     return environment.get_template("report.html.jinja")
 
 
-def _facts(engine: Engine, result: TrainResult, totals: dict[str, float]) -> dict[str, str]:
-    config, plan = engine.config, engine.method.describe()
+def _facts(learner: Learner, result: Result, logs: dict[str, Series]) -> dict[str, str]:
+    totals = {name: sum(logs.get(name, {}).values()) for name in ("seconds", "dropped_pairs", "zeroed_terms")}
+    config, plan = learner.config, learner.method.describe()
     facts = {
-        "Base model": engine.tuning.encoder.name,
+        "Base model": learner.tuning.encoder.name,
         "Method": config.method,
-        "Tuned": f"{config.tune}, {engine.parameter_count:,} weights",
+        "Tuned": f"{config.tune}, {learner.parameter_count:,} weights",
         "Units": f"{plan['units']:,}",
         "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
-        "Optimizer": f"{config.optimizer}, peak rate {engine.peak_rate:.3g}",
+        "Optimizer": f"{config.optimizer}, peak rate {learner.peak_rate:.3g}",
         "Time in steps": str(timedelta(seconds=round(totals["seconds"]))),
     }
     optional = {

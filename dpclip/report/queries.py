@@ -20,7 +20,18 @@ _LONGEST_TEXT = 300
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The embeddings that the base and tuned scores came from."""
+    """The embeddings that the base and tuned scores came from.
+
+    Args:
+        data: The images and texts that were scored.
+        base: Their embeddings before training.
+        tuned: Their embeddings after it.
+
+    Example:
+        ```python
+        Evaluation(data, base=before, tuned=after)
+        ```
+    """
 
     data: EvalSet
     base: Embeddings

@@ -13,8 +13,8 @@ from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json
 from dpclip.privacy.ledger import shortfall
 from dpclip.release import record
+from dpclip.step_log import logged_steps
 from dpclip.training.run_folder import RunFolder
-from dpclip.training.trackers import logged_steps
 
 
 def uncharged(folder: RunFolder, ledger: Sequence[Event], run_id: str) -> list[Event]:

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, get_availabl
 
 from dpclip import receipts
 from dpclip.errors import UserError
+from dpclip.step_log import FORMAT_VERSION
 from dpclip.training.engine import StepLog
 
-FORMAT_VERSION = 1
 _PROJECT = "dpclip"
 _SUPPORTED = ("tensorboard", "wandb", "mlflow")  # those whose system metrics we know how to turn off
 _WANDB_SETTINGS = {
@@ -68,12 +67,3 @@ class Trackers:
         accelerator.log({name: value for name, value in public_values.items() if type(value) in (int, float)})
         for tracker in accelerator.trackers:  # `end_training` would also disband the processes
             tracker.finish()
-
-
-def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
-    """After a crash, a line may be cut short and have the next one joined to it."""
-    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            with suppress(ValueError):
-                if (log := json.loads(line[line.rindex('{"format_version"') :]))["format_version"] == FORMAT_VERSION:
-                    yield log

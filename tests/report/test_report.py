@@ -1,20 +1,24 @@
 """The run report."""
 
+import base64
 import json
 import math
+import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 from unittest import mock
 
+import matplotlib
 import numpy as np
 import pytest
 import tiny
 import torch
+from matplotlib.figure import Figure
 
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy import accounting
-from dpclip.report import Evaluation, chart, write_report
-from dpclip.report.curves import read_steps
+from dpclip.report import Evaluation, write_report
+from dpclip.report.curves import MOST_POINTS, Chart, pieces, read_steps
 from dpclip.report.queries import QUERIES, sample_queries
 from dpclip.tables import percent
 
@@ -37,10 +41,13 @@ class Page(HTMLParser):
     def values(self, *names):
         return [attributes[name] for _, attributes in self.tags for name in names if name in attributes]
 
-    def lines(self):
-        """Each line as rows of (x, height)."""
-        points = [[point.split(",") for point in line.split()] for line in self.values("points")]
-        return [np.array(line, dtype=float) * [1, -1] + [0, chart.BOTTOM] for line in points]
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each figure that is saved."""
+    axes, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: axes.extend(self.axes) or save(self, *a, **k))
+    return axes
 
 
 def finish(run):
@@ -87,15 +94,17 @@ def test_a_run_with_no_guarantee_and_no_scores_says_so_and_shows_no_epsilon(trai
     assert ("Clipped share (%)" in page.texts) == ("method" not in settings)
 
 
-def test_charts_follow_the_log_and_a_lost_log_or_full_disk_spoils_nothing(trainer, caplog):
+def test_charts_follow_the_log_and_a_lost_log_or_full_disk_spoils_nothing(trainer, caplog, drawn):
     private, engine, result, _ = finish(trainer(tune="head"))
     noise = engine.method.plan.noise_std * math.sqrt(engine.parameter_count)
     write_log(private, {1: {"loss": 4.0, "signal_norm": noise / 100}, 2: {"loss": 1.0, "signal_norm": noise}})
-    write_report(private, engine, result)
-    losses, signals, noises, spent = (line[:, 1] for line in Page(private).lines())
-    assert losses[0] / losses[1] == pytest.approx(4)
-    assert signals[0] < signals[1] == noises[0] == noises[1]
-    assert spent[0] / spent[1] == pytest.approx(engine.method.epsilon_after(1) / result.epsilon, rel=0.01)
+    drawn.clear()
+    write_report(private, learner=engine, result=result)
+    losses, signals, noises, spent = (list(line.get_ydata()) for axes in drawn for line in axes.lines)
+    assert (losses, signals, noises) == ([4, 1], [noise / 100, noise], [noise, noise])
+    assert spent == [engine.method.epsilon_after(1), result.epsilon]
+    pictures = [base64.b64decode(url.partition(",")[2]).decode() for url in Page(private).values("src")]
+    assert [">noise<" in picture for picture in pictures] == [False, True, False]
 
     (private / "steps.jsonl").unlink()
     write_report(private, engine, replace(result, steps_lost=1))
@@ -124,16 +133,25 @@ def test_a_log_that_was_cut_anywhere_loses_only_the_cut_steps(tmp_path):
         assert read_steps(path)["loss"] == {1: 0.5, 3: 1.5}
 
 
-def test_lines_stay_inside_the_plot_break_at_gaps_and_stay_small():
+def test_lines_stay_inside_the_plot_break_at_gaps_and_stay_small(drawn):
     random = np.random.default_rng(0)
     for trial in range(60):
         steps, scale = int(10 ** random.uniform(0, 3.7)), 10 ** random.uniform(-12, 12)
         values = scale * random.random(steps) ** (trial % 3)  # a third are flat
-        drawn = chart.line_chart("", "", {"line": dict(enumerate(values, 1))}, steps, logarithmic=bool(trial % 2))
-        (points,) = drawn.lines["line"]
-        assert len(points) <= chart.MOST_POINTS + 1
-        assert all(chart.LEFT <= x <= chart.RIGHT and chart.TOP <= y <= chart.BOTTOM for x, y in points)
-    assert chart.pieces({1: 5, 2: 6, 4: 7}, 4) == [[(1, 5), (2, 6)], [(4, 7)]]
+        Chart("", "", {"line": dict(enumerate(values, 1))}, logarithmic=bool(trial % 2)).image(steps)
+        ((line,), view) = drawn[-1].lines, drawn[-1].viewLim
+        assert len(line.get_xydata()) <= MOST_POINTS + 1
+        assert all(view.contains(x, y) for x, y in line.get_xydata())
+    assert pieces({1: 5, 2: 6, 4: 7}, 4) == [[(1, 5), (2, 6)], [(4, 7)]]
+
+
+def test_a_chart_neither_heeds_nor_changes_the_users_matplotlib(drawn, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)  # importing it now raises
+    with matplotlib.rc_context({"text.usetex": True, "lines.linewidth": 9}):
+        before = dict(dict.items(matplotlib.rcParams))  # `rcParams.items` would choose a backend
+        Chart("", "", {"line": {1: 1.0, 2: 3.0}}).image(2)
+        assert dict(dict.items(matplotlib.rcParams)) == before
+    assert drawn[0].lines[0].get_linewidth() < 9
 
 
 def test_sample_queries_rank_as_the_scores_do_and_pass_over_unreadable_images():
