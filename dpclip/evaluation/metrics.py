@@ -1,5 +1,6 @@
 """The metrics, as `evaluate.Metric` classes that need no network and write nothing to disk."""
 
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import datasets
@@ -53,10 +54,8 @@ class _EmbeddingMetric(evaluate.Metric):
     """`predictions` are embeddings, and `references` index a matrix that is passed to `compute`."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, keep_in_memory=True)
-
-    def _build_data_dir(self) -> str:
-        return ""  # the default makes a folder in the user's cache
+        with TemporaryDirectory() as unused:  # `evaluate` makes a folder even when it keeps all in memory
+            super().__init__(**options | {"keep_in_memory": True, "cache_dir": unused})
 
     def _info(self) -> evaluate.MetricInfo:
         features = {
@@ -67,9 +66,18 @@ class _EmbeddingMetric(evaluate.Metric):
 
 
 class RetrievalRecall(_EmbeddingMetric):
-    """`compute(predictions=caption embeddings, references=each caption's image, images=image embeddings)`.
+    """Recall@1, 5 and 10. In image retrieval a caption is the query; in text retrieval an image is, and any of its
+    captions is a hit. These are the arguments of `compute`.
 
-    In image retrieval a caption is the query. In text retrieval an image is, and any of its captions is a hit.
+    Args:
+        predictions: An embedding for each caption.
+        references: The row of `images` that each caption belongs to.
+        images: An embedding for each image.
+
+    Example:
+        ```python
+        RetrievalRecall().compute(predictions=[[1, 0], [0, 1]], references=[0, 1], images=[[9, 1], [1, 9]])
+        ```
     """
 
     def _compute(self, *, predictions: Any, references: Any, images: Any) -> Scores:
@@ -83,9 +91,18 @@ class RetrievalRecall(_EmbeddingMetric):
 
 
 class ZeroShotAccuracy(_EmbeddingMetric):
-    """`compute(predictions=image embeddings, references=each image's class, classes=class embeddings)`.
+    """`acc1`, `acc5` (None with fewer than five classes) and the mean recall over the classes that occur.
+    These are the arguments of `compute`.
 
-    `acc5` is None with fewer than five classes. The mean per-class recall is over the classes that occur.
+    Args:
+        predictions: An embedding for each image.
+        references: The row of `classes` that each image belongs to.
+        classes: An embedding for each class.
+
+    Example:
+        ```python
+        ZeroShotAccuracy().compute(predictions=[[9, 1], [1, 9]], references=[0, 1], classes=[[1, 0], [0, 1]])
+        ```
     """
 
     def _compute(self, *, predictions: Any, references: Any, classes: Any) -> Scores:

@@ -1,6 +1,7 @@
 """The chunked metrics against the full matrix, and `dpclip eval` against plain transformers."""
 
 import json
+import tempfile
 
 import evaluate
 import numpy as np
@@ -67,6 +68,7 @@ def test_a_broken_model_does_not_score_well(value, recall):
 
 def test_metrics_write_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(evaluate.config, "HF_METRICS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     metric = ZeroShotAccuracy()
     metric.add_batch(predictions=np.eye(2), references=[0, 1])

@@ -1,4 +1,4 @@
-"""The probes against scikit-learn, and `dpclip eval probe`."""
+"""The probes against their definitions, and `dpclip eval probe`."""
 
 import json
 
@@ -7,8 +7,7 @@ import tiny
 import torch
 from releases import refusal
 from sklearn.linear_model import LogisticRegression
-from sklearn.neighbors import KNeighborsClassifier
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from dpclip.data.splits import hold_out
 from dpclip.evaluation import classifiers, probe
@@ -24,25 +23,42 @@ def blobs(count, width=12):
     return (0.6 * centres[labels] + torch.randn(count, width, generator=random)) @ mixing, labels
 
 
+@pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("penalty", [0.1, 100.0])
-def test_the_regression_reaches_scikit_learns_optimum(penalty):
+def test_the_regression_reaches_the_optimum_of_the_penalised_cross_entropy(monkeypatch, penalty, classes):
+    monkeypatch.setattr(classifiers, "_PENALTIES", (penalty,))
     features, labels = blobs(400)
-    regression = classifiers.Regression(features, 5)
-    regression.fit(features, labels, 3 * penalty)
-    regression.fit(features, labels, penalty)
-    exact = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-10).fit(features.double(), labels)
-    chances = torch.tensor(exact.predict_proba(features.double())).float()
-    torch.testing.assert_close(regression.logits(features).softmax(1), chances, atol=0.01, rtol=0)
+    rows, labels = (features - features.mean(0)).double() / features.std(0, correction=0), labels % classes
+    layer = torch.nn.Linear(12, classes).double()
+    search = torch.optim.LBFGS(layer.parameters(), max_iter=2000, line_search_fn="strong_wolfe")
+
+    def loss():
+        search.zero_grad()
+        total = cross_entropy(layer(rows), labels, reduction="sum") + penalty * layer.weight.square().sum() / 2
+        total.backward()
+        return total.detach()
+
+    search.step(loss)
+    chances = classifiers.linear_probe(features, labels, features)
+    torch.testing.assert_close(chances, layer(rows).softmax(1).float(), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(("count", "neighbours"), [(5, 2), (250, 15), (400, 20), (900, 20)])
-def test_nearest_neighbours_vote_as_scikit_learns(monkeypatch, count, neighbours):
-    monkeypatch.setattr(classifiers, "MAX_SCORES", 2000)
+def test_the_nearest_by_cosine_vote_by_the_inverse_of_their_distance(count, neighbours):
     features, labels = blobs(count + 50)
     votes = classifiers.nearest_neighbours(features[:count], labels[:count], features[count:])
-    exact = KNeighborsClassifier(neighbours, weights="distance").fit(normalize(features[:count]), labels[:count])
-    expected = torch.tensor(exact.predict_proba(normalize(features[count:]))).float()
-    torch.testing.assert_close(normalize(votes, p=1), expected, atol=1e-3, rtol=0)
+    directions = normalize(features.double())
+    distances, places = torch.cdist(directions[count:], directions[:count]).topk(neighbours, largest=False)
+    expected = (one_hot(labels[places], 5) / distances[..., None]).sum(1)
+    torch.testing.assert_close(votes, normalize(expected, p=1).float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("count", range(2, 12))
+def test_a_probe_fits_whichever_classes_its_set_aside_fifth_takes(count):
+    for rare in range(count):
+        labels = (torch.arange(count) == rare).long()
+        chances = classifiers.linear_probe(torch.eye(2)[labels], labels, torch.eye(2))
+        assert chances[1, 1] > chances[0, 1]
 
 
 def test_the_largest_class_does_not_outvote_the_others_among_few_images():
