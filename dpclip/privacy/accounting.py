@@ -44,6 +44,16 @@ def default_delta(units: int) -> float:
     return min(1e-5, units**-1.1)
 
 
+def checked_delta(units: int, delta: float | None) -> float:
+    """`delta`, or the default for None."""
+    if delta is not None and not 0 < delta < 1 / units:
+        raise PlanError(
+            f"--delta must be above 0 and below 1/N = {1 / units:.3g}, but is {delta:g}. A δ that large "
+            f"allows publishing whole records. Leave --delta out to get {default_delta(units):.3g}."
+        )
+    return delta or default_delta(units)
+
+
 def compose(events: Sequence[Event], delta: float) -> Spent:
     """The ε of all `events` together at `delta`, rounded up."""
     return _compose(tuple(event for event in events if event.steps), delta)
@@ -104,30 +114,24 @@ def without_pure(events: Sequence[Event]) -> tuple[tuple[Event, ...], float]:
     return tuple(event for event in events if not isinstance(event, Exponential)), pure
 
 
-def prv_accountant(events: Sequence[Event]) -> PRVAccountant | None:
-    """None unless all of the events are plain Gaussian ones."""
-    accountant = PRVAccountant()
-    accountant.history = [
-        (event.noise_multiplier, event.sampling_rate, event.steps)
-        for event in events
-        if isinstance(event, PoissonGaussian | Gaussian)
-    ]
-    return accountant if len(accountant.history) == len(events) else None
-
-
 def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) -> float:
-    accountant, steps = prv_accountant(events), sum(event.steps for event in events)
+    plain = [event for event in events if isinstance(event, PoissonGaussian | Gaussian)]
+    steps = sum(event.steps for event in events)
     too_large = rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS
-    if accountant is None or too_large or delta < _PRV_MIN_DELTA_A_STEP * steps:
+    if len(plain) < len(events) or too_large or delta < _PRV_MIN_DELTA_A_STEP * steps:
         return math.inf
+    accountant = PRVAccountant()
+    accountant.history = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in plain]
     try:
         return float(accountant.get_epsilon(delta, eps_error=max(0.005, rough_epsilon / 500)))
     except (RuntimeError, ValueError):  # its own checks on rounding error
         return math.inf
 
 
-def least_noise(epsilon: float, delta: float, events_at: Callable[[float], Sequence[Event]]) -> float:
+def least_noise(epsilon: float | None, delta: float, events_at: Callable[[float], Sequence[Event]]) -> float:
     """The least noise, to 0.1%, at which the stated ε of `events_at(noise)` is within the target."""
+    if epsilon is None:
+        raise PlanError("A plan needs an ε or a noise multiplier.")
     too_little, enough = _LEAST_POWER - 1, _MOST_POWER + 1
     power, tried = 700, list[tuple[int, float]]()
     while enough - too_little > 1:

@@ -19,9 +19,11 @@ MOST_SKETCHED_UNITS = 65_536  # expected; bounds a sketch's time and memory, and
 
 
 class AnchoredMechanism(ClippingMechanism):
-    """A sketch that is lost in a crash is charged again, and steps are given up to pay for it.
+    """`negatives` is a word for the statement. `has_sketch` says that the last sketch charged is still at hand.
 
-    `negatives` is a word for the statement. `has_sketch` says that the last one charged is still at hand.
+    Guarantee:
+        As for `ClippingMechanism`, with the plan's `sketch_events` charged before a sketch is released. A sketch that
+        is lost in a crash is charged again, and steps are given up so that the total stays within the plan's ε.
     """
 
     plan: UnitPlan

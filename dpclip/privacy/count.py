@@ -16,7 +16,9 @@ _SHARE_OF_EPSILON, _EPSILON_WITHOUT_A_TARGET = 0.02, 0.1
 class Count:
     """`kind` is "laplace", "declared" or "exact". An exact count is for runs with no noise, and those of format 1.
 
-    Every later event is planned from N, so `epsilon` adds to theirs and is never composed with them more tightly.
+    Guarantee:
+        Adding or removing a unit moves the number by 1, so a "laplace" count, once `drawn`, is `epsilon`-DP with δ = 0.
+        Every later event is planned from N, so `epsilon` is added to theirs, never composed with them more tightly.
     """
 
     units: int

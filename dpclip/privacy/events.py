@@ -9,32 +9,31 @@ class PlanError(ValueError):
     """Privacy settings that cannot give the guarantee that they ask for."""
 
 
+class _Event:
+    def to_json(self: Any) -> dict[str, Any]:
+        return {"kind": _NAMES[type(self)], **asdict(self)}
+
+
 @dataclass(frozen=True)
-class PoissonGaussian:
+class PoissonGaussian(_Event):
     """`steps` Gaussian releases, each on a Poisson sample."""
 
     sampling_rate: float
     noise_multiplier: float
     steps: int
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "poisson_gaussian", **asdict(self)}
-
 
 @dataclass(frozen=True)
-class Gaussian:
+class Gaussian(_Event):
     """One Gaussian release on all of the units."""
 
     noise_multiplier: float
     sampling_rate = 1.0
     steps = 1
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "gaussian", **asdict(self)}
-
 
 @dataclass(frozen=True)
-class SelectiveGaussian:
+class SelectiveGaussian(_Event):
     """`steps` accepted steps of selective release. `selective.py` has the mechanism and its cost."""
 
     sampling_rate: float
@@ -44,19 +43,13 @@ class SelectiveGaussian:
     test_noise: float
     steps: int
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "selective_gaussian", **asdict(self)}
-
 
 @dataclass(frozen=True)
-class Exponential:
+class Exponential(_Event):
     """One draw of the exponential mechanism on a monotone score: ε-DP, and ε²/8-zCDP by bounded range."""
 
     epsilon: float
     steps = 1
-
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "exponential", **asdict(self)}
 
 
 Steps = PoissonGaussian | SelectiveGaussian
@@ -67,6 +60,7 @@ _KINDS: dict[str, type[Event]] = {
     "gaussian": Gaussian,
     "exponential": Exponential,
 }
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 _ABOVE_ZERO = ("sampling_rate", "steps", "test_noise", "epsilon")
 
 

@@ -55,6 +55,11 @@ class ClippingMechanism:
     """Carries out a `Plan`, or with `resume` what its ledger leaves of it. One process of a run has one.
 
     It samples from all `population` units that there are. The plan knows only N, the published figure.
+
+    Guarantee:
+        All that `release_` has given is (ε, δ)-DP for adding or removing one unit, at the figures of `statement`:
+        `draw` charges the plan's event on disk before it samples, and a draw is released at most once. The caller
+        must compute each term from its own units alone, sum under `weights`, and keep all else private.
     """
 
     def __init__(
@@ -140,7 +145,11 @@ class ClippingMechanism:
 
 
 class NoMechanism:
-    """Ordinary training: shuffled batches of one size, each a single term, with no clip and no noise."""
+    """Ordinary training: shuffled batches of one size, each a single term, with no clip and no noise.
+
+    Guarantee:
+        None, and nothing is charged.
+    """
 
     steps_charged = None
 

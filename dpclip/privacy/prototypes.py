@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from scipy.special import gammaln
 from torch.nn import functional
 
-from .accounting import default_delta, least_noise
+from .accounting import checked_delta, least_noise
 from .composition import Run, stated, total
 from .count import Count
 from .events import Exponential, Gaussian, PlanError
@@ -78,10 +77,12 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class MeanPlan:
-    """Each class's sum, with Gaussian noise. One more unit adds a vector of length 1 to one sum.
+    """Each class's sum of its units' vectors, with Gaussian noise.
 
-    If `centred`, the sum of all units is released first, which one more unit moves by 1 too. A unit's vector is then
-    its direction from a centre that follows from that release and N alone.
+    Guarantee:
+        Adding or removing a unit moves one class's sum by at most 1 in L2 norm, so all the sums are one `Gaussian`
+        event. If `centred`, the sum of all units comes first, as another of sensitivity 1, and a unit's vector is then
+        its direction from a centre that follows from that release and N alone.
     """
 
     units: int
@@ -101,12 +102,10 @@ class MeanPlan:
         centred: bool = False,
     ) -> "MeanPlan":
         """With the given noise or, failing that, the least noise that meets `epsilon`."""
-        with_noise = partial(cls, units, delta := _checked_delta(units, delta), centred=centred)
+        delta = checked_delta(units, delta)
         if noise_multiplier is None:
-            if epsilon is None:
-                raise PlanError("A plan needs an ε or a noise multiplier.")
-            noise_multiplier = least_noise(epsilon, delta, lambda noise: with_noise(noise).events)
-        return with_noise(noise_multiplier)
+            noise_multiplier = least_noise(epsilon, delta, lambda noise: cls(units, delta, noise, centred).events)
+        return cls(units, delta, noise_multiplier, centred)
 
     @property
     def events(self) -> tuple[Gaussian, ...]:
@@ -144,8 +143,10 @@ class MeanPlan:
 class PublicPlan:
     """Each class draws `top_k` public candidates, by the exponential mechanism.
 
-    One more unit raises each of one class's scores by 0 to 1, and lowers none. So does it the least score of any
-    set. A set's chance is ∝ exp(ε × its least score), which is therefore ε-DP with no factor 2.
+    Guarantee:
+        Adding a unit raises each of one class's scores by 0 to 1 and lowers none, and so too the least score of any
+        set. A set's chance is ∝ exp(ε × its least score). As all scores move the same way, that is ε-DP with δ = 0
+        and no factor 2. All the classes together are one `Exponential(ε)` event.
     """
 
     units: int
@@ -178,7 +179,7 @@ class PublicPlan:
         spendable = math.floor(round(1000 * epsilon, 6)) / 1000  # a stated ε is rounded up to three decimals
         if not spendable > 0:
             raise PlanError(f"An ε of {epsilon:g} is below the least that can be stated, 0.001. Raise --epsilon.")
-        return cls(units, _checked_delta(units, delta), spendable, candidates, top_k, cosine_range)
+        return cls(units, checked_delta(units, delta), spendable, candidates, top_k, cosine_range)
 
     @property
     def events(self) -> tuple[Exponential]:
@@ -223,9 +224,11 @@ def release(
     *,
     counted: bool = False,
 ) -> tuple[Drawn, dict[str, Any]]:
-    """Charge a new ledger, or one that is `counted` and no more, then draw.
+    """Charge a new ledger, or one that is `counted` and no more, and return the draw and a public statement.
 
-    Also gives the guarantee, which holds public values only.
+    Guarantee:
+        The draw is (ε, δ)-DP for adding or removing one unit, at the statement's figures, which include the count's ε.
+        The plan's `events` are on disk before anything is drawn. With `insecure_seed` there is no guarantee.
     """
     ledger = Ledger(ledger_path, resume=counted)
     count = ledger.count or Count(plan.units)
@@ -245,9 +248,3 @@ def guarantee(plan: MeanPlan | PublicPlan, insecure_seed: int | None, count: Cou
 
 def _directions(rows: torch.Tensor) -> torch.Tensor:
     return functional.normalize(rows.double(), dim=1)
-
-
-def _checked_delta(units: int, delta: float | None) -> float:
-    if delta is not None and not 0 < delta < 1 / units:
-        raise PlanError(f"--delta must be below 1/N = {1 / units:.3g}, or it allows publishing records. Leave it out.")
-    return delta or default_delta(units)

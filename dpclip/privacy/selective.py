@@ -1,8 +1,4 @@
-"""Selective release (DPSR-CG, Huang and Xie, arXiv 2606.04384): batches with a large clipping bias are skipped.
-
-Only accepted steps are paid for. That is sound only if attempts are never capped or forced, and a rejection leaves
-no trace outside the process.
-"""
+"""Selective release (DPSR-CG, Huang and Xie, arXiv 2606.04384): batches with a large clipping bias are skipped."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +16,13 @@ _LEAST_ACCEPTANCE = 1e-3
 
 @dataclass(frozen=True)
 class Selection:
-    """β, s, σ_E (default: 5σ) and M (default: 11C)."""
+    """The test's threshold β and noise s, the noise σ_E on a released bias (default: 5σ), and its cap M (11C).
+
+    Guarantee:
+        Adding or removing a unit moves a batch's `bias` by at most 1. Only accepted steps are charged, each as a
+        `SelectiveGaussian` that covers the test, the gradient and the released bias. This holds only if attempts are
+        never capped or forced, and a rejection leaves no trace outside the process.
+    """
 
     threshold: float = 3.0
     test_noise: float = 10.0

@@ -67,7 +67,12 @@ def _usable(embeddings: torch.Tensor, owners: torch.Tensor) -> Iterator[tuple[to
 def release(
     embeddings: torch.Tensor, owners: torch.Tensor, units: float, noise_stds: tuple[float, float], noise: RandomStream
 ) -> Sketch:
-    """Two Gaussian releases of sensitivity 1. `owners` gives each row's unit, and `units` is a public divisor."""
+    """A private sketch of `embeddings`. `owners` gives each row's unit, and `units` is a public divisor.
+
+    Guarantee:
+        Adding or removing a unit moves `embedding_sum`, and then `outer_product_sum` about the noisy mean, by at most
+        1 each in L2 norm. The caller charges a `Gaussian` event for each of `noise_stds`. The fit reads nothing else.
+    """
     total = embedding_sum(embeddings, owners)
     noise.add_gaussian_(total, noise_stds[0])
     mean = total / max(units, float(total.norm()))  # no mean of directions is longer than 1

@@ -8,16 +8,19 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+from opacus.accountants.analysis import prv
 
-from .accounting import prv_accountant, without_pure
+from .accounting import without_pure
 from .composition import Exposure, Guarantee
-from .events import Event
+from .events import Gaussian, PoissonGaussian
 
 Rates = NDArray[np.float64]
 _EPSILON_ERROR, _DELTA_ERROR = 0.01, 1e-8  # the discretisation's, which the bound adds back
+_Gaussians = tuple[PoissonGaussian | Gaussian, ...]
 _LINES = 2_000
 _LARGEST_EXPONENT = 700.0
 
@@ -33,7 +36,8 @@ def _bound(exposure: Exposure, rates: Rates) -> Rates:
     bound = np.minimum(delta + odds * rates, 1 - (1 - delta - rates) / odds)
     # Where the accountant did not trust PRV with these events, only the stated point is known.
     gaussians, pure = without_pure(exposure.events)
-    if exposure.spent.accountant.startswith("prv") and (lines := _lines(gaussians, exposure.spent.epsilon)):
+    trusted = exposure.spent.accountant.startswith("prv")
+    if trusted and (lines := _lines(cast(_Gaussians, gaussians), exposure.spent.epsilon)):
         # An ε-DP release beside them multiplies the odds of any outcome by e^ε at most.
         intercepts, slopes = lines[0], lines[1] * math.exp(min(pure + exposure.count_epsilon, _LARGEST_EXPONENT))
         bound = np.minimum(bound, (intercepts + slopes * rates[:, None]).min(axis=1))
@@ -41,16 +45,14 @@ def _bound(exposure: Exposure, rates: Rates) -> Rates:
 
 
 @lru_cache(maxsize=64)
-def _lines(events: tuple[Event, ...], epsilon: float) -> tuple[Rates, Rates] | None:
+def _lines(events: _Gaussians, epsilon: float) -> tuple[Rates, Rates] | None:
     """δ(t) and eᵗ on a grid of t, rounded against us as Gopi, Lee and Wutschitz (arXiv 2106.02848) require."""
-    accountant, error = prv_accountant(events), max(_EPSILON_ERROR, epsilon / 500)
-    if accountant is None:
-        return None
+    error = max(_EPSILON_ERROR, epsilon / 500)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # log(0) at q = 1
         try:
-            losses = accountant._get_dprv(eps_error=error, delta_error=_DELTA_ERROR)
-        except (RuntimeError, ValueError):  # its own checks on rounding error
+            losses = _privacy_loss(events, error)
+        except (RuntimeError, ValueError):  # Opacus's checks on rounding error
             return None
     # Below this, the transform's rounding error in a tiny mass is multiplied by a huge e⁻ᵗ.
     kept = losses.domain.ts > -10
@@ -61,3 +63,13 @@ def _lines(events: tuple[Event, ...], epsilon: float) -> tuple[Rates, Rates] | N
     profile = mass_above[grid] - np.exp(loss[grid]) * absent_mass_above[grid]
     intercepts, slopes = profile.clip(min=0) + _DELTA_ERROR, np.exp(loss[grid] + error)
     return (intercepts, slopes) if np.isfinite(intercepts).all() else None
+
+
+def _privacy_loss(events: _Gaussians, error: float) -> prv.DiscretePRV:
+    """Of all the events together, on the mesh at which that paper bounds the errors by `error` and `_DELTA_ERROR`."""
+    losses = [prv.PoissonSubsampledGaussianPRV(event.sampling_rate, event.noise_multiplier) for event in events]
+    steps = [event.steps for event in events]
+    reach = prv.compute_safe_domain_size(losses, steps, eps_error=error, delta_error=_DELTA_ERROR)
+    domain = prv.Domain.create_aligned(-reach, reach, error / np.sqrt(sum(steps) * np.log(12 / _DELTA_ERROR) / 2))
+    truncated = (prv.TruncatedPrivacyRandomVariable(loss, domain.t_min, domain.t_max) for loss in losses)
+    return prv.compose_heterogeneous([prv.discretize(loss, domain) for loss in truncated], steps)

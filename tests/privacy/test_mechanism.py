@@ -17,7 +17,7 @@ from dpclip.privacy import mechanism as mechanism_module
 from dpclip.privacy.events import PlanError, PoissonGaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.mechanism import ClippingMechanism, NoMechanism
-from dpclip.privacy.plan import GroupPlan
+from dpclip.privacy.plan import GroupPlan, LogitPlan
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.selective import BiasTest, Selection
 
@@ -191,6 +191,11 @@ def test_a_ledger_keeps_unlike_events_apart_and_is_never_started_over(ledger_pat
 def test_an_unsound_plan_is_refused(changes):
     with pytest.raises(PlanError):
         plan(**changes)
+
+
+def test_logit_dp_cannot_be_planned_with_selective_release():
+    with pytest.raises(PlanError, match="not analysed"):
+        LogitPlan(200, 40, 5, 0.5, 3.0, 1e-5, temperature=1.0, selection=Selection())
 
 
 def test_non_private_batches_are_whole_and_cover_an_epoch():

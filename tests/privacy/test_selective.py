@@ -88,7 +88,7 @@ def test_the_chance_of_acceptance_and_the_noise_on_the_reference(bias, advantage
 
 
 def test_a_step_is_charged_once_before_its_first_attempt_and_only_an_accepted_one_is_released(tmp_path):
-    plan = GroupPlan(100, 10, 30, 2, 1.0, 0.1, 1e-5, Selection(threshold=2, test_noise=1.5))
+    plan = GroupPlan(100, 10, 30, 1.0, 0.1, 1e-5, group_size=5, selection=Selection(threshold=2, test_noise=1.5))
     mechanism, attempts, samples = ClippingMechanism(plan, tmp_path / "ledger.json", 0), [], set()
     for step in range(1, 31):
         attempts.append(0)
