@@ -4,11 +4,30 @@ from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """A mistake that the user can mend. The message names the cause and the remedy.
+
+    Example:
+        ```python
+        DPConfig(epsilon=0)  # raises UserError: --epsilon must be above 0, but is 0.
+        ```
+    """
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, and a checkpoint is saved."""
+    """A signal stopped training, and a checkpoint is saved.
+
+    Args:
+        signal_number: The signal, such as 15 for SIGTERM.
+        message: Where the run stopped, and how to resume it.
+
+    Example:
+        ```python
+        try:
+            trainer.train()
+        except Interrupted as stop:
+            sys.exit(128 + stop.signal_number)
+        ```
+    """
 
     def __init__(self, signal_number: int, message: str) -> None:
         super().__init__(message)

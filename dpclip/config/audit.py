@@ -8,7 +8,13 @@ from dpclip.config.run import DPConfig
 
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig(DPConfig):
-    """The settings of `dpclip audit`: those of the run to audit, and the canaries to plant in it."""
+    """The settings of `dpclip audit`: those of the run to audit, and the canaries to plant in it.
+
+    Example:
+        ```python
+        AuditConfig(data="pairs.parquet", epsilon=2, canaries=1000, output="runs/audit")
+        ```
+    """
 
     canary: str = option(
         "privacy",

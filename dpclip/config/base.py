@@ -1,18 +1,25 @@
 """How a setting is declared and checked."""
 
-import math
 import numbers
 import os
 import types
-from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, get_args
+from functools import cache
+from typing import Annotated, Any, Literal, Union, get_args
 
 from dpclip.errors import UserError
 
-Lines = tuple[str, ...]
-Numbers = tuple[float, ...]
-ALTERNATIVES = (("epsilon", "noise_multiplier"), ("steps", "epochs"))
+Lines = tuple[str, ...]  # a setting that takes one text or several
+Numbers = tuple[float, ...]  # a setting that takes one number or several
+ALTERNATIVES = (("epsilon", "noise_multiplier"), ("steps", "epochs"))  # give at most one of each pair
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", Numbers: "a number"}
+_DEMANDS = {  # by the type of pydantic's error
+    "finite_number": "a finite number",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than": "below {lt:g}",
+    "literal_error": "one of {expected}",
+}
 
 
 def option(group: str, text: str, default: Any = None, *, may_change: bool = False, **limits: Any) -> Any:
@@ -24,59 +31,83 @@ def option(group: str, text: str, default: Any = None, *, may_change: bool = Fal
 
 
 def flag(name: str) -> str:
+    """The flag for the field `name`.
+
+    Example:
+        ```python
+        flag("batch_size")  # "--batch-size"
+        ```
+    """
     return "--" + name.replace("_", "-")
 
 
 def kinds(setting: Field[Any]) -> tuple[Any, ...]:
-    """The types that a setting admits, the main one first."""
+    """The types that the field `setting` admits, the main one first.
+
+    Example:
+        ```python
+        kinds(dataclasses.fields(BudgetConfig)[0])  # of epsilon: (float, NoneType)
+        ```
+    """
     return get_args(setting.type) if isinstance(setting.type, types.UnionType) else (setting.type,)
 
 
-def _checked(setting: Field[Any], value: Any) -> Any:
-    """`value` as the setting's own type, or an error that names the flag."""
-    admitted, limits, name = kinds(setting), setting.metadata, flag(setting.name)
-    if value is None and types.NoneType in admitted:
-        return None
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if Lines in admitted and isinstance(value, list | tuple) and all(isinstance(v, str) for v in value):
-        return tuple(value)
-    kind = admitted[0]
-    if kind == Lines and isinstance(value, str):
-        return (value,)
-    if kind == Numbers:
-        values = value if isinstance(value, list | tuple) else [value]
-        return tuple(_checked_scalar(float, limits, name, one) for one in values)
-    return _checked_scalar(kind, limits, name, value)
+@cache
+def _validator(setting: Field[Any]) -> Any:
+    import pydantic  # slow to import, and `--help` builds no config
+
+    limits = setting.metadata
+    bounds = pydantic.Field(gt=limits.get("above"), ge=limits.get("least"), lt=limits.get("below"))
+    number: Any = Annotated[pydantic.StrictFloat, pydantic.AllowInfNan(False), bounds]
+    strict = {
+        bool: pydantic.StrictBool,
+        int: Annotated[pydantic.StrictInt, bounds],
+        float: number,
+        str: Literal[tuple(limits["choices"])] if "choices" in limits else pydantic.StrictStr,
+        Lines: Annotated[tuple[pydantic.StrictStr, ...], pydantic.Strict()],
+        Numbers: Annotated[tuple[number, ...], pydantic.Strict()],
+    }
+    admitted: Any = Union[*(strict.get(kind, kind) for kind in kinds(setting))]
+    return pydantic.TypeAdapter(admitted)
 
 
-def _checked_scalar(kind: Any, limits: Mapping[str, Any], name: str, value: Any) -> Any:
-    accepted, noun = {
-        bool: (bool, "true or false"),
-        int: (numbers.Integral, "a whole number"),
-        float: (numbers.Real, "a number"),
-    }.get(kind, (str, "text"))
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        raise UserError(f"{name} must be {noun}, but is {value!r}.")
-    value = kind(value)
-    if kind is float and not math.isfinite(value):
-        raise UserError(f"{name} must be a finite number, but is {value}.")
-    if value == "":
-        raise UserError(f"{name} is empty. Give it a value, or leave it out.")
-    if value not in limits.get("choices", [value]):
-        raise UserError(f"{name} must be one of {', '.join(limits['choices'])}, but is {value!r}.")
-    if "above" in limits and value <= limits["above"]:
-        raise UserError(f"{name} must be above {limits['above']}, but is {value:g}.")
-    if "least" in limits and value < limits["least"]:
-        raise UserError(f"{name} must be at least {limits['least']}, but is {value:g}.")
-    if "below" in limits and value >= limits["below"]:
-        raise UserError(f"{name} must be below {limits['below']}, but is {value:g}.")
+def _built_in(value: Any) -> Any:
+    """A list, or a value of numpy's, as the type that strict validation takes for it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_built_in, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
+
+
+def _checked(setting: Field[Any], given: Any) -> Any:
+    """`given` as the setting's own type, or an error that names the flag."""
+    from pydantic import ValidationError
+
+    value = os.fspath(given) if isinstance(given, os.PathLike) else _built_in(given)
+    kind, name = kinds(setting)[0], flag(setting.name)
+    if kind in (Lines, Numbers) and not isinstance(value, tuple | None):
+        value = (value,)
+    if kind is str and isinstance(value, str) and not value:
+        raise UserError(f"{name} is empty. Give it a value, or leave it out.")
+    try:
+        return _validator(setting).validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        demand = _DEMANDS.get(fault["type"], _NOUNS.get(kind, "text")).format(**fault.get("ctx", {}))
+        raise UserError(f"{name} must be {demand}, but is {fault['input']!r}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks each field against its type and limits."""
+    """The base of every config. It raises `UserError` unless each field has its type and is within its limits.
+
+    Example:
+        ```python
+        isinstance(DPConfig(), Settings)  # True
+        ```
+    """
 
     def __post_init__(self) -> None:
         for setting in fields(self):

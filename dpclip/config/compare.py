@@ -8,7 +8,13 @@ from dpclip.config.run import DPConfig
 
 @dataclass(frozen=True, kw_only=True)
 class CompareConfig(DPConfig):
-    """The settings that all of a sweep's runs share, and those that it varies."""
+    """The settings that all of a sweep's runs share, and those that it varies.
+
+    Example:
+        ```python
+        CompareConfig(methods=["anchored", "gcl"], epsilons=[1, 8], seeds=3)
+        ```
+    """
 
     tune: str = option("model", "what trains", "head", choices=("lora", "head", "full"))
     methods: Lines = option(

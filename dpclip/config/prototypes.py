@@ -14,9 +14,17 @@ _OF_ONE_VARIANT = {"mean": ("noise_multiplier", "prior", "centre"), "public": ("
 
 @dataclass(frozen=True, kw_only=True)
 class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
-    """The settings of `build_prototypes` and `dpclip prototypes`. Each field is also a flag and a YAML key."""
+    """The settings of `build_prototypes` and `dpclip prototypes`. Each field is also a flag and a YAML key.
 
-    model: str | None = option("model", "Hub id or folder of a CLIP, SigLIP, SigLIP 2, ViT, DINOv2 or ResNet")
+    Example:
+        ```python
+        PrototypeConfig(data="labelled/", labels=["cat", "dog"], epsilon=1, output="runs/pets")
+        ```
+    """
+
+    model: str | None = option(
+        "model", "Hub id or folder of a dual encoder such as CLIP or SigLIP, or of a ViT, DINOv2 or ResNet"
+    )
     label_column: str | None = option("data", "class labels (default: found by type or name)")
     epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
     noise_multiplier: float | None = option(

@@ -21,7 +21,13 @@ def declared_units_option() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetConfig(Settings):
-    """The settings that fix the guarantee, together with the number of units."""
+    """The settings that fix the guarantee, together with the number of units.
+
+    Example:
+        ```python
+        BudgetConfig(epsilon=3, method="anchored", batch_size=4096)
+        ```
+    """
 
     epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
     noise_multiplier: float | None = option(
@@ -75,18 +81,31 @@ class BudgetConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(BudgetConfig):
-    """The settings of `dpclip plan`."""
+    """The settings of `dpclip plan`.
+
+    Example:
+        ```python
+        PlanConfig(units=50_000, epsilon=3)
+        ```
+    """
 
     units: int | None = option("data", "N: the number of images, or of people with --unit-column", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(SourceSettings):
-    """A model and data to put through it: the settings of `dpclip eval`."""
+    """A model and data to put through it: the settings of `dpclip eval`.
+
+    Example:
+        ```python
+        EvalConfig(model="runs/mine/model", data="pairs.parquet", eval_limit=1000)
+        ```
+    """
 
     model: str | None = option(
         "model",
-        f"Hub id or folder of a CLIP or SigLIP; for images alone, of a ViT, DINOv2 or ResNet, or {SMALL_NETWORK}",
+        "Hub id or folder of a dual encoder such as CLIP or SigLIP; "
+        f"for images alone, of a ViT, DINOv2 or ResNet, or {SMALL_NETWORK}",
         may_change=True,
     )
     image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1)
@@ -103,7 +122,13 @@ class EvalConfig(SourceSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
-    """The settings of `DPTrainer` and `dpclip train`. Each field is also a flag and a YAML key."""
+    """The settings of `DPTrainer` and `dpclip train`. Each field is also a flag and a YAML key.
+
+    Example:
+        ```python
+        DPConfig(data="pairs.parquet", unit_column="patient", epsilon=8, output="runs/mine")
+        ```
+    """
 
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
     views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0)

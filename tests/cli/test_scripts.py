@@ -83,7 +83,7 @@ def test_help_imports_no_heavy_library():
         done = python("-X", "importtime", *arguments, "--help")
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "dpclip.config" in imported and "--image-size" in done.stdout
-        assert not imported & {"torch", "transformers", "datasets", "numpy"}
+        assert not imported & {"torch", "transformers", "datasets", "numpy", "pydantic"}
 
 
 def test_output_survives_a_terminal_without_greek(monkeypatch):
