@@ -2,18 +2,38 @@
 
 from collections.abc import Sequence
 
-from dpclip.cli import audit, demo, evaluate, export, inspect, plan, prototypes, push, train, verify
+from dpclip.cli import demo, evaluate, inspect, plan
 from dpclip.cli.command import Parser, execute, run_script
+from dpclip.cli.commands import AUDIT, EXPORT, PROTOTYPES, PUSH, TRAIN, VERIFY
 from dpclip.version import __version__
 
 __all__ = ["main", "run_script"]
 
-_COMMANDS = [
-    module.COMMAND for module in (demo, inspect, plan, train, prototypes, evaluate, audit, export, verify, push)
-]
+_COMMANDS = (
+    demo.COMMAND,
+    inspect.COMMAND,
+    plan.COMMAND,
+    TRAIN,
+    PROTOTYPES,
+    evaluate.COMMAND,
+    AUDIT,
+    EXPORT,
+    VERIFY,
+    PUSH,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 0, 2 for a user's mistake, or 128 + the signal that stopped it.
+
+    Args:
+        argv: The words after `dpclip`. By default, those of the command line.
+
+    Example:
+        ```python
+        main(["plan", "--units", "50000", "--epsilon", "3"])
+        ```
+    """
     parser = Parser(prog="dpclip", description="Fine-tune CLIP and SigLIP with differential privacy.")
     parser.add_argument("--version", action="version", version=f"dpclip {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")

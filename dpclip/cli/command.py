@@ -6,12 +6,13 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from dpclip.cli.flags import Config, add_flags, read_flags
+from dpclip.config import Settings
 from dpclip.errors import Interrupted, UserError
 
 
@@ -35,15 +36,26 @@ class TextReport:
 
 @dataclass(frozen=True)
 class Command:
+    """`job` is called with the values of `arguments`, which are argparse's options by name, and then any config."""
+
     name: str
     summary: str
-    add_arguments: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], Report]
+    job: Callable[..., Report]
+    config_class: type[Settings] | None = None
+    arguments: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def register(self, parser: argparse.ArgumentParser) -> None:
-        self.add_arguments(parser)
+        names = [parser.add_argument(name, **options).dest for name, options in self.arguments.items()]
+        if self.config_class:
+            add_flags(parser, self.config_class, self.defaults)
         parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
-        parser.set_defaults(run=self.run)
+
+        def run(given: argparse.Namespace) -> Report:
+            config = [read_flags(given, self.config_class, self.defaults)] if self.config_class else []
+            return self.job(*(getattr(given, name) for name in names), *config)
+
+        parser.set_defaults(run=run)
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,18 +69,25 @@ class Parser(argparse.ArgumentParser):
 def settings_command(
     name: str, summary: str, config_class: type[Config], job: Callable[[Config], Report], **defaults: Any
 ) -> Command:
-    return Command(
-        name,
-        summary,
-        lambda parser: add_flags(parser, config_class, defaults),
-        lambda arguments: job(read_flags(arguments, config_class, defaults)),
-    )
+    return Command(name, summary, job, config_class, defaults=defaults)
 
 
 def run_script(
     job: Callable[[Config], Report], config_class: type[Config], summary: str | None = None, **defaults: Any
 ) -> NoReturn:
-    """Be a command: call `job` with the settings from the command line, print its report and exit."""
+    """Be a command: call `job` with the settings from the command line, print its report and exit.
+
+    Args:
+        job: Takes the config, and returns something with `to_json` and `__str__`.
+        config_class: Its fields become the flags.
+        summary: The description in `--help`.
+        **defaults: Settings that `--config` and the flags override.
+
+    Example:
+        ```python
+        run_script(lambda config: DPTrainer(args=config).train(), DPConfig, "My recipe.", epsilon=8)
+        ```
+    """
     parser = Parser(description=summary)
     settings_command("", "", config_class, job, **defaults).register(parser)
     sys.exit(execute(parser, None))

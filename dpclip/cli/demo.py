@@ -26,9 +26,5 @@ def demo(config: DPConfig) -> Report:
 
 
 COMMAND = settings_command(
-    "demo",
-    "Teach SigLIP handwritten digits privately, in a few minutes on a CPU.",
-    DPConfig,
-    demo,
-    **_SETTINGS,
+    "demo", "Teach SigLIP handwritten digits privately, in a few minutes on a CPU.", DPConfig, demo, **_SETTINGS
 )

@@ -1,9 +1,6 @@
 """`dpclip eval`"""
 
-import argparse
-
 from dpclip.cli.command import Command, Report, TextReport
-from dpclip.cli.flags import add_flags, read_flags
 from dpclip.config import EvalConfig
 from dpclip.tables import percent, table
 
@@ -17,14 +14,10 @@ def score(task: str, config: EvalConfig) -> Report:
     return TextReport(result, f"{scores}\n\n{result['note']}" if "note" in result else scores)
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", choices=("retrieval", "zeroshot", "probe"))
-    add_flags(parser, EvalConfig, {})
-
-
 COMMAND = Command(
     "eval",
     "Score a model on retrieval, on zero-shot classification, or by probes on its image embeddings.",
-    _add_arguments,
-    lambda arguments: score(arguments.task, read_flags(arguments, EvalConfig, {})),
+    score,
+    EvalConfig,
+    {"task": {"choices": ("retrieval", "zeroshot", "probe")}},
 )
