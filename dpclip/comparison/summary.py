@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from dpclip.tables import percent, table
 
 FORMAT_VERSION = 1
@@ -21,7 +23,21 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
-    score: str  # what is measured
+    """What `compare` returns. It is as private as the data.
+
+    Args:
+        score: The name of what is measured.
+        base: The base model's score.
+        runs: Each trial's `label`, `epsilon`, `rate`, `seed`, `score` and `paired_error`.
+        folder: Where the table and the plot are.
+
+    Example:
+        ```python
+        best = max(compare(config).runs, key=lambda run: run["score"])
+        ```
+    """
+
+    score: str
     base: float
     runs: list[dict[str, Any]]
     folder: Path
@@ -43,6 +59,28 @@ class Comparison:
             gain = f"{100 * (mean - self.base):+.1f}"
             lines.append([row.label, epsilon, percent(mean), spread, gain, percent(row.paired_error)])
         return table(["method", "ε", f"{self.score} (%)", "seeds", "gain", "standard error"], lines)
+
+    def save_plot(self, path: Path) -> None:
+        """Score against ε."""
+        figure = Figure(figsize=(7.2, 3.8), layout="constrained")
+        axes, rows = figure.subplots(), self.rows()
+        for place, label in enumerate(dict.fromkeys(row.label for row in rows)):
+            own = sorted((row for row in rows if row.label == label), key=lambda row: row.epsilon or 0)
+            means, lows, highs = ([100 * summary(row.scores) for row in own] for summary in (fmean, min, max))
+            if own[0].epsilon is None:
+                axes.axhline(means[0], color=f"C{place}", linestyle="--", label=label)
+            else:
+                budgets = [row.epsilon or 0 for row in own]
+                axes.plot(budgets, means, color=f"C{place}", marker="o", label=label)
+                axes.fill_between(budgets, lows, highs, color=f"C{place}", alpha=0.2, linewidth=0)
+        axes.axhline(100 * self.base, color="black", linestyle=":", label="base model")
+        budgets = sorted({row.epsilon for row in rows if row.epsilon})
+        axes.set(xscale="log", xlabel="ε (lower is more private)", ylabel=f"{self.score} (%)")
+        axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside right upper", frameon=False)
+        figure.savefig(path, dpi=110)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "score": self.score, "base": self.base, "runs": self.runs}

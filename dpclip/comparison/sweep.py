@@ -16,7 +16,6 @@ from typing import Any
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
-from dpclip.comparison import plot
 from dpclip.comparison.scores import image_scores, score_name
 from dpclip.comparison.summary import FORMAT_VERSION, Comparison
 from dpclip.comparison.trials import PUBLIC_ALONE, Trial, trials
@@ -42,7 +41,17 @@ _WARNING = (
 
 
 def compare(config: CompareConfig) -> Comparison:
-    """Run the trials that `OUTPUT/private/comparison.json` lacks, and write the table and the plot beside it."""
+    """Run the trials that `OUTPUT/private/comparison.json` lacks, and write the table and the plot beside it.
+
+    Args:
+        config: What the trials share, and what they vary. It must have `data`, `output` and data to score on.
+
+    Example:
+        ```python
+        config = CompareConfig(model="google/siglip-base-patch16-224", data="public/", output="runs/sweep")
+        print(compare(config))
+        ```
+    """
     if config.data is None or config.output is None:
         raise UserError("Name the training data with --data, and a folder for the results with --output.")
     private = Path(config.output).expanduser() / "private"
@@ -166,4 +175,4 @@ def _write(path: Path, stored: dict[str, Any]) -> None:
 
 def _publish(comparison: Comparison) -> None:
     (comparison.folder / "comparison.md").write_text(f"{comparison.table()}\n\n{_WARNING}\n", encoding="utf-8")
-    plot.save(comparison, comparison.folder / "comparison.png")
+    comparison.save_plot(comparison.folder / "comparison.png")

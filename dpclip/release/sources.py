@@ -11,19 +11,8 @@ from dpclip.errors import UserError
 from dpclip.hub import download_failure, is_hub_id
 from dpclip.release.record import FILE_NAME
 
-_LOADED_SUFFIXES = {
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".gguf",
-    ".json",
-    ".model",
-    ".py",
-}
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf"}
+_LOADED_SUFFIXES = {*_WEIGHT_SUFFIXES, ".json", ".model", ".py"}
 
 
 @dataclass(frozen=True)
