@@ -184,7 +184,7 @@ def test_control_equal_pieces_break_the_bound_and_the_real_grouper_does_not():
 
 def test_the_mechanism_deals_each_unit_to_a_group_independently(tmp_path):
     steps = 600
-    mechanism = ClippingMechanism(GroupPlan(32, 32, steps, 8, 1.0, 1.0, 1e-5), tmp_path / "ledger.json", 0)
+    mechanism = ClippingMechanism(GroupPlan(32, 32, steps, 1.0, 1.0, 1e-5, group_size=4), tmp_path / "ledger.json", 0)
     draws = [mechanism.draw() for _ in range(steps)]
     assert all(sorted(np.concatenate(groups)) == list(range(32)) and len(groups) <= 8 for groups in draws)
     sizes = np.array([[*map(len, groups), *[0] * (8 - len(groups))] for groups in draws])

@@ -58,7 +58,7 @@ def test_lost_steps_are_paid_for_and_not_repeated(trainer, stop, caplog):
 
 @pytest.mark.parametrize("seed", [None, 0])
 def test_a_resumed_run_draws_fresh_samples_and_noise(tmp_path, seed):
-    plan, seen = GroupPlan(200, 50, 3, 1, 1.0, 1.0, 1e-5), []
+    plan, seen = GroupPlan(200, 50, 3, 1.0, 1.0, 1e-5, group_size=50), []
     for resume in (False, True, True):
         sitting, noise = (
             mechanism.ClippingMechanism(plan, tmp_path / "ledger.json", seed, resume=resume),
@@ -127,7 +127,7 @@ def test_a_damaged_folder_is_refused(trainer, stop, name, old, new, message):
 
 
 def test_of_two_holders_of_one_ledger_only_one_goes_on(tmp_path):
-    plan = GroupPlan(200, 50, 3, 1, 1.0, 1.0, 1e-5)
+    plan = GroupPlan(200, 50, 3, 1.0, 1.0, 1e-5, group_size=50)
     first, second = (mechanism.ClippingMechanism(plan, tmp_path / "ledger.json", resume=r) for r in (False, True))
     first.draw()
     with pytest.raises(ValueError, match="Another run has charged"):
