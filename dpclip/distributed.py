@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining, first_line
 
 
 class World:
@@ -118,10 +118,9 @@ def is_main() -> bool:
 
 @contextmanager
 def _needing_everyone() -> Iterator[None]:
-    try:
+    with explaining(
+        RuntimeError,
+        "Another process of this run has died or cannot be reached",
+        "See its log for the cause. Training continues from its last checkpoint with --resume.",
+    ):
         yield
-    except RuntimeError as error:
-        raise UserError(
-            f"Another process of this run has died or cannot be reached ({first_line(error)}). See its log for the "
-            "cause. Training continues from its last checkpoint with --resume."
-        ) from error

@@ -1,6 +1,7 @@
 """The ways to end that are no bug: a user's mistake, and a request to stop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -37,6 +38,17 @@ class Interrupted(KeyboardInterrupt):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def explaining(faults: type[Exception] | tuple[type[Exception], ...], what: str, remedy: str) -> Iterator[None]:
+    """Turns a library's `faults` into "`what` (the cause). `remedy`". A `UserError` has its own, and passes."""
+    try:
+        yield
+    except UserError:
+        raise
+    except faults as error:
+        raise UserError(f"{what} ({first_line(error)}). {remedy}") from error
 
 
 def listing(names: Iterable[str]) -> str:

@@ -1,9 +1,11 @@
 """Telling Hub ids from paths, and saying why a call to the Hub failed."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from dpclip.errors import first_line
+from dpclip.errors import UserError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = {".parquet", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".tar", ".safetensors", ".bin"}
@@ -20,6 +22,16 @@ def download_failure(what: str, name: str, error: BaseException) -> str:
         f"({first_line(error)}). Check the name and the network connection, run `hf auth login` if it is "
         f"private, or download it elsewhere and pass its folder."
     )
+
+
+@contextmanager
+def fetching(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the HTTP client's errors share no base class
+        raise UserError(download_failure(what, name, error)) from error
 
 
 def status_of(error: BaseException | None) -> int | None:

@@ -34,7 +34,7 @@ def logit_loss(cosines, temperature, spread_out):
 
 
 def logit_sum(engine, batch, weigh, micro_batch=8):
-    return engine.method.clipped_sum(engine.objective, [batch], weigh, micro_batch, engine.world, lambda share: None)
+    return engine.objective.clipped_sum([batch], weigh, micro_batch, engine.world, lambda share: None)
 
 
 def brute_force_logit_sum(engine, batch):

@@ -15,6 +15,7 @@ from dpclip.data.units import Pair
 from dpclip.errors import UserError
 from dpclip.gradients.objective import Objective, Outputs
 from dpclip.gradients.tape import Tape
+from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.training.engine import Engine
 
 _MOST_CANARIES = 10_000  # by default
@@ -99,6 +100,8 @@ class CraftedObjective:
         # No optimizer holds them, so they stay at zero and add nothing to the loss.
         self.coordinates = torch.nn.Parameter(objective.parameters[0].new_zeros(len(slots), 1))
         self.parameters = [*objective.parameters, self.coordinates]
+
+    clipped_sum = ContrastiveObjective.clipped_sum  # of this objective, and not of the one inside
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._objective, name)

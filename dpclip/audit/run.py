@@ -18,7 +18,7 @@ from dpclip.config.audit import AuditConfig
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
 from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.files import write_json
 from dpclip.methods import METHODS
 from dpclip.models.loading import load_encoder
@@ -73,14 +73,10 @@ def run_audit(
 
         world.on_main(lambda: _claim(folder, cleanup))
         cleanup.callback(folder.remove_caches)
-        try:
+        with explaining(OSError, f"Cannot write to {folder.root}", "Free some space, and audit in a new --output."):
             mechanism = engine.method.mechanism(folder.ledger, config.insecure_seed) if world.is_main else None
             _train(canaries, game, mechanism, folder)
             return AuditResult(**world.on_main(lambda: _conclude(canaries, game, cast(Mechanism, mechanism), folder)))
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder.root} ({first_line(error)}). Free some space, and audit in a new --output."
-            ) from error
 
 
 def _new_folder(output: str | None) -> str:

@@ -66,12 +66,6 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def settings_command(
-    name: str, summary: str, config_class: type[Config], job: Callable[[Config], Report], **defaults: Any
-) -> Command:
-    return Command(name, summary, job, config_class, defaults=defaults)
-
-
 def run_script(
     job: Callable[[Config], Report], config_class: type[Config], summary: str | None = None, **defaults: Any
 ) -> NoReturn:
@@ -89,7 +83,7 @@ def run_script(
         ```
     """
     parser = Parser(description=summary)
-    settings_command("", "", config_class, job, **defaults).register(parser)
+    Command("", "", job, config_class, defaults=defaults).register(parser)
     sys.exit(execute(parser, None))
 
 

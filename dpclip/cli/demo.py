@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from dpclip.cli.command import Report, settings_command
+from dpclip.cli.command import Command, Report
 from dpclip.config import DPConfig
 
 _SETTINGS = {
@@ -25,6 +25,6 @@ def demo(config: DPConfig) -> Report:
     return DPTrainer(args=config, train_dataset=config.data or load_digits()).train()
 
 
-COMMAND = settings_command(
-    "demo", "Teach SigLIP handwritten digits privately, in a few minutes on a CPU.", DPConfig, demo, **_SETTINGS
+COMMAND = Command(
+    "demo", "Teach SigLIP handwritten digits privately, in a few minutes on a CPU.", demo, DPConfig, defaults=_SETTINGS
 )

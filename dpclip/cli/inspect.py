@@ -1,6 +1,6 @@
 """`dpclip inspect`"""
 
-from dpclip.cli.command import Report, settings_command
+from dpclip.cli.command import Command, Report
 from dpclip.config import DPConfig
 
 
@@ -15,6 +15,6 @@ def inspect(config: DPConfig) -> Report:
     return inspect_data(config, encoder.processor.tokenizer, lower_case=encoder.family.lower_case)
 
 
-COMMAND = settings_command(
-    "inspect", "Show what training would see, given the flags of train. The output is private.", DPConfig, inspect
+COMMAND = Command(
+    "inspect", "Show what training would see, given the flags of train. The output is private.", inspect, DPConfig
 )

@@ -1,6 +1,6 @@
 """`dpclip plan`"""
 
-from dpclip.cli.command import Report, TextReport, settings_command
+from dpclip.cli.command import Command, Report, TextReport
 from dpclip.config import PlanConfig, flag
 from dpclip.errors import UserError
 from dpclip.tables import table
@@ -51,6 +51,6 @@ def _shown(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-COMMAND = settings_command(
-    "plan", "Show a run's noise and cost, and recommend settings, before any data is read.", PlanConfig, plan
+COMMAND = Command(
+    "plan", "Show a run's noise and cost, and recommend settings, before any data is read.", plan, PlanConfig
 )

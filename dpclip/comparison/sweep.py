@@ -24,7 +24,7 @@ from dpclip.config.compare import CompareConfig
 from dpclip.data.images import View
 from dpclip.data.records import Records
 from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining, first_line
 from dpclip.files import make_private_folder, write_json
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
@@ -165,12 +165,8 @@ def _resume(path: Path, own_identity: dict[str, object], base: dict[str, object]
 
 
 def _write(path: Path, stored: dict[str, Any]) -> None:
-    try:
+    with explaining(OSError, f"Cannot write {path}", "Free some space, and repeat the command."):
         write_json(path, stored)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path} ({first_line(error)}). Free some space, and repeat the command."
-        ) from error
 
 
 def _publish(comparison: Comparison) -> None:

@@ -101,32 +101,26 @@ class Taps:
         if module in self.by_rule:
             return tape.tap(output, partial(self.by_rule[module], tape, module), first_of(inputs))
         by_row = {key: x for key, x in inputs.items() if torch.is_tensor(x) and x.shape[:1] == main.shape[:1]}
-        kind = main.device.type
-        autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         shared = {key: None if key in by_row else x for key, x in inputs.items()}
-        tapped = tape.tap(main, partial(self._replay, tape, module, autocast, shared, list(by_row)), *by_row.values())
+        tapped = tape.tap(main, partial(self._replay, tape, module, shared, list(by_row)), *by_row.values())
         if isinstance(output, dict):  # such as a transformers ModelOutput
             output[next(iter(output))] = tapped
             return output
         return (tapped, *output[1:]) if isinstance(output, tuple) else tapped
 
-    def _replay(
-        self, tape: Tape, module: nn.Module, autocast: Any, shared: dict[Any, Any], keys: list[Any], *by_row: Any
-    ) -> None:
-        """Plain autograd through `module`, once a term. `by_row` has its output's gradient, then inputs by key."""
+    def _replay(self, tape: Tape, module: nn.Module, shared: dict[Any, Any], keys: list[Any], *by_row: Any) -> None:
+        """Plain autograd in float32, once a term. `by_row` has the output's gradient, and then the inputs by `keys`."""
         tensors = self.replayed[module]
         totals = [tensor.new_zeros(tape.terms, *tensor.shape) for tensor in tensors]
         self._is_replaying = True
         try:
-            for term, (grad, *own) in tape.by_term(by_row):
+            for term, (grad, *own) in tape.by_term([x.float() if x.is_floating_point() else x for x in by_row]):
                 inputs = shared | dict(zip(keys, own, strict=True))
                 args = [inputs.pop(key) for key in list(inputs) if isinstance(key, int)]
-                with torch.enable_grad(), autocast():
+                with torch.enable_grad():
                     output = first_of(module.forward(*args, **inputs))
-                for total, part in zip(
-                    totals, torch.autograd.grad(output, tensors, grad, materialize_grads=True), strict=True
-                ):
-                    total[term] = part
+                parts = torch.autograd.grad(output, tensors, grad, materialize_grads=True)
+                torch._foreach_copy_([total[term] for total in totals], parts)
         finally:
             self._is_replaying = False
         for tensor, total in zip(tensors, totals, strict=True):

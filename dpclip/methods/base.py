@@ -4,18 +4,14 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dpclip.config import BudgetConfig, DPConfig, flag
-from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
+from dpclip.data.units import Units
 from dpclip.errors import UserError
-from dpclip.gradients import shared
-from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.count import Count
@@ -86,17 +82,6 @@ class Method(ABC):
     ) -> ContrastiveObjective:
         """`scratch` is a private folder for copies of data."""
         return ContrastiveObjective(pairs, config, self.least_temperature)
-
-    def clipped_sum(
-        self,
-        objective: ContrastiveObjective,
-        terms: Sequence[Sequence[Pair]],
-        weigh: Weigh,
-        pairs_a_pass: int,
-        world: World,
-        on_progress: Callable[[float], object],
-    ) -> ClippedSum:
-        return shared.clipped_sum(objective, terms, weigh, pairs_a_pass, world, objective.pairs.expect, on_progress)
 
     @property
     def passes_a_pair(self) -> float:

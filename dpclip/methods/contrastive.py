@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from torch.nn import functional
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
-from dpclip.gradients.objective import Objective, Outputs
+from dpclip.gradients import shared
+from dpclip.gradients.objective import ClippedSum, Objective, Outputs, Weigh
 from dpclip.gradients.tape import Tape
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 
+Terms = Sequence[Sequence[Pair]]
 MAX_LOGITS = 1 << 21  # held at once, so that a large term does not take memory by its square
 _CLIP_MATCH_COSINE = 0.25  # CLIP has no bias for the sigmoid loss; a fixed one puts even odds here
 
@@ -72,6 +74,11 @@ class ContrastiveObjective:
     def gradient_from(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         """What the optimizer sees of a release."""
         return release
+
+    def clipped_sum(
+        self, terms: Terms, weigh: Weigh, micro_batch: int, world: World, on_progress: Callable[[float], object]
+    ) -> ClippedSum:
+        return shared.clipped_sum(self, terms, weigh, micro_batch, world, self.pairs.expect, on_progress)
 
     def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
         embeddings = self.pairs.embed(rows, tape)

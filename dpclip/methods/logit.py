@@ -17,7 +17,7 @@ from dpclip.gradients.objective import ClippedSum, Outputs, Weigh
 from dpclip.gradients.pairwise import Crossing, Side
 from dpclip.gradients.tape import Tape
 from dpclip.methods.clipped import ClippedMethod
-from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.methods.contrastive import ContrastiveObjective, Terms
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.plan import LogitPlan
 
@@ -57,18 +57,6 @@ class LogitClipping(ClippedMethod):
     def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> "LogitObjective":
         return LogitObjective(pairs, config, cast(LogitPlan, self.plan))
 
-    def clipped_sum(
-        self,
-        objective: ContrastiveObjective,
-        terms: Sequence[Sequence[Pair]],
-        weigh: Weigh,
-        pairs_a_pass: int,
-        world: World,
-        on_progress: Callable[[float], object],
-    ) -> ClippedSum:
-        rows = [pair for term in terms for pair in term]
-        return pairwise.clipped_sum(cast(LogitObjective, objective), rows, weigh, pairs_a_pass, world, on_progress)
-
 
 class LogitObjective(ContrastiveObjective):
     """Takes the temperature and the regulariser from the plan, whose sensitivity rests on them."""
@@ -79,6 +67,12 @@ class LogitObjective(ContrastiveObjective):
             raise UserError("The bound of --method logit does not cover a trained temperature. Freeze logit_scale.")
         self.temperature, self.spread_out = plan.temperature, plan.spread_out
         self.crossed = _Cosines(pairs, self.parameters)
+
+    def clipped_sum(
+        self, terms: Terms, weigh: Weigh, micro_batch: int, world: World, on_progress: Callable[[float], object]
+    ) -> ClippedSum:
+        rows = [pair for term in terms for pair in term]
+        return pairwise.clipped_sum(self, rows, weigh, micro_batch, world, on_progress)
 
     def stand_in(self, pairs: PairEncoder) -> "_Cosines":
         return _Cosines(pairs, self.parameters)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from transformers import MODEL_MAPPING, AutoConfig, AutoProcessor
 
 from dpclip.errors import UserError, first_line
-from dpclip.hub import download_failure, is_hub_id
+from dpclip.hub import fetching, is_hub_id
 from dpclip.models import open_clip
 
 _MODULES, HUB_PREFIX = "modules.json", "hf-hub:"
@@ -71,10 +71,8 @@ def _fetch(source: str, *weights: str) -> Path:
     """A folder with the small files of `source`, and those that match `weights`."""
     if not is_hub_id(source):
         return Path(source).expanduser()
-    try:
+    with fetching("model", source):
         return Path(snapshot_download(source, allow_patterns=[*_SMALL_FILES, *weights]))
-    except Exception as error:  # as above
-        raise UserError(download_failure("model", source, error)) from error
 
 
 def _read(file: Path, shape: Any = dict[str, Any], remedy: str = "Mend it, or download it again.") -> Any:

@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from dpclip.config import SMALL_NETWORK
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining, first_line
 from dpclip.hub import download_failure, is_hub_id
 from dpclip.models import adapters
 from dpclip.models.encoder import Encoder
@@ -145,10 +145,8 @@ def _reading(name: str) -> Iterator[None]:
 
 def _load_processor(name: str, has_text: bool) -> Any:
     remedy = "Save the base model's processor beside the weights, or pass processing_class."
-    try:
+    with explaining((OSError, ValueError, TypeError), f"Cannot load the processor of {name!r}", remedy):
         processor = (AutoProcessor if has_text else AutoImageProcessor).from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot load the processor of {name!r} ({first_line(error)}). {remedy}") from error
     if has_text and not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
         raise UserError(f"{name} needs both a tokenizer and an image processor. {remedy}")
     return processor

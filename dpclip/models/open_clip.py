@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from safetensors.torch import load_file
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.hub import download_failure
 
 CONFIG, WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
@@ -178,12 +178,9 @@ def _tokenizer(folder: Path, text: _Text) -> Any:
     own = any((folder / file).is_file() for file in ("tokenizer.json", "vocab.json", "vocab.txt"))
     source = str(folder) if own else text.hf_tokenizer_name or "openai/clip-vit-base-patch32"
     kind = transformers.AutoTokenizer if text.hf_tokenizer_name else transformers.CLIPTokenizer
-    try:
+    # the tokenizers' errors have no class of their own
+    with explaining(Exception, f"the tokenizer {source} is unreadable", "Put it by the weights."):
         return kind.from_pretrained(source, model_max_length=text.context_length, trust_remote_code=False)
-    except Exception as error:  # the tokenizers' errors have no class of their own
-        raise UserError(
-            f"the tokenizer {source} is unreadable ({first_line(error)}). Put it by the weights."
-        ) from error
 
 
 def _shape(width: int, layers: int, heads: int, mlp_ratio: float = 4.0) -> dict[str, Any]:

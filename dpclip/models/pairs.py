@@ -8,17 +8,17 @@ from functools import lru_cache, partial
 import torch
 from tqdm.auto import tqdm
 
-from dpclip.data.units import Pair
+from dpclip.data.units import Pair, Units
 from dpclip.distributed import World, is_main
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
-from dpclip.models.cache import FrozenLayers, content_key, tower_states
+from dpclip.models.cache import FrozenLayers, content_key, pieces, tower_states
 from dpclip.models.encoder import Encoder, Inputs, concatenate
 from dpclip.models.pixels import Decoder, Pairs, PixelFeed, RowImages, ViewDecoder
 from dpclip.models.tuning import Tuning
 
 Autocast = Callable[[], AbstractContextManager[object]]
-_REMEMBERED_CAPTIONS = 1 << 16
+_REMEMBERED_CAPTIONS, _UNITS_AT_ONCE = 1 << 16, 1024
 
 
 class PairEncoder:
@@ -117,6 +117,21 @@ class PairEncoder:
                 if frozen.store.is_growing:
                     frozen.encode(keys, places, partial(self._compute, side, pairs))
 
+    def complete_and_seal_cache(self, units: Units, world: World) -> None:
+        """Encode every pair in the data's own order, and then write no more. Every process calls it.
+
+        Selective release pays nothing for a rejected batch, so the cache must not show which batches were tried.
+        """
+        stores = {side: layers.store for side, layers in self.frozen.items() if layers.store}
+        chunks = pieces(range(len(units)), _UNITS_AT_ONCE) if stores else []
+        for chunk in tqdm(chunks, "Filling the cache", leave=False, delay=2, disable=not world.is_main):
+            drawn = world.on_main(partial(_all_pairs, units, chunk))  # the main process draws the views
+            for side in stores:
+                self.frozen[side].refresh()
+                self.fill_cache(side, list(map(Pair.from_json, drawn[world.share(len(drawn))])))
+        for store in stores.values():
+            store.seal()
+
     @torch.no_grad()
     def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
         """`tower` of any number of pairs, for each of `sides`, in passes of a fixed shape.
@@ -183,6 +198,10 @@ class PairEncoder:
             for pairs in passes
             for places in frozen.passes(frozen.missing(self._keys("image", pairs)), self.pairs_at_once)
         ]
+
+
+def _all_pairs(units: Units, chunk: Sequence[int]) -> list[object]:
+    return [pair.to_json() for unit in chunk for pair in units.all_pairs(unit)]
 
 
 def _key_and_kind(encoder: Encoder, caption: str) -> tuple[bytes, tuple[int, bool]]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from dpclip.config import DPConfig
 from dpclip.device import exact_float32
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
@@ -89,10 +89,8 @@ class Tuning:
             )
 
     def _wrap(self, config: LoraConfig) -> None:
-        try:
+        with explaining((ValueError, TypeError), "peft cannot add the adapter", "Check its target_modules."):
             self._peft_model = get_peft_model(self.encoder.model, config).eval()
-        except (ValueError, TypeError) as error:
-            raise UserError(f"peft cannot add the adapter ({first_line(error)}). Check its target_modules.") from error
 
     def _freeze_the_rest(self, sides: list[str], config: DPConfig) -> None:
         """A tensor that no embedding depends on would collect pure noise. BatchNorm stays as it is."""
@@ -139,7 +137,7 @@ class Tuning:
                 raise UserError("The model stores what it sees, which ε would not cover. Remove the part that does.")
         if faulty:
             raise UserError(
-                f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the model's weights are "
+                f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the weights are "
                 "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights."
             )
 

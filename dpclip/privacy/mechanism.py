@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,40 +19,11 @@ from .sampling import Units, poisson_sample
 from .selective import BiasTest
 
 
-class Mechanism(Protocol):
-    """A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum.
-
-    Under selective release, `draw` and the sum are repeated until the mechanism `accepts` one.
-    """
-
-    @property
-    def steps_charged(self) -> int | None:
-        """Over all sittings, finished or not. None where steps cost nothing."""
-
-    def draw(self) -> list[Units]:
-        """The units of each term of the next step."""
-
-    def weights(self, norms: torch.Tensor) -> torch.Tensor:
-        """The weight of each term in the sum, from its gradient's norm."""
-
-    def accepts(self, norms: torch.Tensor) -> bool:
-        """Whether the last draw may be released, from the norms of all of its terms. If not, keep no trace of it."""
-
-    def release_(self, sums: Sequence[torch.Tensor]) -> None:
-        """Turn the sum, in place, into what the optimizer may see."""
-
-    def forfeit(self) -> None:
-        """Charge what is left of the plan, and draw and release nothing more.
-
-        A run that stops early calls this: only the planned ε covers a stopping time chosen from released values.
-        """
-
-    def statement(self) -> dict[str, Any]:
-        """The guarantee for all steps drawn so far. It holds public values only."""
-
-
 class ClippingMechanism:
     """Carries out a `Plan`, or with `resume` what its ledger leaves of it. One process of a run has one.
+
+    A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum. Under selective
+    release, `draw` and the sum are repeated until it `accepts` one.
 
     It samples from all `population` units that there are. The plan knows only N, the published figure.
 
@@ -91,9 +62,11 @@ class ClippingMechanism:
 
     @property
     def steps_charged(self) -> int:
+        """Over all sittings, finished or not."""
         return sum(event.steps for event in self._ledger.events if isinstance(event, Steps))
 
     def draw(self) -> list[Units]:
+        """The units of each term of the next step."""
         if self._last_draw != "rejected":
             if self.steps_charged >= self.plan.steps:
                 raise RuntimeError("Every planned step is spent.")
@@ -106,12 +79,14 @@ class ClippingMechanism:
         return self.plan.weights(norms)
 
     def accepts(self, norms: torch.Tensor) -> bool:
+        """Whether the last draw may be released, from the norms of all of its terms. If not, keep no trace of it."""
         if self._last_draw == "untested" and self._test and self.plan.selection:
             passed = self._test.accepts(self.plan.selection.bias(norms, self.plan.clip_norm))
             self._last_draw = "accepted" if passed else "rejected"
         return self._last_draw == "accepted"
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
+        """Turn the sum, in place, into what the optimizer may see."""
         if self._last_draw != "accepted":
             raise RuntimeError("Each drawn and accepted step is released once: any other release was not paid for.")
         if any(total.dtype not in (torch.float32, torch.float64) for total in sums):
@@ -122,6 +97,7 @@ class ClippingMechanism:
             total.div_(self.plan.divisor)
 
     def forfeit(self) -> None:
+        """Charge the rest of the plan, and end it: only its whole ε covers a stop chosen from released values."""
         if events := self._uncharged():
             self._ledger.charge(*events)
         self._last_draw = "none"
@@ -131,6 +107,7 @@ class ClippingMechanism:
         return [self.plan.event(left)] if left > 0 else []
 
     def statement(self) -> dict[str, Any]:
+        """The guarantee for all steps drawn so far. It holds public values only."""
         plan, spent = self.plan, compose(self._ledger.events, self.plan.delta).plus(self._count.epsilon)
         private = self._secret and math.isfinite(spent.epsilon)
         return {
@@ -180,3 +157,6 @@ class NoMechanism:
     def statement(self) -> dict[str, Any]:
         unset = dict.fromkeys(["epsilon", "delta", "accountant", "groups", "clip_norm", "sensitivity"])
         return {"private": False, "units": self._units, "count": Count(self._units).to_json(), "events": [], **unset}
+
+
+Mechanism = ClippingMechanism | NoMechanism

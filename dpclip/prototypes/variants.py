@@ -22,11 +22,13 @@ _VOTING_QUANTILES = (0.5, 0.99)
 
 
 @dataclass(frozen=True)
-class Mean:
-    plan: MeanPlan
-    texts: torch.Tensor | None  # None for no prior
+class Variant:
+    plan: MeanPlan | PublicPlan
+    texts: torch.Tensor | None = None  # the prior of a `MeanPlan`
 
     def classifier(self, drawn: Drawn) -> Classifier:
+        if isinstance(self.plan, PublicPlan):
+            return Classifier(self.plan.candidates[drawn.by_class], drawn.centre.float())
         if self.texts is None:
             prototypes = functional.normalize(drawn.by_class, dim=1)
         else:
@@ -35,18 +37,9 @@ class Mean:
         return Classifier(prototypes[:, None].float(), drawn.centre.float())
 
     def describe(self) -> dict[str, Any]:
+        if isinstance(self.plan, PublicPlan):
+            return {"variant": "public"}
         return {"variant": "mean", "prior": None if self.texts is None else "text"}
-
-
-@dataclass(frozen=True)
-class Public:
-    plan: PublicPlan
-
-    def classifier(self, drawn: Drawn) -> Classifier:
-        return Classifier(self.plan.candidates[drawn.by_class], drawn.centre.float())
-
-    def describe(self) -> dict[str, Any]:
-        return {"variant": "public"}
 
 
 def planned_count(config: PrototypeConfig, units: int) -> Count:
@@ -59,7 +52,7 @@ def variant_of(
     texts: torch.Tensor | None,
     candidates: torch.Tensor | None,
     count: Count | None = None,
-) -> Mean | Public:
+) -> Variant:
     """`texts` are the classes' embeddings, and `candidates` are those that `embed_candidates` gives.
 
     With no `count`, this is a forecast from the exact number of `units`, which may still be refused.
@@ -73,9 +66,9 @@ def variant_of(
     if config.variant == "public":
         assert candidates is not None and epsilon is not None
         low, high = config.cosine_range or _voting_range(candidates)
-        return Public(PublicPlan.create(count.units, delta, epsilon, candidates, config.top_k or 1, (low, high)))
+        return Variant(PublicPlan.create(count.units, delta, epsilon, candidates, config.top_k or 1, (low, high)))
     plan = MeanPlan.create(count.units, delta, epsilon, config.noise_multiplier, centred=config.centre)
-    return Mean(plan, None if config.prior is False else texts)
+    return Variant(plan, None if config.prior is False else texts)
 
 
 def embed_candidates(embedder: Embedder, candidates: Records) -> torch.Tensor:

@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from dpclip.errors import UserError, first_line, listing
+from dpclip.errors import UserError, explaining, listing
 from dpclip.hub import status_of
 from dpclip.release import record
 from dpclip.release.sources import may_be_loaded, on_hub
@@ -93,10 +93,8 @@ def check_destination(repo: str, *, public: bool) -> None:
 
 
 def _require_repo_id(repo: str) -> None:
-    try:
+    with explaining(HFValidationError, f"{repo!r} is no Hub id", "Give one such as my-org/my-model."):
         validate_repo_id(repo)
-    except HFValidationError as error:
-        raise UserError(f"{repo!r} is no Hub id ({first_line(error)}). Give one such as my-org/my-model.") from error
 
 
 def _require_token(repo: str) -> None:

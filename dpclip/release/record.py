@@ -11,7 +11,7 @@ from typing import Any
 
 from dpclip.config import DPConfig
 from dpclip.config.prototypes import PrototypeConfig
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.privacy.composition import Guarantee, Run, stated, total
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.tradeoff import best_true_positive_rates
@@ -82,19 +82,16 @@ def sha256(path: Path) -> str:
 def read(path: Path, shown_as: object = None) -> Record:
     """A record whose fields have the right form. Whether they are true is for `verify`."""
     name = shown_as or path
-    try:
+    with explaining(
+        (OSError, ValueError, RecursionError, OverflowError),
+        f"Cannot read {name}",
+        "Restore the file that dpclip wrote, or upgrade if a later dpclip wrote it.",
+    ):
         record = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         _require(isinstance(record, dict) and type(record.get("format_version")) is int, "format_version")
         if record["format_version"] > FORMAT_VERSION:
             raise UserError(f"{name} is from a later dpclip. Upgrade to read it.")
         _check_fields(record)
-    except UserError:
-        raise
-    except (OSError, ValueError, RecursionError, OverflowError) as error:
-        raise UserError(
-            f"Cannot read {name} ({first_line(error)}). Restore the file that dpclip wrote, or upgrade if a later "
-            "dpclip wrote it."
-        ) from error
     return record
 
 

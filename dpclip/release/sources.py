@@ -1,14 +1,13 @@
 """A release's files, in a folder or at one commit on the Hub."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, ModelInfo
 
 from dpclip.errors import UserError
-from dpclip.hub import download_failure, is_hub_id
+from dpclip.hub import fetching, is_hub_id
 from dpclip.release.record import FILE_NAME
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf"}
@@ -34,7 +33,7 @@ def open_release(name: str | Path, revision: str | None = None) -> Release:
             raise UserError(f"--revision is for a Hub id, and {name} is a path. Leave it out.")
         return in_folder(name)
     api = HfApi()
-    with _fetching(name):
+    with fetching("model", name):
         release = on_hub(api, name, api.model_info(name, revision=revision))
     if FILE_NAME not in release.files:
         raise UserError(f"{name} has no {FILE_NAME}, so it is no dpclip release and states no ε.")
@@ -59,7 +58,7 @@ def on_hub(api: HfApi, repo: str, info: ModelInfo) -> Release:
     """Every file comes from `info`'s commit, so a push in the meantime cannot mix two releases."""
 
     def download(name: str) -> Path:
-        with _fetching(repo):
+        with fetching("model", repo):
             return Path(str(api.hf_hub_download(repo, name, revision=info.sha)))
 
     return Release(repo, _visible(file.rfilename for file in info.siblings or ()), download, info.sha)
@@ -67,11 +66,3 @@ def on_hub(api: HfApi, repo: str, info: ModelInfo) -> Release:
 
 def _visible(names: Iterator[str]) -> set[str]:
     return {name for name in names if not any(part.startswith(".") for part in name.split("/"))}
-
-
-@contextmanager
-def _fetching(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the HTTP client's errors share no base class
-        raise UserError(download_failure("model", repo, error)) from error

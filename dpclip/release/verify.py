@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip.errors import UserError, first_line, listing
+from dpclip.errors import UserError, explaining, listing
 from dpclip.privacy.composition import Guarantee
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import card, claims, record, wording
@@ -81,10 +81,8 @@ def verify(model: str | Path, revision: str | None = None) -> Verified:
             "without --insecure-seed, and from a base model that was not tuned on this data without a guarantee."
         )
     guarantee = record.guarantee_of(record.runs_of(stated))
-    try:
+    with explaining(OSError, f"Cannot read all of {release.name}", "Check its permissions."):
         faults = [*_accounting_faults(stated, guarantee), *_file_faults(release, stated)]
-    except OSError as error:
-        raise UserError(f"Cannot read all of {release.name} ({first_line(error)}). Check its permissions.") from error
     if faults or guarantee is None:
         raise UserError(
             f"{release.name} fails verification, so do not rely on its ε:\n"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from dpclip.config import DPConfig
 from dpclip.config.file import read_settings
 from dpclip.config.release import ExportConfig
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.models import adapters
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
@@ -50,11 +50,9 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
             "were rejected, which ε does not cover. Finish it with --resume."
         )
     scores, step = (_public_scores(folder), None) if finished else (None, header["steps_done"])
-    try:
-        with staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
-            export(tuning, statement, draft, settings.license or config.license, scores, step)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write to {target} ({first_line(error)}). Choose another --output.") from error
+    unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
+    with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+        export(tuning, statement, draft, settings.license or config.license, scores, step)
     return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])
 
 
@@ -70,12 +68,10 @@ def _target(settings: ExportConfig, folder: RunFolder) -> Path:
 
 def _charged_so_far(header: Record, folder: RunFolder) -> Record:
     run = header["runs"][-1]
-    try:
+    with explaining((OSError, PlanError), "Cannot tell what the run has spent", "Restore its ledger."):
         events = Ledger(folder.ledger, resume=True).events
         if run["method"] != "nonprivate":
             events = extended(events, uncharged(folder, events, header["run_id"]))
-    except (OSError, PlanError) as error:
-        raise UserError(f"Cannot tell what the run has spent ({first_line(error)}). Restore its ledger.") from error
     run = run | {"count": run.get("count", Count(run["units"]).to_json()), "events": [e.to_json() for e in events]}
     return run | stated(record.guarantee_of([run]))
 

@@ -30,7 +30,6 @@ from dpclip.privacy.mechanism import Mechanism
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, default_learning_rate, rate_factor, set_rate
 from dpclip.training.progress import Progress
-from dpclip.training.sealed_cache import complete_and_seal_cache
 
 logger = logging.getLogger(__name__)
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
@@ -115,7 +114,7 @@ class Engine:
             with exact_float32(self.world.device):
                 self.objective.prepare(self.units, mechanism, self.world, folder, run_id, at_start=done == lost)
                 if self.config.selective_release:
-                    complete_and_seal_cache(self.objective.pairs, self.units, self.world)
+                    self.objective.pairs.complete_and_seal_cache(self.units, self.world)
         self.follow_main()
 
     def follow_main(self) -> None:
@@ -204,7 +203,7 @@ class Engine:
         self.objective.begin_step(self.world)
         shown = (lambda share: None) if selective else on_progress
         with keeping_freed_memory(self.world.device):
-            result = self.method.clipped_sum(self.objective, terms, weigh, self.pairs_a_pass, self.world, shown)
+            result = self.objective.clipped_sum(terms, weigh, self.pairs_a_pass, self.world, shown)
         if selective and not self.world.on_main(lambda: mechanism and mechanism.accepts(result.norms)):
             feed.unreadable_rows &= unreadable_before
             return None

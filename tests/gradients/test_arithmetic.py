@@ -295,7 +295,7 @@ def test_a_device_that_fails_the_check_in_bf16_trains_in_fp32(trainer, monkeypat
     [
         lambda out: torch.cat([out[:-1], out[-1:] * 1.01]),
         lambda out: out * 1.01 if out.isnan().any() else out,
-        lambda out: by_place([out.dtype], 2**-7)(out) if len(out) % 77 == 0 else out,
+        lambda out: by_place([out.dtype], 2**-7)(out) if out.shape[1] == 77 else out,
     ],
     ids=["the last row", "beside an unreadable image", "long captions"],
 )

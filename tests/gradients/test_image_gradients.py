@@ -119,8 +119,8 @@ def test_a_unit_moves_a_step_by_at_most_the_sensitivity(hostile_engine, tmp_path
     mechanism, terms = engine.method.mechanism(tmp_path / "ledger.json", 0), tiny.terms_of(engine, sizes)
 
     def step(terms):
-        arguments = (engine.objective, terms, mechanism.weights, 32 if method == "gcl" else 4, engine.world)
-        return flat(engine.method.clipped_sum(*arguments, lambda share: None).sums)
+        arguments = (terms, mechanism.weights, 32 if method == "gcl" else 4, engine.world)
+        return flat(engine.objective.clipped_sum(*arguments, lambda share: None).sums)
 
     without, moves = step(terms), []
     for unit in HOSTILE_PIXELS:

@@ -27,7 +27,6 @@ from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.selective import BiasTest, Selection
 from dpclip.release.verify import verify
 from dpclip.training import engine as engine_module
-from dpclip.training.sealed_cache import complete_and_seal_cache
 
 EVENT = SelectiveGaussian(0.1, 4.0, 8.0, 1.0, 2.0, 200)
 
@@ -166,7 +165,7 @@ def test_the_cache_is_filled_by_the_frozen_layers_alone_and_then_sealed(models, 
     with monkeypatch.context() as patch:
         patch.delattr(towers, "finish_images")
         patch.delattr(towers, "finish_texts")
-        complete_and_seal_cache(pairs, engine.units, engine.world)
+        pairs.complete_and_seal_cache(engine.units, engine.world)
     filled = {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
     [pair] = engine.units.draw_pairs(0)
     pairs.embed([replace(pair, caption="red green blue red green")], Tape())

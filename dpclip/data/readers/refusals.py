@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 
 MAX_CELL = 100_000  # characters
 MAX_LINE = 1_000_000  # characters
@@ -37,9 +37,5 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def reading(path: Path, form: str, remedy: str, faults: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """Blames the file for a library's `faults`, which often share no narrower base class."""
-    try:
+    with explaining(faults, f"Cannot read {str(path)!r} as {form}", f"{remedy}."):
         yield
-    except UserError:
-        raise
-    except faults as error:
-        raise UserError(f"Cannot read {str(path)!r} as {form} ({first_line(error)}). {remedy}.") from error

@@ -13,7 +13,7 @@ from datasets import Dataset
 
 from dpclip.data.readers.refusals import opened
 from dpclip.data.table import in_memory
-from dpclip.errors import UserError, first_line
+from dpclip.errors import UserError, explaining
 from dpclip.files import make_private_folder
 
 FORMAT_VERSION = 2  # in each copy's name
@@ -30,7 +30,7 @@ def stored(
     states = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     fingerprint = hashlib.sha256(repr(states).encode()).hexdigest()[:32]
     mapped = make_private_folder(cache_dir) / f"{fingerprint}.v{FORMAT_VERSION}.arrow"
-    try:
+    with explaining(OSError, f"Cannot copy the data to {cache_dir}", "Free some space, or give another --cache-dir."):
         if not is_intact(mapped):
             mapped.with_name(f"{fingerprint}.v1.arrow").unlink(missing_ok=True)  # it has no checksum
             with TemporaryDirectory(dir=cache_dir) as scratch:
@@ -43,10 +43,6 @@ def stored(
                 seal(draft)
                 seal_of(draft).replace(seal_of(mapped))
                 draft.replace(mapped)
-    except OSError as error:
-        raise UserError(
-            f"Cannot copy the data to {cache_dir} ({first_line(error)}). Free some space, or give another --cache-dir."
-        ) from error
     return Dataset.from_file(str(mapped))
 
 
