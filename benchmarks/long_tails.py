@@ -10,10 +10,10 @@ from datasets import Dataset
 
 from dpclip import PrototypeConfig
 from dpclip.data.sources import Data
+from dpclip.models.embedder import Embedder
 from dpclip.privacy.prototypes import Members
-from dpclip.prototypes.embedding import Embedder
 from dpclip.prototypes.sources import read_sources
-from dpclip.prototypes.variants import embed_candidates
+from dpclip.prototypes.variants import embed_candidates, embed_classes
 
 LARGEST_CLASS, TEST_CLASS = 2000, 200
 
@@ -32,15 +32,15 @@ def embed(embedder: Embedder, config: PrototypeConfig, train: Data, test: Data, 
     """Read and encoded as `dpclip prototypes` does it."""
     sources = read_sources(config, train, test, candidates, config.cache_folder)
     private, held_out = sources.private, sources.held_out
-    texts = embedder.classes(private.records, sources.classes)
+    texts = embed_classes(embedder, private.records, sources.classes)
     assert held_out is not None and sources.candidates is not None and texts is not None
-    rows = embedder.images(private.records, private.rows)
+    rows = embedder.images(private.records, private.rows)[0]
     return Task(
         sources.units,
         Members.of_rows(rows, sources.owners, private.labels, len(sources.classes)),
         texts,
         embed_candidates(embedder, sources.candidates),
-        embedder.images(held_out.records, held_out.rows),
+        embedder.images(held_out.records, held_out.rows)[0],
         torch.tensor(held_out.labels),
     )
 

@@ -13,16 +13,16 @@ from long_tails import Task
 from private_probe import Probe, tuned
 from torch.nn import functional
 
-from dpclip import PrototypeConfig
+from dpclip import DPConfig, PrototypeConfig
 from dpclip.data.sources import Data
 from dpclip.device import start_accelerator, world_of
 from dpclip.evaluation.metrics import Scores
+from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Tuning
 from dpclip.privacy.prototypes import MeanPlan
 from dpclip.privacy.randomness import RandomStream
-from dpclip.prototypes.classifier import Classifier
-from dpclip.prototypes.embedding import Embedder
-from dpclip.prototypes.scores import RAREST, score
+from dpclip.prototypes.classifier import RAREST, Classifier, score
 from dpclip.prototypes.variants import variant_of
 from dpclip.tables import table
 
@@ -108,7 +108,9 @@ def main() -> None:
     options = parser.parse_args()
     config = PrototypeConfig(epsilon=options.epsilon[0], cache_dir=options.cache_dir)
     encoder = load_encoder(options.model, image_size=options.image_size)
-    embedder, public = Embedder(encoder, config, world_of(start_accelerator())), options.products / "public.parquet"
+    world, public = world_of(start_accelerator()), options.products / "public.parquet"
+    encoder.model.to(world.device)
+    embedder = Embedder(Tuning(encoder), world, None, DPConfig(cache_dir=options.cache_dir))
     tasks = [long_tails.embed(embedder, config, *splits(name, options), public) for name in options.tasks]
     for epsilon in options.epsilon:
         columns = [dict(compare(task, epsilon, range(options.seeds))) for task in tasks]

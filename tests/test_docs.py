@@ -166,3 +166,15 @@ def test_guarantees_are_collected_with_their_sections(make_api):
         "Add noise.\n\n**Guarantee**\n\nThe sensitivity is `norm`.\n\n"
         "**Args**\n\n- `terms`: One row for each unit.\n- `norm`: The clip: C.\n\nClosing words.",
     ]
+
+
+@pytest.mark.parametrize("name", ["peft_config=", "callbacks="])
+def test_the_manuals_short_scripts_run(name, models, parquet, tmp_path, monkeypatch, capsys):
+    [script] = [t.content for t in tokens(ROOT / "docs/first-run.md") if t.type == "fence" and name in t.content]
+    assert len(list(filter(None, script.splitlines()))) <= 10
+    monkeypatch.chdir(tmp_path)
+    Path("my-data").symlink_to(parquet)
+    exec(script.replace("google/siglip-base-patch16-224", str(models["siglip"])), {})
+    assert re.search(r"ε [=≤] 7\.9", capsys.readouterr().out)
+    adapter = next(tmp_path.glob("runs/*/model/adapter/adapter_config.json")).read_text()
+    assert ("fc2" in adapter) == (name == "peft_config=")

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
 
 from dpclip.comparison.scores import image_scores, score_name
 from dpclip.comparison.summary import FORMAT_VERSION, Comparison
@@ -31,6 +30,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
+from dpclip.training.run_folder import RunFolder
 from dpclip.training.scoring import Scorer
 
 logger = logging.getLogger(__name__)
@@ -136,10 +136,8 @@ def _some_units(records: Records, count: int | None) -> Records:
 
 
 def _claim(private: Path, cleanup: ExitStack) -> None:
-    try:
-        cleanup.enter_context(FileLock(make_private_folder(private) / "lock", blocking=False))
-    except Timeout:
-        raise UserError(f"Another run is using {private.parent} now. Stop it, or choose another --output.") from None
+    make_private_folder(private)
+    cleanup.callback(RunFolder(str(private.parent), "").lock().release)
     for leftover in private.glob("scratch-*"):
         shutil.rmtree(leftover, ignore_errors=True)
 

@@ -7,11 +7,13 @@ from dpclip.config import EvalConfig
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import check_overlap
-from dpclip.device import default_micro_batch, start_accelerator, world_of
+from dpclip.device import start_accelerator, world_of
 from dpclip.errors import UserError
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_scores
-from dpclip.evaluation.tasks import Embeddings, EvalSet
+from dpclip.evaluation.tasks import EvalSet
+from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +30,11 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     split = source.evaluation_split(config.split)
     records = Records(source.splits[split](), config)
     encoder.model.to(world.device)
+    embedder = Embedder(Tuning(encoder), world, config.micro_batch_size)
     result = {"dataset": config.data, "split": split, "model": config.model, "task": task}
 
-    def embed(data: EvalSet) -> Embeddings:
-        return data.embed(encoder, config.micro_batch_size or default_micro_batch(world.device), world)
-
     def scores_within(data: EvalSet) -> dict[str, Any]:
-        embeddings = embed(data)
+        embeddings = data.embed(embedder)
         return {"metrics": world.on_main(lambda: data.score(embeddings))}
 
     if task != "probe":
@@ -46,5 +46,5 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     fitted = ProbeSet(Records(source.splits[fitted_on](), config), config.eval_limit)
     if overlap := check_overlap(fitted.records, records, public=False):
         logger.warning("%s", overlap)
-    examples = [data.examples(embed(data)) for data in (fitted, scored)]
+    examples = [data.examples(data.embed(embedder)) for data in (fitted, scored)]
     return result | {"metrics": world.on_main(lambda: probe_scores(*examples))}

@@ -7,16 +7,12 @@ from itertools import compress, islice
 
 import torch
 from torch.nn import functional
-from tqdm.auto import tqdm
 
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
-from dpclip.data.units import Pair
-from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.metrics import RetrievalRecall, Scores, ZeroShotAccuracy
-from dpclip.models.encoder import Encoder, concatenate
-from dpclip.models.pairs import PairEncoder
+from dpclip.models.embedder import Embedder
 
 logger = logging.getLogger(__name__)
 
@@ -78,47 +74,14 @@ class EvalSet:
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))
 
-    @torch.no_grad()
-    def embed(self, encoder: Encoder, micro_batch: int, world: World) -> Embeddings:
+    def embed(self, embedder: Embedder) -> Embeddings:
         """Each process encodes a share, and all get the whole."""
-        images, texts, readable = [torch.zeros(0)], [torch.zeros(0)], []
-        own_rows = self._image_rows[world.share(len(self._image_rows))]
-        captions = self.texts[world.share(len(self._texts))]
-        total = len(own_rows) + len(captions)
-        with tqdm(desc="Scoring", total=total, leave=False, delay=2, disable=not world.is_main) as bar:
-            for start in range(0, len(own_rows), micro_batch):
-                rows, inputs = own_rows[start : start + micro_batch], []
-                for image in map(self.records.image, rows):
-                    readable.append(image is not None)
-                    if image is not None:
-                        inputs.append(encoder.image_inputs([image]))
-                if inputs:
-                    images.append(encoder.embed("image", concatenate(inputs)).cpu())
-                bar.update(len(rows))
-            for start in range(0, len(captions), micro_batch):
-                texts.append(encoder.embed("text", encoder.text_inputs(captions[start : start + micro_batch])).cpu())
-                bar.update(len(texts[-1]))
-        parts = (torch.cat(images), torch.tensor(readable, dtype=torch.bool), torch.cat(texts))
-        return self._checked(Embeddings(*map(world.gather, parts)))
-
-    def embed_by(self, encoder: PairEncoder, world: World) -> Embeddings:
-        """The same through `encoder`, which reads `records`, and so through its cache."""
-        by_row, by_text = (
-            [Pair(0, row, "", 0) for row in self._image_rows],
-            [Pair(0, 0, text, 0) for text in self._texts],
-        )
-        images = encoder.survey(by_row, ["image"], world, "Scoring images")["image"].cpu()
-        texts = encoder.survey(by_text, ["text"], world, "Scoring texts")["text"].cpu()
-        unreadable = world.gather(torch.tensor(list(encoder.feed.unreadable_rows), dtype=torch.long))
-        readable = ~torch.isin(torch.tensor(self._image_rows), unreadable)
-        return self._checked(Embeddings(images[readable], readable, texts))
-
-    def _checked(self, embeddings: Embeddings) -> Embeddings:
-        if not len(embeddings.images) or (self._links and not len(embeddings.texts)):
+        images, readable = embedder.images(self.records, self._image_rows)
+        if not readable.any() or (self._links and not self._texts):
             raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
-        if unreadable := int((~embeddings.readable).sum()):
+        if unreadable := int((~readable).sum()):
             logger.warning("The scores leave out %d unreadable images.", unreadable)
-        return embeddings
+        return Embeddings(images[readable], readable, embedder.texts(self.records, self.texts))
 
     def readable_rows(self, embeddings: Embeddings) -> list[int]:
         """The row of `records` behind each image embedding."""

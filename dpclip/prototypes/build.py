@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from dpclip.config import DPConfig
 from dpclip.config.file import write_settings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.sources import Data
@@ -21,17 +22,17 @@ from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
 from dpclip.models.cache import content_key
+from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Tuning
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.prototypes import Members, guarantee, release
-from dpclip.prototypes.classifier import Classifier
-from dpclip.prototypes.embedding import Embedder
+from dpclip.prototypes.classifier import Classifier, score
 from dpclip.prototypes.export import export
 from dpclip.prototypes.result import PrototypeResult
-from dpclip.prototypes.scores import score
 from dpclip.prototypes.sources import Labelled, read_sources
-from dpclip.prototypes.variants import embed_candidates, planned_count, variant_of
+from dpclip.prototypes.variants import embed_candidates, embed_classes, planned_count, variant_of
 from dpclip.release import lineage, record
 from dpclip.release.export import require_finite
 from dpclip.release.push import check_destination, push
@@ -107,10 +108,13 @@ class _Run:
         self._ancestors = lineage.ancestors_of(self._encoder)
         cache_dir = args.cache_folder or folder.scratch
         sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
-        self._embedder = Embedder(self._encoder, args, world)
+        self._encoder.model.to(world.device)
+        tuning = Tuning(self._encoder)
+        self._embedder = Embedder(tuning, world, args.micro_batch_size, DPConfig(cache_dir=args.cache_dir))
         if world.size > 1:
-            _require_one_run(world, content_key(self._embedder.fingerprint, sources.identity()).hex())
-        self._texts = self._embedder.classes(sources.private.records, sources.classes)
+            pixels = self._encoder.image_processor.to_json_string()
+            _require_one_run(world, content_key(tuning.base_fingerprint, pixels, sources.identity()).hex())
+        self._texts = embed_classes(self._embedder, sources.private.records, sources.classes)
         public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
         self._variant = partial(variant_of, args, sources.units, self._texts, public)
         self._count = planned_count(args, sources.units)
@@ -137,7 +141,7 @@ class _Run:
             raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
 
     def _embed(self, data: Labelled) -> torch.Tensor:
-        embeddings = self._embedder.images(data.records, data.rows)
+        embeddings, _ = self._embedder.images(data.records, data.rows)
         if unusable := (~embeddings.isfinite().all(1)).nonzero()[:, 0].tolist():
             places = "; ".join(data.records.place(data.rows[place]) for place in unusable[:10])
             logger.warning("%d images are unreadable and left out, as at: %s.", len(unusable), places)

@@ -1,11 +1,14 @@
-"""What a release holds besides its encoder, and how it predicts."""
+"""What a release holds besides its encoder, how it predicts, and how well."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
-from dpclip.evaluation.metrics import MAX_SCORES
+from dpclip.evaluation.metrics import MAX_SCORES, Scores
+
+RAREST = "rarest_quarter_accuracy"  # private even on public data: it depends on which classes are rare
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,19 @@ class Classifier:
         weights = self.prototypes.mean(1)
         chunks = (functional.normalize(embeddings, dim=1) - self.centre).split(max(1, MAX_SCORES // len(weights)))
         return torch.cat([(chunk @ weights.T).argmax(1) for chunk in chunks])
+
+
+def score(predictions: torch.Tensor, labels: torch.Tensor, class_sizes: torch.Tensor) -> Scores:
+    """Means of recall are over the classes that occur in `labels`. `class_sizes` are those of the private data."""
+    right, classes = (predictions == labels).double(), labels.unique()
+    recalls = torch.stack([right[labels == label].mean() for label in classes])
+    rarest = class_sizes[classes].argsort(stable=True)[: math.ceil(len(classes) / 4)]
+    return {
+        "balanced_accuracy": float(recalls.mean()),
+        RAREST: float(recalls[rarest].mean()),
+        "accuracy": float(right.mean()),
+    }
+
+
+def publishable(scores: Scores) -> Scores:
+    return {name: value for name, value in scores.items() if name != RAREST}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.evaluation.metrics import Scores
-from dpclip.prototypes.scores import publishable
+from dpclip.prototypes.classifier import publishable
 from dpclip.release.push import Pushed
 from dpclip.release.wording import guarantee
 from dpclip.tables import side_by_side

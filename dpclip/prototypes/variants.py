@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from dpclip.config import Lines
 from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.survey import first_rows
 from dpclip.errors import UserError
+from dpclip.models.embedder import Embedder
 from dpclip.privacy.count import Count
 from dpclip.privacy.plan import delta_for
 from dpclip.privacy.prototypes import Drawn, MeanPlan, PublicPlan
 from dpclip.prototypes.classifier import Classifier
-from dpclip.prototypes.embedding import Embedder
 from dpclip.prototypes.prior import with_prior
 
 _MOST_COMPARED = 2000
@@ -71,9 +73,17 @@ def variant_of(
     return Variant(plan, None if config.prior is False else texts)
 
 
+def embed_classes(embedder: Embedder, records: Records, names: Lines) -> torch.Tensor | None:
+    """The direction of each class's prompts, as zero-shot classification has it. None with no text tower."""
+    if not embedder.tuning.encoder.has_text:
+        return None
+    texts = embedder.texts(records, [text for name in names for text in prompts(name, records.templates)])
+    return functional.normalize(functional.normalize(texts, dim=1).unflatten(0, (len(names), -1)).mean(1), dim=1)
+
+
 def embed_candidates(embedder: Embedder, candidates: Records) -> torch.Tensor:
     """Each distinct readable image's direction, in the source's order."""
-    embeddings = embedder.images(candidates, first_rows(candidates))
+    embeddings, _ = embedder.images(candidates, first_rows(candidates))
     return functional.normalize(embeddings[embeddings.isfinite().all(1)], dim=1)
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
 
+from dpclip.methods import Method
 from dpclip.step_log import logged_steps
 
 MOST_POINTS = 400
@@ -26,12 +26,6 @@ _STYLE = {  # readable on a light page and on a dark one
     "savefig.transparent": True,
     "svg.fonttype": "none",
 }
-
-
-class Method(Protocol):
-    def describe(self) -> dict[str, Any]: ...
-
-    def epsilon_after(self, steps: int) -> float: ...
 
 
 @dataclass(frozen=True)

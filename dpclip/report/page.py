@@ -11,8 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from dpclip.config import DPConfig
 from dpclip.errors import first_line
 from dpclip.files import replacing
+from dpclip.methods import Method
 from dpclip.release.wording import guarantee
-from dpclip.report.curves import Method, Series, read_steps, step_charts
+from dpclip.report.curves import Series, read_steps, step_charts
 from dpclip.report.queries import Evaluation, sample_queries
 from dpclip.tables import percent
 from dpclip.version import __version__
@@ -26,12 +27,9 @@ class Learner(Protocol):
 
     config: DPConfig
     tuning: Any  # for `encoder.name`
+    method: Method
+    parameter_count: int
     peak_rate: float
-
-    @property
-    def method(self) -> Method: ...
-    @property
-    def parameter_count(self) -> int: ...
 
 
 class Result(Protocol):
@@ -68,7 +66,7 @@ def write_report(private: Path, learner: Learner, result: Result, evaluation: Ev
             result=result,
             guarantee=guarantee(result.privacy),
             facts=_facts(learner, result, logs),
-            steps=learner.method.describe()["steps"],
+            steps=learner.method.steps,
             logged=len(logs.get("step", {})),
             charts=step_charts(logs, learner.method, learner.parameter_count, private=result.privacy["private"]),
             queries=sample_queries(evaluation) if evaluation else {},

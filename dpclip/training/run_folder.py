@@ -43,13 +43,13 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"Cannot write the run: {existing} is no writable folder. Choose another --output.")
         if self._lock.exists():
-            self._acquire().release()
+            self.lock().release()
         self._require_usable(resume)
 
     def claim(self, *, resume: bool) -> FileLock:
         """Of several runs that were given one folder, one at a time gets past this. The lock dies with its holder."""
         make_private_folder(self.private)
-        lock = self._acquire()
+        lock = self.lock()
         try:
             self._require_usable(resume)
         except UserError:
@@ -57,7 +57,7 @@ class RunFolder:
             raise
         return lock
 
-    def _acquire(self) -> FileLock:
+    def lock(self) -> FileLock:
         lock = FileLock(self._lock, blocking=False)
         try:
             lock.acquire()

@@ -13,6 +13,7 @@ from dpclip.comparison import CompareConfig, compare, sweep
 from dpclip.comparison.scores import image_scores
 from dpclip.evaluation.tasks import EvalSet
 from dpclip.methods import METHODS
+from dpclip.models.embedder import Embedder
 from dpclip.training.optimization import default_learning_rate
 from dpclip.training.scoring import Scorer
 
@@ -81,9 +82,9 @@ def test_scores_through_the_cache_equal_those_of_transformers_with_several_capti
         tiny.records(tiny.Dataset.from_list([broken, *tiny.coco_rows(range(7)).data.to_pylist()[2:]])), ["retrieval"]
     )
     engine = tiny.engine(models["clip"], rows, last_layers=1, cache_dir=tmp_path)
-    plain = data.embed(engine.tuning.encoder, 4, engine.world)
+    plain = data.embed(Embedder(engine.tuning, engine.world, 4))
     for _ in ("cold", "warm"):
-        cached = Scorer(engine, data).embeddings()
+        cached = Scorer(engine, data, engine.config).embeddings()
         assert cached.readable.tolist() == plain.readable.tolist() == [False] + [True] * 7
         assert tiny.flat([cached.images - plain.images, cached.texts - plain.texts]).abs().max() < 1e-5
     scores = data.score(plain)

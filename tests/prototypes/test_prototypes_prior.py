@@ -8,9 +8,8 @@ from torch.nn import functional
 from dpclip import PrototypeConfig
 from dpclip.privacy.prototypes import Members
 from dpclip.privacy.randomness import RandomStream
-from dpclip.prototypes.classifier import Classifier
+from dpclip.prototypes.classifier import Classifier, score
 from dpclip.prototypes.prior import with_prior
-from dpclip.prototypes.scores import score
 from dpclip.prototypes.variants import variant_of
 
 SIZES, WIDTH = torch.tensor([1200, 600, 300, 150, 60, 30, 15, 0]), 256

@@ -1,0 +1,43 @@
+"""Embeddings of a whole data set, with no gradient: for scores and for prototypes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+
+from dpclip.config import DPConfig
+from dpclip.data.records import Records
+from dpclip.data.units import Pair
+from dpclip.device import default_micro_batch, exact_float32
+from dpclip.distributed import World
+from dpclip.models.cache import FrozenLayers, frozen_layers
+from dpclip.models.pairs import PairEncoder
+from dpclip.models.pixels import Decoder, PixelFeed
+from dpclip.models.tuning import Tuning
+
+
+class Embedder:
+    """Embeddings are float32, on the CPU, and from before any head map. Every process makes the same calls.
+
+    With `cached`, frozen layers run as in training: in fixed shapes, and through the cache that those settings name.
+    """
+
+    def __init__(self, tuning: Tuning, world: World, at_once: int | None, cached: DPConfig | None = None) -> None:
+        self.tuning, self._world, self._at_once = tuning, world, at_once or default_micro_batch(world.device)
+        whole = {"image": FrozenLayers(0), "text": FrozenLayers(0)}
+        self._frozen = frozen_layers(tuning, cached, bf16=False, at_once=self._at_once) if cached else whole
+
+    def images(self, records: Records, rows: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Also whether each is readable. The embedding of one that is not is NaN."""
+        feed = PixelFeed(Decoder(records, self.tuning.encoder.image_processor))
+        embeddings = self._survey(feed, "image", [Pair(0, row, "", 0) for row in rows])
+        unreadable = self._world.gather(torch.tensor(list(feed.unreadable_rows), dtype=torch.long))
+        return embeddings, ~torch.isin(torch.tensor(rows, dtype=torch.long), unreadable)
+
+    def texts(self, records: Records, texts: Sequence[str]) -> torch.Tensor:
+        return self._survey(PixelFeed(Decoder(records, None)), "text", [Pair(0, 0, text, 0) for text in texts])
+
+    def _survey(self, feed: PixelFeed, side: str, pairs: Sequence[Pair]) -> torch.Tensor:
+        encoder = PairEncoder(self.tuning, feed, self._frozen, nullcontext, self._at_once)
+        with exact_float32(self._world.device):
+            return encoder.survey(pairs, [side], self._world, f"Encoding {side}s")[side].cpu()
