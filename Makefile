@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := tests/test_imports.py tests/test_docs.py tests/config tests/training/test_format_1.py \
+	tests/privacy/test_mechanism.py tests/gradients/test_taps.py tests/methods/test_losses.py tests/data/test_data.py
 
-.PHONY: install demo test lint
+.PHONY: install demo test quick lint
 
 install: .venv/.installed
 
@@ -15,6 +17,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+quick: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .
