@@ -1,5 +1,6 @@
 """Differentially private fine-tuning of CLIP and SigLIP."""
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from dpclip.config import DPConfig
@@ -12,16 +13,11 @@ if TYPE_CHECKING:
     from dpclip.training.trainer import DPTrainer
 
 __all__ = ["DPConfig", "DPTrainer", "Interrupted", "PrototypeConfig", "UserError", "build_prototypes"]
+# These import torch, which `dpclip --help` must not wait for.
+_IMPORTED_LATE = {"DPTrainer": "dpclip.training.trainer", "build_prototypes": "dpclip.prototypes"}
 
 
 def __getattr__(name: str) -> Any:
-    # These import torch, which `dpclip --help` must not wait for.
-    if name == "DPTrainer":
-        from dpclip.training.trainer import DPTrainer
-
-        return DPTrainer
-    if name == "build_prototypes":
-        from dpclip.prototypes import build_prototypes
-
-        return build_prototypes
+    if name in _IMPORTED_LATE:
+        return resolve_name(f"{_IMPORTED_LATE[name]}:{name}")
     raise AttributeError(f"module 'dpclip' has no attribute {name!r}")

@@ -1,8 +1,8 @@
 """The processes of a run, and what they tell each other. Alone, every call is free."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -116,11 +116,6 @@ def is_main() -> bool:
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
-@contextmanager
-def _needing_everyone() -> Iterator[None]:
-    with explaining(
-        RuntimeError,
-        "Another process of this run has died or cannot be reached",
-        "See its log for the cause. Training continues from its last checkpoint with --resume.",
-    ):
-        yield
+def _needing_everyone() -> AbstractContextManager[None]:
+    remedy = "See its log for the cause. Training continues from its last checkpoint with --resume."
+    return explaining(RuntimeError, "Another process of this run has died or cannot be reached", remedy)

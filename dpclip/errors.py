@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+Faults = type[Exception] | tuple[type[Exception], ...]
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of a JSON file that is gone or misshapen
+
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy.
 
     Example:
-        ```python
         DPConfig(epsilon=0)  # raises UserError: --epsilon must be above 0, but is 0.
-        ```
     """
 
 
@@ -22,12 +23,10 @@ class Interrupted(KeyboardInterrupt):
         message: Where the run stopped, and how to resume it.
 
     Example:
-        ```python
         try:
             trainer.train()
         except Interrupted as stop:
             sys.exit(128 + stop.signal_number)
-        ```
     """
 
     def __init__(self, signal_number: int, message: str) -> None:
@@ -41,7 +40,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def explaining(faults: type[Exception] | tuple[type[Exception], ...], what: str, remedy: str) -> Iterator[None]:
+def explaining(faults: Faults, what: str, remedy: str) -> Iterator[None]:
     """Turns a library's `faults` into "`what` (the cause). `remedy`". A `UserError` has its own, and passes."""
     try:
         yield

@@ -1,7 +1,8 @@
-"""Folders for private files, and files that are replaced whole."""
+"""Folders for private files, files that are replaced whole, and JSON."""
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,13 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For a JSON object. Of a name that is given twice, a person would read the first, and a program the last."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return fields
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -61,11 +61,6 @@ class PlantedUnits:
     def __len__(self) -> int:
         return self._slots
 
-    def rows(self, unit: int) -> list[int]:
-        if unit in self._planted:
-            return [pair.row for pair in self._planted[unit]]
-        return self._units.rows(unit) if unit < len(self._units) else []
-
     def draw_pairs(self, unit: int) -> list[Pair]:
         if unit in self._planted:
             return self._planted[unit]

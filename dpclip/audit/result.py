@@ -11,9 +11,21 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class AuditResult:
-    epsilon: float | None  # as stated; None if the settings give no guarantee
+    """What `run_audit` returns. It is as private as the data.
+
+    Args:
+        epsilon, delta, method, events: As the run states them. ε is None if the settings give no guarantee.
+        epsilon_lower_bound: What the attack proves, at 95% confidence.
+        ceiling: That bound if every guess were right.
+        canary, canaries, guesses, right: The kind of canary, and how many were planted, guessed at and guessed right.
+
+    Example:
+        assert not run_audit(config).refuted
+    """
+
+    epsilon: float | None
     epsilon_lower_bound: float
-    ceiling: float  # the bound if every guess were right
+    ceiling: float
     delta: float
     method: str
     canary: str

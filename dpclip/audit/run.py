@@ -39,9 +39,15 @@ _GUESSED_SHARE = 0.1  # of the canaries that a step samples
 def run_audit(
     config: AuditConfig, model: Any = None, train_dataset: Data | None = None, processing_class: Any = None
 ) -> AuditResult:
-    """Train once with canaries, and write `OUTPUT/private/audit.json`. The other arguments are `DPTrainer`'s.
+    """Train once with canaries, and write `OUTPUT/private/audit.json`. No model is exported.
 
-    No model is exported. A model object is copied, so that it never holds what no ledger shows.
+    Args:
+        config: The run to audit, and its canaries.
+        model: As for `DPTrainer`, but an object is copied, so that it never holds what no ledger shows.
+        train_dataset, processing_class: As for `DPTrainer`.
+
+    Example:
+        print(run_audit(AuditConfig(model="google/siglip-base-patch16-224", data="pairs.parquet", epsilon=1)))
     """
     data = config.data if train_dataset is None else train_dataset
     if data is None:
@@ -55,9 +61,8 @@ def run_audit(
     world.on_main(lambda: folder.check(resume=False))
     with ExitStack() as cleanup:
         cleanup.callback(folder.remove_scratch)
-        encoder = load_encoder(
-            *deepcopy((config.model if model is None else model, processing_class)), config.image_size
-        )
+        model, processing_class = deepcopy((config.model if model is None else model, processing_class))
+        encoder = load_encoder(model, processing_class, config.image_size)
         require_fitting(config, encoder)
         cache_dir = config.cache_folder or folder.scratch
         records, _ = read_splits(config, data, config.eval_data, cache_dir)

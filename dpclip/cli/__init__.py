@@ -30,9 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv: The words after `dpclip`. By default, those of the command line.
 
     Example:
-        ```python
         main(["plan", "--units", "50000", "--epsilon", "3"])
-        ```
     """
     parser = Parser(prog="dpclip", description="Fine-tune CLIP and SigLIP with differential privacy.")
     parser.add_argument("--version", action="version", version=f"dpclip {__version__}")

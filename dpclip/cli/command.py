@@ -78,9 +78,7 @@ def run_script(
         **defaults: Settings that `--config` and the flags override.
 
     Example:
-        ```python
         run_script(lambda config: DPTrainer(args=config).train(), DPConfig, "My recipe.", epsilon=8)
-        ```
     """
     parser = Parser(description=summary)
     Command("", "", job, config_class, defaults=defaults).register(parser)

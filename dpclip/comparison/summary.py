@@ -32,9 +32,7 @@ class Comparison:
         folder: Where the table and the plot are.
 
     Example:
-        ```python
         best = max(compare(config).runs, key=lambda run: run["score"])
-        ```
     """
 
     score: str

@@ -3,7 +3,6 @@
 import json
 import logging
 import random
-import shutil
 import tempfile
 import uuid
 from collections.abc import Hashable
@@ -23,7 +22,7 @@ from dpclip.config.compare import CompareConfig
 from dpclip.data.images import View
 from dpclip.data.records import Records
 from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError, explaining, first_line
+from dpclip.errors import UNREADABLE, UserError, explaining
 from dpclip.files import make_private_folder, write_json
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
@@ -47,23 +46,22 @@ def compare(config: CompareConfig) -> Comparison:
         config: What the trials share, and what they vary. It must have `data`, `output` and data to score on.
 
     Example:
-        ```python
         config = CompareConfig(model="google/siglip-base-patch16-224", data="public/", output="runs/sweep")
         print(compare(config))
-        ```
     """
     if config.data is None or config.output is None:
         raise UserError("Name the training data with --data, and a folder for the results with --output.")
-    private = Path(config.output).expanduser() / "private"
+    folder = RunFolder(config.output, uuid.uuid4().hex)
+    private = folder.private
     config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
     wanted, accelerator = trials(config), start_accelerator()
     world = world_of(accelerator)
     logger.warning(_WARNING)
     with ExitStack() as cleanup:
-        world.on_main(lambda: _claim(private, cleanup))
-        scratch = make_private_folder(private) / f"scratch-{uuid.uuid4().hex}"
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        sweep, path = _Sweep(config, accelerator, make_private_folder(scratch)), private / "comparison.json"
+        make_private_folder(private)
+        world.on_main(lambda: _claim(folder, cleanup))
+        cleanup.callback(folder.remove_scratch)
+        sweep, path = _Sweep(config, accelerator, make_private_folder(folder.scratch)), private / "comparison.json"
         stored = world.on_main(lambda: _resume(path, sweep.identity, sweep.base))
         for number, trial in enumerate(wanted, start=1):
             if not any(trial.name.items() <= run.items() for run in stored["runs"]):
@@ -135,26 +133,20 @@ def _some_units(records: Records, count: int | None) -> Records:
     return records.subset([row for row, key in enumerate(records.unit_keys) if key in chosen])
 
 
-def _claim(private: Path, cleanup: ExitStack) -> None:
-    make_private_folder(private)
-    cleanup.callback(RunFolder(str(private.parent), "").lock().release)
-    for leftover in private.glob("scratch-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
+def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
+    cleanup.callback(folder.lock().release)
+    folder.remove_leftovers()
 
 
 def _resume(path: Path, own_identity: dict[str, object], base: dict[str, object]) -> dict[str, Any]:
     if not path.exists():
         return {"format_version": FORMAT_VERSION, "identity": own_identity, **base, "runs": []}
-    try:
+    with explaining(UNREADABLE, f"Cannot read {path}", "Restore it, or choose another --output."):
         stored = json.loads(path.read_bytes())
         if stored["format_version"] != FORMAT_VERSION:
             raise UserError(f"{path} is from a later dpclip. Upgrade to go on with it.")
         changed = identity.differences(stored["identity"], own_identity)
         stored["runs"] = [dict(run) for run in stored["runs"]]
-    except UserError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Restore it, or choose another --output.") from error
     if changed:
         raise UserError(
             f"{path} is of another comparison. These differ: {'; '.join(changed)}. Choose another --output."

@@ -11,9 +11,7 @@ class AuditConfig(DPConfig):
     """The settings of `dpclip audit`: those of the run to audit, and the canaries to plant in it.
 
     Example:
-        ```python
         AuditConfig(data="pairs.parquet", epsilon=2, canaries=1000, output="runs/audit")
-        ```
     """
 
     canary: str = option(

@@ -34,9 +34,7 @@ def flag(name: str) -> str:
     """The flag for the field `name`.
 
     Example:
-        ```python
         flag("batch_size")  # "--batch-size"
-        ```
     """
     return "--" + name.replace("_", "-")
 
@@ -45,9 +43,7 @@ def kinds(setting: Field[Any]) -> tuple[Any, ...]:
     """The types that the field `setting` admits, the main one first.
 
     Example:
-        ```python
         kinds(dataclasses.fields(BudgetConfig)[0])  # of epsilon: (float, NoneType)
-        ```
     """
     return get_args(setting.type) if isinstance(setting.type, types.UnionType) else (setting.type,)
 
@@ -104,9 +100,7 @@ class Settings:
     """The base of every config. It raises `UserError` unless each field has its type and is within its limits.
 
     Example:
-        ```python
         isinstance(DPConfig(), Settings)  # True
-        ```
     """
 
     def __post_init__(self) -> None:

@@ -11,9 +11,7 @@ class CompareConfig(DPConfig):
     """The settings that all of a sweep's runs share, and those that it varies.
 
     Example:
-        ```python
         CompareConfig(methods=["anchored", "gcl"], epsilons=[1, 8], seeds=3)
-        ```
     """
 
     tune: str = option("model", "what trains", "head", choices=("lora", "head", "full"))

@@ -6,32 +6,24 @@ from typing import Any, ClassVar
 from dpclip.config.base import Numbers, flag, option
 from dpclip.config.data import TrainingDataSettings
 from dpclip.config.release import ReleaseSettings
-from dpclip.config.run import EvalConfig, declared_units_option
+from dpclip.config.run import EvalConfig, PrivacySettings
 from dpclip.errors import UserError
 
 _OF_ONE_VARIANT = {"mean": ("noise_multiplier", "prior", "centre"), "public": ("candidates", "top_k", "cosine_range")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig):
+class PrototypeConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, PrivacySettings):
     """The settings of `build_prototypes` and `dpclip prototypes`. Each field is also a flag and a YAML key.
 
     Example:
-        ```python
         PrototypeConfig(data="labelled/", labels=["cat", "dog"], epsilon=1, output="runs/pets")
-        ```
     """
 
     model: str | None = option(
         "model", "Hub id or folder of a dual encoder such as CLIP or SigLIP, or of a ViT, DINOv2 or ResNet"
     )
     label_column: str | None = option("data", "class labels (default: found by type or name)")
-    epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
-    noise_multiplier: float | None = option(
-        "privacy", "for mean: the noise's std, in place of --epsilon; 0 gives no guarantee", least=0
-    )
-    delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
-    declared_units: int | None = declared_units_option()
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
     variant: str = option(
         "method", "mean adds noise to each class's sum; public draws public images", "mean", choices=("mean", "public")

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dpclip.config.base import Settings, option
 from dpclip.config.data import SourceSettings, TrainingDataSettings
@@ -14,27 +13,26 @@ _AUTO_TUNING = {"anchored": "head"}
 _FIXED_TEMPERATURES = {"logit": 1.0}  # its sensitivity grows with exp(2 / temperature)
 
 
-def declared_units_option() -> Any:
-    text = "publish this as the number of units N, at no cost (default: a noisy count, for 2% of --epsilon)"
-    return option("privacy", text, least=1)
-
-
 @dataclass(frozen=True, kw_only=True)
-class BudgetConfig(Settings):
-    """The settings that fix the guarantee, together with the number of units.
-
-    Example:
-        ```python
-        BudgetConfig(epsilon=3, method="anchored", batch_size=4096)
-        ```
-    """
-
+class PrivacySettings(Settings):
     epsilon: float | None = option("privacy", "the budget: lower is more private; 1 to 8 is usual", above=0)
     noise_multiplier: float | None = option(
         "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
     )
     delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
-    declared_units: int | None = declared_units_option()
+    declared_units: int | None = option(
+        "privacy", "a public number of units, N, at no cost (default: a noisy count, for 2% of ε)", least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetConfig(PrivacySettings):
+    """The settings that fix the guarantee, together with the number of units.
+
+    Example:
+        BudgetConfig(epsilon=3, method="anchored", batch_size=4096)
+    """
+
     clip_norm: float = option("privacy", "bound on the gradient norm of each group, unit or cosine", 0.1, least=1e-12)
     method: str = option(
         "method",
@@ -84,9 +82,7 @@ class PlanConfig(BudgetConfig):
     """The settings of `dpclip plan`.
 
     Example:
-        ```python
         PlanConfig(units=50_000, epsilon=3)
-        ```
     """
 
     units: int | None = option("data", "N: the number of images, or of people with --unit-column", least=1)
@@ -97,9 +93,7 @@ class EvalConfig(SourceSettings):
     """A model and data to put through it: the settings of `dpclip eval`.
 
     Example:
-        ```python
         EvalConfig(model="runs/mine/model", data="pairs.parquet", eval_limit=1000)
-        ```
     """
 
     model: str | None = option(
@@ -125,9 +119,7 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, EvalConfig, BudgetConfig):
     """The settings of `DPTrainer` and `dpclip train`. Each field is also a flag and a YAML key.
 
     Example:
-        ```python
         DPConfig(data="pairs.parquet", unit_column="patient", epsilon=8, output="runs/mine")
-        ```
     """
 
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")

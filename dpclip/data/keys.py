@@ -2,11 +2,13 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+Value = TypeVar("Value", bound=Hashable)
 Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, or a name with that hash
 
 
@@ -21,6 +23,14 @@ def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool
     parts = key if isinstance(key, tuple) else (key,)
     data = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
     return int.from_bytes(hashlib.sha256(purpose + b":" + data).digest()[:8]) < fraction * 2**64
+
+
+def first_places(values: Iterable[Value]) -> dict[Value, int]:
+    """Where each distinct value first appears, in that order."""
+    places: dict[Value, int] = {}
+    for place, value in enumerate(values):
+        places.setdefault(value, place)
+    return places
 
 
 def number_units(keys: Sequence[Key]) -> NDArray[np.int64]:

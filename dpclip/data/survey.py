@@ -10,6 +10,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from dpclip.data.images import NEEDS_DICOM_EXTRA, Unreadable, refusing_truncation
+from dpclip.data.keys import first_places
 from dpclip.data.rows import NOT_FOUND, Rows
 from dpclip.errors import UserError
 
@@ -23,10 +24,7 @@ _LEAST_SIDE = 64
 
 def first_rows(records: Rows) -> list[int]:
     """One row for each distinct image."""
-    rows: dict[object, int] = {}
-    for row, (_, image) in enumerate(records.image_keys):
-        rows.setdefault(image or row, row)
-    return list(rows.values())
+    return list(first_places(image or row for row, (_, image) in enumerate(records.image_keys)).values())
 
 
 def look_at(

@@ -75,9 +75,7 @@ class RetrievalRecall(_EmbeddingMetric):
         images: An embedding for each image.
 
     Example:
-        ```python
         RetrievalRecall().compute(predictions=[[1, 0], [0, 1]], references=[0, 1], images=[[9, 1], [1, 9]])
-        ```
     """
 
     def _compute(self, *, predictions: Any, references: Any, images: Any) -> Scores:
@@ -100,9 +98,7 @@ class ZeroShotAccuracy(_EmbeddingMetric):
         classes: An embedding for each class.
 
     Example:
-        ```python
         ZeroShotAccuracy().compute(predictions=[[9, 1], [1, 9]], references=[0, 1], classes=[[1, 0], [0, 1]])
-        ```
     """
 
     def _compute(self, *, predictions: Any, references: Any, classes: Any) -> Scores:

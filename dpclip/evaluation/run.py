@@ -19,7 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
-    """Score `config.model` on `config.data`. The task is "retrieval", "zeroshot" or "probe"."""
+    """Score a model as `dpclip eval` does, and give what that prints with `--json`.
+
+    Args:
+        task: "retrieval", "zeroshot" or "probe".
+        config: Names the `model` and the `data`.
+
+    Example:
+        evaluate_model("retrieval", EvalConfig(model="runs/mine/model", data="test.parquet"))["metrics"]
+    """
     if task not in ("retrieval", "zeroshot", "probe"):
         raise UserError(f"The task must be retrieval, zeroshot or probe, but is {task!r}.")
     if config.data is None:

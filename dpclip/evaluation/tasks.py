@@ -1,13 +1,14 @@
 """A data set's images and texts, their embeddings, and the scores of retrieval and zero-shot classification."""
 
 import logging
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import compress, islice
 
 import torch
 from torch.nn import functional
 
+from dpclip.data.keys import first_places
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.errors import UserError
@@ -35,9 +36,7 @@ class EvalSet:
         self, records: Records, tasks: Collection[str], limit: int | None = None, *, present_classes_only: bool = False
     ) -> None:
         self.records = records
-        first_rows: dict[Hashable, int] = {}
-        for row, key in enumerate(records.image_keys):
-            first_rows.setdefault(key, row)
+        first_rows = first_places(records.image_keys)
         image_of = {key: index for index, key in enumerate(islice(first_rows, limit))}
         self._image_rows = [first_rows[key] for key in image_of]
         rows = [(row, image_of[key]) for row, key in enumerate(records.image_keys) if key in image_of]

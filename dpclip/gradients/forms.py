@@ -94,7 +94,8 @@ class Sparse:
         self, ids: torch.Tensor, grads: torch.Tensor, token_terms: torch.Tensor, terms: int, table_size: int
     ) -> None:
         keys, slots = torch.unique(token_terms * table_size + ids, return_inverse=True)
-        self._values = grads.new_zeros(len(keys), grads.shape[1]).index_add_(0, slots, grads)
+        totals = grads.new_zeros(len(keys), grads.shape[1], dtype=torch.float64)  # BERT's type row sums every token
+        self._values = totals.index_add_(0, slots, grads.double()).float()
         self._value_terms, self._ids, self._terms = keys // table_size, keys % table_size, terms
 
     def squared_norms(self) -> torch.Tensor:

@@ -103,12 +103,8 @@ class _Cosines:
 
     def encode(self, rows: Sequence[Crossing], tape: Tape | None) -> Outputs:
         by_side = zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)
-        first, second = (
-            functional.normalize(
-                self._pairs.tuning.through_head(side, self._pairs.tower(side, pairs, tape), tape), dim=-1
-            )
-            for side, pairs in by_side
-        )
+        head, tower = self._pairs.tuning.through_head, self._pairs.tower
+        first, second = (functional.normalize(head(side, tower(side, pairs, tape), tape)) for side, pairs in by_side)
         signs = torch.tensor([row.sign for row in rows]).to(first.device, non_blocking=True)
         return [signs * (first * second).sum(1)]
 

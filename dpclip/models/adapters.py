@@ -5,7 +5,9 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import fields
+from importlib.metadata import version
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from peft import LoraConfig
@@ -15,7 +17,8 @@ from dpclip.errors import UserError, listing
 from dpclip.models.encoder import Encoder
 
 logger = logging.getLogger(__name__)
-MARK = {"trained_by": "dpclip"}  # in the `auto_mapping` of an exported adapter, which peft loads and keeps
+_MARK = "+dpclip"  # ends the `peft_version` of an adapter that dpclip trained, which peft saves and loads as it is
+_WITH_THEIR_LEDGERS: WeakSet[Any] = WeakSet()  # the marked ones whose base model is still the one that got stamped
 # A list of what is known to be safe, so that an option of a later peft is refused until someone has read it.
 _OPTIONS = (
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"),
@@ -37,6 +40,8 @@ def checked(config: Any) -> LoraConfig:
     refused = [f.name for f in fields(plain) if f.name not in known and vars(config)[f.name] != vars(plain)[f.name]]
     if config.init_lora_weights not in _STARTS:
         refused.insert(0, f"init_lora_weights={config.init_lora_weights}")
+    if config.use_dora and config.bias != "none":  # DoRA reads a bias outside its layer, where no tap sees it
+        refused.append("use_dora together with bias")
     if refused:
         raise UserError(
             f"ε would not cover the LoRA option {listing(refused)}, which may read data or mix units. Drop it. "
@@ -55,11 +60,18 @@ def require_usable(peft_model: Any) -> None:
     # dpclip 0.1 left no mark, but named its modules as `exactly` does.
     is_listed = isinstance(config.target_modules, str) and re.fullmatch(r"(\w+\\\.|\w+\|)+\w+", config.target_modules)
     is_trained = any("lora_B" in name and tensor.any() for name, tensor in peft_model.named_parameters())
-    if MARK.items() <= (config.auto_mapping or {}).items() or (is_listed and is_trained):
+    if (_MARK in config.peft_version or (is_listed and is_trained)) and peft_model not in _WITH_THEIR_LEDGERS:
         raise UserError(
             "dpclip trained this adapter, and an adapter has no ledger, so its ε would go uncounted. "
             "Pass that run's whole model folder, with a peft_config for a new adapter."
         )
+
+
+def mark(peft_model: Any) -> None:
+    if peft_model is not None and peft_model not in _WITH_THEIR_LEDGERS:
+        config = peft_model.peft_config["default"]
+        config.peft_version = version("peft").partition("+")[0] + _MARK
+        _WITH_THEIR_LEDGERS.add(peft_model)
 
 
 def require_trainable(peft_model: Any, read: set[torch.Tensor], trains: set[torch.Tensor]) -> None:
@@ -71,6 +83,8 @@ def require_trainable(peft_model: Any, read: set[torch.Tensor], trains: set[torc
             f"{some(others)} would train but is no part of the adapter, so the saved adapter would lack it. "
             "Freeze it, name its module in modules_to_save, or use tune='full' with no adapter."
         )
+    if any(isinstance(getattr(layer, "base_layer", None), nn.MultiheadAttention) for layer in peft_model.modules()):
+        raise UserError("LoRA on an nn.MultiheadAttention cannot be clipped unit by unit. Name it in exclude_modules.")
     if unread := [name for name, tensor in named.items() if ".lora_B" in name and tensor not in read]:
         if any(named[name].any() for name in unread):
             raise UserError(f"The model never calls {some(unread)}. Name that module in exclude_modules.")

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from dpclip.config import DPConfig
+from dpclip.data.keys import first_places
 from dpclip.device import default_micro_batch, exact_float32
 from dpclip.gradients.shapes import alike, filled
 from dpclip.models import towers
@@ -39,10 +40,6 @@ def pieces(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _one_kind(place: int) -> None:
-    return None
-
-
 class FrozenLayers:
     """The first `depth` layers of a tower, or with a depth of None all of it.
 
@@ -60,10 +57,10 @@ class FrozenLayers:
             self.store.refresh()
 
     def states(
-        self, keys: Sequence[bytes], compute: Compute, at_once: int, kind_of: KindOf = _one_kind
+        self, keys: Sequence[bytes], compute: Compute, at_once: int, kind_of: KindOf = lambda _: None
     ) -> list[torch.Tensor]:
         """One matrix for each key. `compute` gets the places of `at_once` inputs of one kind that are not stored."""
-        places = _first_places(keys)
+        places = first_places(keys)
         known = {key: self._stored(key) for key in places}
         found = {key: state for key, state in known.items() if state is not None}
         for missing in self.passes([place for key, place in places.items() if key not in found], at_once, kind_of):
@@ -71,10 +68,10 @@ class FrozenLayers:
         return [found[key] for key in keys]
 
     def missing(self, keys: Sequence[bytes]) -> list[int]:
-        places = _first_places(keys).items()
+        places = first_places(keys).items()
         return [place for key, place in places if key not in self.unusable and key not in (self.store or ())]
 
-    def passes(self, places: Sequence[int], at_once: int, kind_of: KindOf = _one_kind) -> list[list[int]]:
+    def passes(self, places: Sequence[int], at_once: int, kind_of: KindOf = lambda _: None) -> list[list[int]]:
         size = at_once if self.steady else 1
         return [filled(some, size) for kind in alike(places, kind_of) for some in pieces(kind, size)]
 
@@ -92,13 +89,6 @@ class FrozenLayers:
 
     def _stored(self, key: bytes) -> torch.Tensor | None:
         return self.unusable.get(key) if self.store is None or key in self.unusable else self.store.get(key)
-
-
-def _first_places(keys: Sequence[bytes]) -> dict[bytes, int]:
-    places: dict[bytes, int] = {}
-    for place, key in enumerate(keys):
-        places.setdefault(key, place)
-    return places
 
 
 def tower_states(encoder: Encoder, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
@@ -133,6 +123,7 @@ def frozen_layers(
     encoder = tuning.encoder
     keep_free = _MODELS_KEPT_FREE * sum(parameter.nbytes for parameter in encoder.model.parameters())
     libraries = (__version__, *map(version, ("transformers", "torch", "pillow")))
+    frozen_adapters = fingerprint([], (named for named in tuning.state.items() if not named[1].requires_grad))
     shared, pairs = config.cache_folder or run_cache, at_once or default_micro_batch(encoder.device)
     folders = {"image": shared, "text": shared}
     if config.views:  # drawn in secret: once a run for `head`, and otherwise every step
@@ -149,10 +140,10 @@ def frozen_layers(
         # A caption's key is its tokens, which covers the tokenizer.
         images = encoder.image_processor
         preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
-        name = content_key(trial, tuning.base_fingerprint[side], preprocessing, libraries)
-        if name not in encoder.trials:
-            encoder.trials[name] = _try_device(encoder, *trial)
-        steady, bits = encoder.trials[name]
+        name = content_key(trial, tuning.base_fingerprint[side], frozen_adapters, preprocessing, libraries)
+        if (state := content_key(name, _try_device(encoder, side, depth, 1, bf16))) not in encoder.trials:  # new hooks
+            encoder.trials[state] = _try_device(encoder, *trial)
+        steady, bits = encoder.trials[state]
         store = StateStore(folder, content_key(name, bits).hex()[:32], keep_free) if folder else None
         return FrozenLayers(depth, store, steady=steady)
 

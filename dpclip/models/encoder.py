@@ -132,7 +132,7 @@ class Encoder:
 
     def embed(self, side: str, inputs: Inputs) -> torch.Tensor:
         """The user's hooks run. An image whose pixels are NaN has an embedding of NaN."""
-        if self.model.training:  # whatever its owner did since: BatchNorm would mix these inputs, and store them
+        if any(part.training for part in self.model.modules()):  # BatchNorm would mix these inputs, and store them
             self.model.eval()
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}
         if side == "text":

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,9 +46,13 @@ class Tuning:
         self.recomputed_blocks: list[nn.Module] = []
         if self._peft_model is None:
             encoder.model.requires_grad_(config is not None and config.tune == "full")
+        if config is not None and config.tune == "lora" and self._peft_model is None:
+            self._add_lora(config, peft_config)
+        self._as_given = self._fingerprints()  # before any forward pass
+        self._held_back: list[torch.Tensor] = []  # of an adapter, by the settings
         if config is not None:
             with exact_float32(encoder.device), torch.enable_grad():
-                self._choose(config, peft_config)
+                self._choose(config)
         is_users = peft_config is not None or encoder.peft_model is not None
         self.users_adapter = adapters.to_json(self._peft_model.peft_config["default"]) if is_users else None
         named = dict(encoder.model.named_parameters()) | dict(self.head_maps.named_parameters("head_map"))
@@ -58,17 +62,17 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
 
-    def _choose(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
+    def _add_lora(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
+        sides = [side for side in self.encoder.sides if side != config.freeze]
+        with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
+            torch.default_generator.manual_seed(int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0]))
+            self._wrap(peft_config or adapters.default(self.encoder, sides, config.last_layers, config.lora_rank))
+
+    def _choose(self, config: DPConfig) -> None:
         encoder = self.encoder
         sides = [side for side in encoder.sides if side != config.freeze]
         if config.tune == "head":
             return self._add_head_maps(sides)
-        if config.tune == "lora" and self._peft_model is None:
-            with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
-                torch.default_generator.manual_seed(
-                    int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0])
-                )
-                self._wrap(peft_config or adapters.default(encoder, sides, config.last_layers, config.lora_rank))
         self._freeze_the_rest(sides, config)
         if config.gradient_checkpointing:
             self.recomputed_blocks = [block for side in sides for block in encoder.blocks(side).values()]
@@ -112,8 +116,7 @@ class Tuning:
                 self.frozen_depth[side], trains = depth if resumes else 0, trains | own
         if self._peft_model is not None:
             adapters.require_trainable(self._peft_model, read, trains)
-        for tensor in model.parameters():
-            tensor.requires_grad_(tensor.requires_grad and tensor in trains)
+        self._held_back = [p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in trains]
 
     @cached_property
     def _trial(self) -> dict[str, Inputs]:
@@ -125,20 +128,29 @@ class Tuning:
 
     def require_clippable(self) -> None:
         """Hold the taps to plain autograd, on this very model with its hooks."""
-        model = self.encoder.model
-        named = {name: p for name, p in model.named_parameters() if p.requires_grad and "." in name}
-        exported = partial(fingerprint, [], model.state_dict().items())
+        named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.away_from_zero():
-            before = exported()
             faulty = mistapped(self.taps, self._embed_trial, named) if named else []
             for side, inputs in self._trial.items():
                 self.encoder.embed(side, inputs)
-            if exported() != before:
-                raise UserError("The model stores what it sees, which ε would not cover. Remove the part that does.")
+        self.require_nothing_stored("Nothing was spent.")
         if faulty:
             raise UserError(
                 f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the weights are "
-                "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights."
+                "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights. "
+                "Else try another device."
+            )
+
+    def _fingerprints(self) -> dict[str, str]:
+        return {named[0]: fingerprint([], [named]) for named in self.encoder.model.state_dict().items()}
+
+    def require_nothing_stored(self, outcome: str) -> None:
+        """Whatever else has changed in the model may hold the data itself, and would be exported."""
+        own, tensors = set(self.state.values()), self.encoder.model.state_dict(keep_vars=True)
+        if changed := [n for n, _ in self._fingerprints().items() - self._as_given.items() if tensors[n] not in own]:
+            raise UserError(
+                f"{adapters.some(sorted(changed))} changed but does not train, so the model stores what it sees, which "
+                f"ε would not cover. Remove the hook or callback that does it, and load the model anew. {outcome}"
             )
 
     @contextmanager
@@ -167,6 +179,8 @@ class Tuning:
         self._fold_head_maps()
         if self._peft_model is not None and self._peft_model is self.encoder.peft_model:
             self._peft_model = copy.deepcopy(self._peft_model)  # merging would take the user's own apart
+            for tensor in self._held_back:
+                tensor.requires_grad_()
         yield self._peft_model
         self.is_merged = True
         if self._peft_model is not None:

@@ -1,5 +1,6 @@
 """A whole run, from settings to a released classifier."""
 
+import copy
 import logging
 import os
 import shutil
@@ -21,7 +22,6 @@ from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
-from dpclip.models.cache import content_key
 from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
@@ -29,14 +29,14 @@ from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.prototypes import Members, guarantee, release
 from dpclip.prototypes.classifier import Classifier, score
-from dpclip.prototypes.export import export
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.prototypes.sources import Labelled, read_sources
 from dpclip.prototypes.variants import embed_candidates, embed_classes, planned_count, variant_of
 from dpclip.release import lineage, record
-from dpclip.release.export import require_finite
+from dpclip.release.export import export, require_finite
 from dpclip.release.push import check_destination, push
 from dpclip.tensor_files import save_filler
+from dpclip.training import identity
 from dpclip.training.advice import far_count, undeclared_classes
 from dpclip.training.run_folder import RunFolder
 
@@ -54,8 +54,16 @@ def build_prototypes(
 ) -> PrototypeResult:
     """Release a private prototype for each public class, score them, and export them to `OUTPUT/model`.
 
-    `model`, `train_dataset`, `eval_dataset` and `candidates` take the place of the settings in `args`, and may be
-    objects. A mistake raises `UserError` before any budget is spent. With several processes, all make this call.
+    A mistake raises `UserError` before any budget is spent. With several processes, all make this call.
+
+    Args:
+        model, train_dataset, eval_dataset, processing_class: As for `DPTrainer`.
+        args: The settings. `output` and a budget are needed.
+        candidates: Public images as a `Dataset` or a source, in place of `args.candidates`.
+
+    Example:
+        args = PrototypeConfig(labels=["cat", "dog"], epsilon=1, output="runs/pets")
+        print(build_prototypes("google/siglip-base-patch16-224", args, "labelled/"))
     """
     if args is None or args.output is None:
         raise UserError("Name a folder for the run with --output, or with args=PrototypeConfig(output=...).")
@@ -112,8 +120,8 @@ class _Run:
         tuning = Tuning(self._encoder)
         self._embedder = Embedder(tuning, world, args.micro_batch_size, DPConfig(cache_dir=args.cache_dir))
         if world.size > 1:
-            pixels = self._encoder.image_processor.to_json_string()
-            _require_one_run(world, content_key(tuning.base_fingerprint, pixels, sources.identity()).hex())
+            inputs = tuning.base_fingerprint, self._encoder.image_processor.to_json_string(), sources.identity()
+            identity.require_alike(world, {"inputs": identity.digest(inputs)})  # or one person could stand in two units
         self._texts = embed_classes(self._embedder, sources.private.records, sources.classes)
         public = None if sources.candidates is None else embed_candidates(self._embedder, sources.candidates)
         self._variant = partial(variant_of, args, sources.units, self._texts, public)
@@ -122,6 +130,7 @@ class _Run:
         self._held_out = None if sources.held_out is None else self._embed_held_out(sources.held_out)
         private = sources.private
         self._members = Members.of_rows(self._embed(private), sources.owners, private.labels, len(sources.classes))
+        world.on_each(partial(tuning.require_nothing_stored, "Nothing was spent."))
         world.on_each(private.records.require_reachable)  # or the budget would go to empty units
 
     def _announce(self) -> None:
@@ -181,8 +190,12 @@ class _Run:
         zero_shot = None if self._texts is None else self._score(Classifier.of_texts(self._texts))
         outcome = privacy, self._score(classifier), zero_shot
         result = self.result(*outcome)
+        model = self._encoder.model = copy.copy(self._encoder.model)
+        model.config = copy.deepcopy(model.config)  # it gets the ledger, and the caller's model has learnt nothing
+        details: dict[str, Any] = {"kind": "prototypes", "classes": classes, "model_type": model.config.model_type}
         with folder.staging_model() as draft:
-            export(self._encoder, classifier, classes, result, draft, args.license)
+            classifier.save(draft, classes)
+            export(self._embedder.tuning, privacy, draft, args.license, result.public_scores(), **details)
             write_json(folder.result, result.to_json())
         return outcome
 
@@ -222,13 +235,3 @@ def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
     folder.check(resume=False)
     if args.push_to_hub:
         check_destination(args.push_to_hub, public=args.public)
-
-
-def _require_one_run(world: World, own: str) -> None:
-    """Each process encodes a share of the rows. Were they not the same rows, one person could stand in two units."""
-    differs = world.gather(torch.tensor([own != world.on_main(lambda: own)]))
-    if odd_ones := differs.nonzero()[:, 0].tolist():
-        raise UserError(
-            f"Process {odd_ones[0]} differs from the main one in its model or data. "
-            "Give every node the same command, model and data."
-        )

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch.nn import functional
 
+from dpclip.config import Lines
 from dpclip.evaluation.metrics import MAX_SCORES, Scores
+from dpclip.files import write_json
 
+FORMAT_VERSION = 1
 RAREST = "rarest_quarter_accuracy"  # private even on public data: it depends on which classes are rare
 
 
@@ -26,6 +31,11 @@ class Classifier:
         weights = self.prototypes.mean(1)
         chunks = (functional.normalize(embeddings, dim=1) - self.centre).split(max(1, MAX_SCORES // len(weights)))
         return torch.cat([(chunk @ weights.T).argmax(1) for chunk in chunks])
+
+    def save(self, folder: Path, classes: Lines) -> None:
+        tensors = {"prototypes": self.prototypes.contiguous(), "centre": self.centre}
+        save_file(tensors, folder / "prototypes.safetensors", {"format_version": str(FORMAT_VERSION)})
+        write_json(folder / "classes.json", {"format_version": FORMAT_VERSION, "classes": classes})
 
 
 def score(predictions: torch.Tensor, labels: torch.Tensor, class_sizes: torch.Tensor) -> Scores:

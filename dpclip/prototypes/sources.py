@@ -10,7 +10,7 @@ from dpclip.config import Lines
 from dpclip.config.data import TrainingDataSettings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.cautions import cautions
-from dpclip.data.keys import number_units
+from dpclip.data.keys import first_places, number_units
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.data.splits import check_overlap, check_public, read_splits
@@ -29,12 +29,9 @@ class Labelled:
 
     @classmethod
     def of(cls, records: Records, labels: list[int | None], limit: int | None = None) -> "Labelled":
-        first_rows: dict[tuple[object, int], int] = {}
-        for row, (image, label) in enumerate(zip(records.image_keys, labels, strict=True)):
-            if label is not None:
-                first_rows.setdefault((image, label), row)
-        kept = dict(islice(first_rows.items(), limit))
-        return cls(records, list(kept.values()), [label for _, label in kept])
+        first_rows = first_places(zip(records.image_keys, labels, strict=True)).items()
+        kept = dict(islice(((row, label) for (_, label), row in first_rows if label is not None), limit))
+        return cls(records, list(kept), list(kept.values()))
 
 
 @dataclass(frozen=True)

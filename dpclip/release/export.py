@@ -8,7 +8,7 @@ from typing import Any
 from dpclip.errors import UserError
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
-from dpclip.models.adapters import MARK
+from dpclip.models import adapters
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage, record
@@ -28,26 +28,17 @@ def export(
     licence: str | None = None,
     public_scores: Record | None = None,
     checkpoint_step: int | None = None,
-) -> None:
-    """Merges `tuning` into its model. Every argument must be public: all of it gets published."""
-    with tuning.adapter() as peft_model:
-        if peft_model is not None:
-            _save_adapter(peft_model, _hub_id(tuning.encoder), folder / "adapter")
-    kind = "dual" if tuning.encoder.has_text else "image"
-    write_release(tuning.encoder, statement, folder, kind, licence, public_scores, checkpoint_step)
-
-
-def write_release(
-    encoder: Encoder,
-    statement: Record,
-    folder: Path,
-    kind: str,
-    licence: str | None = None,
-    public_scores: Record | None = None,
-    checkpoint_step: int | None = None,
+    kind: str | None = None,
     **card_details: object,
 ) -> None:
-    """Adds the model, the card of its `kind` and `privacy.json`, which vouches for all that `folder` holds."""
+    """Merges `tuning`, and adds the model, a card of its `kind`, and `privacy.json`, which vouches for all of `folder`.
+
+    Every argument must be public: all of it gets published.
+    """
+    encoder = tuning.encoder
+    with tuning.adapter() as peft_model:
+        if peft_model is not None:
+            _save_adapter(peft_model, _hub_id(encoder), folder / "adapter")
     require_finite(encoder.model, "Nothing was exported. Train anew with a lower --learning-rate.")
     lineage.stamp(encoder.model, record.runs_of(statement))
     encoder.model.save_pretrained(folder)
@@ -61,7 +52,7 @@ def write_release(
         "dpclip": __version__,
         "libraries": library_versions(),
     }
-    lower_case = encoder.needs_lower_case
+    lower_case, kind = encoder.needs_lower_case, kind or ("dual" if encoder.has_text else "image")
     write_card(folder, privacy, licence_metadata(licence, encoder.name), kind, lower_case=lower_case, **card_details)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
@@ -83,6 +74,7 @@ def _hub_id(encoder: Encoder) -> str | None:
 
 
 def _save_adapter(peft_model: Any, base_model: str | None, folder: Path) -> None:
+    adapters.mark(peft_model)
     peft_model.save_pretrained(folder, save_embedding_layers=False)
     # peft writes the base model's path into its card and its config.
     (folder / "README.md").unlink(missing_ok=True)
@@ -90,5 +82,5 @@ def _save_adapter(peft_model: Any, base_model: str | None, folder: Path) -> None
     config.base_model_name_or_path, config.inference_mode = base_model, True
     kind = type(peft_model.get_base_model())
     config.task_type = None
-    config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__, **MARK}
+    config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     config.save_pretrained(folder)

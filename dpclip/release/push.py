@@ -44,7 +44,7 @@ class Pushed:
         return f"{sizes}\n\nThese would go to {self.repo} ({visibility}). The Hub was not contacted."
 
 
-def push(folder: str | Path, repo: str, *, public: bool = False, dry_run: bool = False) -> Pushed:
+def push(folder: str | Path, repo: str, public: bool = False, dry_run: bool = False) -> Pushed:
     """Uploads `privacy.json` and the files that it lists, and nothing else. It can always be repeated."""
     _require_repo_id(repo)
     verified = verify(Path(folder))

@@ -12,6 +12,7 @@ from typing import Any
 from dpclip.config import DPConfig
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, explaining
+from dpclip.files import without_repeats
 from dpclip.privacy.composition import Guarantee, Run, stated, total
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.tradeoff import best_true_positive_rates
@@ -87,7 +88,7 @@ def read(path: Path, shown_as: object = None) -> Record:
         f"Cannot read {name}",
         "Restore the file that dpclip wrote, or upgrade if a later dpclip wrote it.",
     ):
-        record = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        record = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
         _require(isinstance(record, dict) and type(record.get("format_version")) is int, "format_version")
         if record["format_version"] > FORMAT_VERSION:
             raise UserError(f"{name} is from a later dpclip. Upgrade to read it.")
@@ -132,10 +133,3 @@ def _is_number(value: object) -> bool:
 def _require(condition: object, field: str) -> None:
     if not condition:
         raise PlanError(f"`{field}` is missing or has an impossible value")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
-    names = [name for name, _ in pairs]
-    if len(set(names)) < len(names):  # a person would read the first, and a program the last
-        raise ValueError(f"{max(names, key=names.count)!r} is given twice")
-    return dict(pairs)

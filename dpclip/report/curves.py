@@ -16,7 +16,7 @@ from dpclip.step_log import logged_steps
 
 MOST_POINTS = 400
 Series = Mapping[int, float]  # by step
-_EPSILON_POINTS = 20  # the progress bar's own, which the accountant still remembers
+_EPSILON_POINTS = 10  # the progress bar's own, which the accountant still remembers
 _STYLE = {  # readable on a light page and on a dark one
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], "#7b8695"),
     "axes.spines.top": False,

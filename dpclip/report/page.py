@@ -12,6 +12,7 @@ from dpclip.config import DPConfig
 from dpclip.errors import first_line
 from dpclip.files import replacing
 from dpclip.methods import Method
+from dpclip.release.result import RunResult
 from dpclip.release.wording import guarantee
 from dpclip.report.curves import Series, read_steps, step_charts
 from dpclip.report.queries import Evaluation, sample_queries
@@ -32,16 +33,7 @@ class Learner(Protocol):
     peak_rate: float
 
 
-class Result(Protocol):
-    """What it reads of a `TrainResult`. The template also shows `base`, `tuned` and `scores_are_public`."""
-
-    @property
-    def privacy(self) -> dict[str, Any]: ...
-    @property
-    def steps_lost(self) -> int: ...
-
-
-def write_report(private: Path, learner: Learner, result: Result, evaluation: Evaluation | None = None) -> None:
+def write_report(private: Path, learner: Learner, result: RunResult, evaluation: Evaluation | None = None) -> None:
     """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now.
 
     Args:
@@ -51,10 +43,8 @@ def write_report(private: Path, learner: Learner, result: Result, evaluation: Ev
         evaluation: The embeddings to answer sample queries with, if the run was scored.
 
     Example:
-        ```python
         result = DPTrainer(args=config).train()  # which ends by calling this
         webbrowser.open(str(result.model_folder.parent / "private/report.html"))
-        ```
     """
     path = private / "report.html"
     try:
@@ -92,7 +82,7 @@ def _template() -> Template:
     return environment.get_template("report.html.jinja")
 
 
-def _facts(learner: Learner, result: Result, logs: dict[str, Series]) -> dict[str, str]:
+def _facts(learner: Learner, result: RunResult, logs: dict[str, Series]) -> dict[str, str]:
     totals = {name: sum(logs.get(name, {}).values()) for name in ("seconds", "dropped_pairs", "zeroed_terms")}
     config, plan = learner.config, learner.method.describe()
     facts = {
@@ -107,7 +97,7 @@ def _facts(learner: Learner, result: Result, logs: dict[str, Series]) -> dict[st
     optional = {
         "Clip": plan.get("clip_norm"),
         "Noise multiplier": plan.get("noise_multiplier"),
-        "Steps lost in crashes": result.steps_lost or None,
+        "Steps lost in crashes": result.to_json()["steps_lost"] or None,
         "Unusable pairs left out": totals["dropped_pairs"] or None,
         "Non-finite terms left out": totals["zeroed_terms"] or None,
     }

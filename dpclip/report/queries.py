@@ -28,9 +28,7 @@ class Evaluation:
         tuned: Their embeddings after it.
 
     Example:
-        ```python
         Evaluation(data, base=before, tuned=after)
-        ```
     """
 
     data: EvalSet

@@ -109,12 +109,15 @@ class Engine:
 
     def prepare(self, mechanism: Mechanism | None, folder: Path, run_id: str = "") -> None:
         """Before a sitting's first step, in every process. `folder` has the ledger. This may spend budget."""
-        done, lost = self.world.on_main(lambda: (self.steps_done, self.steps_lost))
+        self.follow_main()
+        done, lost, pairs = self.steps_done, self.world.on_main(lambda: self.steps_lost), self.objective.pairs
         if done < self.method.steps:
+            # Anew, since a checkpoint or a late hook may have changed what the frozen layers give.
+            pairs.frozen = frozen_layers(self.tuning, self.config, self.bf16, self._run_cache, pairs.pairs_at_once)
             with exact_float32(self.world.device):
                 self.objective.prepare(self.units, mechanism, self.world, folder, run_id, at_start=done == lost)
                 if self.config.selective_release:
-                    self.objective.pairs.complete_and_seal_cache(self.units, self.world)
+                    pairs.complete_and_seal_cache(self.units, self.world)
         self.follow_main()
 
     def follow_main(self) -> None:
@@ -162,7 +165,6 @@ class Engine:
         `on_progress` is told each further share of the step that is done. The log is whole in the main process.
         """
         weigh, attempt = (mechanism or self.method).weights, None
-        self.tuning.encoder.model.eval()  # every part of it, whatever a callback did
         while attempt is None:
             started = time.perf_counter()  # anew, since the log must not show a rejection
             with exact_float32(self.world.device):

@@ -52,10 +52,8 @@ def estimate_seconds(
     encoder: Encoder, config: DPConfig, method: Method, scored: tuple[int, int], forward: dict[str, float]
 ) -> float:
     """From `forward`, each tower's seconds for one input. A backward pass takes about as long, or twice."""
-    pairs, backward = (
-        method.steps * method.batch_size,
-        (2 if config.tune == "full" else 1) + config.gradient_checkpointing,
-    )
+    pairs = method.steps * method.batch_size
+    backward = (2 if config.tune == "full" else 1) + config.gradient_checkpointing
     total: float = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
     images = (1 if encoder.has_text else VIEWS_A_PAIR) + config.views
     for side, seconds in forward.items():

@@ -12,7 +12,8 @@ import torch
 
 from dpclip.config import DPConfig, flag
 from dpclip.config.file import read_settings
-from dpclip.errors import UserError, first_line
+from dpclip.distributed import World
+from dpclip.errors import UNREADABLE, UserError, explaining
 from dpclip.files import write_json
 from dpclip.models.tuning import Tuning
 from dpclip.release.record import Record
@@ -23,11 +24,12 @@ Fingerprints = dict[str, str | None]
 _MEANINGS = {
     "model": "the base model's weights (--model)",
     "adapter": "the adapter (peft_config)",
-    "ancestors": "the base model's ledger (--model)",
+    "ancestors": "the base model's ledger (--model; load an object anew)",
     "units": "the units of --data",
     "texts": "the captions or labels of --data",
     "images": "the images of --data",
     "negatives": "the contents of --negatives",
+    "inputs": "its model or data",
     "scored": "the evaluation data",
 }
 
@@ -57,7 +59,10 @@ def require_one_run(engine: Engine, config: DPConfig, own_fingerprints: Fingerpr
     """The sensitivity holds only if all processes deal the groups alike, and any gives a group the same gradient."""
     resolved = {"--micro-batch-size": engine.micro_batch, "--precision": "bf16" if engine.bf16 else "fp32"}
     resolved["pairs a pass, which --cache changes"] = engine.pairs_a_pass
-    own, world = {**own_fingerprints, **fixed_settings(config), **resolved}, engine.world
+    require_alike(engine.world, {**own_fingerprints, **fixed_settings(config), **resolved})
+
+
+def require_alike(world: World, own: Mapping[str, object]) -> None:
     changed = differences(world.on_main(lambda: own), own)
     odd_ones = world.gather(torch.tensor([bool(changed)])).nonzero()[:, 0].tolist()
     if odd_ones:
@@ -94,13 +99,9 @@ def run_id(stored_file: Path) -> str:
 
 
 def _read_fingerprints(stored_file: Path) -> dict[str, object]:
-    try:
-        stored = json.loads(stored_file.read_bytes())
-        version = stored["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {stored_file} ({first_line(error)}). Restore it, or start anew.") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{stored_file} is from a later dpclip. Upgrade to resume it.")
+    with explaining(UNREADABLE, f"Cannot read {stored_file}", "Restore it, or start anew."):
+        if (stored := json.loads(stored_file.read_bytes()))["format_version"] != FORMAT_VERSION:
+            raise UserError(f"{stored_file} is from a later dpclip. Upgrade to resume it.")
     return stored
 
 

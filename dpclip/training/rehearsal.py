@@ -35,6 +35,7 @@ def rehearse(engine: Engine, config: DPConfig) -> None:
     """Refuse what would not fit, and fall back to fp32 where a term depends on its company. All processes call it."""
     require_finite(engine.tuning.encoder.model, "Use a base model whose weights are whole.")
     engine.follow_main()
+    engine.world.on_each(engine.tuning.require_clippable)  # again, for hooks that came after the trainer
     drift = _drift(engine, config)
     if drift > _MOST_DRIFT and (engine.bf16 or not engine.objective.fixed_shapes):
         logger.warning(
@@ -116,8 +117,8 @@ class _Stage:
             *terms, neighbour = self._terms(count + 1, 2, words)
             hostile = [self._row(-1, words if fixed else WORDS[0]), self._row(0, words)]
             first, size = self._sum(terms, [], [neighbour] * fixed)
-            second, _ = self._sum([term[::-1] for term in terms], [hostile], [])
-            yield first, second, size
+            for order in (-1, 1) if count == 1 else (-1,):  # a lone term's two rows try few places
+                yield first, self._sum([term[::order] for term in terms], [hostile], [])[0], size
 
     def _sum(self, terms: list[Any], before: list[Any], after: list[Any]) -> tuple[Sums, torch.Tensor]:
         """Of `terms` alone, and the root of their squared lengths."""

@@ -189,6 +189,7 @@ class RunStore:
         """Export the model, and give the result as JSON."""
         config, folder, privacy = self._config, self._folder, record.statement(self._runs())
         result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, engine.steps_lost, scored_on)
+        engine.tuning.require_nothing_stored("Then --resume gives the export, at no further cost.")
         shutil.rmtree(folder.room, ignore_errors=True)
         with writing(folder), folder.staging_model() as draft:
             export(engine.tuning, privacy, draft, config.license, result.public_scores())

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from dpclip import receipts
+from dpclip.errors import UNREADABLE
 from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json
 from dpclip.privacy.ledger import shortfall
@@ -40,7 +41,7 @@ def _metadata(folder: RunFolder) -> Iterator[dict[str, Any]]:
 
 def _finished(folder: RunFolder) -> Iterator[list[Event]]:
     for path in (folder.result, folder.model / record.FILE_NAME):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        with suppress(*UNREADABLE):
             yield list(map(event_from_json, record.runs_of(json.loads(path.read_bytes()))[-1]["events"]))
 
 

@@ -71,11 +71,9 @@ class DPTrainer:
         UserError: For any mistake in those, with the remedy.
 
     Example:
-        ```python
         args = DPConfig(output="runs/mine", epsilon=8)
         result = DPTrainer("google/siglip-base-patch16-224", args, "pairs.parquet").train()
         print(result.epsilon, result.tuned)
-        ```
     """
 
     def __init__(
@@ -170,6 +168,7 @@ class DPTrainer:
             world.on_main(lambda: store.start(engine))
             if args.tune != "head":  # the weights change in place, and no ledger goes with them until the end
                 lineage.stamp(self.model, [*store.ancestors, record.own_run(args, {"private": False})])
+                adapters.mark(engine.tuning.encoder.peft_model)
             self._run_steps()
             after = scorer.embeddings() if scorer else None
             tuned = self._score(after)
@@ -277,7 +276,8 @@ class DPTrainer:
             raise Interrupted(signal, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
 
     def _call(self, event: str, **details: Any) -> None:
-        shared = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._engine.optimizer}
+        optimizer = None if event == "on_init_end" else self._engine.optimizer  # a forecast's shows the exact count
+        shared = {"model": self.model, "processing_class": self.processing_class, "optimizer": optimizer}
         try:
             self._callbacks.call(event, **shared, **details)
         except Exception:

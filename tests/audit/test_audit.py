@@ -188,11 +188,10 @@ def test_a_canary_that_is_left_out_leaves_an_empty_slot(audit, monkeypatch):
     assert [log.pairs for log in logs] == [12 + Game(20, 1, 0).included.sum()] * 2
 
 
-def test_planted_units_show_the_same_slots_by_rows_as_by_pairs(rows):
+def test_planted_units_replace_empty_and_add_slots(rows):
     units = Units(tiny.records(rows), AuditConfig())
     planted = PlantedUnits(units, 40, {1: [], 2: units.draw_pairs(7), 35: units.draw_pairs(8)})
     expected = {0: [0], 1: [], 2: [7], 31: [31], 32: [], 35: [8], 39: []}
-    assert {slot: planted.rows(slot) for slot in expected} == expected
     assert {slot: [pair.row for pair in planted.draw_pairs(slot)] for slot in expected} == expected
 
 

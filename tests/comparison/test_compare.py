@@ -40,7 +40,7 @@ def test_the_recipe_sweeps_warns_and_adds_the_baseline_of_public_data(settings, 
     folder = settings["output"] / "private"
     assert "spends privacy" in errors and "gcl, rate × 2" in (folder / "comparison.md").read_text()
     assert (folder / "comparison.png").read_bytes().startswith(b"\x89PNG") and folder.stat().st_mode & 0o77 == 0
-    assert not list(folder.glob("scratch-*")) and [path.name for path in settings["output"].iterdir()] == ["private"]
+    assert not list(folder.glob("cache-*")) and [path.name for path in settings["output"].iterdir()] == ["private"]
 
 
 def test_a_sweep_resumes_and_refuses_other_settings(settings, monkeypatch):

@@ -306,9 +306,11 @@ def test_the_check_reaches_every_kind_of_pass(run, long_models, monkeypatch, cap
     assert "falls back to fp32" in caplog.text
 
 
-def test_a_device_that_fails_in_fp32_too_is_refused_before_any_charge(trainer, monkeypatch, tmp_path):
-    change_linear(monkeypatch, by_place([torch.bfloat16, torch.float32], 2**-7))
-    with pytest.raises(UserError, match=r"Even in fp32.*Nothing was spent"):
+@pytest.mark.parametrize(("size", "message"), [(2**-7, "another device"), (2**-11, "Even in fp32.*Nothing was spent")])
+def test_a_device_that_fails_in_fp32_too_is_refused_before_any_charge(trainer, monkeypatch, tmp_path, size, message):
+    change_linear(monkeypatch, by_place([torch.bfloat16], 2**-7))
+    change_linear(monkeypatch, by_place([torch.float32], size))
+    with pytest.raises(UserError, match=message):
         trainer(output=tmp_path / "run", precision="bf16", declared_units=None).train()
     assert not (tmp_path / "run").exists()
 

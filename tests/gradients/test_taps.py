@@ -10,7 +10,7 @@ from oracle import assert_same_as_reference
 from safetensors.torch import load_file
 from torch import nn
 
-from dpclip import DPConfig, DPTrainer, UserError
+from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.gradients import taps
 
 LAYER = "vision_model.encoder.layers.1"
@@ -68,6 +68,10 @@ def remembering(module, inputs, output):
     module.seen += output.detach().mean()
 
 
+def keeping_the_last(module, inputs, output):
+    module.seen.copy_(output.detach()[0].mean())
+
+
 @pytest.mark.parametrize("settings", [{"tune": "lora"}, {"tune": "full"}, {"tune": "lora", "freeze": "image"}])
 @pytest.mark.parametrize(
     ("hook", "message"),
@@ -75,8 +79,9 @@ def remembering(module, inputs, output):
         (lambda module, inputs, output: output - 0.5 * output.mean(0), "hook.* mixes"),
         (lambda module, inputs, output: nn.functional.dropout(output, 0.5), "random numbers"),
         (remembering, "stores what it sees"),
+        (keeping_the_last, "stores what it sees"),
     ],
-    ids=["mixing", "random", "remembering"],
+    ids=["mixing", "random", "remembering", "keeping the last"],
 )
 def test_a_hook_that_would_break_the_guarantee_is_refused_before_any_charge(
     hooked, rows, tmp_path, hook, message, settings
@@ -86,6 +91,42 @@ def test_a_hook_that_would_break_the_guarantee_is_refused_before_any_charge(
     with pytest.raises(UserError, match=message):
         DPTrainer(model, DPConfig(output=tmp_path / "run", epsilon=8, cache=False, **settings), rows).train()
     assert not (tmp_path / "run").exists()
+
+
+def test_what_a_hook_stores_of_real_data_alone_is_not_exported_and_the_run_is_not_lost(hooked, rows, tmp_path):
+    class Arming(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **details):
+            model.get_submodule(f"{LAYER}.mlp").register_forward_hook(keeping_the_last)
+
+    def run(**details):
+        (model := hooked()).get_submodule(f"{LAYER}.mlp").register_buffer("seen", torch.zeros(()))
+        return DPTrainer(model, DPConfig(output=tmp_path, epsilon=8, steps=2, resume=True), rows, **details).train()
+
+    with pytest.raises(UserError, match=r"mlp\.seen' changed.*--resume"):
+        run(callbacks=[Arming])
+    assert not (tmp_path / "model").exists()
+    assert run().steps_lost == 0 and not load_file(tmp_path / "model/model.safetensors")[f"{LAYER}.mlp.seen"]
+
+
+def test_prototypes_export_nothing_that_a_hook_stored(hooked, tmp_path):
+    model = hooked(f"{LAYER}.mlp", "forward", keeping_the_last)
+    model.get_submodule(f"{LAYER}.mlp").register_buffer("seen", torch.zeros(()))
+    data = tiny.dataset(6).select_columns("image").add_column("label", ["a", "b"] * 3)
+    with pytest.raises(UserError, match="stores what it sees"):
+        build_prototypes(model, PrototypeConfig(output=tmp_path / "run", epsilon=1, labels=["a", "b"]), data)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_hook_that_comes_after_the_trainer_runs_and_leaves_the_cache_true(hooked, rows, tmp_path):
+    def weights(name, late=None, **settings):
+        config = DPConfig(output=tmp_path / name, tune="head", noise_multiplier=0, steps=2, insecure_seed=0, **settings)
+        trainer = DPTrainer(hooked(), config, rows)
+        if late:
+            trainer.model.get_submodule(f"{LAYER}.mlp").register_forward_hook(late)
+        return tiny.flat(load_file(trainer.train().model_folder / "model.safetensors").values())
+
+    plain, late = weights("plain"), weights("late", HOOKS["after a layer"][2], cache_dir=tmp_path / "cache")
+    assert not torch.equal(late, plain) and torch.equal(weights("next", cache_dir=tmp_path / "cache"), plain)
 
 
 def test_a_weight_that_is_also_read_past_its_tap_is_refused_by_name(hooked, rows):

@@ -14,6 +14,8 @@ from transformers import AutoModel, AutoProcessor, TrainerCallback
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.device import start_accelerator
 from dpclip.models import adapters
+from dpclip.models.loading import load_encoder
+from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.training.engine import Engine
 
 OPTIONS = [
@@ -111,6 +113,8 @@ def test_a_part_that_the_model_never_calls_gets_no_noise(build, caplog):
         (IA3Config(), {}, "IA3Config"),
         ({"r": 4}, {}, "must be a peft.LoraConfig"),
         (LoraConfig(), {}, "target_modules"),
+        (LoraConfig(target_modules=["fc1"], use_dora=True, bias="all"), {}, "use_dora together with bias"),
+        (LoraConfig(target_modules=["attention"]), {}, "MultiheadAttention.*exclude_modules"),
         (LoraConfig(target_modules=["query"]), {}, "target_modules"),
         (LoraConfig(target_modules=["out_proj"], init_lora_weights=False), {}, r"never calls.*exclude_modules"),
         (LoraConfig(target_modules=r"text_model\.head"), {"freeze": "text"}, "Nothing in the adapter would train"),
@@ -163,10 +167,52 @@ def test_an_adapter_that_dpclip_trained_cannot_leave_its_ledger_behind(build, mo
     folder = shutil.copytree(run.train().model_folder / "adapter", tmp_path / "adapter")
     if not is_marked:  # as dpclip 0.1 wrote it
         stored = json.loads((folder / "adapter_config.json").read_text())
-        (folder / "adapter_config.json").write_text(json.dumps(stored | {"auto_mapping": None}))
+        (folder / "adapter_config.json").write_text(json.dumps(stored | {"peft_version": "0.18.0"}))
     model = PeftModel.from_pretrained(AutoModel.from_pretrained(models["siglip"]), folder, is_trainable=True)
     with pytest.raises(UserError, match="no ledger"):
         build(model, name="second")
+
+
+def test_nor_can_one_that_its_owner_saved(build, models, tmp_path):
+    build(model := adapted(models)).train()
+    model.save_pretrained(tmp_path / "own")
+    loaded = PeftModel.from_pretrained(AutoModel.from_pretrained(models["siglip"]), tmp_path / "own", is_trainable=True)
+    with pytest.raises(UserError, match="no ledger"):
+        build(loaded, name="second")
+
+
+def test_a_tower_that_one_run_froze_trains_in_the_next(build, models):
+    build(model := adapted(models), freeze="text").train()
+    build(model, name="second").train()
+    assert all(tensor.any() for name, tensor in model.named_parameters() if "lora_B" in name)
+
+
+def test_frozen_parts_of_two_adapters_do_not_share_a_cache(models, rows, tmp_path):
+    """They differ only in tokens that no made-up caption has."""
+    for shift in (0.0, 1.0):
+        model = adapted(models, modules_to_save=["token_embedding"])
+        encoder = load_encoder(model)
+        table = model.text_model.embeddings.token_embedding.modules_to_save["default"].weight.data
+        unseen = torch.ones(len(table), dtype=torch.bool)
+        for words in WORDS:
+            unseen[made_up_inputs(encoder, "text", 40, words)["input_ids"]] = False
+        table[unseen] += shift * torch.randn(table.shape)[unseen]
+        engine = tiny.engine(model, rows, cache_dir=tmp_path, freeze="text")
+        assert_same_as_reference(engine, tiny.terms_of(engine, [3, 4]), micro_batch=8)
+
+
+def test_a_resumed_run_scores_with_the_frozen_random_half_of_its_checkpoint(models, rows, tmp_path):
+    def run(**settings):
+        lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+        config = DPConfig(
+            output=tmp_path / "run", epsilon=8, steps=3, freeze="text", cache_dir=tmp_path / "c", resume=True
+        )
+        return DPTrainer(models["siglip"], config, rows, tiny.dataset(30, 100), peft_config=lora, **settings)
+
+    with pytest.raises(ZeroDivisionError):
+        run(callbacks=[Crash]).train()
+    trainer = run()
+    assert trainer.train().tuned == trainer.evaluate()
 
 
 def test_peft_loads_the_adapter_by_its_base_models_name(build, embed, models):

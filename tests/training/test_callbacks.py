@@ -66,7 +66,11 @@ def test_all_that_a_callback_is_told_is_the_same_for_other_data(build, settings)
 
 
 def test_before_the_count_is_released_a_callback_sees_no_plan(build):
-    build(seen := Recorder(), declared_units=None, steps=None, epochs=3)
+    class Prying(TrainerCallback):
+        def on_init_end(self, args, state, control, optimizer, **details):
+            assert optimizer is None  # its floor follows from the number of units
+
+    build(seen := Recorder(), Prying, declared_units=None, steps=None, epochs=3)
     assert [(event, state["max_steps"]) for event, state, _ in seen.calls] == [("on_init_end", 0)]
 
 
@@ -97,12 +101,15 @@ def test_a_callback_that_fails_loses_no_step(build, event, error, raised):
     assert build(tune="full", resume=True).train().steps_lost == 0
 
 
-def test_training_mode_that_a_callback_leaves_does_not_reach_a_step(models, rows, tmp_path):
-    class Meddling(TrainerCallback):
-        def on_step_begin(self, args, state, control, model, **details):
-            model.vision_model.train()
+@pytest.mark.parametrize("event", ["on_train_begin", "on_step_begin", "on_step_end"])
+def test_training_mode_that_a_callback_leaves_reaches_no_sketch_step_or_score(models, rows, tmp_path, event):
+    def meddle(self, args, state, control, model, **details):
+        model.vision_model.train()
 
-    run = DPTrainer(models["align"], DPConfig(output=tmp_path, epsilon=4, steps=2), rows, callbacks=[Meddling])
+    config = DPConfig(output=tmp_path, epsilon=4, steps=2, method="anchored", tune="lora", freeze="text")
+    config = config if event != "on_train_begin" else dataclasses.replace(config, freeze="image")
+    callbacks = [type("Meddling", (TrainerCallback,), {event: meddle})]
+    run = DPTrainer(models["align"], config, rows, tiny.dataset(6, 100), callbacks=callbacks)
     before = tiny.flat(run.model.buffers())
     run.train()
     assert torch.equal(tiny.flat(run.model.buffers()), before)

@@ -15,6 +15,7 @@ from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
 from dpclip.data.readers.text import lines, storable
 from dpclip.data.table import Table, in_memory
 from dpclip.errors import UserError, first_line
+from dpclip.files import without_repeats
 
 Fields = dict[str, Any]
 SIDECAR_SUFFIXES = (".txt", ".cls", ".json")
@@ -24,16 +25,9 @@ _TEXTS = pa.list_(pa.string())
 _NESTED = pa.struct({"nested JSON": pa.null()})  # fits no role, so choosing such a column is refused
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
-    return fields
-
-
 # Numbers stay text: a float would round a long id into another person's.
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_without_repeats, strict=False
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=without_repeats, strict=False
 )
 
 

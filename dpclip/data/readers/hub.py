@@ -20,7 +20,7 @@ from dpclip.data.readers.parquet import are_alike
 from dpclip.data.table import Finder, Source, Table, in_memory
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder
-from dpclip.hub import download_failure, status_of
+from dpclip.hub import download_failure, fetching, status_of
 
 logger = logging.getLogger(__name__)
 _PARQUET = {"parquet", "geoparquet", "gpq"}  # as `datasets` knows it
@@ -135,16 +135,12 @@ def _collected(stream: datasets.IterableDataset) -> datasets.Dataset:
 def _fetching(repo_id: str, cache_dir: Path | None) -> Iterator[None]:
     # The `cache_dir` of `datasets` covers only what it converts. Its downloads follow this constant.
     downloads = constants.HF_HUB_CACHE if cache_dir is None else str(make_private_folder(cache_dir) / "hub")
-    try:
-        with (
-            _configured(constants, HF_HUB_CACHE=downloads, HF_HUB_DISABLE_XET=True),  # Xet has a cache of its own
-            _configured(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False),  # would send the name elsewhere
-        ):
-            yield
-    except UserError:
-        raise
-    except Exception as error:  # `datasets` and its HTTP client share no base class
-        raise UserError(download_failure("data set", repo_id, error)) from error
+    with (
+        fetching("data set", repo_id),
+        _configured(constants, HF_HUB_CACHE=downloads, HF_HUB_DISABLE_XET=True),  # Xet has a cache of its own
+        _configured(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False),  # would send the name elsewhere
+    ):
+        yield
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Turning a file down: it cannot be read, or it is so large that it could fill memory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO
 
-from dpclip.errors import UserError, explaining
+from dpclip.errors import Faults, UserError, explaining
 
 MAX_CELL = 100_000  # characters
 MAX_LINE = 1_000_000  # characters
@@ -34,8 +34,6 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path and its permissions.") from error
 
 
-@contextmanager
-def reading(path: Path, form: str, remedy: str, faults: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+def reading(path: Path, form: str, remedy: str, faults: Faults = Exception) -> AbstractContextManager[None]:
     """Blames the file for a library's `faults`, which often share no narrower base class."""
-    with explaining(faults, f"Cannot read {str(path)!r} as {form}", f"{remedy}."):
-        yield
+    return explaining(faults, f"Cannot read {str(path)!r} as {form}", f"{remedy}.")
