@@ -163,8 +163,7 @@ def test_the_cache_is_filled_by_the_frozen_layers_alone_and_then_sealed(models, 
     engine = tiny.engine(models["siglip"], rows, **settings)
     pairs = engine.objective.pairs
     with monkeypatch.context() as patch:
-        patch.delattr(towers, "finish_images")
-        patch.delattr(towers, "finish_texts")
+        patch.delattr(towers, "embed_from")
         pairs.complete_and_seal_cache(engine.units, engine.world)
     filled = {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
     [pair] = engine.units.draw_pairs(0)

@@ -303,7 +303,7 @@ def test_the_cache_spares_a_second_encoding(build, trainer, tmp_path, monkeypatc
     else:
         build(family, cache_dir=tmp_path / "cache")
         assert prototypes_in(build(family, cache_dir=tmp_path / "cache", image_size=16).model_folder).ne(expected).all()
-    monkeypatch.delattr(Records, "image")
+    monkeypatch.setattr(Records, "image", None)
     assert torch.allclose(prototypes_in(build(family, cache_dir=tmp_path / "cache").model_folder), expected, atol=1e-5)
 
 
