@@ -1,5 +1,6 @@
 """The kinds of training step that the benchmarks compare. Each decodes and preprocesses its pairs."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dpclip.data.records import Records
 from dpclip.device import default_workers, start_accelerator, uses_bf16
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.training.engine import Engine
+from dpclip.training.heap import keeping_freed_memory
 
 
 def private(workload: Workload, config: DPConfig, folder: Path) -> Step:
@@ -27,7 +29,13 @@ def private(workload: Workload, config: DPConfig, folder: Path) -> Step:
 def engine_step(engine: Engine, folder: Path) -> Step:
     mechanism = engine.method.mechanism(folder / "ledger.json", insecure_seed=None) if engine.world.is_main else None
     engine.prepare(mechanism, folder)
-    return lambda: engine.step(mechanism).pairs
+
+    def sizes() -> Iterator[int]:
+        with keeping_freed_memory(engine.world.device):  # as in `Engine.train`
+            while True:
+                yield engine.step(mechanism).pairs
+
+    return sizes().__next__
 
 
 def stock(workload: Workload, config: DPConfig, folder: Path, *, opacus: bool = False) -> Step:

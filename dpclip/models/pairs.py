@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 
 import torch
@@ -98,7 +98,7 @@ class PairEncoder:
             texts = None
             if side == "text":
                 texts = encoder.text_inputs([pair.caption for pair in pairs], to_bucket=self.fixed_shapes)
-            with towers.recomputing(self.tuning.recomputed_blocks if tape else ()):
+            with self.tuning.economising(side, texts) if tape else nullcontext():
                 if states:
                     return towers.embed_from(encoder, side, frozen.depth or 0, states, texts).float()
                 return encoder.embed(side, texts or self._pixels(pairs, plainly=tape is None)).float()

@@ -1,13 +1,12 @@
 """A tower's own forward pass, block by block: what each depends on, stopping at one, and going on from it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from dpclip.models.encoder import Encoder, Inputs
@@ -65,7 +64,8 @@ def embed_from(
     elif encoder.family.masks_patches:
         length, own = encoder.image_processor.max_num_patches + 1, torch.tensor(list(map(len, states)))
         inputs |= {"pixel_attention_mask": (torch.arange(length - 1) < own[:, None]).int(), "spatial_shapes": own}
-    hidden = torch.stack([functional.pad(tokens, (0, 0, 0, length - len(tokens))) for tokens in states])
+    # A state that is no matrix of tokens, as a convolution's, raises here.
+    hidden = torch.stack([torch.cat([own, own.new_zeros(length - len(own), own.shape[-1])]) for own in states])
     holder, _, stack = name.rpartition(".")[0].rpartition(".")
     with ExitStack() as undo:
         upper_blocks = getattr(tower.get_submodule(holder), stack)[depth:]
@@ -77,15 +77,41 @@ def embed_from(
 
 
 @torch.no_grad()
+def _equals_whole_pass(encoder: Encoder, side: str, inputs: Inputs, shortcut: Callable[[], torch.Tensor]) -> bool:
+    whole = encoder.embed(side, inputs)
+    with suppress(RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+        return bool((shortcut() - whole).norm() <= 1e-4 * whole.norm())
+    return False
+
+
 def can_resume(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> bool:
     """Whether the tower is a plain stack of blocks over tokens, which `embed_from` takes it to be."""
-    try:
-        states = lower_states(encoder, side, depth, inputs)
-        resumed = embed_from(encoder, side, depth, states, inputs if side == "text" else None)
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
-        return False
-    whole = encoder.embed(side, inputs)
-    return states[0].dim() == 2 and bool((resumed - whole).norm() <= 1e-4 * whole.norm())
+    texts, lower = inputs if side == "text" else None, partial(lower_states, encoder, side, depth, inputs)
+    return _equals_whole_pass(encoder, side, inputs, lambda: embed_from(encoder, side, depth, lower(), texts))
+
+
+@contextmanager
+def pooled_token_only(encoder: Encoder, side: str, texts: Inputs | None) -> Iterator[None]:
+    """The last block's token-wise layers skip the tokens that are never read. See `can_skip_tokens`."""
+    places: Any = 0
+    if texts and encoder.family.text != "masked":
+        ids, places = texts["input_ids"], torch.tensor(encoder.lengths(texts)) - 1
+        if encoder.family.text == "causal":  # the first end token, which a caption may spell
+            places = (ids == ids.gather(1, places[:, None])).int().argmax(1)
+
+    def at_one_token(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+        return forward(hidden[range(len(hidden)), places][:, None]).repeat(1, hidden.shape[1], 1)
+
+    with ExitStack() as undo:
+        for name, layer in [*encoder.blocks(side).values()][-1].named_modules():
+            if name.endswith(("q_proj", "out_proj", "mlp")):
+                undo.enter_context(_swapped(layer, "forward", partial(at_one_token, layer.forward)))
+        yield
+
+
+def can_skip_tokens(encoder: Encoder, side: str, inputs: Inputs) -> bool:
+    skipping = pooled_token_only(encoder, side, inputs if side == "text" else None)
+    return _equals_whole_pass(encoder, side, inputs, skipping(partial(encoder.embed, side, inputs)))
 
 
 @contextmanager

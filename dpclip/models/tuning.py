@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,7 @@ class Tuning:
         # How many of a tower's blocks lie below all that trains in it, and may be cached. None for the whole tower.
         self.frozen_depth: dict[str, int | None] = dict.fromkeys(("image", "text"))
         self.recomputed_blocks: list[nn.Module] = []
+        self._skips_tokens: dict[str, bool] = {}  # by side
         if self._peft_model is None:
             encoder.model.requires_grad_(config is not None and config.tune == "full")
         if config is not None and config.tune == "lora" and self._peft_model is None:
@@ -131,8 +132,9 @@ class Tuning:
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.away_from_zero():
             faulty = mistapped(self.taps, self._embed_trial, named) if named else []
-            for side, inputs in self._trial.items():
-                self.encoder.embed(side, inputs)
+            self._skips_tokens = {
+                side: towers.can_skip_tokens(self.encoder, side, x) for side, x in self._trial.items()
+            }
         self.require_nothing_stored("Nothing was spent.")
         if faulty:
             raise UserError(
@@ -164,6 +166,12 @@ class Tuning:
         finally:
             for tensor in zeros:
                 tensor.zero_()
+
+    def economising(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
+        """Round a pass that trains: saves memory if that was asked for, and otherwise time."""
+        if self._skips_tokens.get(side) and not self.recomputed_blocks:
+            return towers.pooled_token_only(self.encoder, side, texts)
+        return towers.recomputing(self.recomputed_blocks)
 
     def through_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
         """What the loss compares."""

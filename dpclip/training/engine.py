@@ -141,7 +141,7 @@ class Engine:
     ) -> None:
         """The steps that are left. Every process calls it. A `title` is for a run that releases no model."""
         progress, dropped, zeroed = Progress(self.method, self.steps_done, title, shown=self.world.is_main), 0, 0
-        with progress.bar:
+        with progress.bar, keeping_freed_memory(self.world.device):
             while self.steps_done < self.method.steps:
                 self.require_data()
                 before_step()
@@ -204,8 +204,7 @@ class Engine:
         terms = [list(map(Pair.from_json, term)) for term in drawn]
         self.objective.begin_step(self.world)
         shown = (lambda share: None) if selective else on_progress
-        with keeping_freed_memory(self.world.device):
-            result = self.objective.clipped_sum(terms, weigh, self.pairs_a_pass, self.world, shown)
+        result = self.objective.clipped_sum(terms, weigh, self.pairs_a_pass, self.world, shown)
         if selective and not self.world.on_main(lambda: mechanism and mechanism.accepts(result.norms)):
             feed.unreadable_rows &= unreadable_before
             return None

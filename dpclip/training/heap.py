@@ -1,4 +1,4 @@
-"""Keeping freed memory through a step on the CPU, as PyTorch does on a GPU.
+"""Keeping freed memory through training on the CPU, as PyTorch does on a GPU.
 
 glibc hands a pass's activations back to the system, and the next pass pays a page fault for every 4 kB. The
 price is a heap with holes in it. Whoever prefers memory to speed sets glibc's MALLOC_MMAP_THRESHOLD_.

@@ -136,4 +136,4 @@ def test_what_cannot_be_probed_is_refused(cli, vision_models, rows, tmp_path):
     arguments = ["--model", vision_models["vit"], "--data"]
     assert "--label-column" in refusal(cli("eval", "probe", *arguments, tmp_path / "unlabelled.parquet"))
     assert "two classes" in refusal(cli("eval", "probe", *arguments, tmp_path / "red.parquet"))
-    assert "both towers" in refusal(cli("eval", "zeroshot", *arguments, tmp_path / "red.parquet"))
+    assert "Use a whole model" in refusal(cli("eval", "zeroshot", *arguments, tmp_path / "red.parquet"))

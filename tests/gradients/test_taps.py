@@ -1,5 +1,6 @@
 """The user's own model is what runs: its hooks, its attention kernel, and layers that dpclip has no rule for."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.gradients import taps
+from dpclip.gradients.tape import Tape
 
 LAYER = "vision_model.encoder.layers.1"
 HOOKS = {
@@ -127,6 +129,26 @@ def test_a_hook_that_comes_after_the_trainer_runs_and_leaves_the_cache_true(hook
 
     plain, late = weights("plain"), weights("late", HOOKS["after a layer"][2], cache_dir=tmp_path / "cache")
     assert not torch.equal(late, plain) and torch.equal(weights("next", cache_dir=tmp_path / "cache"), plain)
+
+
+@pytest.mark.parametrize(
+    ("family", "hook", "skipping"),
+    [
+        ("clip", None, {"text", "vision"}),
+        ("siglip", None, {"text"}),
+        ("siglip", "across the last layer's tokens", set()),
+    ],
+)
+def test_the_last_block_skips_only_tokens_that_nothing_reads(models, hooked, rows, family, hook, skipping):
+    engine, tokens = tiny.engine(hooked(*HOOKS[hook]) if hook else models[family], rows), {}
+    for side in ("text", "vision"):
+        layer = engine.tuning.encoder.model.get_submodule(f"{side}_model.encoder.layers.1.mlp.fc1")
+        layer.register_forward_pre_hook(lambda _, inputs, side=side: tokens.update({side: inputs[0].shape[1]}))
+    [pairs] = tiny.terms_of(engine, [4])
+    pairs[0] = replace(pairs[0], caption=f"a {engine.tuning.encoder.processor.tokenizer.eos_token} red dog")
+    engine.objective.encode(pairs, Tape())
+    assert {side for side, count in tokens.items() if count == 1} == skipping
+    assert_same_as_reference(engine, [pairs], micro_batch=4)
 
 
 def test_a_weight_that_is_also_read_past_its_tap_is_refused_by_name(hooked, rows):

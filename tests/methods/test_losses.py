@@ -20,7 +20,11 @@ def loss_of(engine, pairs):
 def test_a_group_of_distinct_pairs_has_the_models_own_loss(models, rows, family, loss):
     engine = tiny.engine(models[family], rows, tune="full", loss=loss)
     encoder, [pairs] = engine.tuning.encoder, tiny.terms_of(engine, [6])
-    expected = encoder.model(**tiny.model_inputs(encoder, rows[:6]), return_loss=True).loss.item()
+    output = encoder.model(**tiny.model_inputs(encoder, rows[:6]), return_loss=True)
+    expected = output.loss.item()
+    if family == "align":  # its own loss smooths the labels
+        both = (output.logits_per_text, output.logits_per_image)
+        expected = sum(functional.cross_entropy(logits, torch.arange(6)).item() for logits in both) / 2
     assert loss_of(engine, pairs) == pytest.approx(expected, rel=1e-5)
 
 

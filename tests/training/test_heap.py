@@ -1,4 +1,4 @@
-"""The real allocator keeps freed memory for a step only, and yields to the user's own setting."""
+"""The real allocator keeps freed memory for training only, and yields to the user's own setting."""
 
 import os
 import platform
@@ -32,6 +32,6 @@ print(libc.sbrk(0) - start > 128 << 20)
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
 @pytest.mark.parametrize(("setting", "during"), [({}, "True"), ({"MALLOC_MMAP_THRESHOLD_": "131072"}, "False")])
-def test_freed_memory_is_kept_for_a_step_only_even_if_it_fails(setting, during):
+def test_freed_memory_is_kept_for_training_only_even_if_it_fails(setting, during):
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | setting, capture_output=True, text=True)
     assert done.stdout.split() == [during, "False"], done.stderr
