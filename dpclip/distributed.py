@@ -83,10 +83,6 @@ class World:
         parts = [part[: shape[0] * row_size] for part, shape in zip(self._all_gather(padded), shapes, strict=True)]
         return torch.cat(parts).view(sum(shape[0] for shape in shapes), *row_shape[: axes - 1])
 
-    def total(self, *values: float) -> list[float]:
-        """Each value summed over the processes."""
-        return self.gather(torch.tensor([values], dtype=torch.float64)).sum(0).tolist()
-
     def sum_on_main_(self, tensors: Sequence[torch.Tensor]) -> None:
         """The main process's tensors become the sum of everyone's. The others' are left undefined."""
         self._as_one(tensors, distributed.reduce)

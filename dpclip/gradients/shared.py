@@ -24,8 +24,6 @@ class World(Protocol):
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor: ...
 
-    def total(self, *values: float) -> list[float]: ...
-
     def sum_on_main_(self, tensors: Sequence[torch.Tensor]) -> None: ...
 
 
@@ -61,8 +59,8 @@ def clipped_sum(
     if world.size == 1:
         return result
     world.sum_on_main_(result.sums)
-    loss, dropped = world.total(float(result.loss), result.dropped_rows)
-    return ClippedSum(result.sums, world.gather(result.norms), torch.tensor(loss), int(dropped))
+    loss, dropped = world.gather(torch.tensor([[float(result.loss), result.dropped_rows]])).sum(0)
+    return ClippedSum(result.sums, world.gather(result.norms), loss, int(dropped))
 
 
 def deal(sizes: Sequence[int], processes: int, micro_batch: int) -> list[list[int]]:

@@ -114,7 +114,10 @@ class Tape:
         rows, tokens, input_width = inputs.shape
         row_size = tokens * (input_width + grads.shape[2])
         if 2 * weight.numel() <= row_size:  # as for LoRA
-            return self.add(weight, self._summed_by_term(reorder(grads.float().mT @ inputs.float())))
+            inputs, grads = inputs.float(), grads.float()
+            is_tall = grads.shape[2] > input_width  # a product with few columns is several times slower
+            products = (inputs.mT @ grads).mT if is_tall else grads.mT @ inputs
+            return self.add(weight, self._summed_by_term(reorder(products)))
         sizes = [count * tokens for count in self._rows_per_term]
         inputs, grads = inputs.flatten(0, 1), grads.flatten(0, 1)
         if self.terms > 1 and 2 * rows * row_size <= self.terms * weight.numel():

@@ -45,15 +45,18 @@ def load_other_layout(name: str) -> tuple[Any, Any] | None:
     except UserError as error:
         raise UserError(f"Cannot load {name}: {error}") from error
     except (OSError, KeyError, RuntimeError, SafetensorError, StrictDataclassError, ValueError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(
-            f"Cannot load {name} ({cause}). It needs its processor's files and whole weights in safetensors: pickled "
-            ".bin files are never opened. Download it again, or convert it with save_pretrained."
-        ) from error
+        raise unloadable(name, f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)) from error
     if len(processor.tokenizer) <= len(processor.tokenizer.all_special_ids):  # what transformers makes of no files
         raise UserError(f"The tokenizer of {name} has no vocabulary. Save its files beside the weights.")
     model.name_or_path = model.config.name_or_path = name.removeprefix(HUB_PREFIX)
     return model, processor
+
+
+def unloadable(name: str, cause: str) -> UserError:
+    return UserError(
+        f"Cannot load {name} ({cause}). It needs its processor's files and whole weights in safetensors: pickled "
+        ".bin files are never opened. Download it again, or convert it with save_pretrained."
+    )
 
 
 def _locate(source: str) -> tuple[str, set[str]]:

@@ -19,7 +19,7 @@ from dpclip.hub import download_failure, is_hub_id
 from dpclip.models import adapters
 from dpclip.models.encoder import Encoder
 from dpclip.models.families import FAMILIES
-from dpclip.models.layouts import HUB_PREFIX, load_other_layout
+from dpclip.models.layouts import HUB_PREFIX, load_other_layout, unloadable
 from dpclip.models.resizing import set_image_size
 from dpclip.models.small_network import small_network
 
@@ -137,10 +137,7 @@ def _reading(name: str) -> Iterator[None]:
     except (OSError, RuntimeError, SafetensorError) as error:
         if is_hub_id(name) and "safetensors" not in str(error):
             raise UserError(download_failure("model", name, error)) from error
-        raise UserError(
-            f"Cannot load {name} ({first_line(error)}). It needs whole weights in safetensors: pickled .bin "
-            "files are never opened. Download it again, or convert it with save_pretrained."
-        ) from error
+        raise unloadable(name, first_line(error)) from error
 
 
 def _load_processor(name: str, has_text: bool) -> Any:

@@ -170,11 +170,8 @@ class PairEncoder:
 
     def _compute(self, side: str, pairs: Sequence[Pair], places: Sequence[int]) -> Sequence[torch.Tensor]:
         encoder, depth, some = self.tuning.encoder, self.frozen[side].depth, tuple(pairs[place] for place in places)
-        if side == "text":
-            return tower_states(
-                encoder, side, depth, encoder.text_inputs([pair.caption for pair in some], to_bucket=True)
-            )
-        states = tower_states(encoder, side, depth, self.feed.take(some))
+        inputs = encoder.text_inputs([p.caption for p in some], to_bucket=True) if side == "text" else None
+        states = tower_states(encoder, side, depth, inputs or self.feed.take(some))
         return torch.cat(list(states)).chunk(len(some)) if depth is None else states  # a pair's views stay together
 
     def _kind_at(self, side: str, pairs: Sequence[Pair], place: int) -> Hashable:

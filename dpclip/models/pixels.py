@@ -112,7 +112,7 @@ class PixelFeed:
                 self.decoder,
                 batch_size=None,
                 sampler=self._passes,
-                collate_fn=_unchanged,
+                collate_fn=tuple,  # as it is
                 num_workers=self.workers,
                 multiprocessing_context="fork" if sys.platform == "linux" else "spawn",  # each a direct child
                 persistent_workers=True,
@@ -135,10 +135,6 @@ class PixelFeed:
     def close(self) -> None:
         self._loader, self._arrivals = None, iter(())
         self._dismiss()
-
-
-def _unchanged(item: Any) -> Any:
-    return item
 
 
 def _serve_the_trainer(dismissed: Any, worker: int) -> None:

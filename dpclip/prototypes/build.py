@@ -23,6 +23,7 @@ from dpclip.evaluation.metrics import Scores
 from dpclip.files import write_json
 from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
+from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.events import PlanError
@@ -78,7 +79,8 @@ def build_prototypes(
     folder = RunFolder(args.output, scratch_name=world.on_main(lambda: uuid.uuid4().hex))
     world.on_main(lambda: _check_destinations(args, folder))
     try:
-        run = _Run(args, folder, world, model, processing_class, train_data, eval_data, candidates)
+        encoder = load_encoder(args.model if model is None else model, processing_class, args.image_size, any_kind=True)
+        run = _Run(args, folder, world, encoder, train_data, eval_data, candidates)
         privacy, metrics, zero_shot = world.on_main(run.spend)
     except PlanError as error:
         raise UserError(str(error)) from error
@@ -96,26 +98,17 @@ def build_prototypes(
 class _Run:
     """Building one checks everything and encodes the images, and spends nothing."""
 
-    def __init__(
-        self,
-        args: PrototypeConfig,
-        folder: RunFolder,
-        world: World,
-        model: Any,
-        processor: Any,
-        train_data: Data,
-        eval_data: Data | None,
-        candidates: Data | None,
-    ) -> None:
-        self._args, self._folder = args, folder
+    def __init__(self, args: PrototypeConfig, folder: RunFolder, world: World, encoder: Encoder, *data: Any) -> None:
+        self._args, self._folder, self._encoder = args, folder, encoder
+        train_data, eval_data, candidates = data
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
-        self._encoder = load_encoder(args.model if model is None else model, processor, args.image_size, any_kind=True)
         if self._encoder.peft_model is not None:
             raise UserError("Prototypes train no adapter. Pass the model that merge_and_unload() gives.")
         require_finite(self._encoder.model, "Use a base model whose weights are whole.")
         self._ancestors = lineage.ancestors_of(self._encoder)
-        cache_dir = args.cache_folder or folder.scratch
-        sources = self._sources = read_sources(args, train_data, eval_data, candidates, cache_dir)
+        sources = self._sources = read_sources(
+            args, train_data, eval_data, candidates, args.cache_folder or folder.scratch
+        )
         self._encoder.model.to(world.device)
         tuning = Tuning(self._encoder)
         self._embedder = Embedder(tuning, world, args.micro_batch_size, DPConfig(cache_dir=args.cache_dir))

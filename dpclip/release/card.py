@@ -1,7 +1,6 @@
 """The model card. Its figures all come from the record, and `claims.py` says which of them it must quote."""
 
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,18 @@ _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "disjoint"),
     *("count", "class_names_from"),
 }
+# `ModelCard.from_template` would compile them for every card, and takes no filters.
+_TEMPLATES = Environment(
+    loader=PackageLoader("dpclip.release", ""),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
+_TEMPLATES.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME, "format_1_gaps": FORMAT_1_GAPS}
+_TEMPLATES.globals |= {"comparison": comparison, "side_by_side": side_by_side, "label_sources": LABEL_SOURCES}
+_TEMPLATES.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
 
 
 def write_card(folder: Path, record: Record, licence: Mapping[str, str], kind: str = "dual", **details: object) -> None:
@@ -39,27 +50,9 @@ def write_card(folder: Path, record: Record, licence: Mapping[str, str], kind: s
             if name not in _SAID_ELSEWHERE and value is not None
         },
     }
-    text = _templates().get_template(f"kinds/{kind}.md.jinja").make_module(values | details)
+    text = _TEMPLATES.get_template(f"kinds/{kind}.md.jinja").make_module(values | details)
     card = ModelCard(f"---\n{_metadata(record, licence, vars(text)['pipeline_tag']).to_yaml()}\n---\n\n{text}")
     (folder / FILE_NAME).write_bytes(card.content.encode())
-
-
-@cache
-def _templates() -> Environment:
-    """Compiled once: `ModelCard.from_template` would compile them for every card, and takes no filters."""
-    environment = Environment(
-        loader=PackageLoader("dpclip.release", ""),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
-    environment.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME, "format_1_gaps": FORMAT_1_GAPS}
-    environment.globals |= {"comparison": comparison, "side_by_side": side_by_side}
-    environment.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
-    environment.globals["label_sources"] = LABEL_SOURCES
-    return environment
 
 
 def _metadata(record: Record, licence: Mapping[str, str], pipeline_tag: str) -> ModelCardData:

@@ -16,9 +16,7 @@ def licence_metadata(named: str | None, base_model: str) -> dict[str, str]:
     if named:
         return {"license": named.lower()}
     try:
-        file = (
-            Path(hf_hub_download(base_model, "README.md")) if is_hub_id(base_model) else Path(base_model, "README.md")
-        )
+        file = Path(hf_hub_download(base_model, "README.md") if is_hub_id(base_model) else f"{base_model}/README.md")
         if not (base_model and file.is_file()):
             return {}
         found = ModelCard.load(file, ignore_metadata_errors=True).data.to_dict()

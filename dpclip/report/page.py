@@ -2,11 +2,10 @@
 
 import logging
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dpclip.config import DPConfig
 from dpclip.errors import first_line
@@ -21,6 +20,14 @@ from dpclip.version import __version__
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, ""),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["percent"] = percent
 
 
 class Learner(Protocol):
@@ -49,7 +56,7 @@ def write_report(private: Path, learner: Learner, result: RunResult, evaluation:
     path = private / "report.html"
     try:
         logs = read_steps(private / "steps.jsonl")
-        page = _template().render(
+        page = _TEMPLATES.get_template("report.html.jinja").render(
             format_version=FORMAT_VERSION,
             version=__version__,
             name=private.resolve().parent.name,
@@ -67,19 +74,6 @@ def write_report(private: Path, learner: Learner, result: RunResult, evaluation:
         logger.warning("Cannot write %s (%s). The model is whole.", path, first_line(error))
     else:
         logger.info("The private report is in %s", path)
-
-
-@cache
-def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["percent"] = percent
-    return environment.get_template("report.html.jinja")
 
 
 def _facts(learner: Learner, result: RunResult, logs: dict[str, Series]) -> dict[str, str]:

@@ -211,10 +211,8 @@ class Engine:
         return terms, result
 
     def _draw(self, mechanism: Mechanism) -> list[list[object]]:
-        return [
-            [pair.to_json() for unit in term.tolist() for pair in self.units.draw_pairs(unit)]
-            for term in mechanism.draw()
-        ]
+        draw_pairs = self.units.draw_pairs
+        return [[pair.to_json() for unit in term.tolist() for pair in draw_pairs(unit)] for term in mechanism.draw()]
 
     def _update(self, releases: Sequence[torch.Tensor], rate: float) -> None:
         set_rate(self.optimizer, rate)

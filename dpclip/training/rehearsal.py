@@ -58,13 +58,8 @@ def _drift(engine: Engine, config: DPConfig) -> float:
     world, compared = engine.world, list[tuple[Sums, Sums, torch.Tensor]]()
 
     def run() -> None:
-        with (
-            _within_memory(),
-            exact_float32(world.device),
-            engine.tuning.away_from_zero(),
-            TemporaryDirectory() as cache,
-        ):
-            stage = _Stage(engine, config, Path(cache))
+        with _within_memory(), exact_float32(world.device), engine.tuning.away_from_zero(), TemporaryDirectory() as own:
+            stage = _Stage(engine, config, Path(own))
             stage.take_the_largest_passes()
             if engine.method.units_a_term is not None:  # a lone term has no company
                 compared.extend(stage.in_two_companies())
