@@ -11,27 +11,21 @@ from datasets import Dataset
 from oracle import assert_same_as_reference
 from safetensors.torch import load_file, save_file
 
-from dpclip.models import cache, towers
+from dpclip.models import towers
 from dpclip.models.pixels import Decoder
 from dpclip.models.state_store import StateStore
 
 
 @pytest.fixture
 def encoded(monkeypatch, unrehearsed):
-    """Counts the inputs that go through the frozen layers, less the made-up ones that try the device."""
-    counts, compute, try_device = Counter(), towers.lower_states, cache._try_device
+    """Counts the inputs that go through the frozen layers."""
+    counts, compute = Counter(), towers.lower_states
 
     def counting(encoder, side, depth, inputs):
         counts[side] += tiny.distinct(inputs)
         return compute(encoder, side, depth, inputs)
 
-    def uncounted(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(towers, "lower_states", compute)
-            return try_device(*arguments)
-
     monkeypatch.setattr(towers, "lower_states", counting)
-    monkeypatch.setattr(cache, "_try_device", uncounted)
     return counts
 
 

@@ -253,7 +253,7 @@ def test_a_model_object_gets_no_ledger(models, rows, tmp_path):
 
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_folder_is_spent_once(command, tmp_path, monkeypatch, crashes):
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError("No space left")
 
     with monkeypatch.context() as patch:
