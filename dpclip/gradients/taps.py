@@ -101,6 +101,8 @@ class Taps:
         if module in self.by_rule:
             return tape.tap(output, partial(self.by_rule[module], tape, module), first_of(inputs))
         by_row = {key: x for key, x in inputs.items() if torch.is_tensor(x) and x.shape[:1] == main.shape[:1]}
+        if isinstance(module, nn.MultiheadAttention) and getattr(inputs.get("attn_mask"), "ndim", 0) == 3:
+            by_row["attn_mask"] = inputs["attn_mask"]  # an entry for each head of each row
         shared = {key: None if key in by_row else x for key, x in inputs.items()}
         tapped = tape.tap(main, partial(self._replay, tape, module, shared, list(by_row)), *by_row.values())
         if isinstance(output, dict):  # such as a transformers ModelOutput
