@@ -88,7 +88,8 @@ class RunFolder:
 
     def remove_leftovers(self) -> None:
         """Delete the copies of the data, and the half-written files, of sittings that were killed."""
-        for cache in set(self.private.glob(_CACHES)) - {self.scratch, self.layer_cache}:
+        of_old_sweeps = self.private.glob("scratch-*")  # as dpclip 0.1 named them
+        for cache in {*self.private.glob(_CACHES), *of_old_sweeps} - {self.scratch, self.layer_cache}:
             shutil.rmtree(cache, ignore_errors=True)
         for file in self.private.glob(".tmp*"):  # safetensors writes through these
             file.unlink()

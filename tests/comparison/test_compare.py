@@ -113,3 +113,13 @@ def test_plan_recommends_settings_and_says_when_the_data_is_too_small(cli, units
     assert values["recommended"]["learning_rate"] == pytest.approx(rate, rel=0.01)
     assert DPConfig(**values["recommended"]).batch_size == units and values["too_small"] == too_small
     assert ("too few" in cli(*flags)[1]) == too_small
+
+
+@pytest.mark.parametrize("name", ["cache-killed", "scratch-killed"])
+def test_a_killed_sweeps_copies_of_the_data_are_removed(tmp_path, name):
+    folder = sweep.RunFolder(str(tmp_path), "own")
+    (folder.private / name).mkdir(parents=True)
+    (folder.private / "cache").mkdir()
+    with sweep.ExitStack() as cleanup:
+        sweep._claim(folder, cleanup)
+    assert [path.name for path in folder.private.iterdir() if path.is_dir()] == ["cache"]
