@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,12 @@ def test_packages_import_in_one_direction():
 def test_what_a_privacy_review_covers_knows_no_model_library(package):
     libraries = {name.partition(".")[0] for one in TREES if package_of(one) == package for name in imports(one)}
     assert "torch" in libraries and not libraries & {"transformers", "peft", "datasets", "accelerate"}
+
+
+def test_importing_dpclip_leaves_the_programs_logging_alone():
+    """A handler on the root logger prints pydicom's tracebacks, and turns the user's own `basicConfig` off."""
+    code = "import logging, dpclip.privacy.tradeoff; from dpclip import DPTrainer; print(logging.root.handlers)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
 def test_nothing_private_of_another_library_is_used_or_patched():

@@ -138,7 +138,7 @@ def _messages_on_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("dpclip"), logging.StreamHandler()
     logger.setLevel(logging.INFO if _is_main() else logging.ERROR)
     logger.addHandler(handler)
-    logger.propagate = False  # opacus gives the root logger a handler of its own
+    logger.propagate = False  # or a script that has set up logging would print each message twice
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -9,10 +9,9 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from opacus.accountants import PRVAccountant, RDPAccountant
-from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
 
 from .events import Event, Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
+from .opacus_parts import PRVAccountant, RDPAccountant, compute_rdp, get_privacy_spent
 from .selective import as_gaussian_and_range
 
 EventsAt = Callable[[float], Sequence[Event]]  # at a noise multiplier

@@ -12,11 +12,11 @@ from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
-from opacus.accountants.analysis import prv
 
 from .accounting import without_pure
 from .composition import Exposure, Guarantee
 from .events import Gaussian, PoissonGaussian
+from .opacus_parts import prv
 
 Rates = NDArray[np.float64]
 _EPSILON_ERROR, _DELTA_ERROR = 0.01, 1e-8  # the discretisation's, which the bound adds back
