@@ -1,6 +1,7 @@
 """How long a run will take on a CPU, from timing the model on made-up inputs."""
 
 import logging
+import math
 import operator
 import timeit
 from functools import partial
@@ -31,28 +32,54 @@ def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each:
         encoder = load_encoder(config.model, image_size=config.image_size, how=config)
         config = auto.resolved(config, accelerator.device, encoder)
         method = METHODS[config.method](config, units)
-        announce_cpu_time(encoder, config, method, (images, images * captions_each), accelerator.num_processes)
+        scored = images, images * captions_each
+        announce_cpu_time(encoder, config, method, scored, accelerator.num_processes, units * captions_each)
 
 
 def announce_cpu_time(
-    encoder: Encoder, config: DPConfig, method: Method, scored: tuple[int, int], processes: int = 1
+    encoder: Encoder,
+    config: DPConfig,
+    method: Method,
+    scored: tuple[int, int],
+    processes: int = 1,
+    texts: int | None = None,
 ) -> None:
-    """On a CPU, say how long the run will take. `scored` counts the images and texts of the evaluation."""
+    """On a CPU, say how long the run will take.
+
+    `scored` counts the images and texts of the evaluation, and `texts` the distinct ones of the training data.
+    """
     if encoder.device.type != "cpu":
         return
     forward = {side: _seconds_each(encoder, side) for side in encoder.sides}
-    seconds = estimate_seconds(encoder, config, method, scored, forward) / processes
+    seconds = estimate_seconds(encoder, config, method, scored, forward, texts)
+    if config.own_size and encoder.at_own_size and scored[0]:
+        seconds += scored[0] * _seconds_each(encoder.at_own_size, "image")
+    seconds /= processes
     logger.info("On this CPU the run will take roughly %s.", duration(seconds))
     if seconds > _LONG_SECONDS:
-        logger.info(
-            "To try less: %s --batch-size 256 --steps 4 --eval-limit 200, or a smaller --data. "
-            "For the whole run, use a GPU.",
-            "--tune head --image-size 112" if encoder.has_text else "--last-layers 1",
-        )
+        flags = " ".join(_cheaper_flags(encoder, config, method, scored[0]))
+        logger.info("To try less: %sa smaller --data. For the whole run, use a GPU.", flags and f"{flags}, or ")
+
+
+def _cheaper_flags(encoder: Encoder, config: DPConfig, method: Method, scored_images: int) -> list[str]:
+    saves_time = {
+        "--tune head": encoder.has_text and config.tune != "head",
+        "--image-size 112": encoder.has_text and (config.image_size or math.inf) > 112,
+        "--last-layers 1": not encoder.has_text and config.last_layers != 1,
+        "--batch-size 256": method.batch_size > 256,
+        "--steps 4": method.steps > 4,
+        "--eval-limit 200": scored_images > 200,
+    }
+    return [flag for flag, saves in saves_time.items() if saves]
 
 
 def estimate_seconds(
-    encoder: Encoder, config: DPConfig, method: Method, scored: tuple[int, int], forward: dict[str, float]
+    encoder: Encoder,
+    config: DPConfig,
+    method: Method,
+    scored: tuple[int, int],
+    forward: dict[str, float],
+    texts: int | None = None,
 ) -> float:
     """From `forward`, each tower's seconds for one input. A backward pass takes about as long, or twice."""
     pairs, tower_pairs = method.steps * method.batch_size, len(method.tower_steps) * method.batch_size
@@ -63,10 +90,11 @@ def estimate_seconds(
         inputs, depth = images if side == "image" else 1, len(encoder.blocks(side)) or 1
         trained = min(1, (config.last_layers or depth) / depth) if side in config.trained_towers else 0
         cached = config.cache and (inputs == 1 or config.tune == "head")
-        total += seconds * inputs * (1 - trained) * (min(pairs, method.units) if cached else pairs)
+        distinct = texts if side == "text" and texts else method.units
+        total += seconds * inputs * (1 - trained) * (min(pairs, distinct) if cached else pairs)
         total += seconds * inputs * trained * tower_pairs * method.passes_a_pair * (1 + backward)
         at_rest = pairs - tower_pairs  # encoded once before the adapter trains, and once after
-        total += seconds * inputs * trained * (min(at_rest, 2 * method.units) if cached else at_rest)
+        total += seconds * inputs * trained * (min(at_rest, 2 * distinct) if cached else at_rest)
     return total
 
 

@@ -179,7 +179,7 @@ class DPTrainer:
         rehearse(engine, args)
         sizes = [scorer.data.size for scorer in self._scorers.values()]
         scored = sum(images for images, _ in sizes), sum(texts for _, texts in sizes)
-        announce_cpu_time(engine.tuning.encoder, args, engine.method, scored, world.size)
+        announce_cpu_time(engine.tuning.encoder, args, engine.method, scored, world.size, engine.units.distinct_texts)
         for scorer in self._scorers.values():
             scorer.note_base()
 

@@ -214,14 +214,20 @@ def test_the_cpu_forecast_follows_the_work_and_says_how_to_try_less(models, monk
     monkeypatch.setattr(forecast, "_seconds_each", lambda encoder, side: 1.0)
     encoder = forecast.load_encoder(models["clip"])
 
-    def announced(**settings):
+    def announced(scored=(0, 0), texts=None, **settings):
         caplog.clear()
         config = DPConfig(noise_multiplier=1, epochs=4, **settings)
         with caplog.at_level("INFO", "dpclip"):
-            forecast.announce_cpu_time(encoder, config, METHODS["gcl"](config, 900), (0, 0))
+            forecast.announce_cpu_time(encoder, config, METHODS["gcl"](config, 900), scored, texts=texts)
         return caplog.text
 
     assert "roughly 4 hours" in announced() and "To try less" in announced()
     assert "roughly 6 hours" in announced(tune="full")
     assert "roughly 30 minutes" in announced(tune="head")
     assert "roughly 2 hours" in announced(last_layers=1) and "roughly 3 hours" in announced(last_layers=1, cache=False)
+    assert "roughly 15 minutes" in announced(tune="head", texts=10)
+    assert "less: --tune head --image-size 112 --batch-size 256, or a" in announced()
+    assert "less: --steps 4 --eval-limit 200, or a" in announced((201, 0), tune="head", image_size=112, batch_size=256)
+    encoder.at_own_size = encoder
+    assert "roughly 50 minutes" in announced((600, 0), tune="head")
+    assert "roughly 40 minutes" in announced((600, 0), tune="head", own_size=False)
