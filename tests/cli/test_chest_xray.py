@@ -112,13 +112,14 @@ def test_no_patient_changes_anothers_rows(join):
     assert table()[1:] == before and (table()[0]["caption"], table()[0]["labels"]) == ('Œdème "', [2])
 
 
-@pytest.mark.parametrize("name", ["semicolons.csv", "utf-16.txt", "findings.xlsx", "findings.parquet"])
+@pytest.mark.parametrize("name", ["semicolons.csv", "utf-16.txt", "floats.csv", "findings.xlsx", "findings.parquet"])
 def test_findings_as_spreadsheets_save_them(join, name):
     make_set(patients=3)
     join()
     clean, frame = table(), pd.read_csv("cxr/findings.csv.gz").rename(columns={"subject_id": "Patient ID"})
     frame.to_csv("semicolons.csv", sep=";", index=False, encoding="utf-8-sig", lineterminator="\r\n")
     frame.to_csv("utf-16.txt", sep="\t", index=False, encoding="utf-16")
+    frame.astype(float).to_csv("floats.csv", index=False)
     frame.to_excel("findings.xlsx", index=False)
     frame.to_parquet("findings.parquet")
     assert join(findings=name)[0] == 0 and table() == clean

@@ -22,7 +22,7 @@ from dpclip.errors import UserError, listing
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _DELIMITERS = (",", ";", "\t", "|")  # as `DELIMITERS` names them
-_ID = re.compile(r"[\w-]+")
+_ID = re.compile(r"[\w-]+|\d+\.0")  # pandas writes the second for a column that once had a gap
 _CLOSING = re.compile(r'(?:[^"]|"")*+"')  # the end of a quoted cell
 
 
