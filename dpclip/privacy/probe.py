@@ -19,7 +19,7 @@ BIAS_INPUT = 0.1
 _SIDE_SHARE = 0.05  # of the budget, counted in 1/σ², for the centre and again for the class sizes
 _LOGITS_AT_ONCE = 1 << 22
 _CLIP, _MOMENTUM = 0.5, 0.9
-_LOGIT_NOISE = 1.5  # the std that all steps' noise leaves in a logit, which sets the rate
+_LOGIT_NOISE = 1.1  # the std that all steps' noise leaves in a logit, which sets the rate
 _MOST_RATE, _LEAST_STEPS, _MOST_STEPS = 30.0, 40, 400
 
 
