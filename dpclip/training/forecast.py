@@ -26,7 +26,7 @@ _LONG_SECONDS = 600
 def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each: int) -> None:
     """Announce the time for data of a known size that has not been downloaded yet."""
     accelerator = start_accelerator()
-    if accelerator.device.type == "cpu":
+    if accelerator.device.type == "cpu" and not config.resume:
         check_settings(config)
         images = min(scored_images, config.eval_limit or scored_images)
         encoder = load_encoder(config.model, image_size=config.image_size, how=config)

@@ -177,9 +177,11 @@ class DPTrainer:
             return self._conclude(earlier)
         announce_plan(engine, args, self._notes)
         rehearse(engine, args)
-        sizes = [scorer.data.size for scorer in self._scorers.values()]
-        scored = sum(images for images, _ in sizes), sum(texts for _, texts in sizes)
-        announce_cpu_time(engine.tuning.encoder, args, engine.method, scored, world.size, engine.units.distinct_texts)
+        if not self._folder.ledger.exists():  # a resumed run has only a part left, and cannot take cheaper flags
+            sizes = [scorer.data.size for scorer in self._scorers.values()]
+            scored = sum(images for images, _ in sizes), sum(texts for _, texts in sizes)
+            texts = engine.units.distinct_texts
+            announce_cpu_time(engine.tuning.encoder, args, engine.method, scored, world.size, texts)
         for scorer in self._scorers.values():
             scorer.note_base()
 

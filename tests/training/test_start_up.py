@@ -117,6 +117,15 @@ def test_a_resumed_run_tries_only_the_unreadable_images(trainer, stop, tmp_path,
     assert "1 of 13 images are unreadable" in caplog.text and not list(run.glob("private/cache-*"))
 
 
+def test_a_resumed_run_does_not_forecast_the_whole_run_again(trainer, stop, monkeypatch):
+    forecasts = []
+    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *given: forecasts.append(given))
+    run = stop(1, signal.SIGTERM)
+    assert len(forecasts) == 1
+    trainer(output=run, resume=True).train()
+    assert len(forecasts) == 1
+
+
 def test_a_resumed_run_finds_its_copy_of_the_data(trainer, stop, parquet, monkeypatch):
     monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     run = stop(1, signal.SIGTERM, train=parquet)
