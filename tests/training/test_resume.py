@@ -212,14 +212,15 @@ def test_twenty_kills_at_random_moments(command, tmp_path):
     """A kill comes some time after the folder is taken: in set-up, a step, a checkpoint or the export."""
     random, log, run = np.random.default_rng(0), tmp_path / "log", tmp_path / "run"
     command += ["--steps", 400, "--last-layers", 1]
-    for _ in range(20):
+    for cue in ["Privacy: ε", " done, "] * 10:  # the plan comes before the rehearsal, and progress with the steps
         log.with_suffix(".0").write_text("")
         [process] = launching.start(command, log)
-        launching.wait_until(lambda p=process: "will take" in log.with_suffix(".0").read_text() or not p.is_alive())
+        launching.wait_until(lambda p=process, cue=cue: cue in log.with_suffix(".0").read_text() or not p.is_alive())
         time.sleep(random.uniform(0, 0.6) * random.random())
         process.kill()
         assert launching.finish([process]) == [-signal.SIGKILL], log.with_suffix(".0").read_text()
         assert charged(run) >= launching.drawn(log)
+    assert launching.drawn(log) > 0
     assert launching.finish(launching.start(command, log)) == [0], log.with_suffix(".0").read_text()
     result = json.loads((run / "private/result.json").read_text())
     assert result["events"][0]["steps"] == charged(run) == 400 >= launching.drawn(log)
