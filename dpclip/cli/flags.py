@@ -31,6 +31,8 @@ def add_flags(
         options: dict[str, Any]
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
+        elif setting.metadata.get("repeated"):
+            options = {"action": "append", "metavar": "CODE"}
         elif kind == Lines:
             options = {"nargs": "+", "metavar": "NAME"}
         elif setting.metadata.get("several"):  # where a positional argument may follow, the flag must be repeated

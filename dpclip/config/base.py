@@ -32,6 +32,8 @@ _DEMANDS = {  # by the type of pydantic's error
 def option(group: str, text: str, default: Any = None, *, may_change: bool = False, **limits: Any) -> Any:
     """A field. `limits` are `choices`, `above`, `least` and `below`. With `several`, its flag takes more texts.
 
+    A `repeated` flag takes one text each time that it is given.
+
     It `may_change` on --resume if it leaves the weights as they are, or names something that is fingerprinted.
     """
     return field(default=default, metadata={"group": group, "help": text, "may_change": may_change, **limits})

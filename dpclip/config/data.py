@@ -4,6 +4,7 @@ import io
 import re
 from dataclasses import dataclass
 
+from dpclip.config.accepting import AcceptSettings
 from dpclip.config.base import Lines, Settings, option
 from dpclip.errors import UserError
 
@@ -66,6 +67,11 @@ class UnitSettings(Settings):
     unit_pattern: str | None = option(
         "privacy", "in its place: a regex whose first group in an image's path is the key"
     )
+    image_key: str | None = option(
+        "privacy",
+        "with neither, what tells images apart (default: bytes, or the rule of the run, account or base model)",
+        choices=("bytes", "path"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,8 +89,13 @@ def defined_unit(config: object) -> str | None:
     return f"the match of {pattern} in the image's path" if pattern else getattr(config, "unit_column", None)
 
 
+def image_key_of(config: object) -> str | None:
+    """The rest of that definition: "bytes" or "path" where a unit is an image, and otherwise None."""
+    return None if defined_unit(config) else getattr(config, "image_key", None) or "bytes"
+
+
 @dataclass(frozen=True, kw_only=True)
-class TrainingDataSettings(SourceSettings, UnitSettings):
+class TrainingDataSettings(SourceSettings, UnitSettings, AcceptSettings):
     """How a run makes units and held-out data of its sources."""
 
     pairs_per_unit: int = option("privacy", "the most pairs that a sampled unit brings to a step", 1, least=1)

@@ -48,6 +48,11 @@ def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, A
     return values
 
 
+def read_run_settings(path: Path, config_class: type[Settings]) -> dict[str, Any]:
+    """Those that a run stored. One that names no `image_key` is from when the path was the key."""
+    return {"image_key": "path"} | read_settings(path, config_class)
+
+
 def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [_as(kinds(setting)[0], item.value) for item in node.value]

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
+from dpclip.config.accepting import AcceptSettings
 from dpclip.config.base import Lines, Settings, option
 from dpclip.config.loading import LoadingSettings
 from dpclip.errors import UserError
@@ -46,7 +47,7 @@ class ReleaseSettings(CardSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(LoadingSettings, CardSettings):
+class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):
     """The settings of `dpclip export`."""
 
     model: str | None = option("model", "the run's base model, if it has moved (default: the run's --model)")

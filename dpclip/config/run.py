@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dpclip.config.accepting import AcceptSettings
 from dpclip.config.base import option
 from dpclip.config.data import SourceSettings, TrainingDataSettings, UnitSettings
 from dpclip.config.loading import LoadingSettings
@@ -169,7 +170,7 @@ class ScoringSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(ScoringSettings, UnitSettings, SpendingSettings):
+class EvalConfig(ScoringSettings, UnitSettings, AcceptSettings, SpendingSettings):
     """The settings of `dpclip eval`. With a budget, its scores are noisy and may be published.
 
     Example:

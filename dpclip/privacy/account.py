@@ -172,6 +172,7 @@ class Account:
                 raise ValueError
             self.id: str = stored["id"]
             self.cap, self.unit_column = Cap(**stored["cap"]), stored["unit_column"]
+            self.image_key = None if self.unit_column else "path"
             self.entries = list(map(Entry.from_json, stored["entries"]))
         except OSError as error:
             raise PlanError(

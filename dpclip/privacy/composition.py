@@ -28,6 +28,7 @@ class Run:
     count: Count | None = None
     held_out_events: tuple[Event, ...] = ()
     account: tuple[str, Cap] | None = None
+    image_key: str | None = None  # "bytes" or "path", where a unit is an image
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Run":

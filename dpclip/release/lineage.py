@@ -8,19 +8,22 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from dpclip.accounts import refusing
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, first_line
 from dpclip.models.encoder import Encoder
+from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Run, overlapping, total
 from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.release.wording import unit_of
 
 logger = logging.getLogger(__name__)
+Config = TypeVar("Config", DPConfig, PrototypeConfig, EvalConfig)
 
 
 def stamp(model: Any, runs: Sequence[Record]) -> None:
@@ -47,6 +50,17 @@ def ancestors_of(encoder: Encoder) -> list[Record]:
             f"({first_line(error)}). Restore the files that dpclip wrote, or upgrade if a later dpclip wrote them."
         ) from error
     return runs
+
+
+def with_image_key(config: Config, ancestors: Sequence[Record]) -> Config:
+    """Fill in `image_key`, before any data is read. Costs add up only under one rule, so the earlier one holds."""
+    if config.image_key or defined_unit(config):
+        return replace(config, image_key=config.image_key or "bytes")
+    if config.account:
+        with refusing():
+            return replace(config, image_key=Account(config.account).image_key or "bytes")
+    inherited = Run.from_json(ancestors[-1]).image_key if ancestors and not config.disjoint_units else None
+    return replace(config, image_key=inherited or "bytes")
 
 
 def check_composition(

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 
 from dpclip.config import DPConfig, flag
-from dpclip.config.file import read_settings
+from dpclip.config.file import read_run_settings
 from dpclip.data.keys import digest
 from dpclip.distributed import World
 from dpclip.errors import UNREADABLE, UserError, explaining
@@ -113,7 +113,7 @@ def require_same_base(tuning: Tuning, stored_file: Path) -> None:
 
 def require_same_settings(config: DPConfig, settings_file: Path) -> None:
     """Ask this first: a changed setting such as --image-size changes fingerprints too, and is the cause to name."""
-    earlier = fixed_settings(DPConfig(**read_settings(settings_file, DPConfig)))
+    earlier = fixed_settings(DPConfig(**read_run_settings(settings_file, DPConfig)))
     _refuse(differences(earlier, fixed_settings(config)), settings_file)
 
 

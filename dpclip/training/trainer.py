@@ -15,7 +15,7 @@ from accelerate.tracking import GeneralTracker
 from peft import LoraConfig
 
 from dpclip.config import DPConfig
-from dpclip.config.file import read_settings
+from dpclip.config.file import read_run_settings
 from dpclip.config.loading import as_before
 from dpclip.data.notes import Notes
 from dpclip.data.sources import Data
@@ -106,9 +106,11 @@ class DPTrainer:
         self._has_trained = False
 
         model = args.model if model is None else model
-        earlier = world.on_main(lambda: read_settings(folder.config, DPConfig) if folder.ledger.exists() else {})
+        earlier = world.on_main(lambda: read_run_settings(folder.config, DPConfig) if folder.ledger.exists() else {})
         how = as_before(args, model, earlier)
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=how)
+        ancestors = lineage.ancestors_of(encoder)
+        args = lineage.with_image_key(replace(args, image_key=args.image_key or earlier.get("image_key")), ancestors)
         args = self.args = auto.resolved(args, world.device, encoder, earlier, has_peft_config=peft_config is not None)
         require_fitting(args, encoder, has_peft_config=peft_config is not None)
         self._store = RunStore(pinned(args, model, encoder), folder, trackers)
@@ -116,7 +118,7 @@ class DPTrainer:
         self._callbacks = Callbacks(callbacks or (), args, is_main=world.is_main, is_local_main=is_local_main)
         self._given_model = encoder.model
         self._claim = _LATEST_CLAIM[encoder.model] = object()
-        ancestors = self._store.ancestors = lineage.ancestors_of(encoder)
+        self._store.ancestors = ancestors
         cache_dir = args.cache_folder or folder.scratch
         notes = self._notes = Notes(cache_dir)
         eval_data = args.eval_data if eval_dataset is None else eval_dataset

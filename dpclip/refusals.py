@@ -1,0 +1,37 @@
+"""Refusals that the data's owner may overrule with `--accept CODE`. Every other refusal is a plain `UserError`."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from dpclip.errors import UserError
+
+CODES = (
+    "person-key",  # a column or a path looks like a person's key, and is not the unit
+    "key-spelling",  # two keys look like two spellings of one
+    "placeholder-key",  # a key looks like a missing value or a rounded number
+    "shared-image",  # one image is in several units
+    "augmented-copies",  # file names show several versions of one photo
+    "held-out-overlap",  # held-out data shares units or images with the training data
+    "look-alikes",  # public images look like private ones
+    "class-names",  # names that the source declares would be taken as public
+    "no-text",  # hardly any unit has a caption or a listed label
+    "collapsed-model",  # a tower gives all inputs one embedding
+    "other-release",  # the repository holds a release that this one does not continue
+)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a job stops. `reason` names the cause and the remedy, and may be private."""
+
+    code: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.reason} If you know better, give --accept {self.code}."
+
+
+def refuse(found: Iterable[Refusal], accepted: Collection[str]) -> None:
+    """Raise one `UserError` for all of `found` whose codes are not `accepted`."""
+    if standing := [str(refusal) for refusal in found if refusal.code not in accepted]:
+        raise UserError("\n".join(dict.fromkeys(standing)))
