@@ -52,6 +52,12 @@ class Payment:
                 f"In the account {account.folder} a unit is {unit}, and this job has another definition of a unit, "
                 f"so its cost cannot be added. Nothing was spent. {remedy} --unit-column or --unit-pattern."
             )
+        if isinstance(config, UnitSettings) and account.image_key and config.image_key not in (None, account.image_key):
+            raise UserError(
+                f"The account {account.folder} tells images apart by their {account.image_key}, and this job has "
+                "another definition of a unit, so its cost cannot be added. Nothing was spent. Use --image-key "
+                f"{account.image_key}."
+            )
         return cls(account, config)
 
     @property

@@ -20,7 +20,7 @@ def open_account(path: str, config: AccountConfig) -> Report:
     from dpclip.privacy.cap import Cap
 
     with refusing():
-        Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config))
+        Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config), config.image_key or "bytes")
     return show(path)
 
 
@@ -40,10 +40,11 @@ def show(path: str) -> Report:
     left = math.floor(round(10_000 * account.left, 6)) / 10_000
     values: dict[str, Any] = {
         **{"epsilon": cap.epsilon, "delta": cap.delta, "order": cap.room.order, "unit_column": account.unit_column},
-        **{"used": min(1.0, account.used), "entries": entries},
+        **{"image_key": account.image_key, "used": min(1.0, account.used), "entries": entries},
         "next": {"share": left, "epsilon": cap.epsilon_like(left)},
     }
-    lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit_of(account.unit_column)}.", ""]
+    unit = unit_of(account.unit_column, account.image_key)
+    lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit}.", ""]
     if entries:
         header = ["entry", "who", "when", "job", "run", "N", "spent", "still reserved"]
         lines += [table(header, list(map(_row, entries))), "", "This history is private."]

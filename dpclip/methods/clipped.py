@@ -11,7 +11,7 @@ import torch
 
 from dpclip.accounts import refusing
 from dpclip.config import BudgetConfig
-from dpclip.config.data import defined_unit
+from dpclip.config.data import defined_unit, image_key_of
 from dpclip.errors import UserError
 from dpclip.methods.base import SELECTION_SETTINGS, Method
 from dpclip.privacy.composition import Run
@@ -109,7 +109,8 @@ class ClippedMethod(Method):
         plan, given = self.plan, vars(self.config).get
         held_out = tuple(plan.score_events.values()) if plan.scores_apart else ()
         spent = (*plan.events(self.steps),), self.count, held_out, self.payment.name if self.payment else None
-        return Run(True, defined_unit(self.config), given("disjoint_units", False), plan.delta, *spent)
+        column, disjoint = defined_unit(self.config), given("disjoint_units", False)
+        return Run(True, column, disjoint, plan.delta, *spent, image_key_of(self.config))
 
     @property
     def release_noise(self) -> float:

@@ -17,7 +17,7 @@ from .count import Count
 from .events import Event, PlanError, SelectiveGaussian, event_from_json
 from .storage import write_durably
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # an account of format 1 stays so: its images go by their paths
 _FILE_NAME, _LOCK_SECONDS = "account.json", 120
 _FOLDER_MODE, _FILE_MODE = 0o770, 0o660  # its history is private, and its owners may be a group
 
@@ -58,7 +58,7 @@ class Account:
     Guarantee:
         Every change is made under a lock, and is on disk before it returns. The entries' shares never add up to more
         than 1, and no entry is charged more than it reserved. So if each release is recorded first, all of them
-        together are (ε, δ)-DP at the `cap`, for units that are defined by `unit_column`.
+        together are (ε, δ)-DP at the `cap`, for units that are defined by `unit_column` and `image_key`.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -66,7 +66,7 @@ class Account:
         self._read()
 
     @classmethod
-    def create(cls, path: str | Path, cap: Cap, unit_column: str | None) -> "Account":
+    def create(cls, path: str | Path, cap: Cap, unit_column: str | None, image_key: str = "bytes") -> "Account":
         folder = Path(path).expanduser()
         taken = PlanError(f"{folder} is in use, and an account's cap is never changed or reset. Choose a new folder.")
         if folder.is_file() or any(folder.glob("*")):
@@ -74,7 +74,8 @@ class Account:
         with _locked(folder, create=True):
             if (folder / _FILE_NAME).exists():
                 raise taken
-            _write(folder, uuid.uuid4().hex, cap, unit_column, [])
+            terms = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap)}
+            _write(folder, terms | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
         return cls(folder)
 
     @property
@@ -162,18 +163,19 @@ class Account:
         with _locked(self.folder):
             self._read()
             yield
-            _write(self.folder, self.id, self.cap, self.unit_column, self.entries)
+            _write(self.folder, self._terms, self.entries)
 
     def _read(self) -> None:
         file = self.folder / _FILE_NAME
         try:
             stored = json.loads(file.read_bytes())
-            if stored.pop("checksum") != _checksum(stored) or stored["format_version"] != FORMAT_VERSION:
+            if stored.pop("checksum") != _checksum(stored) or stored["format_version"] not in (1, FORMAT_VERSION):
                 raise ValueError
             self.id: str = stored["id"]
             self.cap, self.unit_column = Cap(**stored["cap"]), stored["unit_column"]
-            self.image_key = None if self.unit_column else "path"
-            self.entries = list(map(Entry.from_json, stored["entries"]))
+            self.image_key = None if self.unit_column else stored.get("image_key", "path")
+            self.entries = list(map(Entry.from_json, stored.pop("entries")))
+            self._terms: dict[str, Any] = stored
         except OSError as error:
             raise PlanError(
                 f"Cannot read an account at {self.folder} ({error.strerror}). Check the path and its permissions, "
@@ -217,9 +219,8 @@ def _locked(folder: Path, *, create: bool = False) -> Iterator[None]:
         ) from error
 
 
-def _write(folder: Path, account_id: str, cap: Cap, unit_column: str | None, entries: Sequence[Entry]) -> None:
-    stored = {"format_version": FORMAT_VERSION, "id": account_id, "cap": asdict(cap), "unit_column": unit_column}
-    stored["entries"] = [entry.to_json() for entry in entries]
+def _write(folder: Path, terms: dict[str, Any], entries: Sequence[Entry]) -> None:
+    stored = terms | {"entries": [entry.to_json() for entry in entries]}
     write_durably(folder / _FILE_NAME, stored | {"checksum": _checksum(stored)}, _FILE_MODE)
 
 

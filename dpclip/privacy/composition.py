@@ -28,7 +28,7 @@ class Run:
     count: Count | None = None
     held_out_events: tuple[Event, ...] = ()
     account: tuple[str, Cap] | None = None
-    image_key: str | None = None  # "bytes" or "path", where a unit is an image
+    image_key: str | None = None  # "bytes" or "path", where a unit is an image; a job's may be left to its ancestors
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Run":
@@ -36,8 +36,11 @@ class Run:
         column, disjoint, events = stored.get("unit_column"), stored.get("disjoint", False), stored.get("events")
         if not (type(private) is type(disjoint) is bool and isinstance(column, str | None)):
             raise PlanError("A run's `private` and `disjoint` must be true or false, and its `unit_column` text.")
+        image_key = None if column else stored.get("image_key", "path")
+        if not column and image_key not in ("bytes", "path"):
+            raise PlanError("A run's `image_key` must be bytes or path.")
         if not private:
-            return cls(False, column, disjoint)
+            return cls(False, column, disjoint, image_key=image_key)
         account, held_out = _account_in(stored), stored.get("held_out_events", [])
         if not (type(units) is int and units > 0 and type(delta) is float and (account or 0 < delta < 1 / units)):
             raise PlanError(f"δ = {delta!r:.40} is no number between 0 and 1/N, with N = {units!r:.40}.")
@@ -45,7 +48,7 @@ class Run:
             raise PlanError("A private run lists no events.")
         count = Count.from_json(stored["count"], units) if "count" in stored else Count(units)
         events, held_out = (tuple(map(event_from_json, some)) for some in (events, held_out))
-        return cls(True, column, disjoint, delta, events, count, held_out, account)
+        return cls(True, column, disjoint, delta, events, count, held_out, account, image_key)
 
 
 def _account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
@@ -110,7 +113,9 @@ def overlapping(runs: Sequence[Run]) -> list[Run]:
 
 
 def _composable(chain: Sequence[Run], last: Run) -> bool:
-    return all(run.private and run.unit_column == last.unit_column for run in chain)
+    return all(
+        run.private and run.unit_column == last.unit_column and last.image_key in (None, run.image_key) for run in chain
+    )
 
 
 def total(runs: Sequence[Run]) -> Guarantee | None:

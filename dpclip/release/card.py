@@ -19,8 +19,14 @@ FILE_NAME = "README.md"
 _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "unit_pattern"),
     *("disjoint", "count", "class_names_from", "account", "account_id", "held_out_events", "sketched"),
-    *("score_stages", "calibration"),
+    *("score_stages", "calibration", "image_key"),
 }
+
+
+def _unit(stated: Record) -> str:
+    return unit_of(stated.get("unit_column"), stated.get("image_key", "path"))
+
+
 # `ModelCard.from_template` would compile them for every card, and takes no filters.
 _TEMPLATES = Environment(
     loader=PackageLoader("dpclip.release", ""),
@@ -29,7 +35,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {"literal": claims.literal, "share": claims.share, "unit": unit_of}
+_TEMPLATES.filters |= {"literal": claims.literal, "share": claims.share, "unit": _unit}
 _TEMPLATES.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME, "format_1_gaps": FORMAT_1_GAPS}
 _TEMPLATES.globals |= {"side_by_side": side_by_side, "label_sources": LABEL_SOURCES}
 _TEMPLATES.globals |= {"with_intervals": with_intervals, "cap_of": Cap, "event_names": event_names}

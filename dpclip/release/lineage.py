@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from dpclip.accounts import refusing
 from dpclip.config import DPConfig, EvalConfig
-from dpclip.config.data import defined_unit
+from dpclip.config.data import defined_unit, image_key_of
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, first_line
 from dpclip.models.encoder import Encoder
@@ -74,11 +74,9 @@ def check_composition(
         if config.disjoint_units:
             logger.warning("--disjoint-units changes nothing: the base model is no dpclip model.")
         return True
-    planned = replace(
-        planned or Run(True, None, False), unit_column=defined_unit(config), disjoint=config.disjoint_units
-    )
-    if config.disjoint_units and any(run.get("held_out_events") for run in ancestors):
-        logger.warning("--disjoint-units also says that no unit here was held out for that model's private scores.")
+    column, image_key = defined_unit(config), image_key_of(with_image_key(config, ancestors))
+    planned = planned or Run(True, None, False)
+    planned = replace(planned, unit_column=column, image_key=image_key, disjoint=config.disjoint_units)
     earlier = overlapping([*map(Run.from_json, ancestors), planned])[:-1]
     remedy = "If none of this data's units was in any of its runs, add --disjoint-units."
     if not all(run.private for run in earlier):
@@ -86,10 +84,15 @@ def check_composition(
             raise UserError(f"The base model was tuned with no guarantee, so an account cannot pay for this. {remedy}")
         logger.warning("This run will have NO privacy guarantee: the base model was tuned without one. %s", remedy)
         return False
-    if others := [run.unit_column for run in earlier if run.unit_column != defined_unit(config)]:
+    if others := [run.unit_column for run in earlier if run.unit_column != column]:
         raise UserError(
-            f"The base model's ε is for {unit_of(others[0])}, and this run's is for {unit_of(defined_unit(config))}, "
+            f"The base model's ε is for {unit_of(others[0])}, and this run's is for {unit_of(column)}, "
             f"so the two cannot be added up. Use the same --unit-column or --unit-pattern. {remedy}"
+        )
+    if rules := [run.image_key for run in earlier if run.image_key != image_key]:
+        raise UserError(
+            f"The base model's run told images apart by their {rules[0]}, and this one does by their {image_key}. That "
+            f"is another definition of a unit, so the two ε cannot be added up. Use --image-key {rules[0]}. {remedy}"
         )
     if record.of_format_1(ancestors):
         logger.warning("dpclip 0.1 trained the base model. The card will say what that ε does not cover.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import DPConfig
-from dpclip.config.data import defined_unit
+from dpclip.config.data import defined_unit, image_key_of
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, explaining
 from dpclip.files import without_repeats
@@ -37,6 +37,7 @@ def own_run(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str
         "unit": defined_unit(config) or "image",
         "unit_column": defined_unit(config),
         **({"unit_pattern": config.unit_pattern} if config.unit_pattern else {}),
+        **({"image_key": rule} if (rule := image_key_of(config)) else {}),
         "pairs_per_unit": config.pairs_per_unit,
         "disjoint": config.disjoint_units,
         **mechanism_statement,

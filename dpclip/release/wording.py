@@ -12,11 +12,16 @@ FORMAT_1_GAPS = (
     "One unit could change how the others were read, as by a folder's name or a stray quote in a table.",
 )
 DISJOINT = "That rests on the publisher's unchecked word (`--disjoint-units`) that its runs had disjoint units."
+_IMAGE_KEYS = {
+    None: "",
+    "bytes": ", known by its COCO id or else by its exact bytes",
+    "path": ", known by its COCO id, else by its path, else by its exact bytes",
+}
 
 
-def unit_of(unit_column: str | None) -> str:
+def unit_of(unit_column: str | None, image_key: str | None = None) -> str:
     if unit_column is None:
-        return "one image with all of its captions"
+        return f"one image with all of its captions{_IMAGE_KEYS[image_key]}"
     return f"all rows that share one value of {literal(unit_column)}"
 
 
