@@ -14,7 +14,8 @@ ROOT = Path(dpclip.__file__).parent
 # Each may import from the lines above its own, and from nothing else of dpclip.
 LAYERS = [
     ["privacy", "gradients", "errors", "version", "tables", "interrupts", "step_log", "bars"],
-    ["files", "hub", "distributed", "tensor_files", "receipts", "refusals"],
+    ["files", "hub", "distributed", "tensor_files", "receipts"],
+    ["refusals"],
     ["config", "device"],
     ["data", "accounts"],
     ["models"],

@@ -22,6 +22,8 @@ def demo(config: DPConfig) -> Report:
 
     unused = (path for number in count(1) if not (path := Path(f"runs/demo-{number}")).exists())
     config = replace(config, output=config.output or str(next(unused)))
+    if not config.data:
+        config = replace(config, labels=config.labels or tuple("0123456789"))
     return DPTrainer(args=config, train_dataset=config.data or load_digits()).train()
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Hashable
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 from accelerate import Accelerator
@@ -15,6 +16,7 @@ from dpclip.device import world_of
 from dpclip.errors import UserError
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
+from dpclip.release import lineage
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
@@ -24,9 +26,12 @@ class Bench:
     """`untrained` is an engine with the settings of one trial, `sample`."""
 
     def __init__(self, config: CompareConfig, sample: DPConfig, accelerator: Accelerator, scratch: Path) -> None:
-        self.config, self._accelerator, self.scratch = config, accelerator, scratch
+        self._accelerator, self.scratch = accelerator, scratch
         self.encoder = load_encoder(config.model, image_size=config.image_size, how=config)
         self.encoder.at_own_size = None  # or each trial would copy it
+        config = self.config = lineage.with_image_key(config, lineage.ancestors_of(self.encoder))
+        if config.account is None:  # it states no ε, for people or for images
+            config = replace(config, accept=(*config.accept, "person-key"))
         cache_dir, world = config.cache_folder or scratch, world_of(accelerator)
         records, eval_set = load_data(config, str(config.data), config.eval_data, cache_dir, world=world)
         if eval_set is None:

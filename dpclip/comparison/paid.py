@@ -13,7 +13,8 @@ from dpclip.comparison import storage
 from dpclip.comparison.bench import Bench
 from dpclip.comparison.summary import PaidComparison
 from dpclip.comparison.trials import Trial
-from dpclip.config.data import defined_unit
+from dpclip.config.data import defined_unit, image_key_of
+from dpclip.data.unit_record import inherited_units
 from dpclip.distributed import World
 from dpclip.evaluation.private import MAIN_SCORES, ScoredUnits, main_task, public_tasks
 from dpclip.interrupts import holding_signals
@@ -56,7 +57,9 @@ class PaidSweep:
             METHODS[trial.config.method](trial.config, units)
         # The account's cap stands for its events, but an ancestor may have been paid for outside it.
         own = Run(True, defined_unit(config), config.disjoint_units, cap.delta, (*self._events.values(),))
-        own, ancestors = replace(own, account=payment.name), lineage.ancestors_of(bench.encoder)
+        own = replace(own, account=payment.name, image_key=image_key_of(config))
+        if (ancestors := lineage.ancestors_of(bench.encoder)) and config.disjoint_units:
+            inherited_units(bench.encoder.name, [bench.records, held_out], config)
         lineage.check_composition(ancestors, config, own)
         together = stated(total([*map(Run.from_json, ancestors), own]))
         self._privacy = payment.statement() | {name: together.get(name) for name in ("private", "epsilon", "delta")}

@@ -1,6 +1,7 @@
 """`comparison.json`, from which a sweep goes on."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ def resume(path: Path, own_identity: dict[str, object], start: dict[str, object]
         stored = json.loads(path.read_bytes())
         if stored["format_version"] != FORMAT_VERSION:
             raise UserError(f"{path} is from a later dpclip. Upgrade to go on with it.")
-        earlier = identity.fixed_settings(DPConfig()) | stored["identity"]  # it may be older than a setting
+        earlier = (
+            identity.fixed_settings(DPConfig(image_key="path")) | stored["identity"]
+        )  # it may be older than a setting
         changed = identity.differences(earlier, own_identity)
         stored["runs"] = [dict(run) for run in stored["runs"]]
     if changed:
@@ -29,6 +32,13 @@ def resume(path: Path, own_identity: dict[str, object], start: dict[str, object]
             f"{path} is of another comparison. These differ: {'; '.join(changed)}. Choose another --output."
         )
     return stored
+
+
+def image_key_of(path: Path) -> str | None:
+    """The rule for keys of the sweep that is stored, if there is one."""
+    with suppress(*UNREADABLE):
+        return json.loads(path.read_bytes())["identity"].get("--image-key", "path")
+    return None
 
 
 def write(path: Path, stored: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ from dpclip.device import start_accelerator, world_of
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder
 from dpclip.methods.anchored.banks import public_records
+from dpclip.refusals import record_accepted
 from dpclip.training.run_folder import RunFolder
 from dpclip.training.scoring import Scorer
 
@@ -48,6 +49,7 @@ def compare(config: CompareConfig) -> Comparison | PaidComparison:
     folder = RunFolder(config.output, uuid.uuid4().hex)
     private = folder.private
     config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
+    config = replace(config, image_key=config.image_key or storage.image_key_of(private / storage.FILE_NAME))
     wanted, payment, accelerator = trials(config), Payment.of(config), start_accelerator()
     world = world_of(accelerator)
     if not payment:
@@ -57,6 +59,7 @@ def compare(config: CompareConfig) -> Comparison | PaidComparison:
         world.on_main(lambda: _claim(folder, cleanup))
         cleanup.callback(folder.remove_scratch)
         bench = Bench(config, wanted[-1].config, accelerator, make_private_folder(folder.scratch))
+        world.on_main(lambda: record_accepted(private, config.accept))
         comparison = PaidSweep(bench, wanted, payment, private).run() if payment else _exactly(bench, wanted, private)
         world.on_main(lambda: _publish(comparison))
     return comparison

@@ -33,7 +33,7 @@ class PrototypeConfig(ReleaseSettings, TrainingDataSettings, ModelSettings, Priv
     variant: str = option(
         "method",
         "mean adds noise to each class's sum; public draws public images; probe trains a linear classifier",
-        "mean",
+        "probe",
         choices=("mean", "public", "probe"),
     )
     prior: bool | None = option(

@@ -1,6 +1,7 @@
 """Keys. Rows with equal keys are one unit, and each of these functions decides from one key alone."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -10,12 +11,24 @@ from numpy.typing import NDArray
 
 Value = TypeVar("Value", bound=Hashable)
 Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, or a name with that hash
+PLACEHOLDERS = frozenset(
+    {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "(null)", "\\n", "nil", "none", "undefined"}
+    | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}
+    | {"#value!", "#ref!", "#name?", "-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf"}
+)
+_PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])|,(?=[0-9]{3}(?![0-9]))")  # 1-23 is not 12-3
+_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$")
 
 
 def key_text(value: object) -> str:
     """One spelling for 17, 17.0 and " 17", so that they are one unit. Empty if there is no key."""
     is_nan = value != value
     return "" if value is None or is_nan else unicodedata.normalize("NFC", str(value).strip().removesuffix(".0"))
+
+
+def normalised(key: str) -> str:
+    """What two spellings of one key have in common. It is for refusing them, and never makes a unit."""
+    return _PUNCTUATION.sub("", _PADDING.sub("", unicodedata.normalize("NFKC", key).casefold()))
 
 
 def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,10 @@ from dpclip.data import independence, labels, survey
 from dpclip.data.captions import Captions
 from dpclip.data.columns import is_list
 from dpclip.data.keys import key_text
-from dpclip.data.rows import Rows
+from dpclip.data.rows import Hasher, Rows
 from dpclip.data.table import Table
 from dpclip.errors import UserError
+from dpclip.refusals import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +29,20 @@ class Records(Rows):
     Data that is not trained on, such as evaluation or public data, passes `needs_unit_column=False`.
     """
 
-    def __init__(self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True) -> None:
+    def __init__(
+        self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True, hasher: Hasher | None = None
+    ) -> None:
         table = table.resolved(config)
+        self.accepted: Lines = getattr(config, "accept", ())
+        self._has_own_labels = bool(config.labels)
+        # A loader may have made a source's class names from everyone's folders or rows.
+        spends = isinstance(config, TrainingDataSettings) or getattr(config, "has_budget", False)
+        self._header_is_public = not spends or "class-names" in self.accepted
         self.templates, class_file = labels.read_templates(config.templates), config.labels or table.class_file
         self._named_classes = class_file and labels.read_lines(class_file, "--labels")
         if repeated := labels.repeated_names(self._named_classes or ()):
             logger.warning("--labels lists %r twice. They are two classes that no prompt tells apart.", repeated[0])
-        super().__init__(table, config, needs_unit_column=needs_unit_column)
+        super().__init__(table, config, needs_unit_column=needs_unit_column, hasher=hasher)
         self.uses_labels = config.caption_column is None and bool(
             config.label_column or (self.columns.label and not self.columns.caption)
         )
@@ -51,6 +59,7 @@ class Records(Rows):
             vars(part).pop(cached, None)
         part._table_rows = [self._table_rows[row] for row in rows]
         part.unit_keys, part.image_keys = [self.unit_keys[row] for row in rows], [self.image_keys[row] for row in rows]
+        part.image_names = [self.image_names[row] for row in rows]
         return part
 
     @cached_property
@@ -77,12 +86,30 @@ class Records(Rows):
 
     @property
     def declares_classes(self) -> bool:
-        """`datasets` makes an image folder's `ClassLabel` from its folder names, which are private."""
-        return bool(self._class_label(self.columns.label)) and self.table.rows.info.builder_name != "imagefolder"
+        """Whether the column's `ClassLabel` lists the classes. Where it may be private, --labels goes by name."""
+        is_private = self.table.rows.info.builder_name == "imagefolder" or (
+            self._has_own_labels and not self._header_is_public
+        )
+        return bool(self._class_label(self.columns.label)) and not is_private
+
+    @property
+    def has_class_names(self) -> bool:
+        """Whether they come from a list, and not from the rows."""
+        return bool(self._named_classes) or self.declares_classes
 
     @property
     def has_public_classes(self) -> bool:
-        return bool(self._named_classes) or self.declares_classes
+        """Whether the user gave that list as public."""
+        return self.has_class_names and (self._has_own_labels or self._header_is_public)
+
+    def class_refusals(self) -> Iterator[Refusal]:
+        """For whatever publishes the class names, or lets them all steer a release."""
+        if self.has_class_names and not self.has_public_classes:
+            yield Refusal(
+                "class-names",
+                f"The class names of {self.columns.label!r} would be taken as public, but a loader may have made them "
+                "from private folder names or rows. List the public ones in a file, and pass it with --labels.",
+            )
 
     @cached_property
     def has_several_labels(self) -> bool:
@@ -113,6 +140,8 @@ class Records(Rows):
             raise UserError(
                 f"No value in column {self.columns.label!r} is one of the classes. Text must match a line "
                 "of --labels exactly, and integers count its lines from 0, unless those are numbers too."
+                + " To rename a public ClassLabel in order, give --accept class-names."
+                * bool(self._class_label(self.columns.label) and not self._header_is_public)
             )
         return labelling
 
@@ -128,7 +157,7 @@ class Records(Rows):
 
     def label_names(self) -> list[str | None]:
         """Each row's label as text, for scoring only: a column without class names stands for itself."""
-        if self.columns.label is None or self.has_public_classes or self.lists_labels:
+        if self.columns.label is None or self.has_class_names or self.lists_labels:
             names, places = self.classes(from_rows_if_unnamed=False)
             return [None if place is None else names[place] for place in places]
         return [key_text(value) or None for value in self._label_values(self.columns.label)]

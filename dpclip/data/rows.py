@@ -4,23 +4,23 @@ import hashlib
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain, groupby, repeat
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 from PIL import Image
 
-from dpclip.config.data import SourceSettings, defined_unit
+from dpclip.config.data import SourceSettings, UnitSettings, defined_unit, image_key_of
 from dpclip.data.captions import not_utf8
 from dpclip.data.columns import choose_columns
 from dpclip.data.digests import FileDigests
 from dpclip.data.images import Unreadable, load
 from dpclip.data.images.files import ImageFiles, WatchedImages, image_parts, search_path
-from dpclip.data.keys import Key, key_text
+from dpclip.data.keys import Key, first_places, key_text
 from dpclip.data.packing import Pack, digest_in, holds_bytes
 from dpclip.data.readers.storage import MappedFiles
 from dpclip.data.table import Table
@@ -28,10 +28,16 @@ from dpclip.errors import UserError, listing
 
 NOT_FOUND = "no such file"
 _ROWS_A_BATCH = 256
+_OF_NO_BYTES = hashlib.sha256().digest()
+Hasher = Callable[[FileDigests, list[str]], None]  # fills in `at_start` for these paths
 
 
 class Rows:
-    def __init__(self, table: Table, config: SourceSettings, *, needs_unit_column: bool) -> None:
+    """`missing_unit` says why the rows lack the unit that the settings name, where they need not have it."""
+
+    def __init__(
+        self, table: Table, config: SourceSettings, *, needs_unit_column: bool, hasher: Hasher | None = None
+    ) -> None:
         self.table = table = table.resolved(config)
         self._table_rows: Sequence[int] = range(len(table.rows)) if table.selected is None else table.selected
         if not self._table_rows:
@@ -44,7 +50,15 @@ class Rows:
         roots = table.image_roots if table.holds_its_images else search_path(table.image_roots, config.image_root)
         self.files = ImageFiles(roots, table.image_subfolder)
         self.digests = FileDigests(self.files)
-        self.unit_keys, self.image_keys = self._read_keys(self._keys_in_paths(config, needs_unit_column))
+        self.missing_unit = ""
+        if (column := getattr(config, "unit_column", None)) and not self.columns.unit:
+            self.missing_unit = f"There is no column {column!r} among {listing(self.columns.header)}."
+        self.image_names, images = self._read_images()
+        by_bytes = isinstance(config, UnitSettings) and image_key_of(config) == "bytes" and not self.columns.key
+        if hasher or by_bytes:
+            (hasher or _hash_alone)(self.digests, [image for image in images if isinstance(image, str)])
+        self.unit_keys = self._read_keys(self._keys_in_paths(config, needs_unit_column), images, by_bytes)
+        self.image_keys = list(zip(self.unit_keys, images, strict=True))  # an image within its unit
         self._watched = WatchedImages(self.files, self.image_paths())
 
     def __len__(self) -> int:
@@ -72,8 +86,7 @@ class Rows:
         return row if row < len(self) and self._table_rows[row] == table_row else None
 
     def image_name(self, row: int) -> str | None:
-        _, known = self.image_keys[row]
-        return self._image_parts(row)[1] if isinstance(known, bytes) else known
+        return self.image_names[row]
 
     def image(self, row: int, least_side: int | None = None) -> Image.Image | None:
         """None if it is missing, unreadable or oversized."""
@@ -101,6 +114,16 @@ class Rows:
         images = (known for _, known in self.image_keys)
         return [(seen.get(known) or now(known)) if isinstance(known, str) else known for known in images]
 
+    def first_rows_of_images(self) -> dict[tuple[Key, bytes], int]:
+        """Where each unit first has each image, by the unit's key and the image's hash. Empty files are no images."""
+        rows = first_places(zip(self.unit_keys, self.image_digests(), strict=True))
+        return {(key, image): row for (key, image), row in rows.items() if image and image != _OF_NO_BYTES}
+
+    def keys_by(self, pattern: str) -> list[str]:
+        """The first group of `pattern` in each image's path. It is empty where that does not match."""
+        matches = map(re.compile(pattern).search, (name or "" for name in self.image_names))
+        return [sys.intern(key_text(found and found[min(1, found.re.groups)])) for found in matches]
+
     def _column(self, *names: str) -> Dataset:
         self._mapped.require_unchanged()
         return self.table.rows.select_columns(list(names)).with_format("arrow")
@@ -124,64 +147,65 @@ class Rows:
         self._mapped.require_unchanged()
         return batch.column(0).to_pylist()
 
-    def _image_parts(self, row: int) -> tuple[bytes | None, str | None]:
-        self._mapped.require_unchanged()
-        return image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
-
     def _image_bytes(self, row: int) -> bytes | None:
-        data, _ = self._image_parts(row)
+        self._mapped.require_unchanged()
+        data, _ = image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
         return self._pack.read(data) if data and self._pack else data
 
-    def _keys_in_paths(self, config: SourceSettings, is_needed: bool) -> list[str] | None:
-        """By --unit-pattern. Data that is not trained on need not follow it."""
-        if not (pattern := getattr(config, "unit_pattern", None)):
-            return None
-        search, keys = re.compile(pattern).search, list[str]()
-        for _, path in map(image_parts, self._stored_cells(self.columns.image)):
-            found = search(path or "")
-            if not (key := found and key_text(found[min(1, found.re.groups)])):
-                if not is_needed:
-                    return None
-                raise UserError(
-                    f"--unit-pattern finds no key in the image's path {path!r}, at {self.place(len(keys))}, so that "
-                    "row belongs to no unit. Mend the pattern, whose first group is the key, or use --unit-column."
-                )
-            keys.append(sys.intern(key))
-        self.columns = replace(self.columns, unit=defined_unit(config), pattern=pattern)
-        return keys
-
-    def _read_keys(self, in_paths: list[str] | None) -> tuple[list[Key], list[tuple[Key, str | bytes | None]]]:
-        """Each row's unit (the key column, else the path, else the bytes' hash), and its image within the unit.
-
-        An embedded image keeps only its file's name, which unlike images may share, so its hash counts too.
-        """
-        column = self.columns.key
-        ids = in_paths or (map(sys.intern, map(key_text, self._cells(column))) if column else repeat(None))
-        unit_keys: list[Key] = []
-        image_keys: list[tuple[Key, str | bytes | None]] = []
-        for (own_key, image), given in zip(self._images_named(), ids, strict=False):
-            key = given if column else own_key
-            if not key:
-                place = self.place(len(unit_keys))
-                raise UserError(
-                    f"{place[0].upper()}{place[1:]} has nothing in column {column or self.columns.image!r}, "
-                    "so it belongs to no unit. Fill it in, or remove the row."
-                )
-            unit_keys.append(key)
-            image_keys.append((key, image))
-        if self.table.samples and not column:
-            leaders = (self.row_at(self.table.samples[row]) for row in self._table_rows)
-            unit_keys = [unit_keys[row if leader is None else leader] for row, leader in enumerate(leaders)]
-            image_keys = [(key, image) for key, (_, image) in zip(unit_keys, image_keys, strict=True)]
-        return unit_keys, image_keys
-
-    def _images_named(self) -> Iterator[tuple[Key | None, str | bytes | None]]:
-        """Each row's key by its image alone, and that image's hash or path. Neighbours that repeat it share both."""
+    def _read_images(self) -> tuple[list[str | None], list[str | bytes | None]]:
+        """Each row's path, and its image: the hash if it is embedded, and else the path."""
+        names, images = list[str | None](), list[str | bytes | None]()
         for cell, repeats in groupby(self._stored_cells(self.columns.image)):
             data, path = image_parts(cell)
             digest = data and (digest_in(data) if self._pack else hashlib.sha256(data).digest())
-            named = (path, digest) if path and digest else path or digest, digest or path
-            yield from (named for _ in repeats)
+            for _ in repeats:
+                names.append(path)
+                images.append(digest or path)
+        return names, images
+
+    def _keys_in_paths(self, config: SourceSettings, is_needed: bool) -> list[str] | None:
+        """By --unit-pattern."""
+        if not (pattern := getattr(config, "unit_pattern", None)):
+            return None
+        if all(keys := self.keys_by(pattern)):
+            self.columns = replace(self.columns, unit=defined_unit(config), pattern=pattern)
+            return keys
+        row = keys.index("")
+        self.missing_unit = (
+            f"--unit-pattern finds no key in the image's path {self.image_names[row]!r}, at {self.place(row)}, so that "
+            "row belongs to no unit."
+        )
+        if is_needed:
+            raise UserError(
+                f"{self.missing_unit} Mend the pattern, whose first group is the key, or use --unit-column."
+            )
+        return None
+
+    def _read_keys(self, in_paths: list[str] | None, images: list[str | bytes | None], by_bytes: bool) -> list[Key]:
+        """Each row's unit: its key in a column or its path, and else that of its image."""
+        column = self.columns.key
+        keys: list[Any]
+        if column:
+            keys = in_paths or list(map(sys.intern, map(key_text, self._cells(column))))
+        elif by_bytes:  # a file that cannot be read is still a unit, by its path
+            keys = [(isinstance(image, str) and self.digests.at_start[image]) or image for image in images]
+        else:  # an embedded image keeps only its file's name, which unlike images may share
+            named = zip(self.image_names, images, strict=True)
+            keys = [(name, image) if name and name != image else image for name, image in named]
+        if not all(keys):
+            place = self.place(next(row for row, key in enumerate(keys) if not key))
+            raise UserError(
+                f"{place[0].upper()}{place[1:]} has nothing in column {column or self.columns.image!r}, "
+                "so it belongs to no unit. Fill it in, or remove the row."
+            )
+        if self.table.samples and not column:
+            leaders = (self.row_at(self.table.samples[row]) for row in self._table_rows)
+            keys = [keys[row if leader is None else leader] for row, leader in enumerate(leaders)]
+        return keys
+
+
+def _hash_alone(digests: FileDigests, paths: list[str]) -> None:
+    digests.at_start.update((path, digests.now(path)) for path in dict.fromkeys(paths))
 
 
 def _require_no_view(rows: Dataset) -> None:

@@ -70,7 +70,9 @@ class Units:
     @property
     def label_set(self) -> dict[str, str]:
         """Where the public class names came from, for the card."""
-        return {"class_names_from": self._class_names_from} if self.uses_labels else {}
+        return (
+            {"class_names_from": self._class_names_from} if self.uses_labels and self.records.has_public_classes else {}
+        )
 
     def rows(self, unit: int) -> list[int]:
         return self._rows_by_unit[self._starts[unit] : self._starts[unit + 1]].tolist()

@@ -1,6 +1,6 @@
 """The inputs of private scores: a pair and a labelled image from each unit, embedded alike in any company."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,18 @@ import torch
 from torch.nn import functional
 
 from dpclip.config.data import SourceSettings
+from dpclip.data.checks import text_refusals, too_few_usable
 from dpclip.data.independence import require_independent_units
+from dpclip.data.key_checks import STOCK_IMAGES, key_refusals
 from dpclip.data.keys import Key, is_held_out, number_units
 from dpclip.data.labels import prompts
+from dpclip.data.overlap import have_one_kind_of_key, trained_on
 from dpclip.data.records import Records
-from dpclip.data.splits import STOCK_IMAGES
 from dpclip.errors import UserError
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import ACCURACY, MEAN_RECALL, Estimate, Task, galleries_for
+from dpclip.refusals import Refusal, refuse
 
 MAIN_SCORES = {"retrieval": MEAN_RECALL, "zeroshot": ACCURACY}
 Embedded = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by task: images, and captions or classes
@@ -28,14 +31,22 @@ class ScoredUnits:
     """Building one checks the data. A unit that is `left_out` is treated as absent."""
 
     def __init__(
-        self, records: Records, tasks: Collection[str], *, is_private: bool = True, left_out: Collection[Key] = ()
+        self, records: Records, tasks: Collection[str], *, is_private: bool = True, left_out: Collection[object] = ()
     ) -> None:
         if is_private:
+            if records.missing_unit:
+                raise UserError(
+                    f"{records.missing_unit} Private scores need each row's unit, or their ε would be false. "
+                    "Give the scored data the same keys as the training data."
+                )
+            refuse(key_refusals(records), records.accepted)
             require_independent_units(records)
             if len(set(records.unit_keys)) < 2:  # by bringing a split of its own, it may have displaced all the others
                 raise UserError("The data to score privately is a single unit. Check --eval-data and its splits.")
         self.records, self.tasks = records, tuple(tasks)
         self._captions = records.captions if "retrieval" in tasks else ()
+        if is_private and "zeroshot" in tasks:
+            refuse(records.class_refusals(), records.accepted)
         labelling = records.labelling(from_rows_if_unnamed=not is_private) if "zeroshot" in tasks else None
         names, self._labels = (labelling.names, labelling.rows) if labelling else ((), [])
         self.prompts = [prompts(name, records.templates) for name in names]
@@ -43,30 +54,32 @@ class ScoredUnits:
         for row, key in enumerate(records.unit_keys):
             if key not in left_out:
                 self._rows.setdefault(key, []).append(row)
+        unusable = {task: list(self._text_refusals(task)) for task in tasks}
+        if all(unusable.values()):
+            refuse(unusable[self.tasks[0]], records.accepted)
+
+    def _text_refusals(self, task: str) -> Iterator[Refusal]:
+        if task == "retrieval":
+            return text_refusals(self.records, self._captions)
+        return too_few_usable(self.records, (len(own or ()) == 1 for own in self._labels), "one listed label")
 
     @classmethod
     def held_out(cls, records: Records, tasks: Collection[str], training: Records) -> "ScoredUnits":
         """A unit with rows on both sides is a training unit, so no unit is both trained on and scored."""
-        kinds = [(part.columns.unit is None, part.columns.key is None) for part in (records, training)]
-        if kinds[0] != kinds[1]:
+        if not (have_one_kind_of_key(training, records) or records.missing_unit):
             own, other = (part.columns.key or "the image itself" for part in (records, training))
             raise UserError(
                 f"The held-out data has another definition of a unit: its key is {own}, and the training data's is "
                 f"{other}. Give both the same key column, or use --eval-fraction."
             )
-        shared = set(records.unit_keys) & set(training.unit_keys)
-        if records.columns.key is None:  # two folders may each have a 1.png
-            trained = {(key, training.image_digest(row)) for row, key in enumerate(training.unit_keys) if key in shared}
-            rows = ((row, key) for row, key in enumerate(records.unit_keys) if key in shared)
-            shared = {key for row, key in rows if (key, records.image_digest(row)) in trained}
-        units = cls(records, tasks, left_out=shared)
+        units = cls(records, tasks, left_out=trained_on(training, records))
         if not len(units):
             raise UserError("Every held-out unit is trained on too. Give other --eval-data, or use --eval-fraction.")
-        if records.columns.key is None:  # leaving copies out would let one training unit remove several others
-            digests, trained_on = records.image_digests(), set(training.image_digests()) - {None}
-            if sum(digests[rows[0]] in trained_on for rows in units._rows.values()) > STOCK_IMAGES * len(units):
+        if records.columns.unit is None:  # leaving copies out would let one training unit remove several others
+            digests, trained = records.image_digests(), set(training.image_digests()) - {None}
+            if sum(digests[rows[0]] in trained for rows in units._rows.values()) > STOCK_IMAGES * len(units):
                 raise UserError(
-                    "Held-out images are trained on too, under other paths, so their scores would need more than ε. "
+                    "Held-out images are trained on too, under other keys, so their scores would need more than ε. "
                     "Keep each image on one side, or use --eval-fraction."
                 )
         return units
@@ -146,7 +159,7 @@ def main_task(tasks: Sequence[str], training: Records) -> str:
 
 
 def public_tasks(records: Records, config: SourceSettings) -> list[str]:
-    """Those that private scores can have: class names that come from the rows are private."""
+    """Those that private scores can have: class names that the user did not give are private."""
     has_classes = records.columns.label is not None and records.has_public_classes
     for name in ("caption", "label") if has_classes and records.columns.caption else ():
         column, named = getattr(records.columns, name), getattr(config, f"{name}_column")

@@ -1,17 +1,15 @@
 """Which tasks a data set is scored on, and the second, public set that shows what a model forgot."""
 
-import logging
 from pathlib import Path
 
 from dpclip.config.data import SourceSettings
 from dpclip.config.run import ScoringSettings
+from dpclip.data.overlap import public_refusals
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.data.splits import check_public
 from dpclip.errors import UserError
 from dpclip.evaluation.tasks import EvalSet
-
-logger = logging.getLogger(__name__)
+from dpclip.refusals import refuse
 
 
 def tasks_of(records: Records, config: SourceSettings) -> list[str]:
@@ -36,7 +34,5 @@ def public_set(config: ScoringSettings, private: list[Records], cache_dir: Path 
             f"Cannot use --public-eval-data. {error} No such flag applies to it, so give its columns the usual names, "
             "such as image and caption."
         ) from error
-    for other in private:
-        if warning := check_public(other, records, "--public-eval-data"):
-            logger.warning("%s", warning)
+    refuse(public_refusals(private, records, "--public-eval-data"), getattr(config, "accept", ()))
     return found

@@ -18,6 +18,7 @@ from dpclip.config import DPConfig
 from dpclip.config.file import write_settings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.sources import Data
+from dpclip.data.unit_record import UnitRecord, inherited_units
 from dpclip.device import start_accelerator, world_of
 from dpclip.distributed import World
 from dpclip.errors import UserError, first_line
@@ -37,12 +38,13 @@ from dpclip.prototypes.classifier import Classifier, Probe, score, score_tags
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.prototypes.sources import Labelled, read_sources
 from dpclip.prototypes.variants import embed_candidates, embed_classes, planned_count, variant_of
+from dpclip.refusals import record_accepted
 from dpclip.release import lineage, record
 from dpclip.release.export import export, require_finite
 from dpclip.release.push import check_destination, push
 from dpclip.tensor_files import save_filler
 from dpclip.training import identity
-from dpclip.training.advice import far_count, undeclared_classes
+from dpclip.training.advice import far_count
 from dpclip.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -85,6 +87,7 @@ def build_prototypes(
     try:
         model = args.model if model is None else model
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=args)
+        args = lineage.with_image_key(args, lineage.ancestors_of(encoder))
         run = _Run(pinned(args, model, encoder), folder, world, encoder, train_data, eval_data, candidates)
         privacy, metrics, zero_shot = world.on_main(run.spend)
     except PlanError as error:
@@ -114,6 +117,7 @@ class _Run:
         sources = self._sources = read_sources(
             args, train_data, eval_data, candidates, args.cache_folder or folder.scratch
         )
+        world.on_main(self._check_ancestors)
         self._encoder.model.to(world.device)
         tuning = Tuning(self._encoder)
         self._embedder = Embedder(
@@ -138,12 +142,14 @@ class _Run:
         world.on_each(partial(tuning.require_nothing_stored, "Nothing was spent."))
         world.on_each(private.records.require_reachable)  # or the budget would go to empty units
 
+    def _check_ancestors(self) -> None:
+        name, sides = self._encoder.name, [self._sources.private.records]
+        self._inherited = inherited_units(name, sides, self._args) if self._ancestors else UnitRecord()
+
     def _announce(self) -> None:
         args, sources, columns = self._args, self._sources, self._sources.private.records.columns
         units = f"units by {columns.unit!r}" if columns.unit else "images"
         logger.info("Data: %d %s, with %d classes in %r.", sources.units, units, len(sources.classes), columns.label)
-        if not args.labels:
-            logger.warning("%s", undeclared_classes(columns.label))
         if far := far_count(self._count, sources.units):
             logger.warning("%s", far)
         variant, payment = self._variant(), self._payment
@@ -196,6 +202,8 @@ class _Run:
             entry = payment.reserve(self._variant().share, "prototypes", place_of(folder.root), count)
             at_the_end.callback(payment.account.close, entry)
         write_settings(args, folder.config)
+        record_accepted(folder.private, args.accept)
+        (self._inherited | UnitRecord.of([self._sources.private.records])).add_to(folder.private)
         ledger = Ledger(folder.ledger, count=count)
         if payment:
             ledger.pay_from(payment.book(entry))

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 from dpclip.config import Lines
-from dpclip.config.data import TrainingDataSettings
+from dpclip.config.data import SourceSettings
 from dpclip.config.prototypes import PrototypeConfig
-from dpclip.data.cautions import cautions
+from dpclip.data.checks import data_refusals, private_sides, rows_without_text, too_few_usable
 from dpclip.data.keys import number_units
+from dpclip.data.overlap import public_refusals, untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
-from dpclip.data.splits import check_overlap, check_public, read_splits
+from dpclip.data.splits import read_splits
 from dpclip.errors import UserError, listing
+from dpclip.refusals import refuse
 
 logger = logging.getLogger(__name__)
 
@@ -101,17 +103,18 @@ def read_sources(
         () if own is None else tuple(classes[label] for label in own) or ("",)
         for own in _labels_of(records, multi_label)[1]
     ]
-    warnings: list[str | None] = [*cautions(records, texts)]
     public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
+    found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir)]
+    found += too_few_usable(records, texts, "a listed label")
     if public is not None:
-        private_parts = [records] if held_out is None or config.eval_public else [records, held_out]
-        warnings += [check_public(part, public, "--candidates") for part in private_parts]
+        found += public_refusals(private_sides(records, held_out, config), public, "--candidates")
+    refuse(found, config.accept)
+    if unused := rows_without_text(records, texts):
+        logger.warning("%s", unused)
     if held_out is None:
-        warnings.append("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
+        logger.warning("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
     else:
-        warnings.append(check_overlap(records, held_out, public=config.eval_public))
-    for warning in filter(None, warnings):
-        logger.warning("%s", warning)
+        held_out = untrained_part(records, held_out)
     scored = None if held_out is None else _held_out(held_out, classes, config)
     private, unit_of_row = Labelled.of(records, classes, multi_label=multi_label), number_units(records.unit_keys)
     return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)
@@ -125,11 +128,11 @@ def _held_out(records: Records, classes: Lines, config: PrototypeConfig) -> Labe
 
 
 def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path | None) -> Records:
-    """Only the images and any units are read. They come from elsewhere, so the images' column may have another name."""
+    """Only the images are read. They come from elsewhere, so the images' column may have another name."""
     try:
         source = open_source(data, cache_dir)
         table = source.splits[source.training_split(None)]()
-        settings = TrainingDataSettings(unit_column=config.unit_column, unit_pattern=config.unit_pattern)
+        settings = SourceSettings()
         if config.image_column:
             with suppress(UserError):
                 return Records(table, replace(settings, image_column=config.image_column), needs_unit_column=False)

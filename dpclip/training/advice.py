@@ -60,10 +60,3 @@ def far_count(planned: Count, units: int) -> str | None:
             "--declared-units takes a figure that does not depend on who is in the data, at no cost."
         )
     return None
-
-
-def undeclared_classes(column: str | None) -> str:
-    return (
-        f"The class names in {column!r} will be published, with no protection. `datasets` may have made them from "
-        "private folder names or rows. If one is private, give --labels."
-    )

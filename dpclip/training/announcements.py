@@ -7,11 +7,11 @@ from itertools import islice
 from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
 from dpclip.data import survey
-from dpclip.data.cautions import cautions
+from dpclip.data.checks import rows_without_text
 from dpclip.data.notes import Notes
 from dpclip.data.records import Records
 from dpclip.distributed import World
-from dpclip.training.advice import far_count, too_small, undeclared_classes
+from dpclip.training.advice import far_count, too_small
 from dpclip.training.engine import Engine
 from dpclip.training.start_up import unreadable_images
 
@@ -32,12 +32,11 @@ def announce_plan(engine: Engine, config: DPConfig, notes: Notes | None = None) 
             *(units, columns.unit, len(records), columns.image, text, config.pairs_per_unit),
         )
     else:
-        key = repr(columns.key) if columns.key else "path, or else by content"
+        key = repr(columns.key) if columns.key else f"their {config.image_key or 'bytes'}"
         logger.info("Data: %d images in %r, told apart by %s, with %s.", units, columns.image, key, text)
     if not math.isfinite(method.epsilon_after(method.steps)) or config.insecure_seed is not None:
         logger.warning("This run will have NO privacy guarantee.")
-    undeclared = bool(engine.units.label_set) and not config.labels and undeclared_classes(columns.label)
-    for caution in filter(None, [*cautions(records, engine.units.texts), undeclared, far_count(method.count, units)]):
+    for caution in filter(None, [rows_without_text(records, engine.units.texts), far_count(method.count, units)]):
         logger.warning("%s", caution)
     announce_unreadable(records, engine.world, notes)
     if shortfall := too_small(method, engine.tuning.encoder.has_text):

@@ -1,6 +1,7 @@
 """A user's `TrainerCallback`s. They see the settings, the plan and released weights, and no loss, norm or batch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
@@ -11,7 +12,7 @@ from dpclip.errors import UserError
 
 class Callbacks:
     def __init__(self, callbacks: Sequence[Any], args: DPConfig, *, is_main: bool, is_local_main: bool) -> None:
-        self._callbacks, self._args = list(map(_checked, callbacks)), args
+        self._callbacks, self._args = list(map(_checked, callbacks)), replace(args, accept=())  # codes are private
         self.state = TrainerState(is_world_process_zero=is_main, is_local_process_zero=is_local_main)
         self.control = TrainerControl()
 

@@ -1,18 +1,22 @@
 """A run's training and evaluation data."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from dpclip.config import DPConfig
+from dpclip.data.checks import data_refusals, text_refusals
 from dpclip.data.notes import Notes
+from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data
-from dpclip.data.splits import check_overlap, read_splits
+from dpclip.data.splits import read_splits
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.probe import ProbeSet
 from dpclip.evaluation.sets import tasks_of
 from dpclip.evaluation.tasks import EvalSet
+from dpclip.refusals import refuse
 from dpclip.training.start_up import hash_files
 
 logger = logging.getLogger(__name__)
@@ -28,14 +32,16 @@ def load_data(
     notes: Notes | None = None,
     world: World | None = None,
 ) -> tuple[Records, EvalSet | None]:
-    """With no `eval_data`, the scores come from `eval_fraction`, or from a held-out split if there is one.
+    """Read the data, and refuse what is unsafe. With no `eval_data`, a part of `train_data` may be held out.
 
     The processes of a `world` share the hashing of image files, and must all call this.
     """
-    records, held_out = read_splits(config, train_data, eval_data, cache_dir)
-    if world:
-        for side in (records, held_out):
-            hash_files(side, notes or Notes(), world)
+    hasher = partial(hash_files, notes=notes or Notes(), world=world) if world else None
+    records, held_out = read_splits(config, train_data, eval_data, cache_dir, hasher)
+    if hasher and held_out is None and config.eval_fraction is None:  # another node's copy may have a held-out split
+        hasher(records.digests, [])
+    found = list(data_refusals(records, held_out, config, cache_dir))
+    refuse([*found, *(text_refusals(records, records.training_texts()[0]) if has_text else ())], config.accept)
     if held_out is None and config.by:
         raise UserError("--by groups the held-out data, and there is none. Give --eval-data or --eval-fraction.")
     if held_out is None:
@@ -43,8 +49,7 @@ def load_data(
             "The data has no held-out split, so there will be no scores. Give --eval-data or --eval-fraction for them."
         )
         return records, None
-    if overlap := check_overlap(records, held_out, public=config.eval_public):
-        logger.warning("%s", overlap)
+    held_out = untrained_part(records, held_out)
     return records, (_eval_set if has_text else _probe_set)(held_out, config)
 
 

@@ -15,7 +15,6 @@ from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 from dpclip import bars
 from dpclip.data import survey
 from dpclip.data.digests import FileDigests, Sighting
-from dpclip.data.images.files import ImageFiles
 from dpclip.data.notes import Notes
 from dpclip.data.records import Records
 from dpclip.distributed import World
@@ -26,10 +25,9 @@ _NOTED = struct.Struct("16s32s")  # a file's stamp, and its digest
 _TOLD = struct.Struct("8s16s32s")  # the same, after the view of the process that read it
 
 
-def hash_files(records: Records | None, notes: Notes, world: World) -> None:
-    """For `records.image_digests`. All processes call it, whatever their data, and each looks at its own files."""
-    digests = records.digests if records else FileDigests(ImageFiles(()))
-    sightings = {path: digests.sight(path) for path in dict.fromkeys(records.image_paths() if records else ())}
+def hash_files(digests: FileDigests, paths: Sequence[str], *, notes: Notes, world: World) -> None:
+    """Fill in `digests.at_start`. All processes call it, and each looks at its own files."""
+    sightings = {path: digests.sight(path) for path in dict.fromkeys(paths)}
     files = list(filter(None, sightings.values()))
     name = _note_of(files)
     digests.by_stamp.update(_NOTED.iter_unpack(notes.get(name) or b""))

@@ -17,8 +17,10 @@ from peft import LoraConfig
 from dpclip.config import DPConfig
 from dpclip.config.file import read_run_settings
 from dpclip.config.loading import as_before
+from dpclip.data.checks import private_sides
 from dpclip.data.notes import Notes
 from dpclip.data.sources import Data
+from dpclip.data.unit_record import UnitRecord, inherited_units
 from dpclip.device import start_accelerator, world_of
 from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
@@ -28,6 +30,7 @@ from dpclip.interrupts import StopRequest
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, pinned
 from dpclip.privacy.count import Count
+from dpclip.refusals import DATA_CODES, record_accepted
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
@@ -110,7 +113,7 @@ class DPTrainer:
         how = as_before(args, model, earlier)
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=how)
         ancestors = lineage.ancestors_of(encoder)
-        args = lineage.with_image_key(replace(args, image_key=args.image_key or earlier.get("image_key")), ancestors)
+        args = lineage.with_image_key(_resuming(args, earlier) if earlier else args, ancestors)
         args = self.args = auto.resolved(args, world.device, encoder, earlier, has_peft_config=peft_config is not None)
         require_fitting(args, encoder, has_peft_config=peft_config is not None)
         self._store = RunStore(pinned(args, model, encoder), folder, trackers)
@@ -130,7 +133,7 @@ class DPTrainer:
                 args, train_data, eval_data, cache_dir, encoder.has_text, notes=notes, world=world
             )
         self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config)
-        private = [records, *([eval_set.records] if eval_set and not args.eval_public else [])]
+        private = private_sides(records, eval_set.records if eval_set else None, args)
         sets = {"assessment": eval_set, "public_set": public_set(args, private, cache_dir)}
         self._scorers = {name: Scorer(self._engine, data, args) for name, data in sets.items() if data}
         if args.private_scores and args.disjoint_units and eval_data is not None:
@@ -138,6 +141,7 @@ class DPTrainer:
                 "--disjoint-units speaks for --data, and the base model may have seen the units of --eval-data. "
                 "Drop it, or hold out a part of --data with --eval-fraction."
             )
+        self._spent_on = private if args.private_scores else [records]
         self._settlement = Settlement(self._engine, eval_set.records if eval_set else None, args, folder)
         fingerprints = identity.fingerprints(self._engine, ancestors)
         identity.require_one_run(self._engine, args, fingerprints)
@@ -146,7 +150,8 @@ class DPTrainer:
         self._call("on_init_end")
 
     def _check_guarantee(self) -> None:
-        args, method = self.args, self._engine.method
+        args, method, base = self.args, self._engine.method, self._engine.tuning.encoder.name
+        self._inherited = inherited_units(base, self._spent_on, args) if self._store.ancestors else UnitRecord()
         private = args.insecure_seed is None and math.isfinite(method.epsilon_after(method.steps))
         private = private and lineage.check_composition(self._store.ancestors, args, method.planned_run())
         if not private and args.push_to_hub:
@@ -191,6 +196,7 @@ class DPTrainer:
         try:
             engine.require_data()
             engine.plan_for(Count(**world.on_main(lambda: store.open(engine))))
+            world.on_main(self._keep_private_records)
             if self.accelerator.is_local_main_process:  # a node may have a disk of its own
                 self._notes.save()
                 self._folder.keep_scratch()
@@ -217,6 +223,11 @@ class DPTrainer:
             self._call("on_evaluate", metrics=dict(trained.tuned))
         self._call("on_train_end")
         return trained
+
+    def _keep_private_records(self) -> None:
+        with writing(self._folder):
+            record_accepted(self._folder.private, self.args.accept)
+            (self._inherited | UnitRecord.of(self._spent_on)).add_to(self._folder.private)
 
     def _conclude(self, values: dict[str, Any]) -> TrainResult:
         self._engine.tuning.merge()
@@ -317,3 +328,9 @@ class DPTrainer:
         except Exception:
             self._store.rescue(self._engine)
             raise
+
+
+def _resuming(args: DPConfig, earlier: dict[str, Any]) -> DPConfig:
+    """A run keeps its rule for keys and what it accepted. One that stored no `accept` began with its data unchecked."""
+    accept = tuple(dict.fromkeys([*earlier.get("accept", DATA_CODES), *args.accept]))
+    return replace(args, image_key=args.image_key or earlier["image_key"], accept=accept)

@@ -51,7 +51,7 @@ def test_it_reports_what_training_would_see(cli, scans, models):
     assert "private" in found["notice"]
     by_image = report("--model", models["clip"])  # one token a character, and 24 in all
     assert (by_image["units"], by_image["cut_captions"]) == (7, lines(2, 3, 4))
-    assert "--unit-column 'patient'" in by_image["warnings"][0]
+    assert "--unit-column patient" in by_image["warnings"][0] and by_image["refusals"] == ["person-key"]
     split = report("--unit-column", "patient", "--eval-fraction", 0.4)
     assert (split["units"] + split["held_out"]["units"], split["rows"] + split["held_out"]["rows"]) == (6, 8)
 
@@ -70,6 +70,7 @@ def test_its_output_is_private_and_text_stays_text(cli, scans, tmp_path):
 
 def test_a_run_can_follow_it_with_the_same_flags(cli, scans, models, tmp_path):
     flags = ["--data", scans, "--model", models["siglip"], "--output", "run", "--noise-multiplier", 1, "--steps", 1]
+    flags += ["--unit-column", "patient"]
     assert cli("inspect", *flags)[0] == cli("train", *flags)[0] == 0
 
 

@@ -1,6 +1,7 @@
 """A person is one unit: in N, in the clipped sum, and on one side of the hold-out."""
 
 import logging
+import shlex
 from collections import Counter
 
 import numpy as np
@@ -10,9 +11,9 @@ from datasets import Dataset
 from reading import read, write
 
 from dpclip import DPConfig, UserError
-from dpclip.data.cautions import cautions
+from dpclip.data.key_checks import key_refusals
 from dpclip.data.keys import is_held_out
-from dpclip.data.splits import check_public, hold_out
+from dpclip.data.splits import hold_out
 from dpclip.data.units import Pair
 from dpclip.files import make_private_folder
 from dpclip.gradients import packed
@@ -28,9 +29,8 @@ def people(keys, start=0, column="patient"):
     return Dataset.from_dict({"image": images, "caption": [f"row {row}" for row in range(len(keys))], column: keys})
 
 
-def warnings(rows, **settings):
-    units = read(rows, **settings)
-    return "\n".join(cautions(units.records, units.texts))
+def reasons(rows, **settings):
+    return "\n".join(map(str, key_refusals(read(rows, **settings).records)))
 
 
 @pytest.mark.parametrize(
@@ -85,14 +85,14 @@ def test_a_unit_brings_distinct_pairs_of_its_own_uniformly():
     assert [pair.row for pair in units.draw_pairs(1)] == [1]
 
 
-def test_keys_have_one_spelling_and_look_alikes_stay_apart_with_a_warning():
+def test_keys_have_one_spelling_and_look_alikes_stay_apart_and_are_refused():
     for keys in (["17", "17.0", " 17", "17\xa0"], [17, 17], [17.0, 17.0]):
         assert read(people(keys), unit_column="patient").records.unit_keys == ["17"] * len(keys)
     for keys in (["17", "017"], ["ab", "AB"], ["P007", "P7"], ["17", "17.00"], ["A Lee", "A\xa0Lee"]):
         assert len(read(people(keys), unit_column="patient")) == 2
-        assert f"{keys[0]!r} and {keys[1]!r}" in warnings(people(keys), unit_column="patient")
-    assert warnings(people(["1", "10", "100", "101", "11", "1.1", "1e1"]), unit_column="patient") == ""
-    assert "'N/A', '1.2E+15'" in warnings(people(["N/A", "1.2E+15"]), unit_column="patient")
+        assert f"{keys[0]!r} and {keys[1]!r}" in reasons(people(keys), unit_column="patient")
+    assert reasons(people(["1", "10", "100", "101", "11", "1.1", "1e1"]), unit_column="patient") == ""
+    assert "'N/A', '1.2E+15'" in reasons(people(["N/A", "1.2E+15"]), unit_column="patient")
 
 
 @pytest.mark.parametrize("keys", [["a", None], ["a", " "], [1.0, float("nan")]])
@@ -108,10 +108,10 @@ def test_a_missing_unit_column_never_falls_back_to_images():
 
 def test_a_column_of_people_is_pointed_out_until_it_is_used():
     for column in ("patient", "Patient ID", "customer_no", "SubjectID", "MRN"):
-        assert f"--unit-column {column!r}" in warnings(people(["a", "b"], column=column))
-        assert warnings(people(["a", "b"], column=column), unit_column=column) == ""
+        assert f"--unit-column {shlex.quote(column)}" in reasons(people(["a", "b"], column=column))
+        assert reasons(people(["a", "b"], column=column), unit_column=column) == ""
     for column in ("id", "patient_age", "product_id"):
-        assert warnings(people(["a", "b"], column=column)) == ""
+        assert reasons(people(["a", "b"], column=column)) == ""
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -152,35 +152,12 @@ def test_held_out_units_are_never_public_and_never_none(tmp_path):
             load_data(DPConfig(eval_fraction=fraction), rows, held_out, tmp_path)
 
 
-def test_people_on_both_sides_get_a_warning_and_cannot_be_public(tmp_path, caplog):
-    train, shared, apart = people(["1", "2"]), people([2.0, 3.0], start=10), people(["3", "4"], start=10)
-    for held_out in (apart, apart.remove_columns("patient")):
-        load_data(DPConfig(unit_column="patient", eval_public=True), train, held_out, tmp_path)
-    assert not caplog.text
-    load_data(DPConfig(unit_column="patient"), train, shared, tmp_path)
-    assert "share 1 of their units" in caplog.text
-    with pytest.raises(UserError, match="shares images or keys"):
-        load_data(DPConfig(unit_column="patient", eval_public=True), train, shared, tmp_path)
-
-
-def test_a_large_public_source_cannot_hide_the_private_one():
-    def records(numbers):
-        images = [PNG[0] + b"%d" % number for number in numbers]
-        return tiny.records(Dataset.from_dict({"image": images, "caption": ["a"] * len(images)}))
-
-    few, many = records(range(3)), records(range(400))
-    for private, public in ((few, many), (many, few), (records([0]), many), (records(range(398, 500)), many)):
-        with pytest.raises(UserError, match="shares images"):
-            check_public(private, public, "--negatives")
-    assert "1 training images" in check_public(records(range(399, 500)), many, "--negatives")
-
-
 def test_files_are_compared_by_content_not_by_name(tmp_path):
     for folder, name, seed in (("train", "1.png", 0), ("same name", "1.png", 1), ("same bytes", "2.png", 0)):
         write(tmp_path / folder / name, PNG[seed])
         write(tmp_path / folder / "list.csv", f"image,caption\n{name},a\n")
     assert load_data(DPConfig(eval_public=True), tmp_path / "train", tmp_path / "same name", tmp_path)[1]
-    with pytest.raises(UserError, match="shares images"):
+    with pytest.raises(UserError, match="an image of the private data"):
         load_data(DPConfig(eval_public=True), tmp_path / "train", tmp_path / "same bytes", tmp_path)
 
 

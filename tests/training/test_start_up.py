@@ -5,17 +5,19 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from reading import csv_text, read, write
+from reading import csv_text, write
 
 from dpclip import DPConfig, UserError
 from dpclip.data import digests, packing, survey
 from dpclip.data.notes import Notes
 from dpclip.data.readers import storage
+from dpclip.data.splits import read_splits
 from dpclip.distributed import World
 from dpclip.training import start_up
 
@@ -47,8 +49,8 @@ def hashed(monkeypatch):
 
 
 def started(table, cache, world=ALONE):
-    records, notes = read(table).records, Notes(cache)
-    start_up.hash_files(records, notes, world)
+    notes = Notes(cache)
+    records, _ = read_splits(DPConfig(), table, None, None, partial(start_up.hash_files, notes=notes, world=world))
     notes.save()
     return records.image_digests()
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from dpclip.config import DPConfig, Lines
-from dpclip.data import survey
-from dpclip.data.cautions import cautions
+from dpclip.data import copies, survey
+from dpclip.data.checks import data_refusals, rows_without_text, text_refusals
 from dpclip.data.images import Unreadable
-from dpclip.data.inspection import copies
 from dpclip.data.inspection.contact_sheet import write_contact_sheet
 from dpclip.data.keys import number_units
+from dpclip.data.overlap import trained_on
 from dpclip.data.readers.hub import NoCacheFolder
 from dpclip.data.readers.refusals import MAX_CELL
 from dpclip.data.records import Records
-from dpclip.data.splits import check_overlap, read_splits
+from dpclip.data.splits import read_splits
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder
 
@@ -45,6 +45,7 @@ class Inspection:
     cut_captions: list[str]
     cut_share: float
     caption_limit: str
+    refusals: list[str]  # the codes of those that --accept could overrule, and does not
     warnings: list[str]
     contact_sheet: str
 
@@ -103,14 +104,20 @@ def _inspect(config: DPConfig, tokenizer: Any, lower_case: bool, cache_dir: Path
     with _collecting_warnings() as of_reading:
         records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
     faults, likely_copies = _look_at_images(records)
+    found, stops = list(data_refusals(records, held_out, config, cache_dir)), list[object]()
+    takes_classes = config.negatives == "classes" or (config.method == "auto" and config.label_column)
     try:
         texts, _ = records.training_texts()
-        warnings = list(cautions(records, texts))
+        found += text_refusals(records, texts)
+        if records.uses_labels and (takes_classes or config.private_scores):
+            found += records.class_refusals()
+        notes = [rows_without_text(records, texts)]
     except UserError as error:  # the rest of the report helps to mend it
-        texts = [()] * len(records)
-        warnings = [f"Training would stop here. {error}", *cautions(records, [])]
-    if held_out and (overlap := check_overlap(records, held_out, public=config.eval_public)):
-        warnings.append(overlap)
+        texts, notes, stops = [()] * len(records), [], [error]
+    standing = [refusal for refusal in found if refusal.code not in config.accept]
+    if held_out and (shared := trained_on(records, held_out)):
+        notes.append(f"{len(shared)} held-out units are trained on too, and so are not scored.")
+    warnings = [*(f"Training would stop here. {stop}" for stop in [*stops, *standing]), *filter(None, notes)]
     unreadable = _unreadable(records, faults)
     if held_out:
         unreadable += _unreadable(held_out, survey.faults_among(held_out, survey.first_rows(held_out)), "held out, ")
@@ -136,6 +143,7 @@ def _inspect(config: DPConfig, tokenizer: Any, lower_case: bool, cache_dir: Path
         cut_captions=[records.place(row) for row, lines in enumerate(texts) if not too_long.isdisjoint(lines)],
         cut_share=sum(text in too_long for lines in texts for text in lines) / max(1, sum(map(len, texts))),
         caption_limit=limit,
+        refusals=list(dict.fromkeys(refusal.code for refusal in standing)),
         warnings=list(dict.fromkeys([*of_reading, *warnings])),
         contact_sheet=str(sheet),
     )

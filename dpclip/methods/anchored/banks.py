@@ -1,10 +1,10 @@
 """Where anchored negatives come from: a private sketch, public pairs, or the prompts of the public classes."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,8 +12,7 @@ import torch
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
-from dpclip.data.sources import open_source
-from dpclip.data.splits import check_public
+from dpclip.data.splits import read_negatives
 from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
 from dpclip.errors import UserError
@@ -25,8 +24,8 @@ from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.sketch import Sketch
+from dpclip.refusals import refuse
 
-logger = logging.getLogger(__name__)
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
 _MOST_PUBLIC_PAIRS = 8192
 _MOST_A_UNIT = 4  # pairs in a sketch, which holds all of its embeddings at once
@@ -123,13 +122,11 @@ class _FixedBank(Bank):
 
 
 class PublicBank(_FixedBank):
-    def __init__(self, pairs: PairEncoder, config: DPConfig, private: Records, scratch: Path | None) -> None:
+    def __init__(self, pairs: PairEncoder, config: DPConfig, scratch: Path | None) -> None:
         super().__init__(pairs, config)
         records = public_records(config, scratch)
         self._units = Units(records, replace(config, pairs_per_unit=1), split=self._encoder.splitter(config.long_text))
         self._size = min(config.bank_size or _PUBLIC_BANK, len(self._units), _MOST_PUBLIC_PAIRS)
-        if warning := check_public(private, records, "--negatives"):
-            logger.warning("%s", warning)
 
     def contents(self) -> Iterable[object]:
         records = self._units.records
@@ -149,6 +146,7 @@ class ClassBank(_FixedBank):
         super().__init__(pairs, config)
         if not private.uses_labels:
             raise UserError("--negatives classes is for training on labels. Give --label-column, or drop it.")
+        refuse(private.class_refusals(), config.accept)
         names = private.labelling(from_rows_if_unnamed=False).names
         by_class = [prompts(name, private.templates) for name in names]
         self._prompts = [Pair(0, 0, text, texts[0]) for texts in by_class for text in texts]
@@ -186,21 +184,12 @@ def banked_sides(config: BudgetConfig) -> list[str]:
 def bank_of(pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> Bank:
     kind = kind_of_negatives(config)
     if kind == "public":
-        return PublicBank(pairs, config, units.records, scratch)
+        return PublicBank(pairs, config, scratch)
     return SketchBank(pairs, config) if kind == "sketch" else ClassBank(pairs, config, units.records)
 
 
 def public_records(config: DPConfig, scratch: Path | None) -> Records:
-    """Paths are relative to the source: --image-root is where the private images are."""
-    try:
-        own = replace(config, image_root=None, split=None, split_column=None, columns=(), delimiter=None, encoding=None)
-        source = open_source(str(config.negatives), config.cache_folder or scratch, own)
-        table = source.splits[source.training_split(None)]()
-        records = Records(table, own, needs_unit_column=False)
-        records.training_texts()
-    except UserError as error:
-        raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
-    return records
+    return cast(Records, read_negatives(config, config.cache_folder or scratch))
 
 
 def _anchored(mechanism: Mechanism | None) -> AnchoredMechanism:

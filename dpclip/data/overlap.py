@@ -1,0 +1,142 @@
+"""What private data must not share with public data, nor training data with held-out data."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from dpclip.data import copies, survey
+from dpclip.data.columns import by_name
+from dpclip.data.images import Unreadable
+from dpclip.data.key_checks import STOCK_IMAGES, misspelt_keys
+from dpclip.data.keys import normalised
+from dpclip.data.records import Records
+from dpclip.errors import UserError
+from dpclip.refusals import Refusal
+
+logger = logging.getLogger(__name__)
+_PLACES_LISTED = 10
+
+
+def public_refusals(private: Iterable[Records], public: Records, flag: str) -> Iterator[Refusal]:
+    """Check that `public`, which `flag` named, holds nothing of `private`.
+
+    Raises `UserError` for a shared key or image. Leaving such rows out would make `public` depend on private data.
+    """
+    for side in private:
+        _require_none(_rows_with_keys_of(side, public), "a key of the private data", public, flag)
+        _require_none(_rows_with_images_of(side, public), "an image of the private data", public, flag)
+        alike, certain = _rows_like(side, public)
+        fewest = min(len(survey.first_rows(part)) for part in (side, public))
+        _require_none(alike if 2 * len(alike) > fewest else certain, "a private image, saved again", public, flag)
+        if len(alike) > STOCK_IMAGES * fewest:
+            yield Refusal(
+                "look-alikes",
+                f"{len(alike)} images of {flag} look like private ones, as at {_places(public, alike)}. "
+                "If they are copies, remove them from it.",
+            )
+
+
+def _require_none(rows: list[int], what: str, public: Records, flag: str) -> None:
+    if rows:
+        raise UserError(
+            f"{flag} is for public data, but {len(rows)} of its rows have {what}: {_places(public, rows)}. "
+            f"Give data that holds nothing private, or drop {flag}."
+        )
+
+
+def _places(records: Records, rows: list[int]) -> str:
+    return "; ".join(map(records.place, rows[:_PLACES_LISTED])) + " and more" * (len(rows) > _PLACES_LISTED)
+
+
+def _rows_with_keys_of(private: Records, other: Records) -> list[int]:
+    """`other` need not have a key in every row."""
+    columns = private.columns
+    if columns.pattern:
+        keys = other.keys_by(columns.pattern)
+    elif columns.key and (same := by_name(other.columns.header, [columns.key])):
+        keys = other.keys_in(same[0])
+    elif columns.key and not columns.unit and other.columns.coco_id:
+        keys = other.keys_in(other.columns.coco_id)
+    else:
+        return []
+    known = {normalised(str(key)) for key in set(private.unit_keys)}
+    return [row for row, key in enumerate(keys) if key and normalised(key) in known]
+
+
+def _rows_with_images_of(private: Records, other: Records) -> list[int]:
+    """A path is no proof, since two folders may each have a 1.png, so images go by their bytes."""
+    known = {digest for _, digest in private.first_rows_of_images()}
+    return [row for (_, digest), row in other.first_rows_of_images().items() if digest in known]
+
+
+def _rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]:
+    """The rows of `public` that look like a private image, and those of them that are equal or share its caption."""
+    if not (known := dict(_thumbnails(public))):
+        return [], []
+    rows, alike, certain = list(known), set(), set()
+    has_captions = private.columns.caption and public.columns.caption
+    for own, place, is_equal in copies.matches(_thumbnails(private), list(known.values())):
+        alike.add(row := rows[place])
+        if is_equal or (has_captions and set(private.captions[own]) & set(public.captions[row])):
+            certain.add(row)
+    return sorted(alike), sorted(certain)
+
+
+def _thumbnails(records: Records) -> Iterator[tuple[int, copies.Thumbnail]]:
+    looked_at = survey.look_at(records, survey.first_rows(records), copies.thumbnail)
+    return ((row, found) for row, found in looked_at if not isinstance(found, Unreadable))
+
+
+def have_one_kind_of_key(first: Records, second: Records) -> bool:
+    """A person's, a COCO id, or the image's own."""
+    return len({(side.columns.unit is None, side.columns.key is None) for side in (first, second)}) == 1
+
+
+def trained_on(training: Records, held_out: Records) -> set[object]:
+    """The keys of the units that have rows on both sides. Each follows from that unit's own rows."""
+    if not have_one_kind_of_key(training, held_out):
+        return set()
+    if held_out.columns.key is None:  # two folders may each have a 1.png
+        return {key for key, _ in held_out.first_rows_of_images().keys() & training.first_rows_of_images().keys()}
+    return {*held_out.unit_keys} & {*training.unit_keys}
+
+
+def untrained_part(training: Records, held_out: Records) -> Records:
+    """`held_out` without the units that are trained on too, which would flatter the model. If all are, it stays."""
+    shared = trained_on(training, held_out)
+    kept = [row for row, key in enumerate(held_out.unit_keys) if key not in shared]
+    if not (shared and kept):
+        return held_out
+    logger.warning("%d held-out units are trained on too, and so are not scored.", len(shared))
+    return held_out.subset(kept)
+
+
+def held_out_refusals(training: Records, held_out: Records) -> Iterator[Refusal]:
+    """Signs that private held-out data holds people who are trained on, and that `untrained_part` cannot tell them."""
+    if held_out.missing_unit:
+        yield Refusal(
+            "held-out-key",
+            f"{held_out.missing_unit} The held-out data needs the training data's keys, or its people may be "
+            "trained on too. Add them, use --eval-fraction, or give --eval-public if it is public.",
+        )
+    if training.columns.unit and held_out.columns.unit:
+        yield from misspelt_keys(held_out, training)
+    shared, units = trained_on(training, held_out), set(held_out.unit_keys)
+    copied = [row for row in _rows_with_images_of(training, held_out) if held_out.unit_keys[row] not in shared]
+    if shared == units:
+        yield Refusal(
+            "held-out-overlap",
+            "Every held-out unit is trained on too, so the scores would flatter the model. "
+            "Give other --eval-data, or use --eval-fraction.",
+        )
+    elif copied and held_out.columns.unit:
+        yield Refusal(
+            "shared-image",
+            f"{len(copied)} held-out images are trained on under another key, as at {_places(held_out, copied[:2])}. "
+            "One person may have two keys. Give the copies one key, or remove them.",
+        )
+    elif len(copied) > STOCK_IMAGES * len(units):
+        yield Refusal(
+            "held-out-overlap",
+            f"{len(copied)} held-out images are trained on too, as at {_places(held_out, copied[:2])}, so the scores "
+            "would flatter the model. Keep each image on one side, or use --eval-fraction.",
+        )
