@@ -16,7 +16,7 @@ from typing import Any
 
 import dpclip
 
-MODULES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".report", ".cli", ".config")
+MODULES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".cli", ".config")
 UNLISTED = {"dpclip.training.result": ["TrainResult"]}  # public, but in no `__all__`
 HEADER = """# API reference
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NoReturn, Protocol
 
 from dpclip.cli.flags import Config, add_flags, read_flags
-from dpclip.config import Settings
+from dpclip.config.base import Settings
 from dpclip.errors import Interrupted, UserError
 
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpclip.config import ALTERNATIVES, Lines, Numbers, Settings, flag, kinds
+from dpclip.config.base import ALTERNATIVES, Lines, Numbers, Settings, flag, kinds
 from dpclip.config.file import commented_out, read_settings, whole_number
 from dpclip.errors import UserError
 

@@ -40,20 +40,11 @@ def option(group: str, text: str, default: Any = None, *, may_change: bool = Fal
 
 
 def flag(name: str) -> str:
-    """The flag for the field `name`.
-
-    Example:
-        flag("batch_size")  # "--batch-size"
-    """
     return "--" + name.replace("_", "-")
 
 
 def kinds(setting: Field[Any]) -> tuple[Any, ...]:
-    """The types that the field `setting` admits, the main one first.
-
-    Example:
-        kinds(dataclasses.fields(BudgetConfig)[0])  # of epsilon: (float, NoneType)
-    """
+    """The types that the field `setting` admits, the main one first."""
     return get_args(setting.type) if isinstance(setting.type, types.UnionType) else (setting.type,)
 
 
@@ -106,11 +97,7 @@ def _checked(setting: Field[Any], given: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The base of every config. It raises `UserError` unless each field has its type and is within its limits.
-
-    Example:
-        isinstance(DPConfig(), Settings)  # True
-    """
+    """The base of every config. It raises `UserError` unless each field has its type and is within its limits."""
 
     def __post_init__(self) -> None:
         for setting in fields(self):

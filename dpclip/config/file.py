@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from dpclip.config import Numbers, Settings, kinds
+from dpclip.config.base import Numbers, Settings, kinds
 from dpclip.errors import UserError
 from dpclip.files import replacing
 

@@ -1,13 +1,11 @@
 """Scoring a named model on a named data set."""
 
 import logging
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from dpclip.config import EvalConfig, flag
-from dpclip.config.data import UnitSettings
-from dpclip.config.run import ModelSettings
+from dpclip.config import EvalConfig
+from dpclip.config.base import flag
 from dpclip.data.records import Records
 from dpclip.data.splits import check_overlap
 from dpclip.device import start_accelerator, world_of
@@ -40,9 +38,8 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     """
     if task not in ("retrieval", "zeroshot", "probe"):
         raise UserError(f"The task must be retrieval, zeroshot or probe, but is {task!r}.")
-    if not isinstance(config, EvalConfig):  # a training run's, whose budget is not for this
-        shared = [setting.name for setting in (*fields(ModelSettings), *fields(UnitSettings))]
-        config = EvalConfig(**{name: getattr(config, name) for name in shared})
+    if not isinstance(config, EvalConfig):
+        raise UserError(f"Scoring takes an EvalConfig, such as EvalConfig(run=...), and no {type(config).__name__}.")
     _check(task, config)
     world, held_out = world_of(start_accelerator()), HeldOut.of(config)
     config, records = held_out.config, held_out.records

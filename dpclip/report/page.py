@@ -31,7 +31,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.globals |= {"comparison": comparison, "score_rows": score_rows, "verdict": verdict}
 
 
-class Learner(Protocol):
+class TrainedEngine(Protocol):
     """What the report reads of a run's engine."""
 
     config: DPConfig
@@ -41,18 +41,14 @@ class Learner(Protocol):
     peak_rate: float
 
 
-def write_report(private: Path, learner: Learner, result: Any, evaluation: Evaluation | None = None) -> None:
+def write_report(private: Path, engine: TrainedEngine, result: Any, evaluation: Evaluation | None = None) -> None:
     """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now.
 
     Args:
         private: `OUTPUT/private`, which holds the log of the steps.
-        learner: The engine that trained the model.
+        engine: The engine that trained the model.
         result: What `DPTrainer.train` returns.
         evaluation: The embeddings to answer sample queries with, if the run was scored.
-
-    Example:
-        result = DPTrainer(args=config).train()  # which ends by calling this
-        webbrowser.open(str(result.model_folder.parent / "private/report.html"))
     """
     path = private / "report.html"
     try:
@@ -63,12 +59,12 @@ def write_report(private: Path, learner: Learner, result: Any, evaluation: Evalu
             name=private.resolve().parent.name,
             result=result,
             guarantee=guarantee(result.privacy),
-            facts=_facts(learner, result, logs),
-            parts=list(part_tables(result.assessment or {}, learner.config.by)),
+            facts=_facts(engine, result, logs),
+            parts=list(part_tables(result.assessment or {}, engine.config.by)),
             confusion=confusion_matrix((result.assessment or {}).get("confusion", {})),
-            steps=learner.method.steps,
+            steps=engine.method.steps,
             logged=len(logs.get("step", {})),
-            charts=step_charts(logs, learner.method, learner.parameter_count, private=result.privacy["private"]),
+            charts=step_charts(logs, engine.method, engine.parameter_count, private=result.privacy["private"]),
             queries=sample_queries(evaluation) if evaluation else {},
         )
         with replacing(path) as draft:
@@ -79,16 +75,16 @@ def write_report(private: Path, learner: Learner, result: Any, evaluation: Evalu
         logger.info("The private report is in %s", path)
 
 
-def _facts(learner: Learner, result: Any, logs: dict[str, Series]) -> dict[str, str]:
+def _facts(engine: TrainedEngine, result: Any, logs: dict[str, Series]) -> dict[str, str]:
     totals = {name: sum(logs.get(name, {}).values()) for name in ("seconds", "dropped_pairs", "zeroed_terms")}
-    config, plan = learner.config, learner.method.describe()
+    config, plan = engine.config, engine.method.describe()
     facts = {
-        "Base model": learner.tuning.encoder.name,
+        "Base model": engine.tuning.encoder.name,
         "Method": config.method,
-        "Tuned": f"{config.tune}, {learner.parameter_count:,} weights",
+        "Tuned": f"{config.tune}, {engine.parameter_count:,} weights",
         "Units": f"{plan['units']:,}",
         "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
-        "Optimizer": f"{config.optimizer}, peak rate {learner.peak_rate:.3g}",
+        "Optimizer": f"{config.optimizer}, peak rate {engine.peak_rate:.3g}",
         "Time in steps": str(timedelta(seconds=round(totals["seconds"]))),
     }
     optional = {

@@ -1,6 +1,7 @@
 """The recipe, the scripts in eval/ and the benchmark, each started as a user starts it."""
 
 import json
+import runpy
 import socket
 import subprocess
 import sys
@@ -34,6 +35,32 @@ def test_the_recipe_under_accelerate_and_both_eval_scripts(models, parquet, tmp_
     zeroshot = json.loads(python("eval/zeroshot.py", "--model", model, "--data", parquet, "--json").stdout)
     assert zeroshot["task"] == "zeroshot"
     assert set(zeroshot["metrics"]) == {"acc1", "acc5", "mean_per_class_recall"}
+
+
+@pytest.fixture
+def script(monkeypatch, capsys, tmp_path):
+    """Runs one in this process, and gives its JSON."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "--json"])
+        with pytest.raises(SystemExit, match="0"):
+            runpy.run_path(str(ROOT / name), run_name="__main__")
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_the_image_only_recipe_and_the_probe_script(script, parquet):
+    result = script("recipes/image_only.py", "--data", parquet, "--steps", 2)
+    assert 9.9 < result["epsilon"] <= 10
+    assert "knn_acc1" in script("eval/probe.py", "--model", result["model"], "--data", parquet)["metrics"]
+
+
+def test_the_comparison_recipe(script, models, parquet):
+    sizes = ["--steps", 2, "--seeds", 1, "--epsilons", 3, "--methods", "gcl", "nonprivate"]
+    result = script("recipes/compare.py", "--model", models["clip"], "--data", parquet, *sizes)
+    assert [run["label"] for run in result["runs"]] == ["gcl", "nonprivate"]
 
 
 @pytest.fixture

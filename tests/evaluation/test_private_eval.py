@@ -6,7 +6,7 @@ import pytest
 from google_accountant import google_epsilon
 from releases import refusal, release  # noqa: F401
 
-from dpclip import DPConfig
+from dpclip import DPConfig, UserError
 from dpclip.evaluation import evaluate_model
 from dpclip.privacy.account import Account
 from dpclip.privacy.events import event_from_json
@@ -74,4 +74,5 @@ def test_classes_must_be_public(cli, models, rows, tmp_path):
 
 
 def test_the_budget_of_a_training_config_is_not_spent_on_scores(models, parquet):
-    assert "privacy" not in evaluate_model("retrieval", DPConfig(model=models["clip"], data=parquet, epsilon=8))
+    with pytest.raises(UserError, match="takes an EvalConfig"):
+        evaluate_model("retrieval", DPConfig(model=models["clip"], data=parquet, epsilon=8))

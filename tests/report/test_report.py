@@ -100,7 +100,7 @@ def test_charts_follow_the_log_and_a_lost_log_or_full_disk_spoils_nothing(traine
     noise = engine.method.plan.noise_std * math.sqrt(engine.parameter_count)
     write_log(private, {1: {"loss": 4.0, "signal_norm": noise / 100}, 2: {"loss": 1.0, "signal_norm": noise}})
     drawn.clear()
-    write_report(private, learner=engine, result=result)
+    write_report(private, engine, result)
     losses, signals, noises, spent = (list(line.get_ydata()) for axes in drawn for line in axes.lines)
     assert (losses, signals, noises) == ([4, 1], [noise / 100, noise], [noise, noise])
     assert spent == [engine.method.epsilon_after(1), result.epsilon]
