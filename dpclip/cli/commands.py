@@ -69,5 +69,11 @@ PUSH = Command(
         "--repo": {"required": True, "metavar": "ID", "help": "the Hub id to push to, such as my-org/my-model"},
         "--public": {"action": "store_true", "help": "create a public repository, or push to one"},
         "--dry-run": {"action": "store_true", "help": "verify and list the files, and contact no one"},
+        "--accept": {
+            "action": "append",
+            "default": [],
+            "metavar": "CODE",
+            "help": "go ahead despite the refusal with this code; may be repeated",
+        },
     },
 )

@@ -1,7 +1,9 @@
 """Publishing a verified release to the Hub, in one commit."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from time import sleep
 from typing import Any
@@ -10,10 +12,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from dpclip.config.accepting import require_known
 from dpclip.errors import UserError, explaining, listing
 from dpclip.hub import status_of
-from dpclip.release import record
-from dpclip.release.sources import may_be_loaded, on_hub
+from dpclip.refusals import Refusal, refuse
+from dpclip.release import record, succession
+from dpclip.release.sources import Release, may_be_loaded, on_hub
 from dpclip.release.verify import Verified, verify
 from dpclip.tables import table
 
@@ -45,8 +49,14 @@ class Pushed:
         return f"{sizes}\n\nThese would go to {self.repo} ({visibility}). The Hub was not contacted."
 
 
-def push(folder: str | Path, repo: str, public: bool = False, dry_run: bool = False) -> Pushed:
-    """Uploads `privacy.json` and the files that it lists, and nothing else. It can always be repeated."""
+def push(
+    folder: str | Path, repo: str, public: bool = False, dry_run: bool = False, accept: Sequence[str] = ()
+) -> Pushed:
+    """Upload `privacy.json` and the files that it lists, and nothing else. It can always be repeated.
+
+    It replaces no other model, unless `accept` has "other-release".
+    """
+    require_known(tuple(accept))
     _require_repo_id(repo)
     verified = verify(Path(folder))
     if verified.unlisted:
@@ -59,9 +69,10 @@ def push(folder: str | Path, repo: str, public: bool = False, dry_run: bool = Fa
         return Pushed(repo, not public, sizes, None)
     _require_token(repo)
     waits = iter(_RETRY_SECONDS)
+    flags = " --public" * public + " --accept other-release" * ("other-release" in accept)
     while True:
         try:
-            full_name, private, commit_url = _commit(verified, paths, repo, public)
+            full_name, private, commit_url = _commit(verified, paths, repo, public, accept)
             return Pushed(full_name, private, sizes, commit_url)
         except UserError:
             raise
@@ -69,14 +80,27 @@ def push(folder: str | Path, repo: str, public: bool = False, dry_run: bool = Fa
             if not _may_pass(error) or (wait := next(waits, None)) is None:
                 raise UserError(
                     f"The push to {repo} failed ({_gist(error)}). {_remedy(error, repo)} Nothing is lost: repeat it "
-                    f"with `dpclip push {folder} --repo {repo}{' --public' * public}`."
+                    f"with `dpclip push {folder} --repo {repo}{flags}`."
                 ) from error
             logger.warning("The push failed (%s). Trying again in %d s.", _gist(error), wait)
             sleep(wait)
 
 
-def check_destination(repo: str, *, public: bool) -> None:
-    """Before training, refuse what would make the push fail after it. It writes nothing to the Hub."""
+def check_destination(
+    repo: str,
+    *,
+    public: bool,
+    accept: Sequence[str] = (),
+    ancestors: Sequence[record.Record] = (),
+    is_resumed: bool = False,
+) -> None:
+    """Before training, refuse what would make the push fail after it. It writes nothing to the Hub.
+
+    Args:
+        repo, public, accept: As for `push`.
+        ancestors: The runs of the base model, whose release the new one may replace.
+        is_resumed: Whether the run has begun, so that a release there may be its own. The push then decides.
+    """
     _require_repo_id(repo)
     _require_token(repo)
     api = HfApi()
@@ -86,12 +110,14 @@ def check_destination(repo: str, *, public: bool) -> None:
         if token.get("role") == "read":
             raise UserError(f"The Hub token may only read. {_LOG_IN.format(repo=repo)}")
         repo = repo if "/" in repo else f"{account['name']}/{repo}"
-        exists = _existing(api, repo, public) is not None
+        exists = (info := _existing(api, repo, public)) is not None
         if not (_may_write(api, repo) if exists else _may_create(token, repo)):
             raise UserError(
                 f"The Hub token may not write to {repo}. In the Hub's token settings, give it write access to the "
                 f"repositories of {repo.partition('/')[0]}{' or to that one' * exists}. {_LOG_IN.format(repo=repo)}"
             )
+        if info and not is_resumed:
+            _earlier_release(on_hub(api, repo, info), partial(succession.includes, ancestors), accept)
     except UserError:
         raise
     except Exception as error:
@@ -143,13 +169,15 @@ def _existing(api: HfApi, repo: str, public: bool) -> ModelInfo | None:
     return info
 
 
-def _commit(verified: Verified, paths: dict[str, Path], repo: str, public: bool) -> tuple[str, bool, str]:
+def _commit(
+    verified: Verified, paths: dict[str, Path], repo: str, public: bool, accept: Sequence[str]
+) -> tuple[str, bool, str]:
     api = HfApi()
     repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
     # Asked after creating, which leaves an existing repository's visibility as it is.
     if (info := _existing(api, repo, public)) is None:
         raise ConnectionError("the Hub does not show the new repository yet")
-    stale = _stale_files(api, repo, info, verified.record)
+    stale = _stale_files(on_hub(api, repo, info), verified.record, accept)
     commit = api.create_commit(
         repo,
         [*(CommitOperationAdd(name, path) for name, path in paths.items()), *map(CommitOperationDelete, stale)],
@@ -161,19 +189,34 @@ def _commit(verified: Verified, paths: dict[str, Path], repo: str, public: bool)
     return repo, bool(info.private), commit.commit_url
 
 
-def _stale_files(api: HfApi, repo: str, info: ModelInfo, new: record.Record) -> list[str]:
-    """Those of the repository's earlier release that this one lacks. No other file is ever deleted."""
-    remote, earlier_files = on_hub(api, repo, info), set()
+def _earlier_release(
+    remote: Release, is_continued: Callable[[record.Record], bool], accept: Sequence[str]
+) -> record.Record | None:
+    """The repository's `privacy.json`, if it has one. Refuses to replace a model that the new one does not continue."""
+    earlier, reason = None, None
     if record.FILE_NAME in remote.files:
-        earlier = record.read(remote.path_of(record.FILE_NAME), f"{repo}/{record.FILE_NAME}")
-        earlier_files = set(earlier["files"])
-        if earlier != new:
-            logger.warning("%s keeps an earlier release in its history. A separate run's ε adds to this one.", repo)
+        earlier = record.read(remote.path_of(record.FILE_NAME), f"{remote.name}/{record.FILE_NAME}")
+        if not is_continued(earlier):
+            reason = (
+                "a release that this one does not continue. That would stay in its history, and on the same units "
+                "its ε would add to the one on the new card"
+            )
+    elif loaded := sorted(filter(may_be_loaded, remote.files)):
+        reason = f"a model that is no dpclip release ({listing(loaded[:5])}), which this one would replace"
+    if reason:
+        refuse([Refusal("other-release", f"{remote.name} holds {reason}. Name another repository.")], accept)
+    return earlier
+
+
+def _stale_files(remote: Release, new: record.Record, accept: Sequence[str]) -> list[str]:
+    """Those of the repository's earlier release that this one lacks. No other file is ever deleted."""
+    earlier = _earlier_release(remote, partial(succession.succeeds, new), accept)
+    earlier_files = set(earlier["files"] if earlier else ())
     others = {*remote.files} - {*new["files"], record.FILE_NAME}
     if foreign := sorted(filter(may_be_loaded, others - earlier_files)):
         raise UserError(
-            f"{repo} holds {listing(foreign)}, which could be loaded as a part of this model. Delete that there, or "
-            "name another repository."
+            f"{remote.name} holds {listing(foreign)}, which could be loaded as a part of this model. Delete that "
+            "there, or name another repository."
         )
     return sorted(others & earlier_files)
 

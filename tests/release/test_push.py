@@ -12,6 +12,8 @@ from releases import card_of, files_in, record_of, refusal, rewrite, train_on
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
+from dpclip.release.push import check_destination
+from dpclip.release.record import runs_of
 
 hub, release = releases.hub, releases.release  # fixtures
 
@@ -125,10 +127,41 @@ def test_a_second_release_replaces_the_first_and_nothing_else(cli, hub, release,
     assert cli("push", release, "--repo", REPO)[0] == 0
     hub.repos[REPO].history.append(hub.repos[REPO].files | {"LICENSE": b"mine"})
     second = trainer(tune="full").train().model_folder
-    assert "earlier release" in cli("push", second, "--repo", REPO)[2]
+    assert cli("push", second, "--repo", REPO, "--accept", "other-release")[0] == 0
     assert uploaded(hub) == files_in(second) | {"LICENSE": b"mine"} and cli("verify", REPO)[0] == 0
     hub.repos["org/other"] = Repo(True, [{"pytorch_model.bin": b""}])
-    assert "'pytorch_model.bin'" in refusal(cli("push", second, "--repo", "org/other"))
+    assert "could be loaded" in refusal(cli("push", second, "--repo", "org/other", "--accept", "other-release"))
+    assert "no code" in refusal(cli("push", second, "--repo", REPO, "--accept", "anything"))
+
+
+def test_an_unrelated_model_is_not_replaced(cli, hub, release, trainer, models, tmp_path):
+    twin = trainer("clip").train().model_folder
+    assert record_of(twin)["events"] == record_of(release)["events"]
+    for held in (twin, trainer(steps=1).train().model_folder, models["clip"]):
+        hub.repos[REPO] = Repo(True, [files_in(held)])
+        assert "--accept other-release" in refusal(cli("push", release, "--repo", REPO))
+        with pytest.raises(UserError, match="--accept other-release"):
+            trainer(push_to_hub=REPO, output=tmp_path / "run")
+        assert uploaded(hub) == files_in(held) and not (tmp_path / "run").exists()
+        check_destination(REPO, public=False, accept=["other-release"])
+
+
+def test_a_run_may_replace_its_own_checkpoint_and_its_ancestor(cli, hub, stop, trainer, models, rows, tmp_path):
+    def pushes(folder):
+        status, _, errors = cli("push", folder, "--repo", REPO)
+        assert (uploaded(hub) == files_in(folder)) == (status == 0) == ("other-release" not in errors), errors
+        return status == 0
+
+    run, early, licensed = stop(2, steps=3), tmp_path / "early", tmp_path / "licensed"
+    assert cli("export", run, "--model", models["siglip"], "--output", early)[0] == 0 and pushes(early)
+    check_destination(REPO, public=False, is_resumed=True)
+    assert not pushes(trainer(steps=3, noise_multiplier=2).train().model_folder)
+    finished = trainer(output=run, steps=3, resume=True).train().model_folder
+    assert pushes(finished) and pushes(finished) and not pushes(early)
+    assert cli("export", run, "--model", models["siglip"], "--license", "mit", "--output", licensed)[0] == 0
+    assert pushes(licensed)
+    check_destination(REPO, public=False, ancestors=runs_of(record_of(finished)))
+    assert pushes(train_on(finished, rows, tmp_path / "next").train().model_folder) and not pushes(finished)
 
 
 def test_a_push_that_would_fail_is_caught_before_training(hub, trainer, tmp_path, monkeypatch):
