@@ -58,10 +58,15 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The scores that a 95% test does not reject, given the noise and the choice of units (Fieller, Wilson)."""
-        scores = np.linspace(0, 1, 10_001)
-        variance = self.hits_noise**2 + (scores * self.units_noise) ** 2 + max(0, self.units) * scores * (1 - scores)
-        kept = [*scores[(self.hits - scores * self.units) ** 2 <= _Z_OF_95**2 * variance].tolist(), self.value]
+        """The scores that a 95% test does not reject, given the noise and the choice of units (Fieller, Wilson).
+
+        Counts that no score could give would reject nearly all, so they are first moved to the nearest that one could.
+        """
+        if self.units <= _Z_OF_95 * self.units_noise:  # there may be no units at all
+            return 0.0, 1.0
+        scores, hits = np.linspace(0, 1, 10_001), min(self.units, max(0.0, self.hits))
+        variance = self.hits_noise**2 + (scores * self.units_noise) ** 2 + self.units * scores * (1 - scores)
+        kept = [*scores[(hits - scores * self.units) ** 2 <= _Z_OF_95**2 * variance].tolist(), self.value]
         return min(kept), max(kept)
 
 

@@ -178,3 +178,13 @@ def test_the_noise_is_as_stated_and_the_intervals_cover(units):
         assert np.std([x.units for x in own]) == pytest.approx(own[0].units_noise, rel=0.15)
         assert np.mean([low <= truth.value <= high for low, high in (x.interval for x in own)]) >= 0.92
         assert units < 100 or np.mean([np.diff(x.interval) for x in own]) < 0.3
+
+
+@pytest.mark.parametrize(("units", "noise"), [(2, 50), (5, 20), (12, 7), (40, 20), (300, 20)])
+@pytest.mark.parametrize("truth", [0.02, 0.5, 0.98])
+def test_intervals_on_few_units_cover_and_are_never_narrower_than_the_noise(units, noise, truth):
+    random = np.random.default_rng(0)
+    hits, counted = random.normal([random.binomial(units, truth, 600), np.full(600, units)], noise)
+    low, high = np.array([scores.Estimate(*own, noise, noise).interval for own in zip(hits, counted, strict=True)]).T
+    assert np.mean((low <= truth) & (truth <= high)) >= 0.93
+    assert (high - low >= np.minimum(1, 1.9 * noise / np.maximum(1, counted))).all()
