@@ -1,20 +1,23 @@
 """How any command runs: its output, its errors and its exit status."""
 
 import argparse
+import errno
 import io
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NoReturn, Protocol, TextIO
 
 from dpclip.cli.flags import Config, add_flags, read_flags
 from dpclip.config.base import Settings
-from dpclip.errors import Interrupted, UserError
+from dpclip.errors import Interrupted, UserError, first_line
 
 
 class Report(Protocol):
@@ -25,8 +28,11 @@ class Report(Protocol):
 
 @dataclass(frozen=True)
 class TextReport:
+    """One that `is_paid_for` cost privacy, and would cost it again if it were lost."""
+
     values: dict[str, Any]
     text: str
+    is_paid_for: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return self.values
@@ -109,21 +115,48 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
         with _messages_on_stderr():
             report = arguments._run(arguments)
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _show(f"error: {error}", sys.stderr)
+        return 2
+    except OSError as error:
+        cause = f"Cannot use {error.filename}: {error.strerror}" if error.filename else first_line(error)
+        _show(f"error: {cause}. Check the path, its permissions and the free space.", sys.stderr)
         return 2
     except Interrupted as stop:
         if _is_main():
-            print(stop, file=sys.stderr)
+            _show(str(stop), sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _show("Interrupted.", sys.stderr)
         return 130
-    if _is_main():
-        try:
-            print(json.dumps(report.to_json(), allow_nan=False) if arguments.json else report, flush=True)
-        except BrokenPipeError:  # as after `| head`; the flush at exit must not raise it again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    return _deliver(report, as_json=arguments.json) if _is_main() else 0
+
+
+def _deliver(report: Report, *, as_json: bool) -> int:
+    """Print `report`, and give the exit status. What stdout cannot take goes to stderr."""
+    text = json.dumps(report.to_json(), allow_nan=False) if as_json else str(report)
+    fault, is_paid_for = _show(text, sys.stdout), isinstance(report, TextReport) and report.is_paid_for
+    if fault is None or (isinstance(fault, BrokenPipeError) and not is_paid_for):  # as after `| head`
+        return 0
+    remedy = "The job itself is done, and its result follows."
+    if is_paid_for:  # stderr may go to the same place
+        with suppress(OSError), NamedTemporaryFile("w", prefix="dpclip-scores-", suffix=".json", delete=False) as copy:
+            print(json.dumps(report.to_json()), file=copy, flush=True)
+            remedy += f" It is paid for, so {copy.name} has a copy."
+    _show(f"error: Cannot write to standard output ({fault.strerror}). {remedy}\n{text}", sys.stderr)
+    return 2
+
+
+def _show(text: str, stream: TextIO | None) -> OSError | None:
+    """Print `text`, or else give the reason."""
+    if stream is None:
+        return OSError(errno.EBADF, "it is closed")
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        with suppress(OSError), Path(os.devnull).open("w") as nowhere:  # the flush at exit must not raise it again
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None
 
 
 def _is_main() -> bool:

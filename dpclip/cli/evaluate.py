@@ -16,7 +16,8 @@ def score(task: str, config: EvalConfig) -> Report:
     if "privacy" in result:
         columns = ({"baseline": result["baseline"]} if "baseline" in result else {}) | {"model": result["metrics"]}
         intervals = {"baseline": result.get("baseline_intervals"), "model": result["intervals"]}
-        return TextReport(result, "\n".join([with_intervals(columns, intervals), "", *_about_noise(result)]))
+        lines = [with_intervals(columns, intervals), "", *_about_noise(result)]
+        return TextReport(result, "\n".join(lines), is_paid_for=True)
     paragraphs = [describe(result, "model" if "baseline" in result else result["split"]), result.get("note")]
     paragraphs += [verdict(result, "The model", "the baseline")] if "verdict" in result else []
     return TextReport(result, "\n\n".join(filter(None, paragraphs)))

@@ -20,5 +20,9 @@ class AuditConfig(DPConfig):
         "gradient",
         choices=("gradient", "pair"),
     )
-    canaries: int | None = option("privacy", "how many, each included by a coin (default: from the plan)", least=1)
-    guesses: int | None = option("privacy", "canaries to name as included (default: from the plan)", least=1)
+    canaries: int | None = option(
+        "privacy", "how many, each included by a coin (default: from the plan)", least=1, most=10**6
+    )
+    guesses: int | None = option(
+        "privacy", "canaries to name as included (default: from the plan)", least=1, most=10**6
+    )

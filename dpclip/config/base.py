@@ -1,5 +1,6 @@
 """How a setting is declared and checked."""
 
+import math
 import numbers
 import os
 import types
@@ -19,6 +20,8 @@ ALTERNATIVES = (
     ("epsilon", "share"),
     ("noise_multiplier", "share"),
 )
+# Of a number with a lower limit, unless it is 0 or has its own `most`. Products of a few of these stay finite.
+_SMALLEST, _LARGEST = 1e-30, 1e12
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", Numbers: "a number"}
 _DEMANDS = {  # by the type of pydantic's error
     "finite_number": "a finite number",
@@ -30,9 +33,9 @@ _DEMANDS = {  # by the type of pydantic's error
 
 
 def option(group: str, text: str, default: Any = None, *, may_change: bool = False, **limits: Any) -> Any:
-    """A field. `limits` are `choices`, `above`, `least` and `below`. With `several`, its flag takes more texts.
+    """A field. `limits` are `choices`, `above`, `least`, `below` and `most`.
 
-    A `repeated` flag takes one text each time that it is given.
+    With `several`, its flag takes more texts. A `repeated` flag takes one text each time that it is given.
 
     It `may_change` on --resume if it leaves the weights as they are, or names something that is fingerprinted.
     """
@@ -88,11 +91,17 @@ def _checked(setting: Field[Any], given: Any) -> Any:
     if kind is str and isinstance(value, str) and not value:
         raise UserError(f"{name} is empty. Give it a value, or leave it out.")
     try:
-        return _validator(setting).validate_python(value)
+        value = _validator(setting).validate_python(value)
     except ValidationError as error:
         fault = error.errors()[0]
         demand = _DEMANDS.get(fault["type"], _NOUNS.get(kind, "text")).format(**fault.get("ctx", {}))
         raise UserError(f"{name} must be {demand}, but is {fault['input']!r}.") from None
+    if value is not None and setting.metadata.keys() & {"above", "least"}:
+        least, most = setting.metadata.get("least") or _SMALLEST, setting.metadata.get("most", _LARGEST)
+        if any(number and not least <= number <= most for number in (value if kind == Numbers else [value])):
+            span = f"{math.ceil(least)} to {most:,.0f}" if kind is int else f"{least:g} to {most:g}"
+            raise UserError(f"{name} is too large or too small to work with. Give it a value from {span}.")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)

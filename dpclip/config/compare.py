@@ -22,8 +22,13 @@ class CompareConfig(DPConfig):
         may_change=True,
     )
     epsilons: Numbers = option("privacy", "the budgets to compare", (1.0, 3.0, 8.0), above=0, may_change=True)
-    seeds: int = option("run", "runs of each setting", 3, least=1, may_change=True)
+    seeds: int = option("run", "runs of each setting", 3, least=1, most=1000, may_change=True)
     rate_factors: Numbers = option(
-        "optimisation", "multiples of its learning rate that every method tries", (1.0,), above=0, may_change=True
+        "optimisation",
+        "multiples of its learning rate that every method tries",
+        (1.0,),
+        above=0,
+        most=1e6,
+        may_change=True,
     )
     units: int | None = option("data", "train on this many of the units, chosen at random once", least=1)

@@ -11,7 +11,7 @@ from dpclip.errors import UserError
 
 
 def checked_blend(given: str | float | None, or_else: str = "") -> float | None:
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         if given is None or 0 <= float(given) <= 1:
             return None if given is None else float(given)
     raise UserError(f"--blend must be {or_else}a number from 0 to 1, but is {given!r}.")

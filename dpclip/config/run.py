@@ -16,13 +16,14 @@ SMALL_NETWORK = "small-resnet"  # the --model that trains from scratch
 TUNINGS = ("lora", "head", "lora+head", "full")
 _AUTO_TUNING = {"anchored": "head", "auto": "auto"}
 _CACHE_LIMIT = 50.0
+_MOST_STEPS = 10**7
 _FIXED_TEMPERATURES = {"logit": 1.0}  # its sensitivity grows with exp(2 / temperature)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacySettings(SpendingSettings):
     noise_multiplier: float | None = option(
-        "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0
+        "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0, most=1e6
     )
     declared_units: int | None = option(
         "privacy", "a public number of units, N, at no cost (default: a noisy count, for 2% of ε)", least=1
@@ -37,7 +38,9 @@ class BudgetConfig(PrivacySettings):
         BudgetConfig(epsilon=3, method="anchored", batch_size=4096)
     """
 
-    clip_norm: float = option("privacy", "bound on the gradient norm of each group, unit or cosine", 0.1, least=1e-12)
+    clip_norm: float = option(
+        "privacy", "bound on the gradient norm of each group, unit or cosine", 0.1, least=1e-12, most=1e9
+    )
     method: str = option(
         "method",
         "auto picks one, and what trains; anchored clips each unit; gcl, small groups; batch, the batch; "
@@ -66,10 +69,15 @@ class BudgetConfig(PrivacySettings):
         choices=("auto", *TUNINGS),
     )
     batch_size: int | None = option("optimisation", "expected units a step (default: from N)", least=1)
-    steps: int | None = option("optimisation", "optimizer steps, in place of --epochs", least=1)
-    epochs: float | None = option("optimisation", "expected passes over the units (default: 5; 10 for head)", above=0)
+    steps: int | None = option("optimisation", "optimizer steps, in place of --epochs", least=1, most=_MOST_STEPS)
+    epochs: float | None = option(
+        "optimisation", "expected passes over the units (default: 5; 10 for head)", above=0, most=1e5
+    )
     adapter_steps: int | None = option(
-        "optimisation", "first steps, in which lora+head's adapter trains (default: half, or from N)", least=1
+        "optimisation",
+        "first steps, in which lora+head's adapter trains (default: half, or from N)",
+        least=1,
+        most=_MOST_STEPS,
     )
     private_scores: bool = option("privacy", "score the held-out units with noise, for the card", False)
     blend: str | float | None = option(
@@ -122,7 +130,7 @@ class PlanConfig(BudgetConfig):
     units: int | None = option("data", "N: the number of images, or of people with --unit-column", least=1)
     images: int | None = option("data", "for the disk and memory (default: one a unit)", least=1)
     captions: int | None = option("data", "for the disk and memory (default: one an image)", least=1)
-    image_size: int = option("model", "side in pixels, for the cache's size", 224, least=1)
+    image_size: int = option("model", "side in pixels, for the cache's size", 224, least=1, most=4096)
     last_layers: int | None = option("model", "train only this many top layers of each tower", least=1)
     cache_limit: float = option("run", "the most gigabytes for the cache of frozen layers", _CACHE_LIMIT, above=0)
 
@@ -137,7 +145,7 @@ class ModelSettings(LoadingSettings, SourceSettings):
         f"for images alone, of a ViT, DINOv2 or ResNet, or {SMALL_NETWORK}",
         may_change=True,
     )
-    image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1)
+    image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1, most=4096)
     long_text: str = option(
         "data",
         "past the text tower's length: train on random windows and score on their mean, or cut the end off",
@@ -147,7 +155,11 @@ class ModelSettings(LoadingSettings, SourceSettings):
     )
     eval_limit: int | None = option("data", "score only this many images", least=1, may_change=True)
     micro_batch_size: int | None = option(
-        "run", "images in one forward pass, which sets memory (default: 32; 128 on a GPU)", least=1, may_change=True
+        "run",
+        "images in one forward pass, which sets memory (default: 32; 128 on a GPU)",
+        least=1,
+        most=2**16,
+        may_change=True,
     )
     cache_dir: str | None = option("run", "keeps data and frozen layers between runs; mode 0700", may_change=True)
 
@@ -196,17 +208,19 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, ScoringSettings, BudgetCon
     """
 
     insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
-    views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0)
+    views: int = option("method", "augmented copies of each image, as extra negatives", 0, least=0, most=256)
     loss: str = option("method", "the contrastive loss", "infonce", choices=("infonce", "sigmoid"))
-    bank_size: int | None = option("method", "anchored negatives a step (default: 256; 1,024 if public)", least=1)
+    bank_size: int | None = option(
+        "method", "anchored negatives a step (default: 256; 1,024 if public)", least=1, most=2**20
+    )
     precondition: bool | None = option(
         "optimisation", "damp the main directions of anchored's head (default: on, but for constant SGD)"
     )
-    lora_rank: int = option("model", "rank of each LoRA", 8, least=1)
+    lora_rank: int = option("model", "rank of each LoRA", 8, least=1, most=4096)
     last_layers: int | None = option("model", "train only this many top layers of each tower", least=1)
     freeze: str | None = option("model", "a tower to leave as it is", choices=("image", "text"))
-    learning_rate: float | None = option("optimisation", "peak rate (default: from the plan)", least=0)
-    rate_factor: float = option("optimisation", "multiplies the learning rate", 1.0, above=0)
+    learning_rate: float | None = option("optimisation", "peak rate (default: from the plan)", least=0, most=1e30)
+    rate_factor: float = option("optimisation", "multiplies the learning rate", 1.0, above=0, most=1e6)
     optimizer: str = option("optimisation", "the optimizer", "adamw", choices=("adamw", "sgd"))
     schedule: str = option("optimisation", "decay of the rate", "linear", choices=("cosine", "linear", "constant"))
     momentum: float | None = option(
@@ -225,7 +239,11 @@ class DPConfig(ReleaseSettings, TrainingDataSettings, ScoringSettings, BudgetCon
         "run", "recompute each layer in the backward pass, to save memory", False, may_change=True
     )
     workers: int | None = option(
-        "run", "processes that decode images (default: the spare cores; 0 on a CPU)", least=0, may_change=True
+        "run",
+        "processes that decode images (default: the spare cores; 0 on a CPU)",
+        least=0,
+        most=1024,
+        may_change=True,
     )
     reduce_jpegs: bool = option(
         "run", "in training, decode a large JPEG at near the model's size (default: on)", True, may_change=True
