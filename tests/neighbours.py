@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
+import pandas as pd
 import pyarrow as pa
 import tiny
 from datasets import ClassLabel, Dataset, Features, Image, Value
@@ -55,14 +56,15 @@ def _rows(random, people, texts, suffixes=(".png",)):
 
 
 def delimited(random):
-    """Some lines are joined without quoting, as scripts do it, and some are in Windows-1252."""
+    """Some lines are joined without quoting, as scripts do it, and the unit's may be in another encoding."""
     header, mark = random.sample(["image", "caption", "patient"], 3), random.choice(",;\t")
-    encoding = random.choice(["utf-8", "utf-8", "utf-16-le"])
+    encoding = random.choice(["utf-8", "utf-8", "utf-16-le", "cp1252"])
 
     def line(row, careless):
         cells = [row[name] for name in header]
         text = mark.join(cells) + "\n" if careless else csv_text([cells], mark)
-        return row, text.encode(random.choice([encoding, "cp1252"]) if encoding == "utf-8" else encoding, "replace")
+        is_odd = row["patient"] == STRANGER and random.random() < 0.1
+        return row, text.encode(random.choice(["utf-8", "cp1252"]) if is_odd else encoding, "replace")
 
     def save(folder, pieces):
         _with_images(folder, [row for row, _ in pieces])
@@ -78,7 +80,8 @@ def delimited(random):
     own = _rows(random, [STRANGER], HOSTILE_TEXTS + TEXTS, random.choice([[".png"], [".png"], [".png", "", "lost"]]))
     if quotes_pair_up := random.random() < 0.4:
         own[0]["caption"], own[-1]["caption"] = '"cat', 'ruler 12"'
-    return Case(lines, [line(row, quotes_pair_up or random.random() < 0.3) for row in own], save, BY_PATIENT)
+    flags = BY_PATIENT | ({} if encoding == "utf-8" else {"encoding": encoding})
+    return Case(lines, [line(row, quotes_pair_up or random.random() < 0.3) for row in own], save, flags)
 
 
 def workbook(random):
@@ -308,11 +311,12 @@ def loose_tables(random):
     header = random.choice([["image", "caption"], ["split", "image", "caption"], ["caption", "id"], ["id", "caption"]])
     has_header, name = random.random() < 0.5, random.choice(["t.csv", "t.csv.gz"])
     flags = {"unit_pattern": "^([a-z0-9]+)-", "image_column": "id" if "id" in header else None}
-    flags |= {"encoding": random.choice([None, "cp1252"])} | ({} if has_header else {"columns": header})
+    encoding = random.choice(["utf-8", "cp1252"])
+    flags |= {"encoding": encoding} | ({} if has_header else {"columns": header})
 
     def line(row, careless):
         cells = [(row | {"id": row["image"][:-4], "split": "train"})[column] for column in header]
-        return row, (",".join(cells) + "\n" if careless else csv_text([cells])).encode("cp1252", "replace")
+        return row, (",".join(cells) + "\n" if careless else csv_text([cells])).encode(encoding, "replace")
 
     def save(folder, pieces):
         _with_images(folder / "images", [row for row, _ in pieces])
@@ -353,7 +357,182 @@ def python_objects(random):
     return Case(rows[:-1], rows[-1:], lambda folder, pieces: list(pieces), random.choice([BY_PATIENT, {}]))
 
 
+def _json_text(records, form):
+    if form == "lines":
+        return "".join(json.dumps(record) + "\n" for record in records)
+    return json.dumps({"array": records, "listed": {"data": records}}[form], indent=1)
+
+
+def _write_table(path, records):
+    """In the format that the name says. Where there is a header, it has every record's fields."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix in (".json", ".jsonl"):
+        return write(path, _json_text(records, "lines" if path.suffix == ".jsonl" else "array"))
+    frame = pd.DataFrame(records).fillna("")
+    if path.suffix == ".parquet":
+        frame.to_parquet(path)
+        return path
+    rows = [list(frame), *frame.to_numpy().tolist()]
+    return write_xlsx(path, Scans=rows) if path.suffix == ".xlsx" else write(path, csv_text(rows))
+
+
+def _write_samples(path, records):
+    """As a shard, or as a folder. A record's `txt` and `cls` are files of their own."""
+    files = []
+    for record in records:
+        stem = record["image"].removesuffix(".png")
+        files += [(record["image"], png(record["image"])), (f"{stem}.json", json.dumps(record).encode())]
+        files += [(f"{stem}.{name}", record[name].encode()) for name in ("txt", "cls") if name in record]
+    return write_tar(path, files) if path.suffix == ".tar" else _save_files(path, files)
+
+
+def _person(name, **fields):
+    return {"image": f"{name}.png", "patient": name} | fields
+
+
+ODD_VALUES = [{"a": 1}, [{"a": 1}], [["x"]], [], ["x"], None, 7, True, "", "val", "failed_to_download"]
+ODD_FIELDS = ["status", "status", "Status", "split", "label", "title", "text", "url", "image_id", "cls", "txt"]
+
+
+def odd_records(random):
+    """Records with no header, in every form that has them. The unit's has any field, in any spelling, of any type."""
+    form = random.choice(["t.jsonl", "t.json", "0.tar", "folder", "list", "frame"])
+    usual = random.choice([["caption"], ["title"], ["caption_1"], ["label"], ["title", "label"], ["cls"]])
+    others = [_person(person, status="success", **dict.fromkeys(usual, "cat")) for person in [*PEOPLE, "p4"]]
+    others[1]["status"] = "failed_to_download"
+    name = random.choice(ODD_FIELDS)
+    own = _person(STRANGER, **dict.fromkeys(usual if random.random() < 0.8 else [], "dog"))
+    own[name] = "0" if name in ("cls", "txt") else random.choice(ODD_VALUES)
+
+    def save(folder, records):
+        _with_images(folder, records)
+        if form in ("list", "frame"):
+            records = [record | {"image": str(folder / record["image"])} for record in records]
+            return records if form == "list" else pd.DataFrame(records)
+        write(folder / "classnames.txt", "dog\ncat")
+        return (_write_table if form.startswith("t.") else _write_samples)(folder / form, records)
+
+    labels = {"labels": CLASSES} if usual == ["label"] or random.random() < 0.1 else {}
+    return Case(others, [own], save, BY_PATIENT | labels)
+
+
+def shards_with_a_class_list(random):
+    """The list counts only where a sample has a `.cls`."""
+
+    def save(folder, records):
+        write(folder / "classnames.txt", "dog\ncat")
+        return _write_samples(folder / "0.tar", records)
+
+    choices = [{"title": "a"}, {"text_1": "a"}, {"txt": "a"}, {"cls": "1"}, {"cls": "1", "report": "a"}]
+    usual = random.choice(choices)
+    own = _person(STRANGER, **random.choice([usual, usual | {"cls": "0"}, random.choice(choices)]))
+    return Case([_person(person, **usual) for person in PEOPLE], [own], save, BY_PATIENT)
+
+
+def json_files(random):
+    """A file for each unit, under one pattern."""
+
+    def save(folder, pieces):
+        for record, text in pieces:
+            _with_images(folder, [record])
+            write(folder / f"{record['patient']}.json", text)
+        return str(folder / "*.json")
+
+    def piece(person, form):
+        record = _person(person, caption=person)
+        return record, json.dumps(record, indent=1) if form == "indented" else _json_text([record], form)
+
+    usual, forms = random.choice(["lines", "lines", "array"]), ["lines", "array", "listed", "indented"]
+    own = piece(random.choice([STRANGER, "a"]), random.choice(forms))
+    return Case([piece(person, usual) for person in PEOPLE], [own], save, BY_PATIENT)
+
+
+def _in_splits(random):
+    """Pairs of a split and a record. Each split of the others has two or three units."""
+    splits = random.choice(
+        [["train", "test"], ["train", "test"], ["train", "val"], ["train", "val", "test"], ["train"]]
+    )
+    others = [
+        (split, _person(f"{split}{number}", caption=split))
+        for split in splits
+        for number in range(random.randint(2, 3))
+    ]
+    homes = random.sample(["train", "train", "val", "dev", "validation", "test", "extra"], random.choice([1, 1, 2]))
+    return others, [(home, _person(f"own{n}", caption="own", patient=STRANGER)) for n, home in enumerate(homes)]
+
+
+def _grouped(pieces):
+    groups = {}
+    for name, record in pieces:
+        groups.setdefault(name, []).append(record)
+    return groups
+
+
+def _split_flags(random):
+    return BY_PATIENT | random.choice([{}] * 5 + [{"eval_split": "test"}, {"eval_split": "val"}])
+
+
+def held_out_by_column(random):
+    """In every form of table, and in Karpathy's file."""
+    form = random.choice(["t.csv", "t.jsonl", "t.json", "t.parquet", "t.xlsx", "0.tar", "karpathy", "list"])
+
+    def save(folder, pieces):
+        records = [record | {"split": split} for split, record in pieces]
+        _with_images(folder, records)
+        if form == "list":
+            return [record | {"image": png(record["image"])} for record in records]
+        if form == "karpathy":
+            entries = [x | {"filename": x["image"], "sentences": [{"raw": x["caption"]}]} for x in records]
+            return write(folder / "t.json", json.dumps({"images": entries}))
+        return (_write_samples if form == "0.tar" else _write_table)(folder / form, records)
+
+    return Case(*_in_splits(random), save, _split_flags(random))
+
+
+def held_out_by_name(random):
+    """Splits as files, shards, folders, sheets or the keys of a document."""
+    form = random.choice([".csv", ".jsonl", ".parquet", ".xlsx", ".tar", "", "sheets", "keys"])
+
+    def save(folder, pieces):
+        groups = _grouped(pieces)
+        if form not in (".tar", ""):
+            _with_images(folder, [record for _, record in pieces])
+        if form == "sheets":
+            sheets = {name: [list(own[0]), *(record.values() for record in own)] for name, own in groups.items()}
+            return write_xlsx(folder / "t.xlsx", **sheets)
+        if form == "keys":
+            return write(folder / "t.json", json.dumps(groups))
+        for name, records in groups.items():
+            (_write_samples if form in (".tar", "") else _write_table)(folder / f"{name}{form}", records)
+        return folder
+
+    return Case(*_in_splits(random), save, _split_flags(random))
+
+
+def held_out_both_ways(random):
+    """The others' splits are in a column or in sheets, and the unit brings a file."""
+    form, name = random.choice([".csv", ".jsonl", ".xlsx", "sheets"]), random.choice(["train", "train", "test"])
+    others, own = _in_splits(random)
+
+    def save(folder, pieces):
+        _with_images(folder, [record for _, record in pieces])
+        theirs = [piece for piece in pieces if piece not in own]
+        if form == "sheets":
+            sheets = {x: [list(rows[0]), *(row.values() for row in rows)] for x, rows in _grouped(theirs).items()}
+            write_xlsx(folder / f"{name}.xlsx", **sheets)
+        else:
+            _write_table(folder / f"{name}{form}", [record | {"split": split} for split, record in theirs])
+        for home, records in _grouped(piece for piece in pieces if piece in own).items():
+            if home != name:
+                _write_table(folder / f"{home}.{'xlsx' if form == 'sheets' else 'csv'}", records)
+        return folder
+
+    return Case(others, own, save, _split_flags(random))
+
+
+SPLIT_KINDS = [held_out_by_column, held_out_by_name, held_out_both_ways]
 KINDS = [
+    *(odd_records, shards_with_a_class_list, json_files, *SPLIT_KINDS),
     *(json_documents, loose_tables, captions_apart, samples_of_several_images, python_objects),
     *(delimited, workbook, json_lines, sidecars, shards, person_folders, class_folders, named_split),
     *(table_files, parquet_parts, dataset_object, saved, coco),

@@ -45,6 +45,15 @@ def as_read(data, cache_dir=None, **settings):
     ]
 
 
+def as_scored(data, **settings):
+    """The same for `dpclip eval` with a budget, whose data is no run's."""
+    config = DPConfig(**settings)
+    source = open_source(data, None, config, to_train=True)
+    records = Records(source.splits[source.evaluation_split(config.split)](), config)
+    rows = zip(records.unit_keys, records.image_digests(), records.training_texts()[0], strict=True)
+    return [("scored", *row) for row in rows]
+
+
 def seen(units):
     """Each unit's pixels and texts, in no particular order."""
 
@@ -135,11 +144,6 @@ def table_variants(rows):
     spellings = ("{}", "{}.0", " {}", "{} ")
     respelt = [header, *([*row[:-1], spellings[i % 4].format(row[-1])] for i, row in enumerate(body))]
 
-    def by_row(lines):
-        return b"".join(
-            line.encode("cp1252" if i % 2 and _fits_1252(line) else "utf-8") for i, line in enumerate(lines)
-        )
-
     layouts = {"title": title + rows, "gaps": gaps, "shouted": shouted, "backslashes": backslashes, "keys": respelt}
     variants = {f"{name}.csv": csv_text(layout) for name, layout in layouts.items()}
     variants |= {f"{name}.jsonl": json_lines(layouts[name]) for name in ("shouted", "backslashes", "keys")}
@@ -155,19 +159,13 @@ def table_variants(rows):
         "trailing.csv": csv_text([*row, "", ""] for row in rows),
         "joined.csv": "\ufeff" + csv_text(rows[:3]) + "\ufeff" + csv_text([header, *rows[3:]]),
         "unicode.txt": csv_text(rows, "\t").encode("utf-16"),
-        "1252.csv": by_row(csv_text([row]) for row in rows),
-        "1252.jsonl": by_row(json_lines([header, row]) for row in body),
         "gaps.jsonl": json_lines(rows).replace("}\n", "}\r\n\r\n"),
     }
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-be"):
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
         variants[f"{encoding}.csv"] = csv_text(rows).encode(encoding)
         variants[f"{encoding}.jsonl"] = json_lines(rows).encode(encoding)
     numbers = [header, *([*row[:-1], float(row[-1])] for row in body)]
     return variants, {"clean": rows, "numbers": numbers, **layouts}
-
-
-def _fits_1252(text):
-    return text.encode("cp1252", "replace").decode("cp1252") == text
 
 
 def write_every_form(folder, samples):

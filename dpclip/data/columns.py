@@ -13,6 +13,7 @@ from dpclip.config.data import SourceSettings
 from dpclip.data.captions import TEXT_FIELDS
 from dpclip.data.names import (
     CAPTION_COLUMNS,
+    CLASS_INDEX,
     COCO_ID_COLUMNS,
     IMAGE_COLUMNS,
     LABEL_COLUMNS,
@@ -83,11 +84,16 @@ def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: b
         or table.class_file
         or (label and isinstance(rows.features[label], ClassLabel))
     )
-    lesser = (
-        [] if has_classes else [x for x in among(LESSER_CAPTION_COLUMNS) if _may_hold_captions(schema.field(x).type)]
-    )
+    lesser = [x for x in among(LESSER_CAPTION_COLUMNS) if _may_hold_captions(schema.field(x).type)]
+    if table.class_file and CLASS_INDEX in table.patchy and not (config.labels or config.label_column):
+        # The list of classes comes with that column. It names the labels, and takes the place of lesser captions.
+        displaced = [] if config.caption_column or among(CAPTION_COLUMNS) else [*numbered, *lesser]
+        if rivals := [name for name in (*among(LABEL_COLUMNS), *displaced) if name != CLASS_INDEX]:
+            fault = f"Only some rows have {CLASS_INDEX!r}, and {rivals[0]!r} may be meant"
+            raise _missing(header, fault, "--caption-column or --label-column")
+    lesser = [] if has_classes else lesser
     if config.caption_column:
-        captions = list(dict.fromkeys(named(x, "--caption-column") for x in _listed(config.caption_column, header)))
+        captions = list(dict.fromkeys(named(x, "--caption-column") for x in _listed(config.caption_column, table)))
     elif usual := choose(None, "--caption-column", CAPTION_COLUMNS, rivals=[*stand_ins, *numbered, *lesser]):
         captions = [usual]
     elif numbered and not has_classes:
@@ -106,12 +112,14 @@ def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: b
     for name in (name for name in captions if not _holds_captions(schema.field(name).type)):
         fault = f"Column {name!r} holds {schema.field(name).type}, not text or lists of text"
         raise _missing(header, fault, "--caption-column")
-    if caption and caption in table.respelt and folded(caption) == "txt":
+    for name in (name for name in captions if name in table.respelt and folded(name) == "txt"):
         raise UserError(
-            f"The rows spell {caption!r} in several ways, and only 'txt' holds one caption a line. Spell them alike."
+            f"The rows spell {name!r} in several ways, and only 'txt' holds one caption a line. Spell them alike."
         )
     if label and not _holds_labels(schema.field(label).type):
-        if config.label_column or (config.labels and pa.types.is_struct(schema.field(label).type)):
+        if config.label_column or (
+            (config.labels or table.class_file) and pa.types.is_struct(schema.field(label).type)
+        ):
             fault = f"Column {label!r} holds {schema.field(label).type}, not class names or indices"
             raise _missing(header, fault, "--label-column")
         label = None
@@ -128,10 +136,15 @@ def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: b
     return columns
 
 
-def _listed(given: str | Lines, header: Sequence[str]) -> Sequence[str]:
+def _listed(given: str | Lines, table: Table) -> Sequence[str]:
+    """A text with commas names several columns, unless the header has it whole."""
     if not isinstance(given, str):
         return given
-    return [given] if given in header or by_name(header, [given]) else given.split(",")
+    header, parts = table.rows.column_names, given.split(",")
+    whole = by_name(header, [given])
+    if len(parts) > 1 and table.patchy.intersection(whole) and all(by_name(header, [part]) for part in parts):
+        raise UserError(f"Only some rows have {given!r}, which may also name several columns. Rename that field.")
+    return [given] if whole else parts
 
 
 def by_name(header: Sequence[str], usual: Sequence[str]) -> list[str]:

@@ -1,10 +1,54 @@
 """Refusals that need the keys: cases in which one unit's presence could change how the others are read."""
 
+from dataclasses import replace
 from itertools import islice
 
-from dpclip.data.images.files import ImageFiles
+from dpclip.config.data import SourceSettings
+from dpclip.data.images.files import ImageFiles, search_path
 from dpclip.data.rows import Rows
+from dpclip.data.table import Choice, Table
 from dpclip.errors import UserError
+
+_ROWS_TRIED_FIRST = 64
+
+
+def require_no_lone_choice(config: SourceSettings, choice: Choice) -> None:
+    """Refuse a split that is one unit, if several others would be read without it.
+
+    A split of two or more units is there with or without any one of them, so no unit decides that it is chosen.
+    One unit may still take the place of one, but a single unit is never scored privately.
+    """
+    rows = _some_rows(choice.read(), config)
+    if rows is None or _has_several_units(rows):
+        return
+    for name, read in choice.rivals().items():
+        try:
+            is_displaced = (others := _some_rows(read(), config)) and _has_several_units(others)
+        except UserError:  # the same unit may have brought the fault
+            is_displaced = True
+        if is_displaced:
+            raise UserError(
+                f"The split {choice.name!r} is a single unit, at {rows.place(0)}, and would be read in place of "
+                f"{name}. Move that unit in with the others, or name the split that is meant with --eval-split "
+                "(--split in `dpclip eval`)."
+            )
+    if choice.is_all_that_is_read:
+        _require_nothing_displaced(rows)
+
+
+def _some_rows(table: Table, config: SourceSettings) -> Rows | None:
+    """All of them, or enough to show two units. None if there are none."""
+    table = table.resolved(config)
+    every = range(len(table.rows)) if table.selected is None else table.selected
+    if len(every) > _ROWS_TRIED_FIRST and not table.samples:  # a sample's key may lie in any of its rows
+        first = Rows(replace(table, selected=every[:_ROWS_TRIED_FIRST]), config, needs_unit_column=False)
+        if _has_several_units(first):
+            return first
+    return Rows(table, config, needs_unit_column=False) if every else None
+
+
+def _has_several_units(rows: Rows) -> bool:
+    return any(key != rows.unit_keys[0] for key in rows.unit_keys)
 
 
 def require_independent_units(rows: Rows) -> None:
@@ -31,7 +75,7 @@ def _require_nothing_displaced(rows: Rows) -> None:
 
     What is read then is that unit alone, so only tables of one unit need be refused.
     """
-    if any(key != rows.unit_keys[0] for key in rows.unit_keys):
+    if _has_several_units(rows):
         return
     files = map(rows.files.find, rows.image_paths())
     # Rows under one key could name everyone else's images, and so pass them for their own.
@@ -39,7 +83,7 @@ def _require_nothing_displaced(rows: Rows) -> None:
     for other in (other for find in rows.table.passed_over for other in find()):
         if isinstance(other, str) or other.resolve() not in own:
             raise UserError(
-                f"The training data would be a single unit, while {str(other)!r} is passed over. "
+                f"The data would be a single unit, while {str(other)!r} is passed over. "
                 "Point --data at the files that are meant, or move that unit in with the others."
             )
 
@@ -60,7 +104,7 @@ def require_one_root(rows: Rows) -> None:
     own = map(rows.row_at, range(len(rows.table.rows)))
     images = (None if row is None else rows.image_keys[row][1] for row in own)
     for file, count in rows.table.parts:
-        beside = ImageFiles([file.parent])
+        beside = ImageFiles(search_path([file.parent], None))
         for path in [path for path in islice(images, count) if isinstance(path, str)]:
             if (near := beside.find(path)) and not ((found := rows.files.find(path)) and found.samefile(near)):
                 raise UserError(

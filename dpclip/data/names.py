@@ -15,8 +15,10 @@ LESSER_CAPTION_COLUMNS = (
     *("product_title", "product_name", "product_display_name", "title"),
 )
 SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", "train_test", "train_val_test", "partition")
-DOWNLOAD_COLUMNS = frozenset({"url", "status", "error_message"})  # as img2dataset writes them
-LABEL_COLUMNS = ("label", "labels", "class", "category", "cls")
+DOWNLOAD_STATUS = "status"
+DOWNLOAD_COLUMNS = frozenset({"url", DOWNLOAD_STATUS, "error_message"})  # as img2dataset writes them
+CLASS_INDEX = "cls"  # a WebDataset sample's place in `classnames.txt`
+LABEL_COLUMNS = ("label", "labels", "class", "category", CLASS_INDEX)
 COCO_ID_COLUMNS = ("cocoid", "coco_id", "image_id")  # never a bare "id", which may count captions
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "jpegimages")

@@ -15,6 +15,7 @@ from braceexpand import braceexpand
 from datasets import Dataset
 
 from dpclip.config.data import SourceSettings
+from dpclip.data.independence import require_no_lone_choice
 from dpclip.data.marked_rows import by_marks
 from dpclip.data.names import is_image_name, split_named_in
 from dpclip.data.readers import (
@@ -32,7 +33,7 @@ from dpclip.data.readers import (
     xlsx,
 )
 from dpclip.data.readers.grids import read_grids
-from dpclip.data.readers.text import unpacked_name
+from dpclip.data.readers.text import Text, unpacked_name
 from dpclip.data.table import Deferred, Finder, Source, Table
 from dpclip.errors import UserError, explaining, listing
 from dpclip.files import private_part
@@ -58,7 +59,9 @@ def open_source(
     `config.split` may settle whether a folder has splits. Without a `config`, no column makes splits.
     """
     source = _open(data, cache_dir and private_part(cache_dir), config or SourceSettings(), to_train)
-    return by_marks(source, config, to_train=to_train) if config else source
+    if config is None:
+        return source
+    return replace(by_marks(source, config, to_train=to_train), check=partial(require_no_lone_choice, config))
 
 
 def _open(data: Data, cache_dir: Path | None, config: SourceSettings, to_train: bool) -> Source:
@@ -115,20 +118,16 @@ def _open_files(
     name: str, files: Sequence[Path], roots: tuple[Path, ...], cache_dir: Path | None, config: SourceSettings
 ) -> Source:
     split, kind = split_named_in(Path(name).name) or "train", _common_kind(files)
-    if len(files) == 1 and kind == _JSON and _is_document(files[0], config):
+    if len(files) == 1 and kind == _JSON and json_lines.is_document(files[0], config.encoding):
         try:
-            table = _read(files, split, roots, cache_dir, config)
+            table = _read(files, split, roots, cache_dir).resolved(config)
         except json_document.IsCoco:
-            return coco.open_file(files[0])
+            return coco.open_file(files[0], Text(config.encoding))
         return Source(name, {split: lambda: table}, split)
     if len(files) == 1 and kind == xlsx.SUFFIXES:
         return xlsx.open_workbook(files[0], split, (files[0].parent, *roots))
     own_split = None if kind == xlsx.SUFFIXES else split  # of one workbook, --split train would name a sheet
-    return Source(name, {split: partial(_read, files, split, roots, cache_dir, config)}, own_split)
-
-
-def _is_document(file: Path, config: SourceSettings) -> bool:
-    return unpacked_name(file.name).lower().endswith(".json") and not json_lines.is_json_lines(file, config.encoding)
+    return Source(name, {split: partial(_read, files, split, roots, cache_dir)}, own_split)
 
 
 def _open_repository(repo_id: str, folder: Path, cache_dir: Path | None, config: SourceSettings) -> Source:
@@ -140,7 +139,7 @@ def _open_repository(repo_id: str, folder: Path, cache_dir: Path | None, config:
             if not names or not all(_kind(name) and not name.lower().endswith(".txt") for name in names):
                 cause = f"for the split {split!r}, its card does not name tables or shards alone"
                 raise UserError(hub_layout.refusal(repo_id, cause))
-            return _read([folder / name for name in names], split, (folder,), cache_dir, config)
+            return _read([folder / name for name in names], split, (folder,), cache_dir)
 
         return Source(repo_id, {split: partial(read, split) for split in named})
     root = hub_layout.root_of_splits(repo_id, _tables_among(files), folders.images_among(folder, files))
@@ -152,7 +151,8 @@ def _open_folder(folder: Path, cache_dir: Path | None, config: SourceSettings) -
         return saved.open_saved(folder)
     if annotations := coco.caption_files(folder):
         others = annotations if len(annotations) > 1 else []
-        return _passing_over(coco.open_files(str(folder), annotations), partial(_data_files, folder, [], others))
+        captions = coco.open_files(str(folder), annotations, Text(config.encoding))
+        return _passing_over(captions, partial(_data_files, folder, [], others))
     files = folders.files_below(folder)
     tables = _tables_among([name for name in files if not parquet.is_download_index(folder / name)])
     if not tables and (tables := _caption_files(folder, files)):
@@ -182,7 +182,7 @@ def _open_folder(folder: Path, cache_dir: Path | None, config: SourceSettings) -
             )
 
     def read(split: str) -> Table:
-        table = _read(splits[split], split, (folder,), cache_dir, config)
+        table = _read(splits[split], split, (folder,), cache_dir)
         return table.passing_over(partial(_data_files, folder, splits[split]))
 
     return Source(str(folder), {split: partial(read, split) for split in splits})
@@ -241,9 +241,7 @@ def _common_kind(files: Sequence[Path]) -> tuple[str, ...]:
     return kind
 
 
-def _read(
-    files: Sequence[Path], split: str, roots: tuple[Path, ...], cache_dir: Path | None, config: SourceSettings
-) -> Table:
+def _read(files: Sequence[Path], split: str, roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
     kind = _common_kind(files)
     if len({file.parent for file in files}) == 1:  # else one file's rows could find another's images
         roots = (files[0].parent, *roots)
@@ -251,8 +249,6 @@ def _read(
         return Deferred(partial(shards.read, files, cache_dir))
     if kind == parquet.SUFFIXES:
         return parquet.read(files, roots, cache_dir)
-    if kind == _JSON and any(_is_document(file, config) for file in files):
-        return json_document.read(files, roots, config.encoding)
     if kind == _JSON:
         return Deferred(partial(json_lines.read, files, roots))
     if kind == xlsx.SUFFIXES:

@@ -3,7 +3,7 @@
 import uuid
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +18,8 @@ from dpclip.data.packing import Pack
 from dpclip.errors import UserError, listing
 
 Finder = Callable[[], Iterable[Path | str]]  # of files, or of the names of a file's parts
+Splits = Mapping[str, Callable[[], "Table"]]  # each is read on demand
+_HELD_OUT = ("validation", "test")  # in order of precedence
 
 
 def _by_position(row: int) -> str:
@@ -80,11 +82,11 @@ class Places:
     def __init__(self, noun: str = "line") -> None:
         self._noun, self.numbers = noun, array("q")
         self._starts: list[int] = []
-        self._files: list[str] = []
+        self._files: list[tuple[str, str]] = []
 
-    def start(self, file: str) -> None:
+    def start(self, file: str, noun: str | None = None) -> None:
         self._starts.append(len(self.numbers))
-        self._files.append(file)
+        self._files.append((file, noun or self._noun))
 
     def parts(self, files: Sequence[Path]) -> list[tuple[Path, int]]:
         """For `Table.parts`, from the files that were started."""
@@ -92,26 +94,42 @@ class Places:
         return [(file, end - start) for file, (start, end) in zip(files, bounds, strict=True)]
 
     def __call__(self, row: int) -> str:
-        return f"{self._noun} {self.numbers[row]} of {self._files[bisect_right(self._starts, row) - 1]}"
+        file, noun = self._files[bisect_right(self._starts, row) - 1]
+        return f"{noun} {self.numbers[row]} of {file}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A split that takes precedence over others, which would be read if it were not there."""
+
+    name: str
+    read: Callable[[], Table]
+    rivals: Callable[[], Splits]
+    is_all_that_is_read: bool  # so that whatever its table passes over is a rival too
 
 
 @dataclass(frozen=True)
 class Source:
-    """Named splits, each read on demand. `own_split` is set where the user named one split's file."""
+    """Named splits, and every choice among them. `own_split` is set where the user named one split's file."""
 
     name: str
-    splits: Mapping[str, Callable[[], Table]]
+    splits: Splits
     own_split: str | None = None
+    marked: Callable[[], Splits] = dict  # those that a column would make, if no file or sheet took precedence
+    check: Callable[[Choice], None] = lambda _: None  # refuses a choice that one unit could have made
 
     def training_split(self, wanted: str | None) -> str:
         return self.find(wanted or self.own_split or self.only_split() or "train")
 
     def evaluation_split(self, wanted: str | None) -> str:
-        return self.find(wanted or self.own_split or self.only_split() or self.held_out_split() or "test")
+        if wanted:
+            return self.find(wanted)
+        split = self.find(self.own_split or self.only_split() or self.held_out_split() or "test")
+        return self._first([split, *(name for name in self.splits if name != split)], (), is_all_that_is_read=True)
 
     def held_out_split(self) -> str | None:
-        names = {canonical_split(name): name for name in self.splits}
-        return names.get("validation") or names.get("test")
+        found = [name for usual in _HELD_OUT for name in reversed([*self.splits]) if canonical_split(name) == usual]
+        return self._first(found, _HELD_OUT) if found else None
 
     def fitting_split(self) -> str | None:
         """The training split, if there is one."""
@@ -124,17 +142,28 @@ class Source:
         return next(iter(self.splits)) if len(self.splits) == 1 else None
 
     def find(self, wanted: str) -> str:
-        if wanted in self.splits:
-            return wanted
-        for name in self.splits:
-            if canonical_split(name) in (canonical_split(wanted), split_of_value(wanted)):
-                return name
+        spellings = {canonical_split(wanted), split_of_value(wanted) or canonical_split(wanted)}
+        if found := [name for name in self.splits if canonical_split(name) in spellings]:
+            return self._first(sorted(found, key=wanted.__ne__), spellings - {"train"})
         if wanted == "train" and self.own_split and self.only_split():
             return self.own_split  # `datasets` calls any lone file "train"
         raise UserError(
             f"{self.name} has no split {wanted!r}. Its splits: {listing(self.splits)}. "
             "Name one with --split or --eval-split."
         )
+
+    def _first(self, names: Sequence[str], marks: Collection[str], *, is_all_that_is_read: bool = False) -> str:
+        """The first of `names`. Its rivals are the others, and the rows that a column gives one of `marks`."""
+        first, *others = names
+
+        def rivals() -> Splits:
+            by_column = self.marked() if marks else {}
+            named = {f"the rows marked {mark!r}": by_column[mark] for mark in marks if mark in by_column}
+            return {f"the split {name!r}": self.splits[name] for name in others} | named
+
+        if others or marks or is_all_that_is_read:
+            self.check(Choice(first, self.splits[first], rivals, is_all_that_is_read))
+        return first
 
 
 def in_memory(table: pa.Table) -> Dataset:

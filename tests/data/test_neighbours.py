@@ -6,17 +6,17 @@ from pathlib import Path
 
 import loopback_hub
 import pytest
-from neighbours import BY_PATIENT, KINDS, PEOPLE, STRANGER, labelled, png
-from reading import as_read, write, write_tar, write_xlsx
+from neighbours import BY_PATIENT, KINDS, PEOPLE, SPLIT_KINDS, STRANGER, json_files, labelled, png, table_files
+from reading import as_read, as_scored, write, write_tar, write_xlsx
 
 from dpclip import UserError
 
 CASES = 80
 
 
-def outcome(source, **flags):
+def outcome(read, source, **flags):
     try:
-        return as_read(source, **flags)
+        return read(source, **flags)
     except UserError:
         return None
 
@@ -37,11 +37,21 @@ def mixed(draw, others, unit):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_one_unit_never_changes_how_the_others_are_read(tmp_path, kind):
-    cases, accepted = {"delimited": 5 * CASES, "saved": 10, "dataset_object": 10}.get(kind.__name__, CASES), 0
+    cases = {"delimited": 5 * CASES, "odd_records": 3 * CASES, "saved": 10, "dataset_object": 10}
+    compare_neighbours(tmp_path, kind, as_read, cases.get(kind.__name__, CASES))
+
+
+@pytest.mark.parametrize("kind", [*SPLIT_KINDS, table_files, json_files], ids=lambda kind: kind.__name__)
+def test_one_unit_never_changes_which_others_are_scored(tmp_path, kind):
+    compare_neighbours(tmp_path, kind, as_scored, CASES // 2)
+
+
+def compare_neighbours(tmp_path, kind, read, cases):
+    accepted = 0
     for seed in range(cases):
         case = kind(draw := random.Random(seed))
         without, with_it = (
-            outcome(case.write(tmp_path / f"{seed}-{len(pieces)}", pieces), **case.flags)
+            outcome(read, case.write(tmp_path / f"{seed}-{len(pieces)}", pieces), **case.flags)
             for pieces in (case.others, mixed(draw, case.others, case.unit))
         )
         if without and with_it:

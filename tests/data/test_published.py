@@ -299,19 +299,6 @@ def test_bare_indices_are_never_class_names(cli, models, tmp_path):
     assert set(json.loads(cli(*command)[1])["classes"]) == {"cat (0)", "cat (1)"}
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1251", "красный круг"), ("cp1250", "żółty łuk"), ("gbk", "联通的圆")]
-)
-def test_a_code_page_is_warned_of_until_it_is_named(folder, caplog, encoding, text):
-    table = write(folder / "t.csv", f"image;caption\n1.png;{text}\n2.png;{text}".encode(encoding))
-    garbled = seen(table)[0][2]
-    assert caplog.text.count("--encoding") == 1 and repr(garbled)[1:-1] in caplog.text
-    assert seen(table, encoding=encoding)[0][2] == text and caplog.text.count("--encoding") == 1
-    for wrong, message in (("utf-8", "not all text in utf-8"), ("rot13", "is unknown")):
-        with pytest.raises(UserError, match=message):
-            seen(table, encoding=wrong)
-
-
 @pytest.fixture
 def patients(tmp_path):
     rows = [[f"patient{n // 2:02}/study{n}.png", f"text {n}", n, f"x{n // 2}"] for n in range(16)]

@@ -78,7 +78,7 @@ def test_a_quoted_cell_may_span_lines(table):
         (f"a.png,{'x' * (MAX_CELL + 1)},1\n", r"line 2 .* limit of 100,000"),
         (f'a.png,"{"x" * 2 * MAX_CELL}",1\n', r"line 2 .* limit of 100,000"),
         ("x" * (MAX_LINE + 1), r"Line 2 .* limit of 1,000,000"),
-        ("a.png,\0,1\n", r"Line 2 .* NUL byte"),
+        ("a.png,\0,1\n", r"Line 2 .* is not text in utf-8"),
         ("", "no rows"),
     ],
     ids=range(12),
@@ -107,7 +107,7 @@ def has_a_line_like_a_row_with_no_image(header, row, delimiter):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_line_changes_how_another_is_read(tmp_path, seed):
-    """Lines of stray quotes, other delimiters and mixed encodings: together they are refused, or read as alone."""
+    """Lines of stray quotes, other delimiters and line marks: together they are refused, or read as alone."""
     random, pieces, accepted = np.random.default_rng(seed), [*'""";\t aé', "image", "\u2028"], 0
 
     def rows_of(lines):
@@ -115,7 +115,7 @@ def test_no_line_changes_how_another_is_read(tmp_path, seed):
 
     for _ in range(40):
         drawn = [f"{i}.png,{''.join(random.choice(pieces, 3))},p{i}\n" for i in range(3)]
-        lines = [text.encode(random.choice(["utf-8", "cp1252"]), "replace") for text in drawn]
+        lines = [text.encode() for text in drawn]
         try:
             together = rows_of(lines)
         except UserError:
@@ -124,11 +124,6 @@ def test_no_line_changes_how_another_is_read(tmp_path, seed):
         assert together == [row for line in lines for row in rows_of([line])]
         assert [row[2] for row in together] == ["p0", "p1", "p2"]
     assert accepted > 12
-
-
-def test_windows_1252_in_one_row_leaves_the_others_in_utf_8(table):
-    content = HEADER.encode() + "a.png,café €,Zoë\n".encode("cp1252") + "b.png,café €,Zoe\u0308\n".encode()
-    assert table(content) == [("a.png", "café €", "Zoë"), ("b.png", "café €", "Zoë")]
 
 
 def test_the_header_is_the_row_that_names_the_image_column(table):

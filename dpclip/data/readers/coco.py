@@ -14,7 +14,7 @@ from dpclip.data.keys import key_text
 from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, canonical_split, folded
 from dpclip.data.readers.fields import Fields, tabulate
 from dpclip.data.readers.refusals import reading
-from dpclip.data.readers.text import storable
+from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Source, Table, in_memory, sharing
 from dpclip.errors import UserError, first_line
 
@@ -29,28 +29,28 @@ def caption_files(folder: Path) -> list[Path]:
     return official or sorted(folder.glob("dataset_coco.json"))
 
 
-def open_files(name: str, files: Sequence[Path]) -> Source:
+def open_files(name: str, files: Sequence[Path], text: Text) -> Source:
     """A folder's files. `train` and `validation` come from one year: the years' splits overlap."""
     if not files[0].name.startswith(_PREFIX):
-        return open_file(files[0])
+        return open_file(files[0], text)
     years = sorted({_split_and_year(file)[1] for file in files})
     if len(years) > 1:
         raise UserError(
             f"{name} holds captions of several editions ({', '.join(years)}), whose splits overlap. "
             f"Name one file, such as {files[-1]}."
         )
-    return Source(name, {_split_and_year(file)[0]: partial(_read_official, file) for file in files})
+    return Source(name, {_split_and_year(file)[0]: partial(_read_official, file, text) for file in files})
 
 
-def open_file(path: Path) -> Source:
-    document = _parse(path)
+def open_file(path: Path, text: Text) -> Source:
+    document = _parse(path, text)
     if "annotations" not in document:
         return _karpathy(path, document)
     split, year = _split_and_year(path)
-    splits = {split: partial(_read_official, path, document)}
+    splits = {split: partial(_read_official, path, text, document)}
     sibling = path.with_name(f"{_PREFIX}val{year}.json")
     if split == "train" and path.name.startswith(_PREFIX) and sibling.is_file():
-        splits["validation"] = partial(_read_official, sibling)
+        splits["validation"] = partial(_read_official, sibling, text)
     return Source(str(path), splits, own_split=split)
 
 
@@ -60,9 +60,10 @@ def _split_and_year(path: Path) -> tuple[str, str]:
     return canonical_split(split) or "train", name[len(split) :]
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    with reading(path, "JSON", "Mend it, and save it as UTF-8", (OSError, ValueError, RecursionError)):
-        document = json.loads(path.read_bytes())
+def _parse(path: Path, text: Text) -> dict[str, Any]:
+    whole = "".join(text.pieces(path))
+    with reading(path, "JSON", "Mend it, or export it again", (ValueError, RecursionError)):
+        document = json.loads(whole)
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise UserError(
             f"{path} has no list of 'images'. Give COCO's captions_*.json, Karpathy's file, or one record a line."
@@ -79,8 +80,8 @@ def _expecting(path: Path, layout: str) -> Iterator[None]:
         raise UserError(f"{path} is not a COCO captions file: {fault}. It needs {layout}.") from error
 
 
-def _read_official(path: Path, document: Mapping[str, Any] | None = None) -> Table:
-    document = document or _parse(path)
+def _read_official(path: Path, text: Text, document: Mapping[str, Any] | None = None) -> Table:
+    document = document or _parse(path, text)
     with _expecting(path, "'images' with id and file_name, and 'annotations' with image_id and caption"):
         ids = [key_text(image["id"]) for image in document["images"]]
         captions: dict[str, list[Any]] = {key: [] for key in ids}

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from dpclip.data.captions import TEXT_FIELDS, text_of
-from dpclip.data.names import IMAGE_COLUMNS, folded
+from dpclip.data.names import DOWNLOAD_STATUS, IMAGE_COLUMNS, folded
 from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Table, in_memory
@@ -88,6 +88,9 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
                     raise UserError(f"A record has two fields that are both spelt like {name!r}. Rename one.")
                 cells[name][row] = value
         counts.update({name: len(batch) - values.count(...) for name, values in cells.items()})
+        if status := cells.get(spellings.get(DOWNLOAD_STATUS, DOWNLOAD_STATUS)):
+            # No flag names this column, so an object in it could not be refused. It must not hide the others' marks.
+            status[:] = [None if isinstance(_cell(value), dict) else value for value in status]
         batches.append((len(batch), {name: _array(values) for name, values in cells.items()}))
     table = pa.table({name: _joined([arrays.get(name, pa.nulls(size)) for size, arrays in batches]) for name in counts})
     patchy = frozenset(name for name, count in counts.items() if count < len(table))

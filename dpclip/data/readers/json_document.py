@@ -4,16 +4,14 @@ They are streamed, so that a record past the limits is refused before the file f
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from dpclip.data.names import is_image_name, split_of_value
-from dpclip.data.readers.fields import DECODER, Fields, require_short_cells, tabulate
+from dpclip.data.readers.fields import DECODER, Fields, require_short_cells
 from dpclip.data.readers.refusals import MAX_LINE
-from dpclip.data.readers.text import Text, unpacked
-from dpclip.data.table import Places, Table
+from dpclip.data.readers.text import Text
 from dpclip.errors import UserError, first_line
 
 _RECORD_LISTS = ("data", "annotations", "records", "items", "samples", "rows")
@@ -29,30 +27,18 @@ def is_known_list(key: str) -> bool:
     return key in ("images", *_RECORD_LISTS) or split_of_value(key) is not None
 
 
-def read(files: Sequence[Path], image_roots: tuple[Path, ...], encoding: str | None) -> Table:
+def records_in(path: Path, text: Text) -> Iterator[Fields]:
     """A record under a split's name gets that as its `split`. Raises `IsCoco` for a top-level list of `images`."""
-    places, text = Places("record"), Text(encoding)
+    return _Document(text.pieces(path, 4 * MAX_LINE), repr(str(path))).records()
 
-    def records() -> Iterator[Fields]:
-        for path in files:
-            places.start(name := repr(str(path)))
-            try:
-                with unpacked(path) as file, text.stream(file) as stream:
-                    for number, record in enumerate(_Document(stream, name).records(), 1):
-                        places.numbers.append(number)
-                        yield record
-            except UnicodeError as error:
-                raise text.undecodable(name) from error
 
-    table = tabulate(records())
-    if not places.numbers:
-        raise UserError(f"{str(files[0])!r} has no list of records. Give an array of objects, or one object a line.")
-    return replace(table, image_roots=image_roots, place=places, parts=places.parts(files))
+def no_records(name: str) -> UserError:
+    return UserError(f"{name} has no list of records. Give an array of objects, or one object a line.")
 
 
 class _Document:
-    def __init__(self, stream: IO[str], name: str) -> None:
-        self._stream, self._name = stream, name
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
         self._text, self._at, self._lines_before, self._has_more = "", 0, 0, True
 
     def records(self) -> Iterator[Fields]:
@@ -61,7 +47,7 @@ class _Document:
             raise self._fault("more follows its end")
 
     def _members(self) -> Iterator[Fields]:
-        are_images = set[bool]()
+        are_images, has_list = set[bool](), False
         for _ in self._items("{}"):
             if not isinstance(key := self._value(), str):
                 raise self._fault("a key is not text")
@@ -77,11 +63,13 @@ class _Document:
             elif key == "images":
                 raise IsCoco(f"{self._name} is a COCO file, which cannot be joined with others. Name it alone.")
             elif key not in _OTHER_LISTS:
-                split = {} if key in _RECORD_LISTS else {"split": key}
+                split, has_list = {} if key in _RECORD_LISTS else {"split": key}, True
                 yield from (record | split for record in self._list_of_records())
             else:
                 for _ in self._items("[]"):
                     self._value()
+        if are_images == {False} and not has_list:  # among several files, it would be left out in silence
+            raise no_records(self._name)
 
     def _list_of_records(self) -> Iterator[Fields]:
         for _ in self._items("[]"):
@@ -122,10 +110,9 @@ class _Document:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if len(self._text) - self._at > MAX_LINE or not self._has_more:
                 return self._text[self._at : self._at + 1]
-            more = self._stream.read(4 * MAX_LINE)
+            more = next(self._pieces, "")
             self._lines_before += self._text.count("\n", 0, self._at)
-            more = more if self._text else more.removeprefix("\ufeff")
-            self._text, self._at, self._has_more = self._text[self._at :] + more, 0, len(more) >= 4 * MAX_LINE - 1
+            self._text, self._at, self._has_more = self._text[self._at :] + more, 0, len(more) == 4 * MAX_LINE
 
     def _take(self, mark: str) -> None:
         if self._peek() != mark:

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
+from dpclip.data.names import DOWNLOAD_STATUS, folded
 from dpclip.data.readers.fields import Fields, tabulate
 from dpclip.data.table import Table, in_memory
 from dpclip.errors import UserError
@@ -26,7 +27,9 @@ def read(rows: pd.DataFrame | list[Any]) -> Table:
                 )
             fields = {str(name): value if type(value) is str else _plain(value) for name, value in row.items()}
             for name in [name for name, value in fields.items() if type(value) is dict and value.get("bytes")]:
-                embedded.setdefault(name, {})[number], fields[name] = fields[name], None
+                if folded(name) != DOWNLOAD_STATUS:  # which must stay text for the other rows
+                    embedded.setdefault(name, {})[number] = fields[name]
+                fields[name] = None
             yield fields
 
     table = tabulate(records(_rows_of(rows) if isinstance(rows, pd.DataFrame) else rows))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from datasets import concatenate_datasets
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.names import is_image_name, is_litter
+from dpclip.data.names import CLASS_INDEX, is_image_name, is_litter
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
 from dpclip.data.readers.refusals import opened, require_modest_expansion
 from dpclip.data.readers.samples import is_picture, sample_of, stem_of
@@ -40,7 +40,7 @@ def read(files: Sequence[Path], cache_dir: Path | None, config: SourceSettings) 
     images = stored(lambda into: map(into.packed, _image_batches(files)), _SCHEMA, files, size, cache_dir, "pictures")
     rows = concatenate_datasets([images.rows, texts.rows], axis=1) if texts.rows.num_columns else images.rows
     beside = (folder / _CLASS_FILE for folder in files[0].absolute().parents[:2])  # as CLIP_benchmark has it
-    is_by_index = "cls" in texts.rows.column_names and (config.label_column or "cls").lower() == "cls"
+    is_by_index = CLASS_INDEX in texts.rows.column_names and (config.label_column or CLASS_INDEX).lower() == CLASS_INDEX
     class_file = next(filter(Path.is_file, beside), None) if is_by_index else None
     found = replace(texts, rows=rows, holds_its_images=True, place=index.places, class_file=class_file)
     return replace(found, shared=index.shared, samples=index.leaders, pack=images.pack)

@@ -1,10 +1,10 @@
-"""Bytes to text, one line at a time, so that one line's encoding never changes another's."""
+"""Bytes to text. A file has one encoding, which its content never chooses."""
 
 import bz2
+import codecs
 import gzip
 import io
 import json
-import logging
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,15 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from ftfy import guess_bytes
-
 from dpclip.data.readers.refusals import MAX_LINE, opened, reading, require_modest_expansion
 from dpclip.errors import UserError
 
-logger = logging.getLogger(__name__)
 Line = tuple[int, str]  # its number from 1, and its text with no line ending
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_BYTES_A_READ, _CHARACTERS_SHOWN = 1 << 20, 120
+_BYTES_A_READ = 1 << 20
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` answers for a byte-order mark
+_AS_NUL = "dpclip.nul"  # a strict decoder fails for a whole buffer, and so could not name the line
+codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def unpacked_name(name: str) -> str:
@@ -46,53 +46,53 @@ def unpacked(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Text:
-    """Reads the text files of one source, in the `encoding` that the user names, if any."""
+    """Reads text files: as a byte-order mark says, else in the `encoding` that the user names, else as UTF-8."""
 
     def __init__(self, encoding: str | None = None) -> None:
-        self._encoding, self._has_warned = encoding, False
-
-    def stream(self, file: IO[bytes], errors: str = "strict") -> io.TextIOWrapper:
-        """A file's first bytes tell UTF-16 from the rest, and count as a part of its header."""
-        encoding = self._encoding or json.detect_encoding(file.read(4))
-        file.seek(0)
-        return io.TextIOWrapper(file, encoding, errors if encoding.startswith("utf-8") else "strict")
+        self._encoding = encoding or "utf-8"
 
     def file_lines(self, path: Path) -> Iterator[Line]:
         with unpacked(path) as file:
             yield from self.lines(file, str(path))
 
     def lines(self, file: IO[bytes], name: str) -> Iterator[Line]:
-        number = 0
-        try:
-            with self.stream(file, "strict" if self._encoding else "surrogateescape") as stream:
-                for number, line in enumerate(iter(partial(stream.readline, MAX_LINE + 1), ""), 1):
-                    line = line.removesuffix("\n")
-                    if len(line) > MAX_LINE:
-                        raise UserError(
-                            f"Line {number} of {name!r} is past the limit of {MAX_LINE:,} characters. Shorten it."
-                        )
-                    line = line if line.isascii() else self._decoded(line, number, name)
-                    if "\0" in line:
-                        raise UserError(f"Line {number} of {name!r} is not text: it has a NUL byte. Save it as UTF-8.")
-                    yield number, line
-        except UnicodeError as error:
-            raise self.undecodable(f"{name!r}, from line {number + 1} on,") from error
+        with self._decoding(file, name) as stream:
+            for number, line in enumerate(iter(partial(stream.readline, MAX_LINE + 1), ""), 1):
+                line = line.removesuffix("\n")
+                if "\0" in line:
+                    raise _not_text(name, number, stream.encoding)
+                if len(line) > MAX_LINE:
+                    raise UserError(
+                        f"Line {number} of {name!r} is past the limit of {MAX_LINE:,} characters. Shorten it."
+                    )
+                yield number, storable(line.removeprefix("\ufeff"))  # files that were joined have one mark each
 
-    def undecodable(self, place: str) -> UserError:
-        kind = self._encoding or "Unicode"
-        return UserError(f"{place} is not all text in {kind}. Name its code page with --encoding, or save it as UTF-8.")
+    def pieces(self, path: Path, size: int = -1) -> Iterator[str]:
+        """The text in pieces of `size` characters, or whole, for a file whose lines may be of any length."""
+        with unpacked(path) as file, self._decoding(file, str(path)) as stream:
+            number = 1
+            while piece := stream.read(size):
+                if (fault := piece.find("\0")) >= 0:
+                    raise _not_text(str(path), number + piece.count("\n", 0, fault), stream.encoding)
+                number += piece.count("\n")
+                yield piece
 
-    def _decoded(self, line: str, number: int, name: str) -> str:
-        line = line.removeprefix("\ufeff")  # files that were joined have one mark each
-        text, encoding = guess_bytes(line.encode(errors="surrogateescape"))
-        if not (encoding.startswith("utf") or self._has_warned):
-            self._has_warned = True
-            logger.warning(
-                "%r is not Unicode, so it is read as Windows-1252. Line %d is then %r. If that is garbled, save it as "
-                "UTF-8 or, for data, name the code page with --encoding, such as cp1251, cp1250 or gbk.",
-                *(name, number, text[:_CHARACTERS_SHOWN]),
-            )
-        return storable(text)
+    @contextmanager
+    def _decoding(self, file: IO[bytes], name: str) -> Iterator[io.TextIOWrapper]:
+        mark = json.detect_encoding(file.read(4))
+        file.seek(0)
+        with io.TextIOWrapper(file, mark if mark in _MARKED else self._encoding, _AS_NUL) as stream:
+            try:
+                yield stream
+            except UnicodeError as error:  # `--encoding utf-16` needs a mark
+                raise _not_text(name, 1, stream.encoding) from error
+
+
+def _not_text(name: str, line: int, encoding: str) -> UserError:
+    return UserError(
+        f"Line {line} of {name!r} is not text in {encoding.removesuffix('-sig')}. Save the whole file as UTF-8. "
+        "For --data and --eval-data, --encoding can name another, such as cp1252, cp1251, gbk or utf-16-le."
+    )
 
 
 def storable(text: str) -> str:

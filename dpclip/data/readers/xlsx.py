@@ -64,16 +64,25 @@ def _usual(titles: list[str]) -> list[str]:
     return [title for title in titles if canonical_split(title) not in SPLIT_WORDS] or titles
 
 
+def _other_splits(titles: list[str], read: list[str]) -> list[str]:
+    return [title for title in titles if canonical_split(title) in SPLIT_WORDS and title not in read]
+
+
 def open_grid(path: Path, config: SourceSettings, title: str | None = None, split: str | None = None) -> Grid:
     """The sheet `title`. For one of several workbooks, the sheet that it would give for `split` if it were alone."""
     book = _Book(path)
     named = [title] if title else [name for name in book.titles if canonical_split(name) == split]
     grids, faults = {}, []
+    if not title and split and (unread := _other_splits(book.titles, named or _usual(book.titles))):
+        raise UserError(
+            f"{str(path)!r} has the sheet {unread[0]!r}, but sheets are splits only in a workbook that is read alone. "
+            "Point --data at that workbook, or move the sheet to a file of its own."
+        )
     for sheet in named or _usual(book.titles):
         name, rows = f"sheet {sheet!r} of {str(path)!r}", book.rows(sheet)
         try:
-            unread = ([cells] for _, cells in rows)
-            header = given_header(config) if config.columns else find_header(unread, config.image_column, name)
+            readings = ([cells] for _, cells in rows)
+            header = given_header(config) if config.columns else find_header(readings, config.image_column, name)
             grids[sheet] = Grid(name, header, rows)
         except NoHeader as fault:
             faults.append(str(fault))  # its traceback would keep the book's strings in memory
