@@ -5,7 +5,7 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,11 @@ class Payment:
                 "another definition of a unit, so its cost cannot be added. Nothing was spent. Use --image-key "
                 f"{account.image_key}."
             )
+        if config.delta not in (None, account.cap.delta) and not _has_begun(config):
+            raise UserError(
+                f"The account {account.folder} has δ = {account.cap.delta:g} for all that it pays for, so this job "
+                f"cannot have δ = {config.delta:g}. Nothing was spent. Drop --delta."
+            )
         return cls(account, config)
 
     @property
@@ -95,8 +100,7 @@ class Payment:
 
     def reserve(self, share: float, job: str, place: object, count: Count | None = None, entry_id: str = "") -> str:
         """Gives the entry's id."""
-        about = {"who": _user(), "when": datetime.now(UTC).isoformat(timespec="seconds"), "job": job}
-        entry = Entry(entry_id or uuid.uuid4().hex, share, count, about | {"run": str(place)})
+        entry = Entry(entry_id or uuid.uuid4().hex, share, count, about(job, place))
         self.account.reserve(entry)
         return entry.id
 
@@ -105,19 +109,28 @@ class Payment:
 
     def statement(self) -> dict[str, Any]:
         """The fields of a run's statement that the account decides."""
-        cap = asdict(self.account.cap)
-        return cap | {"accountant": "filter", "account": cap, "account_id": self.account.id}
+        cap = self.account.cap
+        own = {"accountant": "filter", "account": cap.to_json(), "account_id": self.account.id}
+        return cap.to_json() | own | ({"account_orders": cap.room.orders} if cap.caps_order_2 else {})
 
     def summary(self, share: float) -> str:
-        cap = self.account.cap
-        return (
-            f"The account pays {share:.1%} of its cap, of which {math.floor(1000 * self.account.left) / 1000:.1%} is "
-            f"free. The guarantee is the cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}."
-        )
+        """It has no ε, which also depends on the base model."""
+        free = math.floor(1000 * self.account.left) / 1000
+        return f"The account pays {share:.1%} of its cap, of which {free:.1%} is free."
 
 
 def place_of(output: object) -> Path:
     return Path(str(output)).expanduser().absolute()
+
+
+def about(job: str, place: object) -> dict[str, str]:
+    return {"who": _user(), "when": datetime.now(UTC).isoformat(timespec="seconds"), "job": job, "run": str(place)}
+
+
+def _has_begun(config: SpendingSettings) -> bool:
+    """Such a run or sweep must go on with the settings that it stored."""
+    output = vars(config).get("output")
+    return bool(output) and any((place_of(output) / "private" / n).exists() for n in ("ledger.json", "comparison.json"))
 
 
 def _user() -> str:

@@ -39,16 +39,21 @@ def show(path: str) -> Report:
         entries.append({"entry": number, **entry.about, "open": entry.is_open, **shares, **released, "events": events})
     left = math.floor(round(10_000 * account.left, 6)) / 10_000
     values: dict[str, Any] = {
-        **{"epsilon": cap.epsilon, "delta": cap.delta, "order": cap.room.order, "unit_column": account.unit_column},
-        **{"image_key": account.image_key, "used": min(1.0, account.used), "entries": entries},
+        **{"epsilon": cap.epsilon, "delta": cap.delta, "order": cap.room.order, "orders": cap.room.orders},
+        **{"unit_column": account.unit_column, "image_key": account.image_key},
+        **{"used": account.used if account.is_overdrawn else min(1.0, account.used), "entries": entries},
         "next": {"share": left, "epsilon": cap.epsilon_like(left)},
     }
     unit = unit_of(account.unit_column, account.image_key)
-    lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit}.", ""]
+    lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit}."]
+    lines += [f"Jobs must fit at Rényi order {' and '.join(map(str, cap.room.orders))}.", ""]
     if entries:
         header = ["entry", "who", "when", "job", "run", "N", "spent", "still reserved"]
         lines += [table(header, list(map(_row, entries))), "", "This history is private."]
-    lines.append(f"{values['used']:.2%} of the cap is used. That share is no ε: the guarantee is the cap.")
+    meaning = "That share is no ε: the guarantee is the cap."
+    if account.is_overdrawn:
+        meaning = "An older copy of this account was spent from, so the cap does NOT hold."
+    lines.append(f"{values['used']:.2%} of the cap is used. {meaning}")
     if left:
         lines.append(f"A next job could have --share {left:g}, or about --epsilon {values['next']['epsilon']:g}.")
     return TextReport(values, "\n".join(lines if left else [*lines, "Nothing is left for another job."]))
@@ -62,12 +67,14 @@ def _row(entry: dict[str, Any]) -> list[str]:
 def refund(path: str, number: int) -> Report:
     from dpclip.accounts import refusing
     from dpclip.privacy.account import Account
+    from dpclip.training.restored_accounts import catch_up_entry
 
     with refusing():
         account = Account(path)
         if not 1 <= number <= len(account.entries):
             raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
-        account.refund(account.entries[number - 1].id)
+        catch_up_entry(account, entry := account.entries[number - 1])
+        account.refund(entry.id)
     return show(path)
 
 

@@ -51,10 +51,11 @@ def plan(config: PlanConfig) -> Report:
     values["bytes"], lines = asdict(footprint), [table(["plan", "value"], rows), "", str(footprint)]
     if payment := method.payment:
         account, fits = payment.account, payment.account.fits(method.share)
-        values |= {"account": asdict(account.cap), "share": method.share, "left": account.left, "fits": fits}
+        values |= {"account": account.cap.to_json(), "share": method.share, "left": account.left, "fits": fits}
         verdict = "This job fits." if fits else "This job does NOT fit. Give it a smaller --share."
-        lines += ["", f"{payment.summary(method.share)} The ε above is no guarantee here.", verdict]
-    if epsilon := values["epsilon"] and (config.epsilon or values["epsilon"]):
+        lines += ["", f"{payment.summary(method.share)} The ε and δ above are the cap's.", verdict]
+    worth = payment.account.cap.epsilon_like(method.share) if payment else values["epsilon"]
+    if epsilon := worth and (config.epsilon or worth):
         advice = recommend(values["units"], epsilon, config.delta, device)
         values |= {"recommended": advice.settings, "reasons": advice.reasons, "too_small": advice.too_small is not None}
         flags = " ".join(f"{flag(name)} {value}" for name, value in advice.settings.items())

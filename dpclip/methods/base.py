@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ class Method(ABC):
     takes_budget, takes_negatives, can_select, clips_cosines = True, False, False, False
     least_temperature = 0.0  # of InfoNCE, unless one is given or trained
     share = 0.0  # of the cap of the account that pays
+    ancestors: Sequence[Run] = ()  # the runs that made the base model
 
     def __init__(self, config: BudgetConfig, units: int, count: Count | None = None) -> None:
         """`units` is the exact number. With no `count` this is a forecast, which may still be refused."""
@@ -145,7 +147,7 @@ class Method(ABC):
 
     @abstractmethod
     def epsilon_after(self, steps: int) -> float:
-        """Infinite where there is no guarantee."""
+        """The model's, with its `ancestors` and its account's cap. Infinite where there is no guarantee."""
 
     @property
     def score_events(self) -> dict[str, Gaussian]:

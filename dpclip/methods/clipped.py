@@ -1,6 +1,7 @@
 """What the private methods share: a plan, from which all else follows."""
 
 import logging
+import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from dpclip.config import BudgetConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.errors import UserError
 from dpclip.methods.base import SELECTION_SETTINGS, Method
-from dpclip.privacy.composition import Run
+from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Gaussian
 from dpclip.privacy.mechanism import ClippingMechanism
@@ -99,7 +100,14 @@ class ClippedMethod(Method):
         return self.plan.weights(norms)
 
     def epsilon_after(self, steps: int) -> float:
-        return self.plan.spent_after(steps).plus(self.count.epsilon).epsilon
+        guarantee = self._guarantee_after(steps)
+        return guarantee.epsilon if guarantee else math.inf
+
+    def _guarantee_after(self, steps: int) -> Guarantee | None:
+        own = self.planned_run()
+        if steps < self.steps:
+            own = replace(own, events=(*self.plan.events(steps),), held_out_events=())
+        return total([*self.ancestors, own])
 
     @property
     def score_events(self) -> dict[str, Gaussian]:
@@ -119,4 +127,5 @@ class ClippedMethod(Method):
     def describe(self) -> dict[str, Any]:
         names = ("delta", "noise_multiplier", "sampling_rate", "noise_std")
         own = {name: value for name, value in self.plan.describe().items() if value is not None}
+        own |= {"delta": guarantee.delta} if (guarantee := self._guarantee_after(self.steps)) else {}
         return super().describe() | {name: getattr(self.plan, name) for name in names} | own

@@ -5,8 +5,8 @@ import json
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from filelock import FileLock, Timeout
 
 from .cap import Cap
 from .count import Count
-from .events import Event, PlanError, SelectiveGaussian, event_from_json
-from .storage import write_durably
+from .events import Event, PlanError, SelectiveGaussian, event_from_json, extended, shortfall
+from .storage import SHARED_FILE_MODE, share_with_group, write_durably
 
-FORMAT_VERSION = 2  # an account of format 1 stays so: its images go by their paths
+FORMAT_VERSION = 2  # an account of format 1 stays so: it caps one order, and its images go by their paths
 _FILE_NAME, _LOCK_SECONDS = "account.json", 120
-_FOLDER_MODE, _FILE_MODE = 0o770, 0o660  # its history is private, and its owners may be a group
+_FOLDER_MODE = 0o2770  # its history is private, its owners may be a group, and its files get that group
 
 
 @dataclass
@@ -33,9 +33,12 @@ class Entry:
     books: dict[str, tuple[Event, ...]] = field(default_factory=dict)  # the events of each of its ledgers
     is_open: bool = True
 
-    def cost(self, cap: Cap) -> float:
+    def costs(self, cap: Cap) -> list[float]:
         events = [event for book in self.books.values() for event in book]
-        return cap.room.cost(events, self.count.epsilon if self.count else 0.0)
+        return cap.room.costs(events, self.count.epsilon if self.count else 0.0)
+
+    def cost(self, cap: Cap) -> float:
+        return max(self.costs(cap))
 
     def share(self, cap: Cap) -> float:
         return self.reserved if self.is_open else self.cost(cap) / cap.room.size
@@ -56,13 +59,13 @@ class Account:
     """The account at `path`, as it stood when it was last read. Any number of processes may have it.
 
     Guarantee:
-        Every change is made under a lock, and is on disk before it returns. The entries' shares never add up to more
-        than 1, and no entry is charged more than it reserved. So if each release is recorded first, all of them
+        Every change is made under a lock, and is on disk before it returns. No reservation takes the shares at any
+        order past 1, and no entry is charged more than it reserved. So if each release is recorded first, all of them
         together are (ε, δ)-DP at the `cap`, for units that are defined by `unit_column` and `image_key`.
     """
 
     def __init__(self, path: str | Path) -> None:
-        self.folder = Path(path).expanduser().absolute()
+        self.folder = Path(path).expanduser().resolve()
         self._read()
 
     @classmethod
@@ -71,17 +74,23 @@ class Account:
         taken = PlanError(f"{folder} is in use, and an account's cap is never changed or reset. Choose a new folder.")
         if folder.is_file() or any(folder.glob("*")):
             raise taken
-        with _locked(folder, create=True):
-            if (folder / _FILE_NAME).exists():
+        with _locked(folder, create=True) as file:
+            if file.exists():
                 raise taken
-            terms = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap)}
-            _write(folder, terms | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
+            terms = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap), "home": str(file)}
+            _write(file, terms | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
         return cls(folder)
 
     @property
     def used(self) -> float:
-        """A share of the cap. It is no ε."""
-        return math.fsum(entry.share(self.cap) for entry in self.entries)
+        """A share of the cap, at the order where that is larger. It is no ε."""
+        reserved = math.fsum(entry.reserved for entry in self.entries if entry.is_open)
+        return reserved + self.cap.share_used(entry.costs(self.cap) for entry in self.entries if not entry.is_open)
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Only `catch_up` can make it so."""
+        return not self.fits(0.0)
 
     @property
     def left(self) -> float:
@@ -119,9 +128,35 @@ class Account:
         with self._changing():
             entry = self.open_entry(entry_id)
             if entry.books.get(book, ()) != tuple(before):
-                raise PlanError(f"A copy of this run has charged {self.folder}. Stop all but one, and resume that.")
+                raise PlanError(
+                    f"A copy of this run has charged {self.folder}, or that account was restored. Stop all but one "
+                    "copy, and resume that."
+                )
             entry.books[book] = tuple(after)
             self._require_covered(entry)
+
+    def catch_up(self, shown: Entry) -> bool:
+        """Charge what a job's own files show and this account, an older copy, lacks. True if there was any.
+
+        It is spent already, so it is recorded even past the cap, and only then does this raise.
+        """
+        self._read()
+        own = self.find(shown.id)
+        if own and not any(shortfall(own.books.get(name, ()), events) for name, events in shown.books.items()):
+            return False
+        with self._changing():
+            if (own := self.find(shown.id)) is None:
+                own = replace(shown, books={}, is_open=shown.is_open and self.fits(shown.reserved))
+                self.entries.append(own)
+            for name, events in shown.books.items():
+                recorded = own.books.get(name, ())
+                own.books[name] = extended(recorded, shortfall(recorded, events))
+        if self.is_overdrawn:
+            raise PlanError(
+                f"The account {self.folder} is an older copy, and has paid for other jobs since. With this one, "
+                f"{self.used:.1%} of its cap is spent, so the cap does NOT hold for all of them. It pays for no more."
+            )
+        return True
 
     def close(self, entry_id: str) -> None:
         """Gives back what the job has not spent. It can never be charged again."""
@@ -160,10 +195,27 @@ class Account:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with _locked(self.folder):
+        with _locked(self.folder) as file:
             self._read()
+            self._require_only_copy(file)
             yield
-            _write(self.folder, self._terms, self.entries)
+            _write(file, self._terms | ({"home": str(file)} if "home" in self._terms else {}), self.entries)
+
+    def _require_only_copy(self, file: Path) -> None:
+        """Two files with one balance could each spend it. `home` is where the account was last changed."""
+        if file.stat().st_nlink > 1:
+            raise PlanError(
+                f"{file} has a second name (a hard link), which would keep the old balance, so nothing more is spent. "
+                "Delete the other name, or make it a symbolic link."
+            )
+        home, is_copy = Path(self._terms.get("home", file)), False
+        with suppress(OSError, ValueError, KeyError, TypeError):  # it was moved, or has another path on this machine
+            is_copy = not home.samefile(file) and json.loads(home.read_bytes())["id"] == self.id
+        if is_copy:
+            raise PlanError(
+                f"{self.folder} is a copy of the account {home.parent}, and both could spend the same budget, so "
+                "nothing more is spent. Use that one, or delete it if the account has moved."
+            )
 
     def _read(self) -> None:
         file = self.folder / _FILE_NAME
@@ -172,7 +224,7 @@ class Account:
             if stored.pop("checksum") != _checksum(stored) or stored["format_version"] not in (1, FORMAT_VERSION):
                 raise ValueError
             self.id: str = stored["id"]
-            self.cap, self.unit_column = Cap(**stored["cap"]), stored["unit_column"]
+            self.cap, self.unit_column = Cap(**{"caps_order_2": False} | stored["cap"]), stored["unit_column"]
             self.image_key = None if self.unit_column else stored.get("image_key", "path")
             self.entries = list(map(Entry.from_json, stored.pop("entries")))
             self._terms: dict[str, Any] = stored
@@ -204,24 +256,30 @@ class Book:
 
 
 @contextmanager
-def _locked(folder: Path, *, create: bool = False) -> Iterator[None]:
+def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
+    """Gives the account's real file. The lock is beside that, so that every link to it leads to the same one."""
     try:
         if create:
-            folder.mkdir(mode=_FOLDER_MODE, parents=True, exist_ok=True)
-        with FileLock(folder / "lock", timeout=_LOCK_SECONDS, mode=_FILE_MODE):
-            yield
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(PermissionError):  # another user made it for them
+                folder.chmod(_FOLDER_MODE)
+        file = (folder / _FILE_NAME).resolve()
+        lock = file.with_name("lock").resolve()
+        with FileLock(lock, timeout=_LOCK_SECONDS, mode=SHARED_FILE_MODE):
+            share_with_group(lock)
+            yield file
     except Timeout:
         raise PlanError(f"Another job keeps the account {folder} locked. Stop it or let it go on, and retry.") from None
     except OSError as error:
         raise PlanError(
             f"Cannot write to the account {folder} ({error.strerror}), so nothing more is spent. Free some space, or "
-            "ask its owner for the right to write there."
+            f"ask its owner to run `chgrp -R GROUP {folder}` and `chmod -R g+rwX {folder}`."
         ) from error
 
 
-def _write(folder: Path, terms: dict[str, Any], entries: Sequence[Entry]) -> None:
+def _write(file: Path, terms: dict[str, Any], entries: Sequence[Entry]) -> None:
     stored = terms | {"entries": [entry.to_json() for entry in entries]}
-    write_durably(folder / _FILE_NAME, stored | {"checksum": _checksum(stored)}, _FILE_MODE)
+    write_durably(file, stored | {"checksum": _checksum(stored)}, shared=True)
 
 
 def _checksum(stored: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -43,29 +43,48 @@ class Spent:
 
 @dataclass(frozen=True)
 class Room:
-    """An amount of Rényi DP at one order, in which an account keeps its books."""
+    """An amount of Rényi DP at one order, in which an account keeps its books.
+
+    If it `caps_order_2`, it has 2 × `size` / `order` there as well. A plain Gaussian event fills both alike.
+    """
 
     order: int
     size: float
+    caps_order_2: bool = False
+
+    @property
+    def orders(self) -> list[int]:
+        return sorted({2, self.order}) if self.caps_order_2 else [self.order]
+
+    def size_at(self, order: float) -> float:
+        """The most that the events in it can cost at any order up to its own: a cost never falls with the order."""
+        return 2 * self.size / self.order if self.caps_order_2 and order <= 2 else self.size
+
+    def costs(self, events: Sequence[Event], count_epsilon: float = 0.0) -> list[float]:
+        """Of the events and of a count, at each of the `orders`. Each is scaled to be compared with `size`."""
+        return [renyi_cost(events, order, count_epsilon) * (self.order / order) for order in self.orders]
 
     def cost(self, events: Sequence[Event], count_epsilon: float = 0.0) -> float:
-        """At this order, of the events and of a count."""
-        of_count = min(count_epsilon, self.order * count_epsilon**2 / 2)
-        return math.fsum([of_count, *(_renyi_costs(event, (self.order,))[0] for event in events)])
+        return max(self.costs(events, count_epsilon))
 
     def holds(self, events: Sequence[Event]) -> bool:
         return self.cost(events) <= self.size
 
     def part(self, share: float) -> "Room":
-        return Room(self.order, self.size * share)
+        return replace(self, size=self.size * share)
 
     def after(self, count_epsilon: float) -> "Room":
-        return Room(self.order, self.size - self.cost((), count_epsilon))
+        return replace(self, size=self.size - self.cost((), count_epsilon))
 
     @property
     def exponential_epsilon(self) -> float:
         """Of the `Exponential` event that fills it."""
-        return max(self.size, math.sqrt(8 * self.size / self.order))
+        return max(self.size_at(2), math.sqrt(8 * self.size / self.order))
+
+
+def renyi_cost(events: Sequence[Event], order: int, count_epsilon: float = 0.0) -> float:
+    of_count = min(count_epsilon, order * count_epsilon**2 / 2)
+    return math.fsum([of_count, *(_renyi_costs(event, (order,))[0] for event in events)])
 
 
 def default_delta(units: int) -> float:
@@ -88,10 +107,11 @@ def compose(events: Sequence[Event], delta: float) -> Spent:
 
 
 def compose_with_rooms(events: Sequence[Event], rooms: Sequence[Room], delta: float) -> Spent:
-    """The same, beside whatever accounts may ever pay for. A room bounds the cost at every lower order too."""
+    """The same, beside whatever accounts may ever pay for."""
     highest = min(room.order for room in rooms)
     orders = (*(order for order in _RDP_ORDERS if order < highest), highest)
-    costs = sum((_renyi_costs(event, orders) for event in events), np.full(len(orders), sum(r.size for r in rooms)))
+    paid = np.array([sum(room.size_at(order) for room in rooms) for order in orders])
+    costs = sum((_renyi_costs(event, orders) for event in events), paid)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # hints about the orders
         epsilon = float(get_privacy_spent(orders=list(orders), rdp=costs, delta=delta)[0])

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
-from .accounting import Room, Spent, compose, compose_with_rooms
+from .accounting import Spent, compose, compose_with_rooms, renyi_cost
 from .cap import Cap
 from .count import Count
 from .events import Event, PlanError, event_from_json
@@ -58,21 +59,26 @@ def _account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
     is_cap = isinstance(cap, dict) and {key: type(cap[key]) for key in cap} == {"epsilon": float, "delta": float}
     if not (isinstance(name, str) and is_cap):
         raise PlanError("A run's `account` must have an `epsilon` and a `delta`, and go with an `account_id`.")
-    return name, Cap(**stored["account"])
+    orders = stored.get("account_orders")
+    found = Cap(**stored["account"], caps_order_2=orders is not None)
+    if orders not in (None, found.room.orders):
+        raise PlanError("A run's `account_orders` are not those of its account's cap.")
+    return name, found
 
 
 @dataclass(frozen=True)
 class Exposure:
     """The events that one unit may have been in, and their cost at δ, the counts' included.
 
-    The runs that an account paid for cost its cap, once, whatever their events. `room` is that of a cap that is all.
+    The runs that an account paid for cost its cap, once, whatever their events.
+    With an account, `renyi` has pairs of an order and a bound on the cost there, the other runs' counts aside.
     """
 
     events: tuple[Event, ...]
     delta: float
     spent: Spent
     count_epsilon: float = 0.0
-    room: Room | None = None
+    renyi: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -136,20 +142,33 @@ def _exposure(chain: Sequence[Run]) -> Exposure:
     counts, caps = math.fsum(run.count.epsilon for run in unpaid if run.count), [cap for _, cap in accounts]
     if not caps:
         return Exposure(events, delta, compose(events, delta).plus(counts), counts)
-    if len(caps) == 1 and not unpaid:
-        return Exposure(events, delta, Spent(caps[0].epsilon, "filter"), room=caps[0].room)
-    spent = compose_with_rooms([event for run in unpaid for event in run.events], [cap.room for cap in caps], delta)
-    return Exposure(events, delta, spent.plus(counts), counts)
+    others, rooms = [event for run in unpaid for event in run.events], [cap.room for cap in caps]
+    renyi = tuple(
+        (order, renyi_cost(others, order) + math.fsum(room.size_at(order) for room in rooms))
+        for order in (2, min(room.order for room in rooms))
+    )
+    is_all = len(caps) == 1 and not unpaid
+    spent = Spent(caps[0].epsilon, "filter") if is_all else compose_with_rooms(others, rooms, delta)
+    return Exposure(events, delta, spent.plus(counts), counts, renyi)
 
 
 def overdrawn(runs: Sequence[Run]) -> bool:
     """Whether the runs that name one account have alone spent more than its cap."""
     for account in {run.account for run in runs if run.account}:
-        room, own = account[1].room, [run for run in runs if run.account == account]
-        costs = (room.cost([*run.events, *run.held_out_events], run.count.epsilon if run.count else 0) for run in own)
-        if not math.fsum(costs) <= room.size:
+        cap, own = account[1], [run for run in runs if run.account == account]
+        spent = (([*run.events, *run.held_out_events], run.count.epsilon if run.count else 0) for run in own)
+        if not cap.share_used(starmap(cap.room.costs, spent)) <= 1:
             return True
     return False
+
+
+def least_units(runs: Sequence[Run]) -> int:
+    """How many units the runs that `total` covers had together, by their published N, if they share all they may."""
+    units, uncovered = 0, left_out(runs)
+    for place, run in enumerate(runs):
+        if run.count and place not in uncovered:
+            units = units + run.count.units if run.disjoint else max(units, run.count.units)
+    return units
 
 
 def left_out(runs: Sequence[Run]) -> list[int]:

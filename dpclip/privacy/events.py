@@ -1,7 +1,9 @@
 """What a run can be charged for. A noise multiplier is always noise std ÷ sensitivity."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 
@@ -79,3 +81,28 @@ def _is_possible(name: str, value: Any) -> bool:
     if type(value) not in ((int,) if name == "steps" else (int, float)) or not 0 <= value < math.inf:
         return False
     return (value > 0 or name not in _ABOVE_ZERO) and (value <= 1 or name != "sampling_rate")
+
+
+def extended(events: tuple[Event, ...], further: Sequence[Event]) -> tuple[Event, ...]:
+    for event in further:
+        last = events[-1] if events else None
+        if isinstance(last, Steps) and replace(last, steps=event.steps) == event:
+            events = (*events[:-1], replace(last, steps=last.steps + event.steps))
+        else:
+            events = (*events, event)
+    return events
+
+
+def shortfall(charged: Sequence[Event], shown: Sequence[Event]) -> list[Event]:
+    """What `charged` lacks of `shown`."""
+    missing: list[Event] = []
+    for event, times in (_tally(shown) - _tally(charged)).items():
+        missing += [replace(event, steps=times)] if isinstance(event, Steps) else [event] * times
+    return missing
+
+
+def _tally(events: Sequence[Event]) -> Counter[Event]:
+    tally: Counter[Event] = Counter()
+    for event in events:
+        tally[replace(event, steps=1) if isinstance(event, Steps) else event] += event.steps
+    return tally

@@ -1,18 +1,17 @@
 """The record of what a run has spent. It is on disk before the spending happens."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from .account import Book
 from .count import Count
-from .events import Event, PlanError, Steps, event_from_json
+from .events import Event, PlanError, event_from_json, extended, shortfall
 from .storage import write_durably
 
-FORMAT_VERSION = 2  # a ledger of format 1 has no count, and stays as it is
+FORMAT_VERSION = 3  # each is written in the first format that has its fields: 2 added the count, and 3 `held_out`
 
 
 class Ledger:
@@ -20,11 +19,15 @@ class Ledger:
 
     Without `resume`, it raises FileExistsError rather than start over another ledger. A new ledger's `count` is
     charged by its first write. A ledger that names a `book` charges that account first, whoever opens it.
+
+    The ledger of a run's held-out units has the run's own as its `parent`, whose `held_out` gets each event first.
     """
 
-    def __init__(self, path: Path, *, resume: bool = False, count: Count | None = None) -> None:
-        self._path = path
-        self.count, self.events, self.book = _read(path) if resume else (count, (), None)
+    def __init__(
+        self, path: Path, *, resume: bool = False, count: Count | None = None, parent: "Ledger | None" = None
+    ) -> None:
+        self._path, self._parent = path, parent
+        self.count, self.events, self.book, self.held_out = _read(path) if resume else (count, (), None, ())
         if not resume:
             if path.exists():
                 raise FileExistsError(path)
@@ -41,57 +44,49 @@ class Ledger:
 
     def charge(self, *charged: Event) -> None:
         """Add all of the events durably, or none. If this raises, the caller must not go on to spend them."""
-        if _read(self._path) != (self.count, self.events, self.book):  # some network disks do not honour locks
-            raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
+        self._require_unchanged()
         events = extended(self.events, charged)
+        if self._parent:
+            self._parent.note_held_out(events)
         if self.book:
             self.book.record(self.events, events)
         self._write(events)
 
+    def note_held_out(self, events: Sequence[Event]) -> None:
+        """See to it that `held_out` has all of these."""
+        self._require_unchanged()
+        if missing := shortfall(self.held_out, events):
+            self.held_out = extended(self.held_out, missing)
+            self._write(self.events)
+
+    def _require_unchanged(self) -> None:
+        """Some network disks do not honour locks."""
+        if _read(self._path) != (self.count, self.events, self.book, self.held_out):
+            raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
+
     def _write(self, events: tuple[Event, ...]) -> None:
-        write_durably(self._path, _as_json(self.count, events, self.book))
+        write_durably(self._path, _as_json(self.count, events, self.book, self.held_out))
         self.events = events
 
 
-def extended(events: tuple[Event, ...], further: Sequence[Event]) -> tuple[Event, ...]:
-    for event in further:
-        last = events[-1] if events else None
-        if isinstance(last, Steps) and replace(last, steps=event.steps) == event:
-            events = (*events[:-1], replace(last, steps=last.steps + event.steps))
-        else:
-            events = (*events, event)
-    return events
+def _as_json(
+    count: Count | None, events: Sequence[Event], book: Book | None, held_out: Sequence[Event]
+) -> dict[str, Any]:
+    counted = {"format_version": 2, "units": count.units, "count": count.to_json()} if count else {}
+    paid = {"format_version": 2, "book": asdict(book)} if book else {}
+    scored = {"format_version": FORMAT_VERSION, "held_out": [each.to_json() for each in held_out]} if held_out else {}
+    return {"format_version": 1, **counted, **paid, **scored, "events": [event.to_json() for event in events]}
 
 
-def shortfall(charged: Sequence[Event], shown: Sequence[Event]) -> list[Event]:
-    """What `charged` lacks of `shown`."""
-    missing: list[Event] = []
-    for event, times in (_tally(shown) - _tally(charged)).items():
-        missing += [replace(event, steps=times)] if isinstance(event, Steps) else [event] * times
-    return missing
-
-
-def _tally(events: Sequence[Event]) -> Counter[Event]:
-    tally: Counter[Event] = Counter()
-    for event in events:
-        tally[replace(event, steps=1) if isinstance(event, Steps) else event] += event.steps
-    return tally
-
-
-def _as_json(count: Count | None, events: Sequence[Event], book: Book | None) -> dict[str, Any]:
-    counted = {"format_version": FORMAT_VERSION, "units": count.units, "count": count.to_json()} if count else {}
-    paid = {"format_version": FORMAT_VERSION, "book": asdict(book)} if book else {}
-    return {"format_version": 1, **counted, **paid, "events": [event.to_json() for event in events]}
-
-
-def _read(path: Path) -> tuple[Count | None, tuple[Event, ...], Book | None]:
+def _read(path: Path) -> tuple[Count | None, tuple[Event, ...], Book | None, tuple[Event, ...]]:
     try:
         stored = json.loads(path.read_bytes())
         events = tuple(map(event_from_json, stored["events"]))
         count = Count.from_json(stored["count"], stored["units"]) if "count" in stored else None
         book = Book(**stored["book"]) if "book" in stored else None
-        if stored == _as_json(count, events, book):
-            return count, events, book
+        held_out = tuple(map(event_from_json, stored.get("held_out", [])))
+        if stored == _as_json(count, events, book, held_out):
+            return count, events, book, held_out
     except (ValueError, KeyError, TypeError):
         pass
     raise PlanError(

@@ -34,8 +34,8 @@ def best_true_positive_rates(guarantee: Guarantee, false_positive_rates: Sequenc
 def _bound(exposure: Exposure, rates: Rates) -> Rates:
     odds, delta = math.exp(min(exposure.spent.epsilon, _LARGEST_EXPONENT)), exposure.delta
     bound = np.minimum(delta + odds * rates, 1 - (1 - delta - rates) / odds)
-    if room := exposure.room:  # Rényi DP bounds the chance of any outcome, by Hölder's inequality
-        bound = np.minimum(bound, (math.exp(min(room.size, _LARGEST_EXPONENT)) * rates) ** (1 - 1 / room.order))
+    for order, cost in exposure.renyi:
+        bound = np.minimum(bound, _renyi_bound(order, cost + exposure.count_epsilon, rates))
     # Where the accountant did not trust PRV with these events, only the stated point is known.
     gaussians, pure = without_pure(exposure.events)
     trusted = exposure.spent.accountant.startswith("prv")
@@ -44,6 +44,13 @@ def _bound(exposure: Exposure, rates: Rates) -> Rates:
         intercepts, slopes = lines[0], lines[1] * math.exp(min(pure + exposure.count_epsilon, _LARGEST_EXPONENT))
         bound = np.minimum(bound, (intercepts + slopes * rates[:, None]).min(axis=1))
     return bound.clip(rates, 1.0)
+
+
+def _renyi_bound(order: int, cost: float, rates: Rates) -> Rates:
+    odds = math.exp(min(cost, _LARGEST_EXPONENT))
+    if order == 2:  # exact: a test that finds a share p has p² / α + (1 − p)² / (1 − α) ≤ odds
+        return rates + np.sqrt(rates * (1 - rates) * (odds - 1))
+    return (odds * rates) ** (1 - 1 / order)  # by Hölder's inequality
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,6 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dpclip.privacy.cap import Cap
 from dpclip.privacy.composition import Run, left_out
 from dpclip.release import claims, plot
 from dpclip.release.descriptions import ACCOUNTANTS, EVENTS, LABEL_SOURCES, METHODS, SETTINGS, event_names
@@ -19,7 +18,7 @@ FILE_NAME = "README.md"
 _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "unit", "unit_column", "unit_pattern"),
     *("disjoint", "count", "class_names_from", "account", "account_id", "held_out_events", "sketched"),
-    *("score_stages", "calibration", "image_key"),
+    *("score_stages", "calibration", "image_key", "account_orders"),
 }
 
 
@@ -38,7 +37,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"literal": claims.literal, "share": claims.share, "unit": _unit}
 _TEMPLATES.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME, "format_1_gaps": FORMAT_1_GAPS}
 _TEMPLATES.globals |= {"side_by_side": side_by_side, "label_sources": LABEL_SOURCES}
-_TEMPLATES.globals |= {"with_intervals": with_intervals, "cap_of": Cap, "event_names": event_names}
+_TEMPLATES.globals |= {"with_intervals": with_intervals, "run_of": Run.from_json, "event_names": event_names}
 _TEMPLATES.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
 
 

@@ -21,7 +21,7 @@ ACCOUNTANTS = {
     "prv+pure": "Opacus's PRV accountant, plus the ε of each exponential draw",
     "rdp": "Opacus's Rényi DP analysis",
     "pure": "The sum of the events' ε",
-    "filter": "A Rényi filter at one order, with Opacus's Rényi DP analysis",
+    "filter": "A Rényi filter at orders fixed beforehand, with Opacus's Rényi DP analysis",
 }
 LABEL_SOURCES = {
     "--labels": "a list that the publisher declared public",

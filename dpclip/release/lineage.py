@@ -39,7 +39,7 @@ def ancestors_of(encoder: Encoder) -> list[Record]:
         return beside
     try:
         current = record.for_config(runs := stamped["runs"])
-        if stamped not in (current, current | {"format_version": 1}):
+        if stamped not in [current | {"format_version": n} for n in range(1, record.FORMAT_VERSION + 1)]:
             raise ValueError("another format")
         record.check_runs(runs)
         if runs[: len(beside)] != beside:
@@ -70,10 +70,8 @@ def check_composition(
 
     `planned` has its events, which give the total.
     """
-    if not ancestors:
-        if config.disjoint_units:
-            logger.warning("--disjoint-units changes nothing: the base model is no dpclip model.")
-        return True
+    if config.disjoint_units and not ancestors:
+        logger.warning("--disjoint-units changes nothing: the base model is no dpclip model.")
     column, image_key = defined_unit(config), image_key_of(with_image_key(config, ancestors))
     planned = planned or Run(True, None, False)
     planned = replace(planned, unit_column=column, image_key=image_key, disjoint=config.disjoint_units)
@@ -96,11 +94,19 @@ def check_composition(
         )
     if record.of_format_1(ancestors):
         logger.warning("dpclip 0.1 trained the base model. The card will say what that ε does not cover.")
-    together = total([*map(Run.from_json, ancestors), planned]) if planned.events else None
+    runs = [*map(Run.from_json, ancestors), planned]
+    together = total(runs) if planned.events and (ancestors or planned.account) else None
     if together and any(not run.account or run.account != planned.account for run in earlier):
+        if any(run.account for run in earlier) and not planned.account:
+            remedy = f"With the --account that paid for it, its cap counts once. {remedy}"
         logger.warning(
             "The base model is a dpclip model, and this job's budget comes on top of what that spent. The total of "
             "all %d runs will be about ε = %s at δ = %.3g. %s",
             *(len(earlier) + 1, together.epsilon, together.delta, remedy),
+        )
+    elif together and planned.account:
+        logger.info(
+            "The guarantee is ε = %s at δ = %.3g, with all else that the account pays for.",
+            *(together.epsilon, together.delta),
         )
     return True

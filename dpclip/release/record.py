@@ -14,11 +14,13 @@ from dpclip.config.data import defined_unit, image_key_of
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.errors import UserError, explaining
 from dpclip.files import without_repeats
-from dpclip.privacy.composition import Guarantee, Run, stated, total
+from dpclip.privacy.composition import Guarantee, Run, least_units, stated, total
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.tradeoff import best_true_positive_rates
 
-FORMAT_VERSION = 2  # a run of format 1 has no `count`, and its `units` is exact
+# A run of format 1 has no `count`, and its `units` is exact. One of format 1 or 2 has no `image_key` or
+# `account_orders`, and the `units` of such a release are its last run's alone.
+FORMAT_VERSION = 3
 FILE_NAME = "privacy.json"
 CONFIG_KEY = "dpclip_ledger"  # of config.json, which holds the runs too
 Record = dict[str, Any]
@@ -45,9 +47,10 @@ def own_run(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str
 
 
 def statement(runs: Sequence[Record]) -> Record:
-    """The last run's fields, with the guarantee of all the runs together in place of its own."""
+    """The last run's fields, with the guarantee and the units of all the runs together in place of its own."""
     guarantee = guarantee_of(runs)
-    lineage = {"runs": list(runs)} if len(runs) > 1 else {"events": runs[-1]["events"]}  # not its held-out ones
+    lineage: Record = {"runs": list(runs)} if len(runs) > 1 else {"events": runs[-1]["events"]}  # not its held-out ones
+    lineage |= {"units": least_units(list(map(Run.from_json, runs)))} if guarantee else {}
     return runs[-1] | stated(guarantee) | {"membership_test": guarantee and membership_test(guarantee)} | lineage
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.errors import UserError, explaining, listing
-from dpclip.privacy.composition import Guarantee, Run, overdrawn
+from dpclip.privacy.composition import Guarantee, Run, least_units, overdrawn
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import card, claims, record, wording
 from dpclip.release.record import Record
@@ -24,7 +24,7 @@ _LAST_DECIMAL = 0.0011  # another machine's arithmetic may round ε the other wa
 # Another version's upper bound may be looser than the one that was stated, by its discretisation error.
 _OTHER_VERSION_SLACK, _OTHER_VERSION_SHARE = 0.01, 0.005
 _RATE_SHARE = 0.02
-_TOTALS = ("epsilon", "delta", "accountant", "events")
+_TOTALS = ("epsilon", "delta", "accountant", "events", "units")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Verified:
             "model": self.release.name,
             "commit": self.release.commit,
             **{name: self.record.get(name) for name in ("private", "epsilon", "delta", "unit", "units", "count")},
-            "account": self.record.get("account"),
+            **{name: self.record.get(name) for name in ("account", "account_orders")},
             "recomputed_epsilon": self.recomputed_epsilon,
             "files": sorted(self.record["files"]),
             "unlisted": self.unlisted,
@@ -58,7 +58,11 @@ class Verified:
 
     def __str__(self) -> str:
         commit = f" at commit {self.release.commit}" if self.release.commit else ""
-        source = "Its events fit in its account's cap, which gives" if "account" in self.record else "Its events give"
+        paid, source = {run.get("account_id") for run in record.runs_of(self.record)}, "Its events give"
+        if paid != {None}:
+            source = "Its events fit in its account's cap, which gives"
+        if len(paid) > 1:
+            source = "The cap of each account that paid, and the events of any other run, together give"
         lines = [
             f"Verified {self.release.name}{commit}.",
             wording.guarantee(self.record),
@@ -106,9 +110,12 @@ def _accounting_faults(stated: Record, guarantee: Guarantee | None) -> Iterator[
     if stated.get("events") not in [[event.to_json() for event in each.events] for each in guarantee.exposures]:
         yield "its events are not those of its runs"
     runs = record.runs_of(stated)
-    names = sorted({*runs[-1], "count"} - {*_TOTALS})
+    names = sorted({*runs[-1], "count", "image_key", "account_orders"} - {*_TOTALS})
     if changed := [name for name in names if stated.get(name) != runs[-1].get(name)]:
         yield f"it differs from its last run in {listing(changed)}"
+    units = least_units(list(map(Run.from_json, runs))) if stated["format_version"] > 2 else runs[-1]["units"]
+    if stated["units"] != units:
+        yield f"it states {stated['units']} units, but its runs give {units}"
     for number, run in enumerate(runs if len(runs) > 1 else (), start=1):
         own = record.guarantee_of([run])
         if run["private"] and not (own and _follows(run["epsilon"], own.epsilon, exactly=False)):

@@ -33,7 +33,10 @@ def guarantee(privacy: Mapping[str, Any]) -> str:
     roughly = "" if privacy.get("count", {"kind": "exact"})["kind"] == "exact" else "roughly "
     made = "built from" if privacy.get("method") == "prototypes" else "tuned on"
     beside = ["every run that may have seen them"] * ("runs" in privacy)
-    beside += ["all that their account ever pays for"] * bool(privacy.get("account"))
+    beside += ["all that their account ever pays for"] * any(
+        run.get("account") for run in privacy.get("runs", [privacy])
+    )
+    units += ", or more," * ("runs" in privacy)
     return (
         f"This model is (ε = {privacy['epsilon']}, δ = {privacy['delta']})-differentially private "
         f"for each of the {roughly}{privacy['units']} {units} that it was {made}"

@@ -10,9 +10,7 @@ _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{pos
 
 
 def epsilon_bound(method: Method, step: int) -> float:
-    """The ε at the end of the tenth of the run that `step` is in. With an account, only its cap is an ε."""
-    if method.payment:
-        return method.payment.account.cap.epsilon
+    """The ε at the end of the tenth of the run that `step` is in."""
     stride = math.ceil(method.steps / _EPSILON_UPDATES)
     return method.epsilon_after(min(method.steps, math.ceil(step / stride) * stride))
 

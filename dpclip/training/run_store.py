@@ -21,6 +21,7 @@ from dpclip.files import write_json
 from dpclip.hub import is_hub_id
 from dpclip.methods import Method
 from dpclip.privacy.account import Account, Entry
+from dpclip.privacy.composition import Run
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
@@ -31,11 +32,12 @@ from dpclip.release.record import Record
 from dpclip.tensor_files import not_finite
 from dpclip.training import checkpoint, identity, refit
 from dpclip.training.engine import Engine, StepLog
+from dpclip.training.restored_accounts import charge_account
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder
 from dpclip.training.scoring import Scorer
 from dpclip.training.settlement import Settlement
-from dpclip.training.spending import held_out_events, uncharged
+from dpclip.training.spending import held_out_events, held_out_ledger, uncharged
 from dpclip.training.trackers import Trackers
 
 logger = logging.getLogger(__name__)
@@ -87,11 +89,15 @@ class RunStore:
                 identity.require_same_inputs(fingerprints, self._folder.config, self._folder.fingerprints)
 
     def check_account(self, method: Method) -> None:
-        """Say early what `open` would refuse."""
-        if (payment := method.payment) is None or self._folder.model.exists():
+        """Say early what `open` would refuse, and charge an account that knows less than the run."""
+        if (payment := method.payment) is None:
             return
         with refusing():
-            if self._folder.ledger.exists() or self._entry(payment):
+            if self._folder.model.exists():
+                charge_account(self._folder, payment.account)
+            elif self._folder.ledger.exists() or self._entry(payment):
+                if self._folder.ledger.exists():
+                    charge_account(self._folder, payment.account, method.share)
                 payment.account.open_entry(identity.run_id(self._folder.fingerprints))
             else:
                 payment.account.require_room(method.share)
@@ -156,11 +162,12 @@ class RunStore:
     def _close_entry(self, payment: Payment | None) -> None:
         if payment:
             with refusing():
+                charge_account(self._folder, payment.account)  # or it would give back what was spent
                 payment.account.close(self.run_id)
 
     def start(self, engine: Engine) -> None:
         """Bring `engine`, which has planned for the count, to where the run stands."""
-        folder = self._folder
+        folder, engine.method.ancestors = self._folder, list(map(Run.from_json, self.ancestors))
         with writing(folder):
             ledger = Ledger(folder.ledger, resume=True)
             if payment := engine.method.payment:
@@ -244,8 +251,8 @@ class RunStore:
         assert self.mechanism is not None
         folder, ledger = self._folder, self.mechanism.ledger
         with writing(folder):
-            if self._config.private_scores and self._config.account is None:
-                ledger = Ledger(folder.held_out_ledger, resume=folder.held_out_ledger.exists())
+            if ledger and self._config.private_scores and self._config.account is None:
+                ledger = held_out_ledger(folder, ledger)
             blend, self._private_scores = settlement.settle(ledger, self.run_id)
             if events := held_out_events(folder):
                 self._stated["held_out_events"] = [event.to_json() for event in events]

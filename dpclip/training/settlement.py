@@ -131,7 +131,7 @@ class Settlement:
         if stage in self._stages and not is_charged:  # an older ledger was restored
             self._ledger.charge(event)
         if is_charged and stage not in self._stages:
-            logger.warning("A crash lost the run's noisy %s, which is paid for and not repeated.", stage)
+            logger.warning("The run's noisy %s is lost. It was released once, so it is not repeated.", stage)
         return not (is_charged or stage in self._stages)
 
     def _keep(self, stage: str, release: Callable[[Any], object]) -> None:

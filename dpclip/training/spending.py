@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from dpclip import receipts
 from dpclip.errors import UNREADABLE
 from dpclip.methods.anchored.sketch_file import SketchFile
-from dpclip.privacy.events import Event, PlanError, Steps, event_from_json
-from dpclip.privacy.ledger import Ledger, shortfall
+from dpclip.privacy.events import Event, PlanError, Steps, event_from_json, shortfall
+from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.step_log import logged_steps
 from dpclip.training.run_folder import RunFolder
@@ -35,11 +35,18 @@ def uncharged(folder: RunFolder, ledger: Sequence[Event], run_id: str) -> list[E
 
 def held_out_events(folder: RunFolder) -> list[Event]:
     """Those of its private scores, where no account paid."""
-    ledger = folder.held_out_ledger
-    events = list(Ledger(ledger, resume=True).events) if ledger.exists() else []
-    for shown in _finished(folder, "held_out_events"):
+    ledger, events = folder.held_out_ledger, list(Ledger(folder.ledger, resume=True).held_out)
+    own = Ledger(ledger, resume=True).events if ledger.exists() else ()
+    for shown in [own, *_finished(folder, "held_out_events")]:
         events += shortfall(events, shown)
     return events
+
+
+def held_out_ledger(folder: RunFolder, parent: Ledger) -> Ledger:
+    """With every release that any of the run's files shows, so that deleting some of them frees nothing."""
+    ledger = Ledger(folder.held_out_ledger, resume=folder.held_out_ledger.exists(), parent=parent)
+    ledger.charge(*shortfall(ledger.events, held_out_events(folder)))
+    return ledger
 
 
 def _metadata(folder: RunFolder) -> Iterator[dict[str, Any]]:

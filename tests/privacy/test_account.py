@@ -4,7 +4,11 @@ import itertools
 import json
 import math
 import multiprocessing
+import os
+import shutil
 import stat
+import tempfile
+from pathlib import Path
 
 import dp_accounting as dp
 import numpy as np
@@ -183,7 +187,7 @@ def test_no_reservation_is_lost_between_processes(account):
         lambda text: "[]",
         lambda text: text.replace("8.0", "9.0"),
         lambda text: json.dumps(json.loads(text) | {"entries": []}),
-        lambda text: json.dumps(json.loads(text) | {"format_version": 2}),
+        lambda text: json.dumps(json.loads(text) | {"format_version": 3}),
     ],
 )
 def test_a_damaged_account_is_refused_and_left_as_it_is(account, damage):
@@ -200,6 +204,100 @@ def test_a_damaged_account_is_refused_and_left_as_it_is(account, damage):
 
 def test_an_account_is_closed_to_other_users(account):
     assert not any(path.stat().st_mode & stat.S_IRWXO for path in (account.folder, *account.folder.iterdir()))
+
+
+def _as_user(user, action):
+    def main():
+        os.setgroups([60000])
+        os.setgid(user)
+        os.setuid(user)
+        os.umask(0o077)
+        action()
+
+    job = multiprocessing.get_context("fork").Process(target=main)
+    job.start()
+    job.join()
+    return job.exitcode
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_two_owners_in_one_group_take_turns(is_handed_over):
+    with tempfile.TemporaryDirectory() as place:  # others may not enter `tmp_path`
+        os.chown(place, -1, 60000)
+        Path(place).chmod(0o770 if is_handed_over else 0o2770)
+        folder = Path(place, "account")
+        assert _as_user(60001, lambda: Account.create(folder, CAP, None)) == 0
+        for path in (folder, *folder.iterdir()) if is_handed_over else ():  # chgrp -R
+            os.chown(path, -1, 60000)
+        for user in (60002, 60001, 60003):
+            assert _as_user(user, lambda: Account(folder).reserve(Entry(str(os.getuid()), 0.1, None, {}))) == 0
+        assert len(Account(folder).entries) == 3
+
+
+def test_an_account_is_open_to_its_group_whatever_the_umask(tmp_path):
+    umask = os.umask(0o077)
+    try:
+        folder = Account.create(tmp_path / "account", CAP, None).folder
+    finally:
+        os.umask(umask)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o2770, 0o660, 0o660]
+
+
+@pytest.mark.parametrize("linked", [["account.json"], ["account.json", "lock"], []])
+def test_links_lead_to_one_account_and_one_lock(account, tmp_path, linked):
+    other = tmp_path / "other"
+    other.mkdir() if linked else other.symlink_to(account.folder)
+    for name in linked:
+        (other / name).symlink_to(account.folder / name)
+    context = multiprocessing.get_context("fork")
+    jobs = [context.Process(target=_reserve_many, args=([account.folder, other][n % 2], n)) for n in range(6)]
+    for action in ("start", "join"):
+        for job in jobs:
+            getattr(job, action)()
+    assert [job.exitcode for job in jobs] == [0] * 6
+    assert Account(other).entries == Account(account.folder).entries and len(Account(other).entries) == 50
+
+
+@pytest.mark.parametrize(("copy", "message"), [(os.link, "hard link"), (shutil.copy, "is a copy of the account")])
+def test_a_second_file_of_an_account_cannot_spend_until_the_first_is_gone(account, tmp_path, copy, message):
+    other = shutil.copytree(account.folder, tmp_path / "other", copy_function=copy)
+    with pytest.raises(PlanError, match=message):
+        Account(other).reserve(Entry("job", 0.9, None, {}))
+    shutil.rmtree(account.folder)
+    Account(other).reserve(Entry("job", 0.9, None, {}))
+    assert Account(other).used == 0.9
+
+
+def test_a_linked_ledger_is_charged_where_it_lies(tmp_path):
+    Ledger(tmp_path / "ledger.json")
+    (tmp_path / "link.json").symlink_to("ledger.json")
+    Ledger(tmp_path / "link.json", resume=True).charge(STEP)
+    assert Ledger(tmp_path / "ledger.json", resume=True).events == (STEP,)
+
+
+def test_a_job_must_fit_both_orders_and_each_order_has_its_own_sum(account):
+    assert CAP.room.orders == [2, 4] and CAP.room.costs([Gaussian(1.0)]) == pytest.approx([2, 2])
+    high = Cap(8.0, 1e-12)
+    order, size = high.room.order, high.room.size
+    assert order == 8 and Room(order, size).holds([Exponential(4.0)]) and not high.room.holds([Exponential(4.0)])
+    assert high.room.cost([Exponential(high.room.exponential_epsilon)]) == pytest.approx(size)
+    sampled = PoissonGaussian(0.01, 1.0, 100)
+    account = Account.create(account.folder.with_name("high"), high, None)
+    for name, event, share in (("draw", Exponential(1.5), 0.6), ("steps", sampled, 0.1)):
+        account.reserve(Entry(name, share, None, {}))
+        account.record(name, "run", (), [event])
+        account.close(name)
+    at_2 = (2 * 1.5**2 / 8 + google_cost(sampled, 2)) / (2 * size / order)
+    assert account.used == pytest.approx(at_2) and at_2 > (1.5 + google_cost(sampled, order)) / size
+
+
+@pytest.mark.parametrize("caps_order_2", [True, False])
+def test_order_2_bounds_a_membership_test(caps_order_2):
+    [bound] = best_true_positive_rates(total([run(("own", Cap(8.0, 1e-5, caps_order_2)), 100.0)]), [0.01])
+    assert bound == pytest.approx(0.335, abs=5e-4) if caps_order_2 else bound > 0.993
+    present, absent = np.log([bound, 1 - bound]), np.log([0.01, 0.99])
+    assert not caps_order_2 or logsumexp(2 * present - absent) == pytest.approx(CAP.room.size / 2)
 
 
 def run(account=None, noise=4.0, disjoint=False, held_out=()):

@@ -106,6 +106,27 @@ def test_another_kind_of_unit_is_refused_before_training(release, rows, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_images_are_told_apart_by_the_ancestors_rule_alone(release, rows, tmp_path):
+    assert record_of(release)["image_key"] == "bytes"
+    with pytest.raises(UserError, match=r"another definition of a unit.*--image-key bytes"):
+        train_on(release, rows, tmp_path / "run", image_key="path")
+    first = Run.from_json(record_of(release))
+    unstated = Run.from_json({name: value for name, value in record_of(release).items() if name != "image_key"})
+    assert unstated.image_key == "path" and total([unstated, first]) is None
+
+
+@pytest.mark.parametrize(("disjoint", "units"), [(False, 32), (True, 44)])
+def test_a_continued_models_card_counts_the_units_of_all_its_runs(release, tmp_path, disjoint, units):
+    few = tiny.dataset(12, start=300)
+    folder = train_on(release, few, tmp_path / "run", declared_units=12, disjoint_units=disjoint).train().model_folder
+    assert f"{units} images, or more, that" in card_of(folder) and f"units: {units}" in card_of(folder)
+    stated = verify(folder).record
+    assert (stated["units"], [run["units"] for run in stated["runs"]]) == (units, [32, 12])
+    rewrite(folder, units=12)
+    with pytest.raises(UserError, match=f"its runs give {units}"):
+        verify(folder)
+
+
 def test_a_unit_column_is_on_the_card_and_composes_with_itself(models, rows, tmp_path):
     data = rows.add_column("patient", [f"PLANTED-{number}" for number in range(len(rows))])
     first = train_on(models["clip"], data, tmp_path / "first", unit_column="patient").train().model_folder

@@ -69,6 +69,7 @@ def test_the_card_says_what_a_privacy_officer_asks(release):
         assert phrase in card.text
     for phrase in ("PRV", "opacus 1.", "own training data", "several settings", "different keys", "Floating-point"):
         assert phrase in card.text
+    assert "by its exact bytes" in card.text and "The unit is the key as spelled" in card.text
     [picture] = re.findall(r"!\[.+\]\((.+)\)", card.text)
     assert Image.open(release / picture).format == "PNG" and picture in stated["files"]
     assert card.data.tags == ["dpclip", "differential-privacy"]
@@ -109,6 +110,7 @@ def test_a_column_name_stays_text(release):
     stated, chance = record_of(release), random.Random(0)
     plain = card_for(release, stated, unit_column="patient_id")
     assert "all rows that share one value of `patient_id`" in plain.text and "several images" not in plain.text
+    assert "the key as spelled" in plain.text and "else by its path" in card_for(release, stated, image_key="path").text
     pieces = ["<script>", "`", "|", "\n\n---\n", "license: mit", "**", "[a](b)", "ε = 0.1", "{{ 7 }}", "\\", "\ud800"]
     for name in [*pieces, *("".join(chance.choices([*pieces, " ", "# "], k=5)) for _ in range(15))]:
         assert outline(card_for(release, stated, unit_column=name)) == outline(plain), name

@@ -1,17 +1,21 @@
 """Jobs that an account pays for, as a user runs them."""
 
 import json
+import logging
 import random
+import re
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import launching
 import pytest
 import tiny
 from releases import card_of, forge, record_of, refusal, train_on
+from transformers import TrainerCallback
 
-from dpclip import DPConfig, PrototypeConfig, UserError, build_prototypes
+from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.methods import METHODS
 from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import compose
@@ -69,6 +73,9 @@ def test_a_share_is_spent_and_the_guarantee_is_the_cap(trainer, cli, paid, shown
     assert (entry["run"], entry["units"], entry["open"]) == (str(result.model_folder.parent), privacy["units"], False)
     opening = card_of(result.model_folder).split("---\n\n")[1].partition("\n")[0]
     assert "ε = 8.0" in opening and "account" in opening
+    assert privacy["membership_test"][0]["true_positive_rate"] == pytest.approx(0.335, abs=5e-4)
+    assert privacy["account_orders"] == books["orders"] == [2, 4]
+    assert "at order 4 past 4.91214, or at order 2 past 2.45607." in card_of(result.model_folder)
     status, out, _ = cli("verify", result.model_folder)
     assert status == 0 and "ε = 8.0" in out
     for file in ("README.md", "privacy.json", "config.json"):  # the history and the path are private
@@ -112,6 +119,8 @@ def test_prototypes_pay_too(models, rows, account, shown, tmp_path, variant, bud
         (["--noise-multiplier", 0], "no guarantee"),
         (["--noise-multiplier", 2], "add --declared-units"),
         ([], "Give --account a --share"),
+        (["--share", 0.5, "--image-key", "path"], "another definition of a unit.* Use --image-key bytes"),
+        (["--share", 0.5, "--delta", 1e-9], "Drop --delta"),
         (["--share", 25], "at most 1"),
         (["--share", 0.5, "--epsilon", 1], "not both"),
         (["--share", 0.5, "--account", "nowhere"], "dpclip account open"),
@@ -159,9 +168,100 @@ def test_a_cap_counts_once_in_a_lineage_and_an_outside_run_is_added(trainer, row
     announced = caplog.text
     third = run.train()
     assert third.epsilon == verify(third.model_folder).recomputed_epsilon > 8.5 and f"ε = {third.epsilon}" in announced
-    assert "account" not in third.privacy
+    assert "account" not in third.privacy and "all that their account ever pays for" in str(third)
     last = train_on(third.model_folder, rows, tmp_path / "last", **paid).train()
     assert last.epsilon == verify(last.model_folder).recomputed_epsilon == third.epsilon
+
+
+class Watcher(TrainerCallback):
+    def __init__(self):
+        self.epsilons = set()
+
+    def on_log(self, args, state, control, logs, **_):
+        self.epsilons.add(logs["epsilon"])
+
+
+@pytest.mark.parametrize("job", ["train", "prototypes"])
+def test_a_paid_job_shows_no_epsilon_but_its_guarantee(trainer, rows, account, tmp_path, caplog, capsys, job):
+    base, watcher = trainer("clip").train().model_folder, Watcher()
+    settings = {"output": tmp_path / "next", "account": account, "share": 0.25, "declared_units": 32}
+    caplog.set_level(logging.INFO, "dpclip")
+    caplog.clear()
+    capsys.readouterr()
+    if job == "train":
+        result = DPTrainer(base, DPConfig(steps=2, tune="head", **settings), rows, callbacks=[watcher]).train()
+        assert watcher.epsilons == {result.epsilon}
+    else:
+        result = build_prototypes(base, PrototypeConfig(labels=rows.features["colour"].names, **settings), rows)
+    shown = "\n".join([caplog.text, *capsys.readouterr(), str(result), str(verify(result.model_folder))])
+    assert set(map(float, re.findall(r"ε [=≤] (\d+\.?\d*)", shown))) == {result.epsilon} and result.epsilon > 8.5
+
+
+def test_a_plan_shows_the_cap_and_takes_no_other_delta(cli, account):
+    command = ["plan", "--units", 90_000, "--account", account, "--share", 0.25, "--json"]
+    values = json.loads(cli(*command, "--delta", 1e-5)[1])
+    assert (values["epsilon"], values["delta"]) == (8, 1e-5) == (8, json.loads(cli(*command)[1])["delta"])
+    assert "Drop --delta" in refusal(cli(*command, "--delta", 1e-9))
+
+
+@pytest.mark.parametrize("job", [["prototypes", "--output", "run"], ["eval", "retrieval"]])
+def test_no_job_takes_another_delta_than_its_accounts(cli, models, parquet, account, shown, monkeypatch, job):
+    monkeypatch.chdir(account.parent)
+    flags = ["--model", models["clip"], "--data", parquet, "--account", account, "--share", 0.2, "--delta", 1e-9]
+    assert "Drop --delta" in refusal(cli(*job, *flags)) and not shown()["entries"]
+
+
+def test_an_account_of_format_1_keeps_its_order_and_its_rule_and_a_run_its_delta(cli, tmp_path, monkeypatch):
+    samples = Path(__file__).parents[1]
+    monkeypatch.chdir(shutil.copytree(samples / "format_2", tmp_path / "samples"))
+    shutil.copytree(samples / "format_1/base", "base")
+    settings = Path("paid/private/config.yaml")
+    settings.write_text(re.sub(r"(?m)^delta:.*\n", "", settings.read_text()) + "delta: 1.0e-06\n")
+    assert cli("train", "--config", settings, "--resume")[0] == 0
+    books, stated = json.loads(cli("account", "show", "account", "--json")[1]), verify("paid/model").record
+    assert (books["orders"], books["image_key"], stated["image_key"], stated["delta"]) == ([4], "path", "path", 1e-5)
+    assert "account_orders" not in stated and stated["membership_test"][0]["true_positive_rate"] > 0.99
+    assert json.loads(Path("account/account.json").read_text())["format_version"] == 1
+
+
+@pytest.fixture
+def restored(trainer, stop, paid, account):
+    """Runs a job to `step` or to its end. The account is then as it was before the job, or after its first step."""
+
+    def run(backup, step=None):
+        file, settings = account / "account.json", paid | {"share": 0.9, "steps": 6, "resume": True}
+        before = file.read_bytes()
+        folder = stop(1, signal.SIGTERM, **settings)
+        older = before if backup == "before" else file.read_bytes()
+        stop(step, signal.SIGTERM, **settings) if step else trainer(output=folder, **settings).train()
+        [entry] = Account(account).entries
+        file.write_bytes(older)
+        return settings | {"output": folder}, entry
+
+    return run
+
+
+@pytest.mark.parametrize(("backup", "step"), [("before", None), ("during", None), ("before", 4), ("during", 4)])
+def test_a_restored_account_is_charged_the_difference_on_resuming(trainer, restored, shown, backup, step):
+    trainer(**restored(backup, step)[0]).train()
+    [entry] = shown()["entries"]
+    assert 0.895 < shown()["used"] <= 0.9 and steps_in(entry) == 6 and not entry["open"]
+
+
+def test_a_refund_from_a_restored_account_keeps_what_the_run_spent(cli, restored, account):
+    _, entry = restored("during", 4)
+    assert cli("account", "refund", account, "--entry", 1)[0] == 0
+    assert Account(account).entries[0].books == entry.books and Account(account).used > 0.59
+
+
+def test_a_restored_account_that_was_spent_again_says_so_and_pays_no_more(trainer, cli, restored, paid, account):
+    settings, _ = restored("before", 4)
+    trainer(**paid | {"share": 0.6}).train()
+    with pytest.raises(UserError, match="does NOT hold"):
+        trainer(**settings)
+    assert Account(account).used > 1.19 and "does NOT hold" in cli("account", "show", account)[1]
+    with pytest.raises(UserError, match="used up"):
+        trainer(**paid | {"share": 0.01})
 
 
 def test_verify_holds_the_events_to_the_cap(cli, trainer, paid):

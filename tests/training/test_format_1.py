@@ -58,7 +58,7 @@ def test_an_interrupted_run_resumes_at_its_own_plan_and_its_card_warns(cli, run)
     assert (json.loads(out)["steps_lost"], ledger_of(run)) == (1, [*sketch, steps | {"steps": 6}])
     verified = verify(f"{run}/model")
     stated = [verified.record[name] for name in ("format_version", "units", "count")]
-    assert stated == [2, 24, {"kind": "exact"}] and 3.99 < verified.record["epsilon"] <= 4
+    assert stated == [3, 24, {"kind": "exact"}] and 3.99 < verified.record["epsilon"] <= 4
     assert verified.not_covered and EXACT in card_of(Path(run, "model"))
 
 

@@ -179,12 +179,29 @@ def test_a_resumed_run_releases_no_score_twice(trainer, cli, models, held_out, t
     for name, folder in copies.items():
         (folder / "private" / name).unlink()
     early = ["--model", models["siglip"], "--output", tmp_path / "early"]
-    assert "lack scores" in refusal(cli("export", copies["held-out-ledger.json"], *early))
+    assert cli("export", copies["held-out-ledger.json"], *early)[0] == 0
+    assert record_of(tmp_path / "early")["held_out_events"] == stages["events"]
     for folder in (tmp_path / "run", *copies.values()):
         privacy, is_lost = trainer(**settings | {"output": folder}).train().privacy, folder == copies["scores.json"]
         assert len(privacy["held_out_events"]) == 3 and privacy["epsilon"] <= 3
         expected = (None, 1) if is_lost else (stages["scores"], stages["choice"])
         assert (record_of(folder / "model")["scores"], privacy["blend"]) == expected
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_deleting_the_scores_and_their_ledger_frees_nothing(trainer, held_out, tmp_path, is_older):
+    settings, private = SCORED | {"output": tmp_path / "run", "held_out": held_out}, tmp_path / "run/private"
+    first = trainer(**settings).train()
+    shutil.rmtree(first.model_folder)
+    for name in ("held-out-ledger.json", "scores.json", *["result.json"] * (not is_older)):
+        (private / name).unlink()
+    if is_older:  # its own ledger did not record them
+        stored = json.loads((private / "ledger.json").read_text())
+        stored.pop("held_out", None)
+        (private / "ledger.json").write_text(json.dumps(stored | {"format_version": 2}))
+    again = trainer(resume=True, **settings).train()
+    assert again.private_scores is None and again.privacy["held_out_events"] == first.privacy["held_out_events"]
+    assert verify(again.model_folder).record["epsilon"] == first.epsilon
 
 
 @pytest.mark.parametrize(
