@@ -165,6 +165,7 @@ def frozen_layers(
         images = encoder.image_processor
         preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
         name = content_key(trial, tuning.base_fingerprint[side], adapters, preprocessing, libraries)
+        name = name if encoder.saved_eos is None else content_key(name, "pooled at the end token")
         if (state := content_key(name, _try_device(tuning, side, depth, 1, bf16))) not in encoder.trials:  # new hooks
             encoder.trials[state] = _try_device(tuning, *trial)
         steady, bits = encoder.trials[state]

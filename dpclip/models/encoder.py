@@ -44,6 +44,8 @@ class Encoder:
     peft_model: Any = None  # round `model`, if the user gave one
     is_untrained: bool = False
     commit: str | None = None  # of `name`, if dpclip fetched it from the Hub
+    is_converted: bool = False  # and so not what AutoModel makes of `name`
+    saved_eos: int | None = None  # the `eos_token_id` that it came with, if that was replaced
     at_own_size: "Encoder | None" = None  # as it was before --image-size changed it; it shares the weights
     trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # of the device, which `cache` makes once
 

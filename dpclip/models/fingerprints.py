@@ -27,7 +27,10 @@ def tower_fingerprint(encoder: Encoder, side: str) -> str:
     modules = [tower, *([encoder.model.get_submodule(projection)] if projection else [])]
     named = (pair for module in modules for pair in module.state_dict().items() if not is_adapters(pair[0]))
     names = _SETTINGS + (_DUAL_SETTINGS if encoder.has_text else _IMAGE_SETTINGS)
+    settings = {name: getattr(tower.config, name, None) for name in names}
+    if side == "text" and encoder.saved_eos is not None:
+        settings["eos_token_id"] = encoder.saved_eos
     return fingerprint(
-        [getattr(tower.config, name, None) for name in names],
+        list(settings.values()),
         ((re.sub(r"\b(base_layer|original_module)\.", "", name), tensor) for name, tensor in named),
     )

@@ -16,6 +16,8 @@ from dpclip.errors import UserError, first_line
 from dpclip.models import open_clip
 from dpclip.models.origin import BIN, MODULES, SAFETENSORS, Origin, tensors_only, unloadable
 
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # what DistributedDataParallel and torch.compile put before a name
+
 
 class _Module(BaseModel):
     path: str
@@ -26,9 +28,11 @@ def load_other_layout(origin: Origin) -> tuple[Any, Any] | None:
     """The float32 transformers model and its processor, or None to leave it to AutoModel."""
     name = origin.given
     try:
-        if origin.has(MODULES) and (part := _first_module(origin)):
+        if origin.checkpoint:
+            model, processor = _convert(origin)
+        elif origin.has(MODULES) and (part := _first_module(origin)):
             model, processor = _load(origin, part)
-        elif origin.has(open_clip.CONFIG) and not _is_stock(origin):
+        elif origin.has(open_clip.CONFIG) and not is_stock(origin):
             model, processor = _convert(origin)
         elif name != origin.name:  # with open_clip's prefix
             model, processor = _load(origin)
@@ -38,10 +42,18 @@ def load_other_layout(origin: Origin) -> tuple[Any, Any] | None:
         raise UserError(f"Cannot load {name}: {error}") from error
     except (OSError, KeyError, RuntimeError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
         raise unloadable(name, f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)) from error
-    if len(processor.tokenizer) <= len(processor.tokenizer.all_special_ids):  # what transformers makes of no files
-        raise UserError(f"The tokenizer of {name} has no vocabulary. Save its files beside the weights.")
+    require_vocabulary(processor.tokenizer, name)
     model.name_or_path = model.config.name_or_path = origin.name
     return model, processor
+
+
+def require_vocabulary(tokenizer: Any, name: str) -> None:
+    """Refuse what transformers makes of no files: a tokenizer of the special tokens, and for some kinds a space."""
+    if tokenizer.vocab_size <= len(set(tokenizer.all_special_ids)) + 1:
+        raise UserError(
+            f"The tokenizer of {name} has no vocabulary, so all captions would look alike. "
+            "Save the base model's tokenizer files beside the weights."
+        )
 
 
 def _read(file: Path, shape: Any = dict[str, Any], remedy: str = "Mend it, or download it again.") -> Any:
@@ -55,8 +67,10 @@ def _read(file: Path, shape: Any = dict[str, Any], remedy: str = "Mend it, or do
         raise UserError(f"{file} is not readable JSON ({first_line(error)}). Mend it, or download it again.") from error
 
 
-def _is_stock(origin: Origin) -> bool:
-    """timm's repositories have a config.json too, and some others have one for remote code."""
+def is_stock(origin: Origin) -> bool:
+    """Whether AutoModel opens it. timm's repositories have a config.json too, and some have one for remote code."""
+    if origin.checkpoint:
+        return False
     has_weights = origin.has(*SAFETENSORS) or (origin.has(*BIN) and not origin.has(open_clip.WEIGHTS))
     config = _read(origin.fetch() / "config.json") if has_weights and origin.has("config.json") else {}
     return "model_type" in config and "vision_config" in config and "auto_map" not in config
@@ -86,17 +100,35 @@ def _first_module(origin: Origin) -> str | None:
 
 def _convert(origin: Origin) -> tuple[Any, Any]:
     settings = _read(origin.fetch() / open_clip.CONFIG, open_clip.Settings, open_clip.SCOPE)
-    folder, is_safe = origin.weights((open_clip.WEIGHTS,), (open_clip.BIN,))
+    file = _open_clip_weights(origin)
     with tensors_only(origin.name):
-        found = load_file(folder / open_clip.WEIGHTS) if is_safe else _unpickled(folder / open_clip.BIN)
-    config, tensors, processor = open_clip.convert(found, folder, settings)
+        found = load_file(file) if file.suffix == ".safetensors" else _unpickled(file)
+    unwrapped = {_WRAPPERS.sub("", name): tensor for name, tensor in found.items()}
+    config, tensors, processor = open_clip.convert(unwrapped, file.parent, settings)
     return _whole(None, config, state_dict=tensors), processor
+
+
+def _open_clip_weights(origin: Origin) -> Path:
+    """The file that was named, else the one that open_clip publishes, else the only one that its training left."""
+    names = [origin.checkpoint.name] if origin.checkpoint else []
+    if origin.folder and not (names or origin.has(open_clip.WEIGHTS, open_clip.BIN)):
+        names = sorted(file.name for file in origin.folder.glob("*.pt"))
+    if len(names) > 1:
+        raise UserError(f"it has several checkpoints. Give --model one of them, as in {Path(origin.name, names[-1])}.")
+    safe, pickled = open_clip.WEIGHTS, open_clip.BIN
+    if names and names[0].endswith(".safetensors"):
+        safe = names[0]
+    elif names:
+        safe, pickled = "", names[0]
+    folder, is_safe = origin.weights((safe,) if safe else (), (pickled,))
+    return folder / (safe if is_safe else pickled)
 
 
 def _unpickled(file: Path) -> dict[str, torch.Tensor]:
     found = torch.load(file, "cpu", weights_only=True)
+    found = found.get("state_dict", found) if isinstance(found, dict) else found  # beside an epoch and an optimizer
     if not (isinstance(found, dict) and all(map(torch.is_tensor, found.values()))):
-        raise UserError(f"its {file.name} is no state dict. Save the model's state_dict() alone.")
+        raise UserError(f"its {file.name} is no state dict, and has none under 'state_dict'. Save the model's own.")
     return found
 
 

@@ -9,6 +9,8 @@ from dpclip.data.views import PAIRED_VIEW_DRAWS, VIEWS_A_PAIR
 from dpclip.models.encoder import Encoder, Inputs
 
 WORDS = (1024, 130, 40, 0)  # captions for each kind of text pass, from more than fits to the shortest
+_COLOURS = ("black", "white", "red")
+_VARIED_ROWS, _VARIED_TOKENS = 6, 3
 
 
 class MadeUpImages:
@@ -25,6 +27,17 @@ def made_up_inputs(encoder: Encoder, side: str, rows: int, words: int = 0) -> In
     if side == "image":
         return encoder.image_inputs(list(map(_image, range(rows))))
     return encoder.text_inputs([_caption(row, words) for row in range(rows)], to_bucket=True)
+
+
+def varied_inputs(encoder: Encoder, side: str) -> Inputs:
+    """A few inputs that any working tower tells apart. Captions come from its own vocabulary, whatever the language."""
+    if side == "image":
+        plain = [Image.new("RGB", (8, 8), colour) for colour in _COLOURS]
+        return encoder.image_inputs([*plain, *map(_image, range(len(plain), _VARIED_ROWS))])
+    tokenizer = encoder.processor.tokenizer
+    ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.all_special_ids)
+    tokens = np.random.default_rng(0).choice(ordinary, (_VARIED_ROWS, _VARIED_TOKENS))
+    return encoder.text_inputs(tokenizer.batch_decode(tokens.tolist()))
 
 
 def made_up_pair(encoder: Encoder, unit: int, row: int, words: int, extra_views: int) -> Pair:

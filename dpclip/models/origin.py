@@ -25,6 +25,7 @@ MODULES = "modules.json"
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 BIN = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _CONFIGS = ("config.json", MODULES, open_clip.CONFIG)  # every layout has one of them
+_CHECKPOINTS = (".pt", ".pth", ".bin", ".safetensors")
 _SMALL_FILES = ("*.json", "*.txt", "*.model")
 
 
@@ -36,6 +37,7 @@ class Origin:
     folder: Path | None = None  # None while the files are on the Hub
     listing: Collection[str] = ()  # of those
     hub_failure: Exception | None = None  # why the cache stands in
+    checkpoint: Path | None = None  # the file of open_clip's weights, if the user named that and not its folder
 
     @property
     def name(self) -> str:
@@ -79,7 +81,10 @@ def locate(given: str, how: LoadingSettings | None = None) -> Origin:
     if not is_hub_id(name):
         require_no_revision(how, f"{name} is a local folder")
         folder = Path(name).expanduser()
-        return Origin(given.removesuffix(name) + str(folder), how.allow_bin, folder=folder)
+        given = given.removesuffix(name) + str(folder)
+        if folder.suffix in _CHECKPOINTS and folder.is_file() and folder.with_name(open_clip.CONFIG).is_file():
+            return Origin(given, how.allow_bin, folder=folder.parent, checkpoint=folder)
+        return Origin(given, how.allow_bin, folder=folder)
     try:
         info = model_info(name, revision=how.revision, timeout=10)
     except Exception as error:  # the classes of network errors change with the client's version

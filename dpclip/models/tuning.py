@@ -16,7 +16,7 @@ from dpclip.errors import UserError, explaining
 from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
-from dpclip.models import adapters, towers
+from dpclip.models import adapters, health, towers
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.models.fingerprints import fingerprint, tower_fingerprint
 from dpclip.models.made_up import made_up_inputs
@@ -24,6 +24,9 @@ from dpclip.privacy.randomness import RandomStream
 
 _PROJECTED_WIDTH = 64
 _TRIAL_ROWS = 3
+# How far a weight may outgrow both 1 and its tensor's start. Sound runs move one by less than 1. Constant SGD also
+# serves to measure the noise itself, at any size, so it is held only to the range of float16.
+_MOST_GROWTH, _MOST_GROWTH_IN_PLAIN_SGD = 100.0, 65_504.0
 
 
 class Tuning:
@@ -38,6 +41,7 @@ class Tuning:
 
     def __init__(self, encoder: Encoder, config: DPConfig | None = None, peft_config: LoraConfig | None = None) -> None:
         self.encoder, self._peft_model = encoder, encoder.peft_model
+        self.accepted = config.accept if config else ()
         self.base_fingerprint = {side: tower_fingerprint(encoder, side) for side in encoder.sides}
         self.is_merged = False  # and so no longer what `base_fingerprint` says
         self.head_maps = nn.ParameterDict()
@@ -65,6 +69,9 @@ class Tuning:
         # A frozen part of an adapter is random too, so checkpoints and processes must agree on it.
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
+        self.at_start = health.embeddings_of(encoder) if config else {}
+        growth = _MOST_GROWTH_IN_PLAIN_SGD if config and config.is_plain_sgd else _MOST_GROWTH
+        self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
     def _add_lora(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
         encoder = self.encoder
@@ -153,6 +160,12 @@ class Tuning:
                 "Else try another device."
             )
 
+    def divergence(self) -> str | None:
+        """Say which trained weight has grown past any sound size, if one has."""
+        sizes = ((name, _largest(tensor)) for name, tensor in self.trained.items())
+        found = (f"a weight of {name!r} has reached {size:.2g}" for name, size in sizes if size > self._limits[name])
+        return next(found, None)
+
     def _fingerprints(self) -> dict[str, str]:
         return {named[0]: fingerprint([], [named]) for named in self.encoder.model.state_dict().items()}
 
@@ -230,3 +243,7 @@ class Tuning:
             layer.lora_B["default"].weight.copy_(weight)
             if with_bias:
                 layer.lora_B["default"].bias.copy_(weight @ layer.base_layer.bias)
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().abs().max())

@@ -3,6 +3,7 @@
 import json
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -38,6 +39,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
         raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
     target = _target(settings, folder)
     config = DPConfig(**read_settings(folder.config, DPConfig))
+    config = replace(config, accept=(*config.accept, *settings.accept))
     if (base := settings.model or config.model) is None:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
     encoder = load_encoder(

@@ -23,6 +23,7 @@ from dpclip.device import default_micro_batch, default_workers, exact_float32, u
 from dpclip.errors import UserError
 from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods import METHODS
+from dpclip.models import health
 from dpclip.models.cache import frozen_layers
 from dpclip.models.encoder import Encoder
 from dpclip.models.feed import PixelFeed, explaining_dead_workers
@@ -31,6 +32,7 @@ from dpclip.models.pixels import training_decoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.count import Count
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.refusals import Refusal, refuse
 from dpclip.training.footprint import skip_what_does_not_fit
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, rate_factor, set_rate
@@ -76,6 +78,7 @@ class Engine:
         self.method = METHODS[config.method](config, len(self.units))
         encoder.model.to(device)
         self.tuning = Tuning(encoder, config, peft_config)
+        health.require_usable_base(encoder, self.tuning.at_start, config.accept)
         self.tuning.require_clippable()
         workers = default_workers(device) if config.workers is None else config.workers
         decoder = training_decoder(records, encoder, reduces=config.reduce_jpegs)
@@ -171,6 +174,8 @@ class Engine:
         with closing(self.feed), progress.bar, keeping_freed_memory(self.world.device):
             while self.steps_done < self.method.steps:
                 self.require_data()
+                if self.steps_done == 1 and title is None:
+                    self._require_sound_first_step()
                 if self.steps_done in self.method.phase_starts - {self._phase_start}:
                     self._begin_phase(mechanism)
                 before_step()
@@ -187,6 +192,15 @@ class Engine:
             logger.warning(
                 "%d drawn pairs and %d clipped terms were unusable, and left out of their steps.", dropped, zeroed
             )
+
+    def _require_sound_first_step(self) -> None:
+        """A ruinous rate shows at once. The step is fixed, since ε so far would not cover a stop at a chosen one."""
+        if cause := self.tuning.divergence():
+            reason = (
+                f"Training diverged in its first step: {cause}. The run stops and spends no more, and nothing was "
+                "exported. Its ledger and checkpoint are kept. Train anew with a lower --learning-rate."
+            )
+            refuse([Refusal(health.CODE, reason)], self.config.accept)
 
     def step(self, mechanism: Mechanism | None, on_progress: Callable[[float], object] = lambda share: None) -> StepLog:
         """Only the main process has a mechanism. It draws, adds the noise and updates; all share the gradient's work.

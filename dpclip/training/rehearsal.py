@@ -17,11 +17,11 @@ from dpclip.gradients import packed
 from dpclip.gradients.objective import Objective
 from dpclip.models.cache import FrozenLayers
 from dpclip.models.feed import PixelFeed
+from dpclip.models.health import require_finite
 from dpclip.models.made_up import WORDS, MadeUpImages, made_up_pair
 from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import training_decoder
 from dpclip.models.state_store import StateStore
-from dpclip.release.export import require_finite
 from dpclip.training.engine import Engine
 
 logger = logging.getLogger(__name__)
