@@ -4,12 +4,15 @@ Tuning shifts and spreads all cosines. The refit gives unrelated pairs the mean 
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
+from dpclip.device import exact_float32
+from dpclip.models.encoder import Encoder
+from dpclip.models.made_up import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
 
 Cosines = list[float]  # the mean and the standard deviation, over all images with all texts
@@ -17,6 +20,33 @@ FIELD = "calibration"  # of a run's statement
 _MOST_ERROR = 0.15  # of a variance that is worth acting on
 _LEAST_SPREAD = 1e-4
 _ROWS_AT_ONCE = 4096
+_INPUTS_AT_ONCE = 6
+
+
+class Start(NamedTuple):
+    """A model's scale and bias before tuning, and its cosines on made-up inputs."""
+
+    scale: float
+    bias: float
+    cosines: Cosines
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "Start":
+        model = encoder.model
+        return cls(model.logit_scale.exp().item(), model.logit_bias.item(), of_made_up_inputs(encoder))
+
+
+@torch.no_grad()
+def of_made_up_inputs(
+    encoder: Encoder, head: Callable[[str, torch.Tensor], torch.Tensor] = lambda side, rows: rows
+) -> Cosines:
+    """Most of what tuning does to unrelated pairs it does to all inputs, so these show it with no data."""
+    with exact_float32(encoder.device):
+        images, texts = (
+            torch.cat([head(side, encoder.embed(side, x)) for x in unrelated_inputs(encoder, side, _INPUTS_AT_ONCE)])
+            for side in encoder.sides
+        )
+    return of_embeddings(images.cpu(), texts.cpu())
 
 
 def of_sketches(sketches: Mapping[str, Sketch], maps: Mapping[str, torch.Tensor]) -> Cosines | None:
@@ -52,12 +82,12 @@ def _moments(embeddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return first / len(embeddings), second / len(embeddings)
 
 
-def refit(model: Any, base: Cosines, tuned: Cosines, source: str, share: float = 1.0) -> dict[str, Any]:
-    """The statement's field, if there is any spread to go by. With a `share`, for that blend of the two models."""
+def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float = 1.0) -> dict[str, Any]:
+    """The statement's field, if anything moved and has a spread. With a `share`, for that blend of the models."""
     mean, spread = (before + share * (after - before) for before, after in zip(base, tuned, strict=True))
-    if not (spread > _LEAST_SPREAD and base[1] > _LEAST_SPREAD):
+    if [mean, spread] == base or not (spread > _LEAST_SPREAD and base[1] > _LEAST_SPREAD):
         return {}
-    scale, bias = model.logit_scale.exp().item(), model.logit_bias.item()
+    scale, bias, _ = start
     new_scale = scale * base[1] / spread
     new = {"scale": new_scale, "bias": bias + scale * base[0] - new_scale * mean}
     moved = {"cosines_before": base, "cosines_after": [mean, spread], "scale_before": scale, "bias_before": bias}

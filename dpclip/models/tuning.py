@@ -16,7 +16,7 @@ from dpclip.errors import UserError, explaining
 from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
-from dpclip.models import adapters, health, towers
+from dpclip.models import adapters, calibration, health, towers
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.models.fingerprints import fingerprint, tower_fingerprint
 from dpclip.models.made_up import made_up_inputs
@@ -70,6 +70,11 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
         self.at_start = health.embeddings_of(encoder) if config else {}
+        # The sigmoid loss fits the probabilities itself, and plain SGD promises its own steps and no other change.
+        refits = (
+            config and hasattr(encoder.model, "logit_bias") and config.loss != "sigmoid" and not config.is_plain_sgd
+        )
+        self.before_refit = calibration.Start.of(encoder) if refits else None
         growth = _MOST_GROWTH_IN_PLAIN_SGD if config and config.is_plain_sgd else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 

@@ -23,13 +23,11 @@ from dpclip.privacy.ledger import Ledger, extended
 from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.record import Record
-from dpclip.training import checkpoint, identity
+from dpclip.training import checkpoint, identity, refit
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty, staging
 from dpclip.training.settlement import blend_of, saved_stages
 from dpclip.training.spending import held_out_events, uncharged
-
-_SETTLED = ("calibration", "class_names_from")  # of a statement, after the last checkpoint
 
 
 def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
@@ -66,12 +64,13 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
             "An unfinished run with --selective-release cannot be exported: how far it got shows how many batches "
             "were rejected, which ε does not cover. Finish it with --resume."
         )
-    result, step = (
-        _result(folder) if finished and share == own_blend else None,
-        None if finished else header["steps_done"],
-    )
-    scores = result.published() if result else {}
-    own |= {name: result.privacy[name] for name in _SETTLED if name in result.privacy} if result else {}
+    result, step = (_result(folder), None) if finished else (None, header["steps_done"])
+    ended_with = result.privacy if result else None
+    own |= refit.fitted_again(tuning, folder, header["run_id"], 1.0 if share is None else share, ended_with)
+    scores: Record = {}
+    if result and share == own_blend:
+        scores = result.published()
+        own |= {name: value for name, value in result.privacy.items() if name == "class_names_from"}
     statement = record.statement([*header["runs"][:-1], own])
     unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
     with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:

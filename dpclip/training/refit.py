@@ -4,24 +4,19 @@ from typing import Any
 
 from dpclip.files import write_json
 from dpclip.models import calibration
+from dpclip.models.tuning import Tuning
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder, read_own
 from dpclip.training.scoring import Scorer
 
 FORMAT_VERSION = 1
-
-
-def is_wanted(engine: Engine) -> bool:
-    """The sigmoid loss keeps the probabilities itself, and plain SGD promises its own steps and no other change."""
-    config, model = engine.config, engine.tuning.encoder.model
-    trains_scale = engine.tuning.encoder.has_text and engine.tuning.encoder.scale.requires_grad
-    return hasattr(model, "logit_bias") and not (config.loss == "sigmoid" or config.is_plain_sgd or trains_scale)
+_PUBLIC = "public data"
 
 
 def note_cosines(engine: Engine, folder: RunFolder, run_id: str) -> None:
     """Before a sitting's first step and after its last. A later sketch replaces the one that shows the base model."""
     sketches, is_done = engine.objective.sketches, engine.steps_done == engine.method.steps
-    if not (is_wanted(engine) and engine.config.trains_head and len(sketches) == 2):
+    if not (engine.tuning.before_refit and engine.config.trains_head and len(sketches) == 2):
         return  # with no head, the towers go on moving after the last sketch
     noted = read_own(folder.cosines, FORMAT_VERSION, run_id)
     if engine.steps_done == 0 or not engine.config.trained_towers:
@@ -32,13 +27,32 @@ def note_cosines(engine: Engine, folder: RunFolder, run_id: str) -> None:
 
 
 def fitted(engine: Engine, folder: RunFolder, run_id: str, blend: float, held_out: Scorer | None) -> dict[str, Any]:
-    """The field of the run's statement, if it has one."""
-    model, noted = engine.tuning.encoder.model, read_own(folder.cosines, FORMAT_VERSION, run_id)
-    if not is_wanted(engine):
-        return {}
-    if held_out and engine.config.eval_public:
+    """The field of the run's statement, if it has one. The model stands at `blend`."""
+    if (start := engine.tuning.before_refit) and held_out and engine.config.eval_public:
         base, tuned = (calibration.of_embeddings(own.images, own.texts) for own in (held_out.before, held_out.after))
-        return calibration.refit(model, base, tuned, "public data")
+        return calibration.refit(start, base, tuned, _PUBLIC)
+    return _without_data(engine.tuning, read_own(folder.cosines, FORMAT_VERSION, run_id), blend)
+
+
+def fitted_again(
+    tuning: Tuning, folder: RunFolder, run_id: str, blend: float, statement: dict[str, Any] | None
+) -> dict[str, Any]:
+    """The same for the export of a checkpoint. `statement` is the run's own, if it has ended with that checkpoint."""
+    if statement is None:
+        return _without_data(tuning, {}, blend)
+    earlier, own_blend = statement.get(calibration.FIELD), statement.get("blend", 1.0)
+    if earlier and blend == own_blend:
+        return {calibration.FIELD: earlier}
+    if tuning.before_refit and earlier and earlier["source"] == _PUBLIC and blend < own_blend:
+        cosines = earlier["cosines_before"], earlier["cosines_after"]
+        return calibration.refit(tuning.before_refit, *cosines, _PUBLIC, blend / own_blend)
+    return _without_data(tuning, read_own(folder.cosines, FORMAT_VERSION, run_id), blend)
+
+
+def _without_data(tuning: Tuning, noted: dict[str, Any], blend: float) -> dict[str, Any]:
+    if (start := tuning.before_refit) is None:
+        return {}
     if noted.get("base") and noted.get("tuned"):
-        return calibration.refit(model, noted["base"], noted["tuned"], "the bank of negatives", blend)
-    return {}
+        return calibration.refit(start, noted["base"], noted["tuned"], "the bank of negatives", blend)
+    tuned = calibration.of_made_up_inputs(tuning.encoder, tuning.through_head)
+    return calibration.refit(start, start.cosines, tuned, "made-up inputs")

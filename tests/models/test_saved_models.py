@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 from make_open_clip_fixtures import FIXTURES, write_settings
 from model_hub import Repo, standing_in
+from opacus import GradSampleModule
 from peft import LoraConfig, PeftModel, get_peft_model
 from releases import card_of, files_in, record_of
 from safetensors.torch import load_file, save_file
@@ -111,7 +112,6 @@ def test_a_compiled_part_is_refused(models):
 
 
 def test_opacus_hooks_are_refused_until_they_are_removed(models, rows, tmp_path):
-    from opacus import GradSampleModule  # here, since its import sets up logging unless dpclip came first
 
     lora = LoraConfig(target_modules=["q_proj"])
     wrapped = GradSampleModule(get_peft_model(AutoModel.from_pretrained(models["clip"]), lora).train())

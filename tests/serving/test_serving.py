@@ -11,7 +11,7 @@ import tiny
 import torch
 from peft import PeftModel
 from pyarrow import parquet as pq
-from releases import card_of, refusal, train_on
+from releases import card_of, record_of, refusal, train_on
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoProcessor, pipeline
 
@@ -59,25 +59,69 @@ def logits(model, rows):
         ).logits_per_image
 
 
-@pytest.mark.parametrize("settings", [{"method": "auto"}, {"method": "anchored", "blend": 0.5}, {"eval_public": True}])
-def test_unrelated_pairs_keep_their_probabilities(trainer, cli, models, rows, tmp_path, settings):
-    held_out, settings = tiny.dataset(32, start=100), settings | {"noise_multiplier": 1e-4, "steps": 6}
-    run = trainer(held_out=held_out, learning_rate=0.02, output=tmp_path / "run", **settings)
-    result, data = run.train(), held_out if "eval_public" in settings else rows
-    fit, base, tuned = result.privacy["calibration"], logits(models["siglip"], data), logits(result.model_folder, data)
-    unfitted = (tuned - fit["bias"]) / fit["scale"] * fit["scale_before"] + fit["bias_before"]
-    moved = [abs(own.mean() - base.mean()) + abs(own.std() - base.std()) for own in (tuned, unfitted)]
-    assert moved[0] < moved[1] / 3 and f"to {fit['bias']:.2f}" in card_of(result.model_folder)
-    assert cli("export", tmp_path / "run", "--model", models["siglip"], "--output", tmp_path / "again")[0] == 0
-    assert torch.equal(logits(tmp_path / "again", data), tuned) and run.model.logit_bias.item() == pytest.approx(
-        fit["bias"]
-    )
+def assert_refitted(base, folder, data, source, gain=3):
+    """The logits' mean and spread are `gain` times as near to the base model's as they would be without."""
+    fit, before, after = record_of(folder)["calibration"], logits(base, data), logits(folder, data)
+    unfitted = (after - fit["bias"]) / fit["scale"] * fit["scale_before"] + fit["bias_before"]
+    moved = [abs(own.mean() - before.mean()) + abs(own.std() - before.std()) for own in (after, unfitted)]
+    assert fit["source"] == source and moved[0] < moved[1] / gain and f"to {fit['bias']:.2f}" in card_of(folder)
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"method": "anchored"}, {"eval_public": True, "optimizer": "sgd", "schedule": "constant"}]
+    ("settings", "source"),
+    [
+        ({"method": "auto"}, "the bank of negatives"),
+        ({"method": "anchored", "blend": 0.5}, "the bank of negatives"),
+        ({"eval_public": True}, "public data"),
+    ],
 )
-def test_no_refit_comes_from_private_data_a_drowned_sketch_or_under_plain_sgd(trainer, models, settings):
+def test_unrelated_pairs_keep_their_probabilities(trainer, cli, models, rows, tmp_path, settings, source):
+    held_out, settings = tiny.dataset(32, start=100), settings | {"noise_multiplier": 1e-4, "steps": 6}
+    run = trainer(held_out=held_out, learning_rate=0.02, output=tmp_path / "run", **settings)
+    result, data = run.train(), held_out if "eval_public" in settings else rows
+    assert_refitted(models["siglip"], result.model_folder, data, source)
+    assert run.model.logit_bias.item() == pytest.approx(result.privacy["calibration"]["bias"])
+    export = ["export", tmp_path / "run", "--model", models["siglip"], "--output"]
+    assert cli(*export, tmp_path / "again")[0] == cli(*export, tmp_path / "blend", "--blend", 0.4)[0] == 0
+    assert torch.equal(logits(tmp_path / "again", data), logits(result.model_folder, data))
+    assert_refitted(models["siglip"], tmp_path / "blend", data, source, gain=1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"tune": tune} for tune in ("lora", "head", "lora+head", "full")),
+        *({"method": method} for method in ("batch", "logit", "anchored")),
+    ],
+    ids=str,
+)
+def test_a_run_with_no_public_data_and_no_clear_sketch_is_refitted(trainer, cli, models, rows, tmp_path, settings):
+    run, base = tmp_path / "run", models["siglip"]
+    folder = trainer(output=run, learning_rate=0.03, insecure_seed=0, **settings).train().model_folder
+    assert_refitted(base, folder, rows, "made-up inputs", gain=1)
+    for share in (0, 0.5):
+        assert cli("export", run, "--model", base, "--blend", share, "--output", tmp_path / str(share))[0] == 0
+    assert torch.equal(logits(tmp_path / "0", rows), logits(base, rows))
+    assert_refitted(base, tmp_path / "0.5", rows, "made-up inputs", gain=1)
+
+
+def test_the_refit_reads_no_private_data(trainer):
+    fits = [
+        trainer(held_out=tiny.dataset(9, start=start), insecure_seed=0).train().privacy["calibration"]
+        for start in (100, 200)
+    ]
+    assert fits[0] == fits[1]
+
+
+def test_the_checkpoint_of_an_unfinished_run_is_refitted(stop, cli, models, tmp_path):
+    assert cli("export", stop(2), "--model", models["siglip"], "--output", tmp_path / "early")[0] == 0
+    assert record_of(tmp_path / "early")["calibration"]["source"] == "made-up inputs"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss": "sigmoid"}, {"eval_public": True, "optimizer": "sgd", "schedule": "constant"}]
+)
+def test_no_refit_comes_under_the_sigmoid_loss_or_plain_sgd(trainer, models, settings):
     result = trainer(held_out=tiny.dataset(9, start=100), **settings).train()
     base, tuned = (AutoModel.from_pretrained(name) for name in (models["siglip"], result.model_folder))
     assert "calibration" not in result.privacy and torch.equal(base.logit_bias, tuned.logit_bias)
