@@ -18,6 +18,7 @@ from dpclip.privacy.accounting import Room
 from dpclip.privacy.cap import Cap
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Event, PlanError
+from dpclip.privacy.ledger import Ledger
 
 
 @contextmanager
@@ -100,7 +101,8 @@ class Payment:
 
     def reserve(self, share: float, job: str, place: object, count: Count | None = None, entry_id: str = "") -> str:
         """Gives the entry's id."""
-        entry = Entry(entry_id or uuid.uuid4().hex, share, count, about(job, place))
+        accepted = {"accepted": " ".join(codes)} if (codes := vars(self.config).get("accept")) else {}
+        entry = Entry(entry_id or uuid.uuid4().hex, share, count, about(job, place) | accepted)
         self.account.reserve(entry)
         return entry.id
 
@@ -117,6 +119,27 @@ class Payment:
         """It has no ε, which also depends on the base model."""
         free = math.floor(1000 * self.account.left) / 1000
         return f"The account pays {share:.1%} of its cap, of which {free:.1%} is free."
+
+
+def account_that_paid(account_id: str, private: Path | None, named: Account | None) -> Account | None:
+    """Find the account that paid for a run. If it is an older copy, it is charged what the run's ledger shows.
+
+    Args:
+        account_id: As the run's record has it.
+        private: The run's private folder, if that is known.
+        named: The account that the user gave. Without one, it is sought where the run's ledger says.
+    """
+    path = private / "ledger.json" if private else None
+    ledger = Ledger(path, resume=True) if path and path.is_file() else None
+    if ledger and ledger.book and named is None:
+        with suppress(PlanError):  # it has moved
+            named = Account(ledger.book.account)
+    if named is None or named.id != account_id:
+        return None
+    if private and ledger and (book := ledger.book):
+        books = {book.name: ledger.events}
+        named.catch_up(Entry(book.entry, 0.0, ledger.count, about("train", place_of(private.parent)), books, False))
+    return named
 
 
 def place_of(output: object) -> Path:

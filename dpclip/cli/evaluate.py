@@ -19,7 +19,10 @@ def score(task: str, config: EvalConfig) -> Report:
         lines = [with_intervals(columns, intervals), "", *_about_noise(result)]
         return TextReport(result, "\n".join(lines), is_paid_for=True)
     paragraphs = [describe(result, "model" if "baseline" in result else result["split"]), result.get("note")]
-    paragraphs += [verdict(result, "The model", "the baseline")] if "verdict" in result else []
+    if result["trained_on"]:
+        paragraphs.append("The model was trained on these units, so the scores flatter it. Held-out ones show a gain.")
+    elif "verdict" in result:
+        paragraphs.append(verdict(result, "The model", "the baseline"))
     return TextReport(result, "\n\n".join(filter(None, paragraphs)))
 
 
@@ -32,11 +35,11 @@ def _about_noise(result: dict[str, Any]) -> Iterator[str]:
         yield "They have NO privacy guarantee."
         return
     beside = "with all else that the account pays for" if "account" in privacy else "and each repeat costs that again"
-    unit = unit_of(privacy["unit_column"])
+    unit = unit_of(privacy["unit_column"], privacy["image_key"])
     yield f"They have ε = {privacy['epsilon']} at δ = {privacy['delta']} for {unit}, {beside}."
     if together := privacy["with_models"]:
         figure = f"ε = {together['epsilon']} at δ = {together['delta']}" if together["private"] else "NO guarantee"
-        yield f"Together with the dpclip models that were scored, they have {figure}."
+        yield f"Together with the dpclip models that were scored, and their earlier scores, they have {figure}."
 
 
 COMMAND = Command(

@@ -30,6 +30,7 @@ from dpclip.release import lineage
 from dpclip.training.announcements import announce_unreadable
 from dpclip.training.engine import Engine
 from dpclip.training.rehearsal import rehearse
+from dpclip.training.restored_accounts import require_sweep_recorded
 
 logger = logging.getLogger(__name__)
 _SCORES_SHARE = 0.2  # of the sweep's
@@ -86,6 +87,7 @@ class PaidSweep:
         payment, account = self._payment, self._payment.account
         identity = self._bench.identity | {"candidates": [trial.flags for trial in self._trials]}
         stored = self._stored = storage.resume(self._path, identity, {"entry": uuid.uuid4().hex})
+        require_sweep_recorded(account, stored)
         if not (account.find(stored["entry"]) or "base" in stored):
             account.require_room(share := payment.share_for())
             logger.info(

@@ -2,16 +2,19 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dpclip.comparison.summary import FORMAT_VERSION
 from dpclip.config import DPConfig
 from dpclip.errors import UNREADABLE, UserError, explaining
 from dpclip.files import write_json
+from dpclip.refusals import DATA_CODES
 from dpclip.training import identity
 
 FILE_NAME = "comparison.json"
+Config = TypeVar("Config", bound=DPConfig)
 
 
 def resume(path: Path, own_identity: dict[str, object], start: dict[str, object]) -> dict[str, Any]:
@@ -22,9 +25,8 @@ def resume(path: Path, own_identity: dict[str, object], start: dict[str, object]
         stored = json.loads(path.read_bytes())
         if stored["format_version"] != FORMAT_VERSION:
             raise UserError(f"{path} is from a later dpclip. Upgrade to go on with it.")
-        earlier = (
-            identity.fixed_settings(DPConfig(image_key="path")) | stored["identity"]
-        )  # it may be older than a setting
+        # It may be older than a setting.
+        earlier = identity.fixed_settings(DPConfig(image_key="path")) | stored["identity"]
         changed = identity.differences(earlier, own_identity)
         stored["runs"] = [dict(run) for run in stored["runs"]]
     if changed:
@@ -34,11 +36,13 @@ def resume(path: Path, own_identity: dict[str, object], start: dict[str, object]
     return stored
 
 
-def image_key_of(path: Path) -> str | None:
-    """The rule for keys of the sweep that is stored, if there is one."""
+def as_begun(config: Config, path: Path) -> Config:
+    """A stored sweep keeps its rule for keys. One that stored none began with its data unchecked, and goes on so."""
     with suppress(*UNREADABLE):
-        return json.loads(path.read_bytes())["identity"].get("--image-key", "path")
-    return None
+        stored = json.loads(path.read_bytes())["identity"].get("--image-key")
+        accept = config.accept if stored else DATA_CODES
+        return replace(config, image_key=config.image_key or stored or "path", accept=accept)
+    return config
 
 
 def write(path: Path, stored: dict[str, Any]) -> None:

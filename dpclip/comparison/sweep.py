@@ -49,7 +49,7 @@ def compare(config: CompareConfig) -> Comparison | PaidComparison:
     folder = RunFolder(config.output, uuid.uuid4().hex)
     private = folder.private
     config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
-    config = replace(config, image_key=config.image_key or storage.image_key_of(private / storage.FILE_NAME))
+    config = storage.as_begun(config, private / storage.FILE_NAME)
     wanted, payment, accelerator = trials(config), Payment.of(config), start_accelerator()
     world = world_of(accelerator)
     if not payment:

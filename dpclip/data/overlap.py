@@ -97,12 +97,16 @@ def trained_on(training: Records, held_out: Records) -> set[object]:
         return set()
     if held_out.columns.key is None:  # two folders may each have a 1.png
         return {key for key, _ in held_out.first_rows_of_images().keys() & training.first_rows_of_images().keys()}
-    return {*held_out.unit_keys} & {*training.unit_keys}
+    return set[object](held_out.unit_keys) & set(training.unit_keys)
 
 
 def untrained_part(training: Records, held_out: Records) -> Records:
     """`held_out` without the units that are trained on too, which would flatter the model. If all are, it stays."""
-    shared = trained_on(training, held_out)
+    return without_units(held_out, trained_on(training, held_out))
+
+
+def without_units(held_out: Records, shared: set[object]) -> Records:
+    """The same, given the keys of those units."""
     kept = [row for row, key in enumerate(held_out.unit_keys) if key not in shared]
     if not (shared and kept):
         return held_out

@@ -68,8 +68,3 @@ def read_negatives(config: TrainingDataSettings, cache_dir: Path | None) -> Reco
     except UserError as error:
         raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
     return records
-
-
-def check_overlap(training: Records, held_out: Records, *, public: bool) -> str | None:
-    shared = {*training.image_digests()} & {*held_out.image_digests()} - {None}
-    return f"The two sides share {len(shared)} of their images, so the scores will flatter." if shared else None

@@ -1,6 +1,7 @@
 """A run's private record of the units that its model has spent budget on. It checks a later --disjoint-units."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -33,9 +34,9 @@ class UnitRecord:
 
     @classmethod
     def of(cls, sides: Sequence[Records]) -> "UnitRecord":
-        people = (normalised(str(key)).encode() for side in sides if side.columns.unit for key in set(side.unit_keys))
+        people = (normalised(str(key)) for side in sides if side.columns.unit for key in set(side.unit_keys))
         images = (image for side in sides for _, image in side.first_rows_of_images())
-        return cls(frozenset(map(xxh3_64_intdigest, people)), frozenset(map(xxh3_64_intdigest, images)))
+        return cls(frozenset(map(_hash, people)), frozenset(map(_hash, images)))
 
     @classmethod
     def read(cls, private: Path) -> "UnitRecord":
@@ -48,6 +49,12 @@ class UnitRecord:
                 raise ValueError("another format")
             return cls(frozenset(stored["keys"].tolist()), frozenset(stored["images"].tolist()))
 
+    def keys_among(self, records: Records) -> set[object]:
+        """The keys of the units in `records` that have a person or an image of this record."""
+        found: set[object] = {key for key, image in records.first_rows_of_images() if _hash(image) in self.images}
+        people = set(records.unit_keys) if records.columns.unit else ()
+        return found | {key for key in people if _hash(normalised(str(key))) in self.keys}
+
     def __or__(self, other: "UnitRecord") -> "UnitRecord":
         return UnitRecord(self.keys | other.keys, self.images | other.images)
 
@@ -58,10 +65,22 @@ class UnitRecord:
             np.savez(file, format_version=FORMAT_VERSION, keys=keys, images=images)
 
 
+def _hash(value: str | bytes) -> int:
+    return xxh3_64_intdigest(value.encode() if isinstance(value, str) else value)
+
+
 def private_folder_of(model_name: str) -> Path | None:
-    """That of the run in whose folder a model lies."""
+    """That of the run in whose folder a model lies, if this user may read it."""
     model = Path(model_name).expanduser().resolve()
-    return private if model_name and (private := model.parent / "private").is_dir() and model.is_dir() else None
+    private = model.parent / "private"
+    return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
+
+
+def trained_units(model_name: str, sides: Sequence[Records]) -> UnitRecord | None:
+    """The units that a dpclip model has spent budget on. None if its run's private folder is not beside it."""
+    if (private := private_folder_of(model_name)) is None:
+        return None
+    return UnitRecord.read(private) if (private / FILE_NAME).exists() else UnitRecord.of(_data_of(private, sides))
 
 
 def inherited_units(
@@ -71,9 +90,7 @@ def inherited_units(
 
     Raises `UserError` if the job's private data, `sides`, has some of them despite --disjoint-units.
     """
-    if (private := private_folder_of(model_name)) is None:
-        return UnitRecord()
-    earlier = UnitRecord.read(private) if (private / FILE_NAME).exists() else UnitRecord.of(_data_of(private, sides))
+    earlier = trained_units(model_name, sides) or UnitRecord()
     if config.disjoint_units:
         _require_disjoint(UnitRecord.of(sides), earlier, model_name, config.accept)
     return earlier

@@ -1,26 +1,33 @@
 """Scoring a named model on a named data set."""
 
 import logging
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dpclip.config import EvalConfig
 from dpclip.config.base import flag
+from dpclip.data.key_checks import misspelt_keys
+from dpclip.data.names import canonical_split
+from dpclip.data.overlap import trained_on, untrained_part, without_units
 from dpclip.data.records import Records
-from dpclip.data.splits import check_overlap
+from dpclip.data.unit_record import trained_units
 from dpclip.device import start_accelerator, world_of
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.assessment import Assessment, Contest, assess
-from dpclip.evaluation.held_out import HeldOut
+from dpclip.evaluation.held_out import HeldOut, StoredRun, baseline_loading
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_outcomes
 from dpclip.evaluation.sets import public_set
 from dpclip.evaluation.tasks import Embeddings, EvalSet
+from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
+from dpclip.refusals import refuse
 from dpclip.release import lineage
 
 logger = logging.getLogger(__name__)
@@ -41,22 +48,23 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     if not isinstance(config, EvalConfig):
         raise UserError(f"Scoring takes an EvalConfig, such as EvalConfig(run=...), and no {type(config).__name__}.")
     _check(task, config)
-    world, held_out = world_of(start_accelerator()), HeldOut.of(config)
-    config, records = held_out.config, held_out.records
-    load = partial(load_encoder, image_size=config.image_size, any_kind=task == "probe")
-    encoders = {"base": load(config.baseline, how=held_out.baseline_loading)} if config.baseline else {}
-    encoders["tuned"] = load(config.model, how=config)
-    if held_out.may_be_trained_on and lineage.ancestors_of(encoders["tuned"]):
-        logger.warning(
-            "This scores all of the training split, or of data with no splits. If the model was trained on these rows, "
-            "the scores will flatter it. To score a run's own held-out units, use --run RUN."
-        )
-    result = {"dataset": config.data, "split": held_out.split, "model": config.model, "task": task}
-    if config.has_budget:
-        return result | world.on_main(lambda: private_scores(task, config, encoders, records, world))
+    if config.data is None and config.run is None:
+        raise UserError("Name the data to score on with --data, or a run with --run.")
+    world, run = world_of(start_accelerator()), StoredRun.of(config) if config.run else None
+    config = run.scoring if run else config
+    if config.has_budget:  # the models decide who pays, and what tells images apart
+        encoders = _loaded(task, config, run)
+        return world.on_main(lambda: private_scores(task, config, encoders, run, world))
+    held_out = HeldOut.of(config, run)
+    if held_out.records.columns.unit:
+        refuse(misspelt_keys(held_out.records), config.accept)
+    encoders = _loaded(task, config, run)
+    records, is_trained_on = _untrained(held_out, encoders["tuned"], config)
+    result: dict[str, Any] = {"dataset": _short_name(config.data), "model": _short_name(config.model)}
+    result |= {"split": held_out.split, "task": task, "trained_on": is_trained_on}
     embedders = {role: _embedder(encoder, config, world) for role, encoder in encoders.items()}
     if task == "probe":
-        return result | _probed(held_out, embedders, world)
+        return result | _probed(replace(held_out, records=records), config, embedders, world)
     if config.own_size and "base" in encoders and (unresized := encoders["base"].at_own_size):
         embedders["at_own_size"] = _embedder(unresized, config, world)
     data = EvalSet(records, [task], config.eval_limit, by=config.by)
@@ -73,6 +81,37 @@ def _check(task: str, config: EvalConfig) -> None:
             raise UserError(f"{flag(name)} gives exact scores, which no budget covers. Run it without one.")
 
 
+def _loaded(task: str, config: EvalConfig, run: StoredRun | None) -> dict[str, Encoder]:
+    load = partial(load_encoder, image_size=config.image_size, any_kind=task == "probe")
+    encoders = {"base": load(config.baseline, how=baseline_loading(config, run))} if config.baseline else {}
+    return encoders | {"tuned": load(config.model, how=config)}
+
+
+def _untrained(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[Records, bool | None]:
+    """Leave out the units that the model was trained on, unless that is all of them.
+
+    Also returns whether what is left was trained on, or None where the model's run is not there to tell.
+    """
+    records = held_out.records
+    if held_out.training:
+        seen = trained_on(held_out.training, records)
+    elif not lineage.ancestors_of(model):
+        return records, False
+    elif (known := trained_units(model.name, [records])) is not None:
+        seen = known.keys_among(records)
+    else:
+        if canonical_split(held_out.split) == "train":
+            logger.warning("If the model was trained on these rows, the scores will flatter it. See --run.")
+        return records, None
+    kept = without_units(records, seen)
+    return kept, bool(seen) and kept is records
+
+
+def _short_name(name: object) -> str:
+    """A result may be passed on, so it names no local folder."""
+    return str(name) if is_hub_id(str(name)) else Path(str(name)).name
+
+
 def _embedder(encoder: Encoder, config: EvalConfig, world: World) -> Embedder:
     encoder.model.to(world.device)
     return Embedder(Tuning(encoder), world, config.micro_batch_size, long_text=config.long_text)
@@ -83,15 +122,13 @@ def _assessed(data: EvalSet, embedders: dict[str, Embedder], world: World) -> As
     return assess(data, **embedded, world=world)
 
 
-def _probed(held_out: HeldOut, embedders: dict[str, Embedder], world: World) -> Assessment:
-    config, source = held_out.config, held_out.source
-    scored = ProbeSet(held_out.records, config.eval_limit, config.by)
+def _probed(held_out: HeldOut, config: EvalConfig, embedders: dict[str, Embedder], world: World) -> Assessment:
+    source = held_out.source
     about = {"fitted_on": (source and source.fitting_split()) or held_out.split, "note": NOT_PRIVATE}
     if source is None or about["fitted_on"] == held_out.split:
-        return about | _assessed(scored, embedders, world)
+        return about | _assessed(ProbeSet(held_out.records, config.eval_limit, config.by), embedders, world)
     fitted = ProbeSet(Records(source.splits[about["fitted_on"]](), config), config.eval_limit)
-    if overlap := check_overlap(fitted.records, scored.records, public=False):
-        logger.warning("%s", overlap)
+    scored = ProbeSet(untrained_part(fitted.records, held_out.records), config.eval_limit, config.by)
     embedded = {role: (fitted.embed(own), scored.embed(own)) for role, own in embedders.items()}
 
     def assessed() -> Assessment:

@@ -67,7 +67,7 @@ class EvalSet:
             self._links["retrieval"] = links
         if "zeroshot" in tasks:
             labelling = records.labelling(from_rows_if_unnamed=True)
-            if not records.has_public_classes and all(name.isdecimal() for name in labelling.names):
+            if not records.has_class_names and all(name.isdecimal() for name in labelling.names):
                 raise UserError(
                     f"The labels in {records.columns.label!r} are bare numbers, which tell the model nothing. "
                     "List the classes' names in a file, in that order, and pass it with --labels."

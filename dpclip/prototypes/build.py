@@ -27,6 +27,7 @@ from dpclip.files import write_json
 from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
+from dpclip.models.health import require_finite
 from dpclip.models.loading import load_encoder, pinned
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import Run
@@ -40,7 +41,7 @@ from dpclip.prototypes.sources import Labelled, read_sources
 from dpclip.prototypes.variants import embed_candidates, embed_classes, planned_count, variant_of
 from dpclip.refusals import record_accepted
 from dpclip.release import lineage, record
-from dpclip.release.export import export, require_finite
+from dpclip.release.export import export
 from dpclip.release.push import check_destination, push
 from dpclip.tensor_files import save_filler
 from dpclip.training import identity
@@ -83,11 +84,13 @@ def build_prototypes(
         raise UserError("--variant public draws from public images, which --candidates names. Give both, or neither.")
     world = world_of(start_accelerator())
     folder = RunFolder(args.output, scratch_name=world.on_main(lambda: uuid.uuid4().hex))
-    world.on_main(lambda: _check_destinations(args, folder))
+    world.on_main(lambda: _check_output(folder))
     try:
         model = args.model if model is None else model
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=args)
-        args = lineage.with_image_key(args, lineage.ancestors_of(encoder))
+        args = lineage.with_image_key(args, ancestors := lineage.ancestors_of(encoder))
+        if repo := args.push_to_hub:
+            world.on_main(partial(check_destination, repo, public=args.public, accept=args.accept, ancestors=ancestors))
         run = _Run(pinned(args, model, encoder), folder, world, encoder, train_data, eval_data, candidates)
         privacy, metrics, zero_shot = world.on_main(run.spend)
     except PlanError as error:
@@ -95,10 +98,11 @@ def build_prototypes(
     finally:
         folder.remove_scratch()
     result = run.result(privacy, metrics, zero_shot)
-    if (repo := args.push_to_hub) is None:
+    if repo is None:
         return result
     try:
-        return replace(result, pushed=world.on_main(lambda: push(folder.model, repo, public=args.public).to_json()))
+        send = partial(push, folder.model, repo, public=args.public, accept=args.accept)
+        return replace(result, pushed=world.on_main(lambda: send().to_json()))
     except UserError as error:
         raise UserError(f"{error}\n\nThe classifier itself is finished.\n{result}") from error
 
@@ -254,7 +258,7 @@ class _Run:
         return score(classifier.predict(embeddings), labels, self._members.class_sizes)
 
 
-def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
+def _check_output(folder: RunFolder) -> None:
     # The folder's own message offers --resume, and one release cannot be resumed.
     if any(map(os.path.exists, (folder.config, folder.ledger))):
         raise UserError(
@@ -262,5 +266,3 @@ def _check_destinations(args: PrototypeConfig, folder: RunFolder) -> None:
             "again: the ε of all releases from the same units add up."
         )
     folder.check(resume=False)
-    if args.push_to_hub:
-        check_destination(args.push_to_hub, public=args.public)

@@ -23,7 +23,7 @@ from dpclip.release.record import Record
 from dpclip.release.wording import unit_of
 
 logger = logging.getLogger(__name__)
-Config = TypeVar("Config", DPConfig, PrototypeConfig, EvalConfig)
+Config = TypeVar("Config", bound=DPConfig | PrototypeConfig | EvalConfig)
 
 
 def stamp(model: Any, runs: Sequence[Record]) -> None:

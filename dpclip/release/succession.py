@@ -6,7 +6,7 @@ A record does not name its run, so this goes by the plan, the published N and th
 from collections.abc import Sequence
 
 from dpclip.privacy.composition import Run
-from dpclip.privacy.ledger import shortfall
+from dpclip.privacy.events import shortfall
 from dpclip.release.record import Record, runs_of
 
 _FIXED_FIELDS = ("method", "unit_column", "units", "delta", "account_id")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from dpclip.accounts import refusing
 from dpclip.config import DPConfig
-from dpclip.config.file import read_settings
+from dpclip.config.file import read_run_settings
 from dpclip.config.loading import as_before
 from dpclip.config.release import ExportConfig
 from dpclip.errors import UserError, explaining
@@ -18,12 +19,13 @@ from dpclip.models.blend import Blend
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import PlanError
-from dpclip.privacy.ledger import Ledger, extended
+from dpclip.privacy.events import PlanError, extended
+from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.record import Record
 from dpclip.training import checkpoint, identity, refit
+from dpclip.training.restored_accounts import charge_account
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty, staging
 from dpclip.training.settlement import blend_of, saved_stages
@@ -36,7 +38,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     if not folder.checkpoints:
         raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
     target = _target(settings, folder)
-    config = DPConfig(**read_settings(folder.config, DPConfig))
+    config = DPConfig(**read_run_settings(folder.config, DPConfig))
     config = replace(config, accept=(*config.accept, *settings.accept))
     if (base := settings.model or config.model) is None:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
@@ -71,6 +73,8 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     if result and share == own_blend:
         scores = result.published()
         own |= {name: value for name, value in result.privacy.items() if name == "class_names_from"}
+    with refusing():
+        charge_account(folder)
     statement = record.statement([*header["runs"][:-1], own])
     unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
     with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:

@@ -103,8 +103,6 @@ class DPTrainer:
         world = self._world = world_of(self.accelerator)
         folder = self._folder = RunFolder(args.output, world.on_main(partial(scratch_name, args.output)))
         world.on_main(partial(folder.check, resume=args.resume))
-        if repo := args.push_to_hub:
-            world.on_main(partial(check_destination, repo, public=args.public))
         weakref.finalize(self, folder.remove_scratch)
         self._has_trained = False
 
@@ -114,6 +112,9 @@ class DPTrainer:
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=how)
         ancestors = lineage.ancestors_of(encoder)
         args = lineage.with_image_key(_resuming(args, earlier) if earlier else args, ancestors)
+        if repo := args.push_to_hub:
+            check = partial(check_destination, public=args.public, accept=args.accept, ancestors=ancestors)
+            world.on_main(lambda: check(repo, is_resumed=bool(earlier)))
         args = self.args = auto.resolved(args, world.device, encoder, earlier, has_peft_config=peft_config is not None)
         require_fitting(args, encoder, has_peft_config=peft_config is not None)
         self._store = RunStore(pinned(args, model, encoder), folder, trackers)
@@ -245,9 +246,10 @@ class DPTrainer:
         except UserError as error:
             raise UserError(f"{error}\n\nThe training itself is finished.\n{result}") from error
 
-    def push_to_hub(self, repo: str, *, public: bool = False) -> Pushed:
+    def push_to_hub(self, repo: str, *, public: bool = False, accept: Sequence[str] = ()) -> Pushed:
         """Verify the export and push it, as `dpclip push` does."""
-        return Pushed.from_json(self._world.on_main(lambda: push(self._exported(), repo, public=public).to_json()))
+        send = partial(push, repo=repo, public=public, accept=(*self.args.accept, *accept))
+        return Pushed.from_json(self._world.on_main(lambda: send(self._exported()).to_json()))
 
     def _exported(self) -> Path:
         if not self._folder.model.is_dir():

@@ -111,3 +111,11 @@ def test_refusals_spend_nothing(sweep, account, settings, message):
     with pytest.raises(UserError, match=message):
         sweep(**settings)
     assert not Account(account).entries
+
+
+def test_a_restored_account_that_lacks_the_sweep_is_refused(sweep, account):
+    backup = (account / "account.json").read_bytes()
+    sweep(rate_factors=[1])
+    (account / "account.json").write_bytes(backup)
+    with pytest.raises(UserError, match="older copy"):
+        sweep(rate_factors=[1])

@@ -13,7 +13,6 @@ from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.release.push import check_destination
-from dpclip.release.record import runs_of
 
 hub, release = releases.hub, releases.release  # fixtures
 
@@ -143,7 +142,8 @@ def test_an_unrelated_model_is_not_replaced(cli, hub, release, trainer, models, 
         with pytest.raises(UserError, match="--accept other-release"):
             trainer(push_to_hub=REPO, output=tmp_path / "run")
         assert uploaded(hub) == files_in(held) and not (tmp_path / "run").exists()
-        check_destination(REPO, public=False, accept=["other-release"])
+        trainer(push_to_hub=REPO, accept=["other-release"]).train()
+        assert uploaded(hub) != files_in(held)
 
 
 def test_a_run_may_replace_its_own_checkpoint_and_its_ancestor(cli, hub, stop, trainer, models, rows, tmp_path):
@@ -160,8 +160,8 @@ def test_a_run_may_replace_its_own_checkpoint_and_its_ancestor(cli, hub, stop, t
     assert pushes(finished) and pushes(finished) and not pushes(early)
     assert cli("export", run, "--model", models["siglip"], "--license", "mit", "--output", licensed)[0] == 0
     assert pushes(licensed)
-    check_destination(REPO, public=False, ancestors=runs_of(record_of(finished)))
-    assert pushes(train_on(finished, rows, tmp_path / "next").train().model_folder) and not pushes(finished)
+    descendant = train_on(finished, rows, tmp_path / "next", push_to_hub=REPO).train().model_folder
+    assert uploaded(hub) == files_in(descendant) and not pushes(finished)
 
 
 def test_a_push_that_would_fail_is_caught_before_training(hub, trainer, tmp_path, monkeypatch):

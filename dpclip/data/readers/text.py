@@ -21,7 +21,7 @@ UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, 
 _BYTES_A_READ = 1 << 20
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` answers for a byte-order mark
 _AS_NUL = "dpclip.nul"  # a strict decoder fails for a whole buffer, and so could not name the line
-codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 
 
 def unpacked_name(name: str) -> str:
