@@ -3,6 +3,9 @@
 It reads the table that chest_xray_table.py makes. It has run on made-up files only.
 """
 
+from dataclasses import replace
+from pathlib import Path
+
 from dpclip import DPConfig
 from dpclip.cli import run_script
 from dpclip.cli.command import Report
@@ -11,6 +14,8 @@ from dpclip.cli.command import Report
 def train(config: DPConfig) -> Report:
     from dpclip import DPTrainer
 
+    if not config.labels and (findings := Path(f"{str(config.data).removesuffix('.parquet')}.labels.txt")).is_file():
+        config = replace(config, labels=str(findings))
     return DPTrainer(args=config).train()
 
 

@@ -57,7 +57,7 @@ def read_findings(path: Path, settings: SourceSettings) -> tuple[list[str], dict
         if (study := study_of(*(key_text(row[name]) for name in ids))) in found:
             raise UserError(f"The study at {table.place(number)} has an earlier row too. Keep one row a study.")
         found[study] = [place for place, mark in enumerate(marks) if mark == _PRESENT]
-    return [name.strip() for name in names], found
+    return [" ".join(name.split()) for name in names], found
 
 
 def image_rows(images: Path, reports: Path, encoding: str | None) -> list[dict[str, Any]]:
@@ -103,6 +103,9 @@ def join(images: Path, reports: Path | None, findings: Path | None, encoding: st
         with replacing(output) as draft:
             draft.touch(0o600)
             parquet.write_table(Table.from_pylist(rows, features.arrow_schema), draft)
+        output.with_suffix(".labels.txt").unlink(missing_ok=True)
+        if findings:  # they are from a header, and so public
+            output.with_suffix(".labels.txt").write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
     lines = [f"{name.replace('_', ' ').capitalize()}: {count:,}" for name, count in counts.items()]
     lines.append(f"Wrote {output}. Check that {rows[0]['patient']!r} is a patient, since each such folder is one unit.")
     return TextReport(counts, "\n".join(lines))
@@ -113,7 +116,7 @@ if __name__ == "__main__":
         "--images": {"type": Path, "required": True, "help": "the folder above the patients', with DICOM or JPEG"},
         "--reports": {"type": Path, "help": "a tree of the same shape with the reports (default: --images)"},
         "--findings": {"type": Path, "help": "a table of subject_id, study_id and a column for each finding"},
-        "--encoding": {"help": "the code page of text that is not Unicode"},
+        "--encoding": {"help": "the code page of text that is not UTF-8"},
         "--output": {"type": Path, "default": Path("runs/xray.parquet"), "help": "default: %(default)s"},
     }
     parser = Parser(description=__doc__)

@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 from dpclip.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 OURS = re.compile(r"\bdpclip (?:account )?[a-z]+\b|\b(?:recipes|eval)/\w+\.py")
 OTHER_PROGRAMS = re.compile(r"\s*(?:accelerate|docker|git|pip|pytest|ruff|torchrun)\b|.*\b(?:benchmarks/|-m pytest)")
@@ -107,7 +107,7 @@ def test_flags_exist(page, flags):
 
 def test_the_readme_links_to_every_page():
     linked = {token.attrs.get("href") for token in tokens(ROOT / "README.md")}
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= linked
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= linked
 
 
 def test_faults_are_found(tmp_path, flags):
