@@ -9,6 +9,7 @@ from typing import Any
 
 import long_tails
 import torch
+from pyarrow import parquet
 from long_tails import Task
 from private_probe import Probe, tuned
 from torch.nn import functional
@@ -28,10 +29,10 @@ from dpclip.tables import table
 
 TASKS = ("fashion-1", "fashion-10", "fashion-100", "products")
 VARIANTS: dict[str, dict[str, Any]] = {
-    "mean, no prior": {"prior": False},
-    "mean, no prior, centre": {"prior": False, "centre": True},
-    "mean": {},
-    "mean, centre": {"centre": True},
+    "mean, no prior": {"variant": "mean", "prior": False},
+    "mean, no prior, centre": {"variant": "mean", "prior": False, "centre": True},
+    "mean": {"variant": "mean"},
+    "mean, centre": {"variant": "mean", "centre": True},
     "public": {"variant": "public"},
     "public, top 5": {"variant": "public", "top_k": 5},
     "probe, as released": {"variant": "probe"},
@@ -84,7 +85,8 @@ def compare(task: Task, epsilon: float, seeds: range) -> Iterator[tuple[str, lis
         yield name, prototype_scores(task, PrototypeConfig(epsilon=epsilon, **settings), seeds)
     for name, probe in PROBES.items():
         yield name, probe_scores(task, probe, epsilon, seeds)
-    yield "class means, not private", prototype_scores(task, PrototypeConfig(noise_multiplier=0, prior=False), range(1))
+    exact = PrototypeConfig(variant="mean", noise_multiplier=0, prior=False)
+    yield "class means, not private", prototype_scores(task, exact, range(1))
 
 
 def cell(scores: list[Scores]) -> str:
@@ -99,6 +101,13 @@ def splits(name: str, options: argparse.Namespace) -> tuple[Data, Data]:
     return long_tails.fashion(options.fashion_mnist, ratio=int(name.partition("-")[2]))
 
 
+def public_products(folder: Path) -> Data:
+    """Without the few images that the other files have too, for which dpclip would refuse them all."""
+    rows = {name: parquet.read_table(folder / f"{name}.parquet") for name in ("train", "validation", "public")}
+    private = {image["bytes"] for name in ("train", "validation") for image in rows[name]["image"].to_pylist()}
+    return [{"image": image["bytes"]} for image in rows["public"]["image"].to_pylist() if image["bytes"] not in private]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--products", type=Path, required=True, help="folder of train, validation and public.parquet")
@@ -110,9 +119,9 @@ def main() -> None:
     parser.add_argument("--model", default="google/siglip-base-patch16-224")
     parser.add_argument("--image-size", type=int, default=112)
     options = parser.parse_args()
-    config = PrototypeConfig(epsilon=options.epsilon[0], cache_dir=options.cache_dir)
+    config = PrototypeConfig(epsilon=options.epsilon[0], cache_dir=options.cache_dir, accept=("class-names",))
     encoder = load_encoder(options.model, image_size=options.image_size)
-    world, public = world_of(start_accelerator()), options.products / "public.parquet"
+    world, public = world_of(start_accelerator()), public_products(options.products)
     encoder.model.to(world.device)
     embedder = Embedder(Tuning(encoder), world, None, DPConfig(cache_dir=options.cache_dir))
     tasks = [long_tails.embed(embedder, config, *splits(name, options), public) for name in options.tasks]
