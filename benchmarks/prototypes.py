@@ -9,9 +9,9 @@ from typing import Any
 
 import long_tails
 import torch
-from pyarrow import parquet
 from long_tails import Task
 from private_probe import Probe, tuned
+from pyarrow import parquet
 from torch.nn import functional
 
 from dpclip import DPConfig, PrototypeConfig

@@ -14,10 +14,11 @@ DATA_CODES = (
     "key-spelling",  # two keys look like two spellings of one
     "placeholder-key",  # a key looks like a missing value or a rounded number
     "shared-image",  # one image is in several units
+    "shared-id",  # one image id names several images
     "augmented-copies",  # file names show several versions of one photo
     "held-out-key",  # held-out data that is scored exactly lacks the unit's key
     "held-out-overlap",  # held-out data shares units or images with the training data
-    "look-alikes",  # public images look like private ones
+    "look-alikes",  # public or supposedly disjoint data looks like private data
     "class-names",  # names that the source declares would be taken as public
     "no-text",  # hardly any unit has a caption or a listed label
 )

@@ -63,8 +63,9 @@ class AuditResult:
                 f"run at most once in {1 / SIGNIFICANCE:.0f} audits, so repeat it, and report it if it recurs."
             )
         if self.ceiling <= self.epsilon:
+            lower = "--epsilon 1, or with " if self.epsilon > 1 else ""
             return (
                 "The stated ε stands, but this audit could not have refuted it. For one that can, "
-                "repeat it with --epsilon 1, or with a lower --delta and more --canaries and --guesses."
+                f"repeat it with {lower}a lower --delta and more --canaries and --guesses."
             )
         return "The stated ε stands. An audit can refute a claim, but never prove it."

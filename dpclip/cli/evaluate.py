@@ -39,7 +39,8 @@ def _about_noise(result: dict[str, Any]) -> Iterator[str]:
     yield f"They have ε = {privacy['epsilon']} at δ = {privacy['delta']} for {unit}, {beside}."
     if together := privacy["with_models"]:
         figure = f"ε = {together['epsilon']} at δ = {together['delta']}" if together["private"] else "NO guarantee"
-        yield f"Together with the dpclip models that were scored, and their earlier scores, they have {figure}."
+        earlier = " and the earlier scores in their runs' folders" if together["earlier_scores"] else ""
+        yield f"Together with the dpclip models that were scored{earlier}, they have {figure}."
 
 
 COMMAND = Command(

@@ -33,7 +33,10 @@ class Bench:
         if config.account is None:  # it states no ε, for people or for images
             config = replace(config, accept=(*config.accept, "person-key"))
         cache_dir, world = config.cache_folder or scratch, world_of(accelerator)
-        records, eval_set = load_data(config, str(config.data), config.eval_data, cache_dir, world=world)
+        base_run = lineage.run_of(self.encoder)
+        records, eval_set = load_data(
+            config, str(config.data), config.eval_data, cache_dir, world=world, base_run=base_run
+        )
         if eval_set is None:
             raise UserError("A comparison needs scores. Give --eval-data or --eval-fraction.")
         self.records, self.eval_set = _some_units(records, config.units), eval_set

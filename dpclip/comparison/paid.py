@@ -14,7 +14,7 @@ from dpclip.comparison.bench import Bench
 from dpclip.comparison.summary import PaidComparison
 from dpclip.comparison.trials import Trial
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.data.unit_record import inherited_units
+from dpclip.data.unit_record import record_units
 from dpclip.distributed import World
 from dpclip.evaluation.private import MAIN_SCORES, ScoredUnits, main_task, public_tasks
 from dpclip.interrupts import holding_signals
@@ -59,9 +59,8 @@ class PaidSweep:
         # The account's cap stands for its events, but an ancestor may have been paid for outside it.
         own = Run(True, defined_unit(config), config.disjoint_units, cap.delta, (*self._events.values(),))
         own = replace(own, account=payment.name, image_key=image_key_of(config))
-        if (ancestors := lineage.ancestors_of(bench.encoder)) and config.disjoint_units:
-            inherited_units(bench.encoder.name, [bench.records, held_out], config)
-        lineage.check_composition(ancestors, config, own)
+        self._world.on_main(lambda: lineage.check_base(bench.encoder, config))
+        lineage.check_composition(ancestors := lineage.ancestors_of(bench.encoder), config, own)
         together = stated(total([*map(Run.from_json, ancestors), own]))
         self._privacy = payment.statement() | {name: together.get(name) for name in ("private", "epsilon", "delta")}
         for trial in {trial.label: trial for trial in self._trials}.values():
@@ -94,6 +93,7 @@ class PaidSweep:
                 "%s Each of %d candidates gets %.1f%%.", payment.summary(share), len(self._trials), 100 * self._each
             )
             storage.write(self._path, stored)
+            record_units(self._path.parent, [self._bench.records, self._units.records], None)
             payment.reserve(
                 share, "compare", place_of(self._bench.config.output), self._count.drawn(None), stored["entry"]
             )

@@ -4,25 +4,37 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 
-from dpclip.config import Lines
+from dpclip.config import DPConfig, Lines
 from dpclip.config.data import TrainingDataSettings
 from dpclip.data.captions import Captions
+from dpclip.data.earlier_runs import disjoint_refusals, earlier_data_refusals
 from dpclip.data.key_checks import key_refusals
 from dpclip.data.keys import PLACEHOLDERS
-from dpclip.data.overlap import held_out_refusals, public_refusals
+from dpclip.data.overlap import held_out_refusals, public_refusals, require_private_scores_possible
 from dpclip.data.records import Records
-from dpclip.data.splits import read_negatives
+from dpclip.data.splits import read_negatives, read_public_set
 from dpclip.refusals import Refusal
 
 _LEAST_USABLE = 0.1  # of the units
 
 
-def private_sides(training: Records, held_out: Records | None, config: TrainingDataSettings) -> list[Records]:
-    return [training] if held_out is None or config.eval_public else [training, held_out]
+def spent_on(training: Records, held_out: Records | None, config: object) -> list[Records]:
+    """The data that a job spends its budget on."""
+    return [training, held_out] if held_out and _scores_privately(config) else [training]
+
+
+def _scores_privately(config: object) -> bool:
+    given = vars(config).get
+    return bool(given("private_scores") or (given("methods") and given("account")))  # a sweep that is paid for
 
 
 def data_refusals(
-    training: Records, held_out: Records | None, config: TrainingDataSettings, cache_dir: Path | None
+    training: Records,
+    held_out: Records | None,
+    config: TrainingDataSettings,
+    cache_dir: Path | None,
+    base_run: Path | None = None,
+    candidates: Records | None = None,
 ) -> Iterator[Refusal]:
     """Yield what would make the stated ε or the scores untrue. What cannot be accepted raises `UserError`.
 
@@ -30,16 +42,45 @@ def data_refusals(
         training, held_out: As `read_splits` gave them.
         config: The job's settings, which may name public data.
         cache_dir: For copies of that data.
+        base_run: The private folder of the run that made the base model.
+        candidates: The public images of `dpclip prototypes`.
     """
-    private = private_sides(training, held_out, config)
+    private = [training] if held_out is None or config.eval_public else [training, held_out]
+    if held_out is not None and _scores_privately(config):
+        require_private_scores_possible(training, held_out)
     for side in private if getattr(config, "method", None) != "nonprivate" else ():
         yield from key_refusals(side)
-    if held_out is not None and config.eval_public:
-        yield from public_refusals([training], held_out, "--eval-public")
-    elif held_out is not None:
+    if held_out is not None and not config.eval_public:
         yield from held_out_refusals(training, held_out)
-    if (negatives := read_negatives(config, cache_dir)) is not None:
-        yield from public_refusals(private, negatives, "--negatives")
+    named = {
+        "--eval-public": held_out if config.eval_public else None,
+        "--negatives": read_negatives(config, cache_dir),
+        "--public-eval-data": read_public_set(config, cache_dir),
+        "--candidates": candidates,
+    }
+    public = {flag: records for flag, records in named.items() if records is not None}
+    for flag, records in public.items():
+        yield from public_refusals(private, records, flag)
+    yield from earlier_data_refusals(public, base_run, config)
+    if base_run and getattr(config, "disjoint_units", False):
+        yield from disjoint_refusals(base_run, spent_on(training, held_out, config))
+
+
+def training_text_refusals(records: Records, config: DPConfig) -> Iterator[Refusal]:
+    """The same, for a run's captions or prompts. Raises `UserError` if there are none."""
+    texts, _ = records.training_texts()
+    if found := list(text_refusals(records, texts)):
+        yield from found
+        return
+    has_other_texts = config.negatives not in (None, "sketch") or (config.method == "auto" and config.label_column)
+    first = next((own[0] for own in texts if own), "")
+    is_one_text = first and all(text == first for own in texts for text in own)
+    if is_one_text and not has_other_texts and (config.epsilon or config.share) and config.insecure_seed is None:
+        yield Refusal(
+            "no-text",
+            f"Every caption is {first[:60]!r}, so no pair has a negative, and the budget would go to noise. "
+            "Check --caption-column, --label-column and --labels.",
+        )
 
 
 def text_refusals(records: Records, texts: Sequence[Lines]) -> Iterator[Refusal]:

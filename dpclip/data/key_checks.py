@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from uuid import UUID
 
 import pyarrow as pa
 
@@ -19,12 +20,18 @@ _PEOPLE = (
     "patient|subject|person|customer|client|user|participant|member|employee|student|donor|owner|individual|seller|"
     "author|buyer|shopper|reviewer|uploader|photographer|guest|visitor"
 )
+_ROLES = "speaker|child|driver|pupil|candidate|applicant|resident|passenger|player|worker|volunteer|tenant"
 _ID = r"s?id|identifier|uid|uuid|guid|no\.?|nr\.?|num|number|#|name|code|key|ref|hash"
 _PERSON_COLUMN = re.compile(
     rf"(anon|anonymi[sz]ed|hashed|pseudo)?({_PEOPLE}|pat|pt|cust|account|identity)({_ID})?"
     r"|mrn|ssn|pid|nhs(no|number)|medicalrecord(no|number)|email(address)?|(full|last|sur)name"
-    rf"|[\w.]*({_PEOPLE})(id|identifier|uid|uuid|number|key|hash|email)"
+    rf"|[\w.]*({_PEOPLE}|{_ROLES})(id|identifier|uid|uuid|number|key|hash|email)"
 )
+# These may count rows, and are a sign only where a value repeats.
+_GROUP_COLUMN = re.compile(
+    r"u?id|(case|study|exam|encounter|visit|admission|accession|household|family)(id|uid|number)"
+)
+_FOLDERS_OF_PEOPLE = re.compile(rf"(?<![^/\\])((?:{_PEOPLE})s|people)[/\\][^/\\]+[/\\]", re.I)
 _PERSON_IN_PATH = re.compile(rf"(?<![a-z])((?:{_PEOPLE}|pat|sub|pid|mrn)(?:[ _-]?id)?[ _=-]?|p(?=\d{{5}}))\d+", re.I)
 # A mark in a file's name, and the pattern that gives all versions of a photo one key.
 _VERSIONS = {
@@ -34,17 +41,19 @@ _VERSIONS = {
 _SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]+[eE]\+?|[eE]\+)[0-9]+")
 _SPREADSHEET_DIGITS = 15  # it writes zeros for the rest
 _LARGEST_EXACT = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
+_NIL_UUID = str(UUID(int=0))
 _EXAMPLES = 5
 
 
 def key_refusals(records: Records) -> Iterator[Refusal]:
     """Every sign that one person or one photo is in several units, or several people in one."""
-    yield from _person_columns(records)
+    yield from _person_in_columns(records)
     names = [name or "" for name in records.image_names]
     yield from _person_in_paths(records, names)
     yield from _versions(records, names)
     yield from misspelt_keys(records)
     yield from _shared_images(records)
+    yield from _shared_ids(records)
 
 
 def _covered(records: Records) -> str:
@@ -52,10 +61,15 @@ def _covered(records: Records) -> str:
     return f"ε would cover {f'each {unit!r}' if unit else 'single images'}, not people"
 
 
-def _person_columns(records: Records) -> Iterator[Refusal]:
+def person_columns(records: Records) -> list[str]:
+    return [name for name in records.columns.header if _PERSON_COLUMN.fullmatch(folded(name))]
+
+
+def _person_in_columns(records: Records) -> Iterator[Refusal]:
     columns = records.columns
     for name in (name for name in columns.header if name not in (columns.key, columns.image)):
-        is_person, is_id = _PERSON_COLUMN.fullmatch(folded(name)), folded(name) == "id" and not columns.unit
+        is_person = _PERSON_COLUMN.fullmatch(folded(name))
+        is_id = _GROUP_COLUMN.fullmatch(folded(name)) and not columns.unit
         if (is_person and not columns.unit) or ((is_person or is_id) and _spans_units(records.keys_in(name), records)):
             yield Refusal(
                 "person-key",
@@ -78,11 +92,14 @@ def _field_names(kind: pa.DataType) -> Iterator[str]:
 
 
 def _person_in_paths(records: Records, names: Sequence[str]) -> Iterator[Refusal]:
-    for prefix in dict.fromkeys(prefix for name in dict.fromkeys(names) for prefix in _PERSON_IN_PATH.findall(name)):
-        pattern = rf"({re.escape(prefix)}\d+)"
+    distinct = dict.fromkeys(names)
+    numbered = dict.fromkeys(prefix for name in distinct for prefix in _PERSON_IN_PATH.findall(name))
+    folders = dict.fromkeys(folder for name in distinct for folder in _FOLDERS_OF_PEOPLE.findall(name))
+    # A folder above all the data has one value, a bare p may number products, and subjects/ may hold topics.
+    patterns = {rf"({re.escape(prefix)}\d+)": len(prefix) > 1 for prefix in numbered}
+    for pattern, is_clear in (patterns | {rf"{folder}[/\\]([^/\\]+)[/\\]": False for folder in folders}).items():
         keys = records.keys_by(pattern)
-        # A folder above all the data has one value, and a bare p may number products.
-        is_telling = len(set(keys)) > 1 and len(prefix) > 1 and not records.columns.unit
+        is_telling = len(set(keys)) > 1 and is_clear and not records.columns.unit
         if is_telling or (len(set(keys)) > 1 and _spans_units(keys, records)):
             yield Refusal(
                 "person-key",
@@ -118,10 +135,12 @@ def misspelt_keys(records: Records, *beside: Records) -> Iterator[Refusal]:
     if twins:
         yield Refusal(
             "key-spelling",
-            f"{len(twins)} keys in {column!r} differ from another only in leading zeros, punctuation or letter case, "
+            f"{len(twins)} keys in {column!r} differ from another only in leading zeros, punctuation, accents or case, "
             f"such as {', '.join(twins[:_EXAMPLES])}. One person under two keys has no guarantee. Spell them alike.",
         )
-    if vague := [key for key in keys if key.casefold() in PLACEHOLDERS] + _rounded(records, column, keys):
+    if vague := [key for key in keys if key.casefold() in PLACEHOLDERS or key == _NIL_UUID] + _rounded(
+        records, column, keys
+    ):
         yield Refusal(
             "placeholder-key",
             f"Some keys in {column!r} look like missing values or rounded numbers: {listing(vague[:_EXAMPLES])}. "
@@ -152,4 +171,17 @@ def _shared_images(records: Records) -> Iterator[Refusal]:
             "shared-image",
             f"{repeats} images repeat another under a different key, as at {first} and {second}. Either one person has "
             "two keys, or ε would not cover that image as a whole. Give its copies one key, or remove them.",
+        )
+
+
+def _shared_ids(records: Records) -> Iterator[Refusal]:
+    if records.columns.unit or (column := records.columns.key) is None or records.table.samples:
+        return
+    first_rows = records.first_rows_of_images()
+    if repeated := [key for key, images in Counter(key for key, _ in first_rows).items() if images > 1]:
+        first, second, *_ = (records.place(row) for (key, _), row in first_rows.items() if key == repeated[0])
+        yield Refusal(
+            "shared-id",
+            f"{len(repeated)} ids in {column!r} name several images, as at {first} and {second}, so ε would not hold "
+            f"for one image. Give each image its own id or, if those belong together, give --unit-column {column}.",
         )

@@ -16,7 +16,8 @@ PLACEHOLDERS = frozenset(
     | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}
     | {"#value!", "#ref!", "#name?", "-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf"}
 )
-_PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])|,(?=[0-9]{3}(?![0-9]))")  # 1-23 is not 12-3
+_PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])")  # 1-23 is not 12-3
+_THOUSANDS_AND_ACCENTS = re.compile(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]")
 _PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$")
 
 
@@ -28,7 +29,8 @@ def key_text(value: object) -> str:
 
 def normalised(key: str) -> str:
     """What two spellings of one key have in common. It is for refusing them, and never makes a unit."""
-    return _PUNCTUATION.sub("", _PADDING.sub("", unicodedata.normalize("NFKC", key).casefold()))
+    plain = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
+    return _PUNCTUATION.sub("", _PADDING.sub("", plain.casefold()))
 
 
 def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:

@@ -1,12 +1,12 @@
 """What private data must not share with public data, nor training data with held-out data."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from dpclip.data import copies, survey
 from dpclip.data.columns import by_name
 from dpclip.data.images import Unreadable
-from dpclip.data.key_checks import STOCK_IMAGES, misspelt_keys
+from dpclip.data.key_checks import STOCK_IMAGES, misspelt_keys, person_columns
 from dpclip.data.keys import normalised
 from dpclip.data.records import Records
 from dpclip.errors import UserError
@@ -22,11 +22,18 @@ def public_refusals(private: Iterable[Records], public: Records, flag: str) -> I
     Raises `UserError` for a shared key or image. Leaving such rows out would make `public` depend on private data.
     """
     for side in private:
-        _require_none(_rows_with_keys_of(side, public), "a key of the private data", public, flag)
-        _require_none(_rows_with_images_of(side, public), "an image of the private data", public, flag)
-        alike, certain = _rows_like(side, public)
+        require_none(_rows_with_keys_of(side, public), "a key of the private data", public, flag)
+        for name in person_columns(public) if side.columns.unit else ():
+            if rows := _rows_among(public.keys_in(name), side):
+                yield Refusal(
+                    "look-alikes",
+                    f"Column {name!r} of {flag} has keys of the private data, as at {_places(public, rows[:2])}. "
+                    "If those are the same people, remove their rows from it.",
+                )
+        require_none(_rows_with_images_of(side, public), "an image of the private data", public, flag)
+        alike, certain = rows_like(side, public)
         fewest = min(len(survey.first_rows(part)) for part in (side, public))
-        _require_none(alike if 2 * len(alike) > fewest else certain, "a private image, saved again", public, flag)
+        require_none(alike if 2 * len(alike) > fewest else certain, "a private image, saved again", public, flag)
         if len(alike) > STOCK_IMAGES * fewest:
             yield Refusal(
                 "look-alikes",
@@ -35,7 +42,7 @@ def public_refusals(private: Iterable[Records], public: Records, flag: str) -> I
             )
 
 
-def _require_none(rows: list[int], what: str, public: Records, flag: str) -> None:
+def require_none(rows: list[int], what: str, public: Records, flag: str) -> None:
     if rows:
         raise UserError(
             f"{flag} is for public data, but {len(rows)} of its rows have {what}: {_places(public, rows)}. "
@@ -47,19 +54,38 @@ def _places(records: Records, rows: list[int]) -> str:
     return "; ".join(map(records.place, rows[:_PLACES_LISTED])) + " and more" * (len(rows) > _PLACES_LISTED)
 
 
+def keys_by_rule(records: Records, column: str | None, pattern: str | None) -> list[str]:
+    """Each row's key under another source's rule. It is empty for a row that has none."""
+    if pattern:
+        return records.keys_by(pattern)
+    return records.keys_in(same[0]) if column and (same := by_name(records.columns.header, [column])) else []
+
+
 def _rows_with_keys_of(private: Records, other: Records) -> list[int]:
-    """`other` need not have a key in every row."""
-    columns = private.columns
-    if columns.pattern:
-        keys = other.keys_by(columns.pattern)
-    elif columns.key and (same := by_name(other.columns.header, [columns.key])):
-        keys = other.keys_in(same[0])
-    elif columns.key and not columns.unit and other.columns.coco_id:
-        keys = other.keys_in(other.columns.coco_id)
-    else:
-        return []
+    if private.columns.unit:
+        return _rows_among(keys_by_rule(other, private.columns.key, private.columns.pattern), private)
+    shared = _ids_of_one_image(private, other)
+    return [row for row, key in enumerate(other.unit_keys) if key in shared]
+
+
+def _rows_among(keys: list[str], private: Records) -> list[int]:
     known = {normalised(str(key)) for key in set(private.unit_keys)}
     return [row for row, key in enumerate(keys) if key and normalised(key) in known]
+
+
+def _ids_of_one_image(first: Records, second: Records) -> set[object]:
+    """The image ids under which both have the same picture. An id alone is no proof: each export may count from 1."""
+    if not all(side.columns.key and not side.columns.unit for side in (first, second)):
+        return set()
+    found: set[object] = {key for key, _ in first.first_rows_of_images().keys() & second.first_rows_of_images().keys()}
+    doubtful = set(first.unit_keys).intersection(second.unit_keys) - found
+    known: dict[object, list[copies.Thumbnail]] = {}
+    for row, thumbnail in _thumbnails(first, doubtful):
+        known.setdefault(first.unit_keys[row], []).append(thumbnail)
+    for row, thumbnail in _thumbnails(second, known):
+        if any(copies.matches([(row, thumbnail)], known[key := second.unit_keys[row]])):
+            found.add(key)
+    return found
 
 
 def _rows_with_images_of(private: Records, other: Records) -> list[int]:
@@ -68,7 +94,7 @@ def _rows_with_images_of(private: Records, other: Records) -> list[int]:
     return [row for (_, digest), row in other.first_rows_of_images().items() if digest in known]
 
 
-def _rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]:
+def rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]:
     """The rows of `public` that look like a private image, and those of them that are equal or share its caption."""
     if not (known := dict(_thumbnails(public))):
         return [], []
@@ -81,8 +107,13 @@ def _rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]
     return sorted(alike), sorted(certain)
 
 
-def _thumbnails(records: Records) -> Iterator[tuple[int, copies.Thumbnail]]:
-    looked_at = survey.look_at(records, survey.first_rows(records), copies.thumbnail)
+def _thumbnails(records: Records, keys: Container[object] | None = None) -> Iterator[tuple[int, copies.Thumbnail]]:
+    """Of each distinct image, or of each image in the units with these `keys`."""
+    if keys is None:
+        rows = survey.first_rows(records)
+    else:
+        rows = [row for (key, _), row in records.first_rows_of_images().items() if key in keys]
+    looked_at = survey.look_at(records, rows, copies.thumbnail)
     return ((row, found) for row, found in looked_at if not isinstance(found, Unreadable))
 
 
@@ -97,6 +128,8 @@ def trained_on(training: Records, held_out: Records) -> set[object]:
         return set()
     if held_out.columns.key is None:  # two folders may each have a 1.png
         return {key for key, _ in held_out.first_rows_of_images().keys() & training.first_rows_of_images().keys()}
+    if held_out.columns.unit is None:
+        return _ids_of_one_image(training, held_out)
     return set[object](held_out.unit_keys) & set(training.unit_keys)
 
 
@@ -112,6 +145,35 @@ def without_units(held_out: Records, shared: set[object]) -> Records:
         return held_out
     logger.warning("%d held-out units are trained on too, and so are not scored.", len(shared))
     return held_out.subset(kept)
+
+
+def require_private_scores_possible(training: Records, held_out: Records) -> None:
+    """Raise `UserError` unless the held-out units are known to be others than the training units, as ε needs."""
+    require_every_key(held_out)
+    if not have_one_kind_of_key(training, held_out):
+        own, other = (part.columns.key or "the image itself" for part in (held_out, training))
+        raise UserError(
+            f"The held-out data has another definition of a unit: its key is {own}, and the training data's is "
+            f"{other}. Give both the same key column, or use --eval-fraction."
+        )
+    shared = trained_on(training, held_out)
+    if not (scored := set(held_out.unit_keys) - shared):
+        raise UserError("Every held-out unit is trained on too. Give other --eval-data, or use --eval-fraction.")
+    # Leaving copies out would let one training unit remove several others.
+    copied = {held_out.unit_keys[row] for row in _rows_with_images_of(training, held_out)} - shared
+    if held_out.columns.unit is None and len(copied) > STOCK_IMAGES * len(scored):
+        raise UserError(
+            "Held-out images are trained on too, under other keys, so their scores would need more than ε. "
+            "Keep each image on one side, or use --eval-fraction."
+        )
+
+
+def require_every_key(scored: Records) -> None:
+    if scored.missing_unit:
+        raise UserError(
+            f"{scored.missing_unit} Private scores need each row's unit, or their ε would be false. "
+            "Give the scored data the same keys as the training data."
+        )
 
 
 def held_out_refusals(training: Records, held_out: Records) -> Iterator[Refusal]:

@@ -1,9 +1,11 @@
 """The training records, the held-out ones, and public negatives."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from dpclip.config.data import TrainingDataSettings
+from dpclip.config.data import SourceSettings, TrainingDataSettings
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
 from dpclip.data.rows import Hasher
@@ -68,3 +70,23 @@ def read_negatives(config: TrainingDataSettings, cache_dir: Path | None) -> Reco
     except UserError as error:
         raise UserError(f"--negatives takes sketch, classes, or a source of public pairs. {error}") from error
     return records
+
+
+def read_public_set(config: object, cache_dir: Path | None) -> Records | None:
+    """That of --public-eval-data. It is another data set, so the column flags and --labels are not for it."""
+    if (name := getattr(config, "public_eval_data", None)) is None:
+        return None
+    with explaining_public_set():
+        source = open_source(name, cache_dir, own := SourceSettings())
+        return Records(source.splits[source.evaluation_split(None)](), own, needs_unit_column=False)
+
+
+@contextmanager
+def explaining_public_set() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            f"Cannot use --public-eval-data. {error} No such flag applies to it, so give its columns the usual names, "
+            "such as image and caption."
+        ) from error

@@ -1,8 +1,8 @@
-"""A run's private record of the units that its model has spent budget on. It checks a later --disjoint-units."""
+"""A run's private record of the units that its model has seen. Later jobs check their data against it."""
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,31 +12,32 @@ import numpy as np
 import yaml
 from xxhash import xxh3_64_intdigest
 
-from dpclip.config import DPConfig, EvalConfig, Lines
 from dpclip.config.data import TrainingDataSettings
-from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.keys import digest, normalised
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
-from dpclip.errors import UNREADABLE, UserError, explaining
+from dpclip.errors import UNREADABLE, explaining
 from dpclip.files import replacing
-from dpclip.refusals import Refusal, refuse
 
 FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 
 
 @dataclass(frozen=True)
 class UnitRecord:
-    """Hashes of people's keys, in their normalised spelling, and of images."""
+    """Hashes of people's keys, in their normalised spelling, and of images.
+
+    `protected` has those of both that a run with a guarantee saw. The others may be of public data.
+    """
 
     keys: frozenset[int] = frozenset()
     images: frozenset[int] = frozenset()
+    protected: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, sides: Sequence[Records]) -> "UnitRecord":
-        people = (normalised(str(key)) for side in sides if side.columns.unit for key in set(side.unit_keys))
-        images = (image for side in sides for _, image in side.first_rows_of_images())
-        return cls(frozenset(map(_hash, people)), frozenset(map(_hash, images)))
+    def of(cls, sides: Sequence[Records], *, is_protected: bool = True) -> "UnitRecord":
+        keys = frozenset(key_hash(key) for side in sides if side.columns.unit for key in set(side.unit_keys))
+        images = frozenset(image_hash(image) for side in sides for _, image in side.first_rows_of_images())
+        return cls(keys, images, keys | images if is_protected else frozenset())
 
     @classmethod
     def read(cls, private: Path) -> "UnitRecord":
@@ -47,26 +48,29 @@ class UnitRecord:
         with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
             if stored["format_version"] != FORMAT_VERSION:
                 raise ValueError("another format")
-            return cls(frozenset(stored["keys"].tolist()), frozenset(stored["images"].tolist()))
+            return cls(*(frozenset(stored[part.name].tolist()) for part in fields(cls)))
 
     def keys_among(self, records: Records) -> set[object]:
         """The keys of the units in `records` that have a person or an image of this record."""
-        found: set[object] = {key for key, image in records.first_rows_of_images() if _hash(image) in self.images}
+        found: set[object] = {key for key, image in records.first_rows_of_images() if image_hash(image) in self.images}
         people = set(records.unit_keys) if records.columns.unit else ()
-        return found | {key for key in people if _hash(normalised(str(key))) in self.keys}
+        return found | {key for key in people if key_hash(key) in self.keys}
 
     def __or__(self, other: "UnitRecord") -> "UnitRecord":
-        return UnitRecord(self.keys | other.keys, self.images | other.images)
+        return UnitRecord(self.keys | other.keys, self.images | other.images, self.protected | other.protected)
 
     def add_to(self, private: Path) -> None:
-        whole = self | self.read(private)
-        keys, images = (np.fromiter(own, np.uint64) for own in (whole.keys, whole.images))
+        parts = {name: np.fromiter(own, np.uint64) for name, own in vars(self | self.read(private)).items()}
         with replacing(private / FILE_NAME) as draft, draft.open("wb") as file:
-            np.savez(file, format_version=FORMAT_VERSION, keys=keys, images=images)
+            np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **parts)
 
 
-def _hash(value: str | bytes) -> int:
-    return xxh3_64_intdigest(value.encode() if isinstance(value, str) else value)
+def key_hash(key: object) -> int:
+    return xxh3_64_intdigest(normalised(str(key)).encode())
+
+
+def image_hash(image_digest: bytes) -> int:
+    return xxh3_64_intdigest(image_digest)
 
 
 def private_folder_of(model_name: str) -> Path | None:
@@ -76,44 +80,49 @@ def private_folder_of(model_name: str) -> Path | None:
     return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
 
 
-def trained_units(model_name: str, sides: Sequence[Records]) -> UnitRecord | None:
-    """The units that a dpclip model has spent budget on. None if its run's private folder is not beside it."""
-    if (private := private_folder_of(model_name)) is None:
-        return None
-    return UnitRecord.read(private) if (private / FILE_NAME).exists() else UnitRecord.of(_data_of(private, sides))
+def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord:
+    """Return what a run and its ancestors have seen, as far as that is known.
 
-
-def inherited_units(
-    model_name: str, sides: Sequence[Records], config: DPConfig | PrototypeConfig | EvalConfig
-) -> UnitRecord:
-    """What the private record of the run that made a dpclip model knows of its units.
-
-    Raises `UserError` if the job's private data, `sides`, has some of them despite --disjoint-units.
+    Args:
+        private: The run's private folder.
+        at_hand: Data that may be the run's own. It serves where the run stored no record, and its data has moved.
     """
-    earlier = trained_units(model_name, sides) or UnitRecord()
-    if config.disjoint_units:
-        _require_disjoint(UnitRecord.of(sides), earlier, model_name, config.accept)
-    return earlier
+    if private is None or (private / FILE_NAME).exists():
+        return UnitRecord.read(private) if private else UnitRecord()
+    found = [side for side in at_hand if _was_trained_on(side, private)] + data_of_run(private)
+    return UnitRecord.of(found, is_protected=had_guarantee(private))
 
 
-def _require_disjoint(own: UnitRecord, earlier: UnitRecord, model_name: str, accepted: Lines) -> None:
-    keys, images = len(own.keys & earlier.keys), len(own.images & earlier.images)
-    found = f"--disjoint-units is untrue: {keys} keys and {images} images here were in the run that made {model_name}."
-    if keys or (images and not (own.keys and earlier.keys)) or 2 * images > min(len(own.images), len(earlier.images)):
-        raise UserError(f"{found} Drop it, and the two budgets are added.")
-    refuse([Refusal("shared-image", f"{found} Drop it, or remove those images.")] if images else [], accepted)
-
-
-def _data_of(private: Path, sides: Iterable[Records]) -> list[Records]:
-    """For a run that stored no record: those of `sides` that have its fingerprint, and its data if that is in place."""
-    found: list[Records] = []
-    with suppress(*UNREADABLE):
-        images = json.loads((private / "fingerprints.json").read_bytes())["images"]
-        found += [side for side in sides if digest(side.image_digests()) == images]
+def data_of_run(private: Path) -> list[Records]:
+    """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
     with suppress(*UNREADABLE, yaml.YAMLError):
         stored = {"image_key": "path"} | yaml.safe_load((private / "config.yaml").read_bytes())
         run = TrainingDataSettings(**{s.name: stored[s.name] for s in fields(TrainingDataSettings) if s.name in stored})
-        if run.data and Path(run.data).expanduser().exists():
-            training, held_out = read_splits(run, run.data, run.eval_data, None)
-            found += [training, held_out] if held_out and stored.get("private_scores") else [training]
-    return found
+        if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
+            return []
+        training, held_out = read_splits(run, run.data, run.eval_data, None)
+        sides = [training, held_out] if held_out and stored.get("private_scores") else [training]
+        if not (known := UnitRecord.read(private).images):  # a new export may have taken the file's place
+            return sides if _was_trained_on(training, private) or stored.get("variant") else []
+        kept = ([row for row, x in enumerate(side.image_digests()) if x and image_hash(x) in known] for side in sides)
+        return [side.subset(rows) for side, rows in zip(sides, kept, strict=True) if rows]
+    return []
+
+
+def had_guarantee(private: Path) -> bool:
+    with suppress(*UNREADABLE, yaml.YAMLError):
+        stored = dict(yaml.safe_load((private / "config.yaml").read_bytes()))
+        has_noise = stored.get("method") != "nonprivate" and stored.get("noise_multiplier") != 0
+        return has_noise and stored.get("insecure_seed") is None
+    return True
+
+
+def _was_trained_on(records: Records, private: Path) -> bool:
+    with suppress(*UNREADABLE):
+        return digest(records.image_digests()) == json.loads((private / "fingerprints.json").read_bytes())["images"]
+    return False
+
+
+def record_units(private: Path, sides: Sequence[Records], base_run: Path | None) -> None:
+    """Store what a run sees, with what the run that made its base model saw. Its settings must be stored already."""
+    (units_of_run(base_run, sides) | UnitRecord.of(sides, is_protected=had_guarantee(private))).add_to(private)

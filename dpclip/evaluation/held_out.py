@@ -11,7 +11,7 @@ from dpclip.config.file import read_run_settings
 from dpclip.config.loading import LoadingSettings, as_before
 from dpclip.config.run import ScoringSettings
 from dpclip.data.keys import digest
-from dpclip.data.overlap import held_out_refusals
+from dpclip.data.overlap import held_out_refusals, require_private_scores_possible
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
@@ -96,7 +96,9 @@ class HeldOut:
             split = source.evaluation_split(config.split)
             return cls(Records(source.splits[split](), config), split, source)
         training, records = run.read_data()
-        if not run.config.eval_public and not (config.has_budget and records.missing_unit):  # no --accept helps there
+        if config.has_budget:
+            require_private_scores_possible(training, records)
+        if not run.config.eval_public:
             refuse(held_out_refusals(training, records), config.accept)
         return cls(records, "held-out", training=training)
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from dpclip.config.data import SourceSettings
 from dpclip.data.checks import text_refusals, too_few_usable
 from dpclip.data.independence import require_independent_units
-from dpclip.data.key_checks import STOCK_IMAGES, key_refusals
+from dpclip.data.key_checks import key_refusals
 from dpclip.data.keys import Key, is_held_out, number_units
 from dpclip.data.labels import prompts
-from dpclip.data.overlap import have_one_kind_of_key, trained_on
+from dpclip.data.overlap import require_every_key, require_private_scores_possible, trained_on
 from dpclip.data.records import Records
 from dpclip.errors import UserError
 from dpclip.models.embedder import Embedder
@@ -34,11 +34,7 @@ class ScoredUnits:
         self, records: Records, tasks: Collection[str], *, is_private: bool = True, left_out: Collection[object] = ()
     ) -> None:
         if is_private:
-            if records.missing_unit:
-                raise UserError(
-                    f"{records.missing_unit} Private scores need each row's unit, or their ε would be false. "
-                    "Give the scored data the same keys as the training data."
-                )
+            require_every_key(records)
             refuse(key_refusals(records), records.accepted)
             require_independent_units(records)
             if len(set(records.unit_keys)) < 2:  # by bringing a split of its own, it may have displaced all the others
@@ -66,23 +62,8 @@ class ScoredUnits:
     @classmethod
     def held_out(cls, records: Records, tasks: Collection[str], training: Records) -> "ScoredUnits":
         """A unit with rows on both sides is a training unit, so no unit is both trained on and scored."""
-        if not (have_one_kind_of_key(training, records) or records.missing_unit):
-            own, other = (part.columns.key or "the image itself" for part in (records, training))
-            raise UserError(
-                f"The held-out data has another definition of a unit: its key is {own}, and the training data's is "
-                f"{other}. Give both the same key column, or use --eval-fraction."
-            )
-        units = cls(records, tasks, left_out=trained_on(training, records))
-        if not len(units):
-            raise UserError("Every held-out unit is trained on too. Give other --eval-data, or use --eval-fraction.")
-        if records.columns.unit is None:  # leaving copies out would let one training unit remove several others
-            digests, trained = records.image_digests(), set(training.image_digests()) - {None}
-            if sum(digests[rows[0]] in trained for rows in units._rows.values()) > STOCK_IMAGES * len(units):
-                raise UserError(
-                    "Held-out images are trained on too, under other keys, so their scores would need more than ε. "
-                    "Keep each image on one side, or use --eval-fraction."
-                )
-        return units
+        require_private_scores_possible(training, records)
+        return cls(records, tasks, left_out=trained_on(training, records))
 
     def __len__(self) -> int:
         return len(self._rows)

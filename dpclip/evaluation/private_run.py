@@ -11,7 +11,7 @@ from dpclip.accounts import Payment, account_that_paid, refusing
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.data import survey
-from dpclip.data.unit_record import inherited_units, private_folder_of
+from dpclip.data.earlier_runs import disjoint_refusals
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.held_out import HeldOut, StoredRun
@@ -27,7 +27,7 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import release_count, release_scores
-from dpclip.refusals import record_accepted
+from dpclip.refusals import record_accepted, refuse
 from dpclip.release import lineage
 from dpclip.release.record import Record
 
@@ -43,14 +43,16 @@ def private_scores(
     models = [encoders[role] for role in ("tuned", "base") if role in encoders]
     counted = models[:1] if run and run.is_as_trained else models  # the run's record has its base's runs
     lineages = list(map(lineage.ancestors_of, counted))
-    folders = [x for x in (run and run.private, *(private_folder_of(model.name) for model in models)) if x]
+    folders = [x for x in (run and run.private, *map(lineage.run_of, models)) if x]
     # Equal records may be of two runs, so none is taken for shared. Nor was --disjoint-units about the other model.
     ancestors = [*lineages[0], *(each | {"disjoint": False} for runs in lineages[1:] for each in runs)]
     config = lineage.with_image_key(_with_account(config, lineages, models, run), ancestors)
+    for model in counted:
+        lineage.check_base(model, config)
     payment, held_out = Payment.of(config), HeldOut.of(config, run)
     units, records = _checked_units(task, held_out), held_out.records
-    for model in counted if config.disjoint_units else ():
-        inherited_units(model.name, [records], config)
+    for private in filter(None, map(lineage.run_of, counted if config.disjoint_units else ())):
+        refuse(disjoint_refusals(private, [records]), config.accept)
     delta = payment.account.cap.delta if payment else config.delta or _DELTA
     if payment:
         payment.require_small_delta(len(units))
@@ -106,7 +108,7 @@ def _with_account(
         last.get("account_id"): private
         for model in reversed(models)
         for last in lineage.ancestors_of(model)[-1:]
-        if (private := private_folder_of(model.name))
+        if (private := lineage.run_of(model))
     } | ({run.account_id: run.private} if run else {})
     with refusing():
         named = Account(config.account) if config.account else None
@@ -140,7 +142,7 @@ def _with_models(own: Run, ancestors: list[Record], earlier: list[Event], config
     """The guarantee of these scores, the `earlier` ones and the dpclip models, for a unit that all may have seen."""
     if not (ancestors and own.private):
         return None
-    lineage.check_composition(ancestors, config, own)
+    lineage.check_composition(ancestors, config, replace(own, events=()))  # its total would lack the earlier scores
     scores = [replace(own, events=tuple(earlier), account=None)] if earlier else []
     together = stated(total([*map(Run.from_json, ancestors), *scores, own]))
-    return {name: together.get(name) for name in ("private", "epsilon", "delta")}
+    return {name: together.get(name) for name in ("private", "epsilon", "delta")} | {"earlier_scores": bool(earlier)}

@@ -12,7 +12,7 @@ from dpclip.data.key_checks import misspelt_keys
 from dpclip.data.names import canonical_split
 from dpclip.data.overlap import trained_on, untrained_part, without_units
 from dpclip.data.records import Records
-from dpclip.data.unit_record import trained_units
+from dpclip.data.unit_record import units_of_run
 from dpclip.device import start_accelerator, world_of
 from dpclip.distributed import World
 from dpclip.errors import UserError
@@ -68,7 +68,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     if config.own_size and "base" in encoders and (unresized := encoders["base"].at_own_size):
         embedders["at_own_size"] = _embedder(unresized, config, world)
     data = EvalSet(records, [task], config.eval_limit, by=config.by)
-    public = public_set(config, [], config.cache_folder)
+    public = public_set(config, config.cache_folder)
     result |= _assessed(data, embedders, world)
     return result | ({"public_set": _assessed(public, embedders, world)} if public else {})
 
@@ -97,8 +97,8 @@ def _untrained(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[R
         seen = trained_on(held_out.training, records)
     elif not lineage.ancestors_of(model):
         return records, False
-    elif (known := trained_units(model.name, [records])) is not None:
-        seen = known.keys_among(records)
+    elif private := lineage.run_of(model):
+        seen = units_of_run(private, [records]).keys_among(records)
     else:
         if canonical_split(held_out.split) == "train":
             logger.warning("If the model was trained on these rows, the scores will flatter it. See --run.")

@@ -4,12 +4,9 @@ from pathlib import Path
 
 from dpclip.config.data import SourceSettings
 from dpclip.config.run import ScoringSettings
-from dpclip.data.overlap import public_refusals
 from dpclip.data.records import Records
-from dpclip.data.sources import open_source
-from dpclip.errors import UserError
+from dpclip.data.splits import explaining_public_set, read_public_set
 from dpclip.evaluation.tasks import EvalSet
-from dpclip.refusals import refuse
 
 
 def tasks_of(records: Records, config: SourceSettings) -> list[str]:
@@ -20,19 +17,8 @@ def tasks_of(records: Records, config: SourceSettings) -> list[str]:
     return tasks or ["retrieval"]
 
 
-def public_set(config: ScoringSettings, private: list[Records], cache_dir: Path | None) -> EvalSet | None:
-    """It is another data set, so the column flags and --labels are not for it."""
-    if config.public_eval_data is None:
+def public_set(config: ScoringSettings, cache_dir: Path | None) -> EvalSet | None:
+    if (records := read_public_set(config, cache_dir)) is None:
         return None
-    own = SourceSettings()
-    try:
-        source = open_source(config.public_eval_data, cache_dir, own)
-        records = Records(source.splits[source.evaluation_split(None)](), own, needs_unit_column=False)
-        found = EvalSet(records, tasks_of(records, own), config.eval_limit)
-    except UserError as error:
-        raise UserError(
-            f"Cannot use --public-eval-data. {error} No such flag applies to it, so give its columns the usual names, "
-            "such as image and caption."
-        ) from error
-    refuse(public_refusals(private, records, "--public-eval-data"), getattr(config, "accept", ()))
-    return found
+    with explaining_public_set():
+        return EvalSet(records, tasks_of(records, SourceSettings()), config.eval_limit)

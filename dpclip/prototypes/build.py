@@ -18,7 +18,7 @@ from dpclip.config import DPConfig
 from dpclip.config.file import write_settings
 from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.sources import Data
-from dpclip.data.unit_record import UnitRecord, inherited_units
+from dpclip.data.unit_record import record_units
 from dpclip.device import start_accelerator, world_of
 from dpclip.distributed import World
 from dpclip.errors import UserError, first_line
@@ -111,17 +111,18 @@ class _Run:
     """Building one checks everything and encodes the images, and spends nothing."""
 
     def __init__(self, args: PrototypeConfig, folder: RunFolder, world: World, encoder: Encoder, *data: Any) -> None:
-        self._args, self._folder, self._encoder, self._payment = args, folder, encoder, Payment.of(args)
+        self._args, self._folder, self._encoder = args, folder, encoder
         train_data, eval_data, candidates = data
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         if self._encoder.peft_model is not None:
             raise UserError("Prototypes train no adapter. Pass the model that merge_and_unload() gives.")
         require_finite(self._encoder.model, "Use a base model whose weights are whole.")
-        self._ancestors = lineage.ancestors_of(self._encoder)
+        self._ancestors, self._base_run = lineage.ancestors_of(encoder), lineage.run_of(encoder)
+        world.on_main(lambda: lineage.check_base(encoder, args))
+        self._payment = Payment.of(args)
         sources = self._sources = read_sources(
-            args, train_data, eval_data, candidates, args.cache_folder or folder.scratch
+            args, train_data, eval_data, candidates, args.cache_folder or folder.scratch, self._base_run
         )
-        world.on_main(self._check_ancestors)
         self._encoder.model.to(world.device)
         tuning = Tuning(self._encoder)
         self._embedder = Embedder(
@@ -145,10 +146,6 @@ class _Run:
         )
         world.on_each(partial(tuning.require_nothing_stored, "Nothing was spent."))
         world.on_each(private.records.require_reachable)  # or the budget would go to empty units
-
-    def _check_ancestors(self) -> None:
-        name, sides = self._encoder.name, [self._sources.private.records]
-        self._inherited = inherited_units(name, sides, self._args) if self._ancestors else UnitRecord()
 
     def _announce(self) -> None:
         args, sources, columns = self._args, self._sources, self._sources.private.records.columns
@@ -207,7 +204,7 @@ class _Run:
             at_the_end.callback(payment.account.close, entry)
         write_settings(args, folder.config)
         record_accepted(folder.private, args.accept)
-        (self._inherited | UnitRecord.of([self._sources.private.records])).add_to(folder.private)
+        record_units(folder.private, [self._sources.private.records], self._base_run)
         ledger = Ledger(folder.ledger, count=count)
         if payment:
             ledger.pay_from(payment.book(entry))

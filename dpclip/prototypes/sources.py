@@ -13,9 +13,9 @@ import torch
 from dpclip.config import Lines
 from dpclip.config.data import SourceSettings
 from dpclip.config.prototypes import PrototypeConfig
-from dpclip.data.checks import data_refusals, private_sides, rows_without_text, too_few_usable
+from dpclip.data.checks import data_refusals, rows_without_text, too_few_usable
 from dpclip.data.keys import number_units
-from dpclip.data.overlap import public_refusals, untrained_part
+from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.data.splits import read_splits
@@ -85,7 +85,12 @@ class Sources:
 
 
 def read_sources(
-    config: PrototypeConfig, train_data: Data, eval_data: Data | None, candidates: Data | None, cache_dir: Path | None
+    config: PrototypeConfig,
+    train_data: Data,
+    eval_data: Data | None,
+    candidates: Data | None,
+    cache_dir: Path | None,
+    base_run: Path | None = None,
 ) -> Sources:
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
     labelling, multi_label = records.labelling(from_rows_if_unnamed=False), config.multi_label
@@ -104,10 +109,8 @@ def read_sources(
         for own in _labels_of(records, multi_label)[1]
     ]
     public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
-    found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir)]
+    found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir, base_run, public)]
     found += too_few_usable(records, texts, "a listed label")
-    if public is not None:
-        found += public_refusals(private_sides(records, held_out, config), public, "--candidates")
     refuse(found, config.accept)
     if unused := rows_without_text(records, texts):
         logger.warning("%s", unused)

@@ -7,17 +7,20 @@ They are kept in its config, so that they go wherever the weights go: to the Hub
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpclip.accounts import refusing
+from dpclip.accounts import account_that_paid, refusing
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.config.prototypes import PrototypeConfig
+from dpclip.data.unit_record import private_folder_of
 from dpclip.errors import UserError, first_line
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Run, overlapping, total
+from dpclip.privacy.events import shortfall
 from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.release.wording import unit_of
@@ -50,6 +53,45 @@ def ancestors_of(encoder: Encoder) -> list[Record]:
             f"({first_line(error)}). Restore the files that dpclip wrote, or upgrade if a later dpclip wrote them."
         ) from error
     return runs
+
+
+def run_of(encoder: Encoder) -> Path | None:
+    """The private folder of the run that made a dpclip model, if that is beside it."""
+    return private_folder_of(encoder.name) if ancestors_of(encoder) else None
+
+
+def check_base(encoder: Encoder, config: DPConfig | PrototypeConfig | EvalConfig) -> None:
+    """Before a job spends on a dpclip model, see to it that the model's record and the job's account agree with it."""
+    if not (ancestors := ancestors_of(encoder)):
+        return
+    if encoder.name:
+        _require_recorded_weights(Path(encoder.name))
+    if config.disjoint_units and run_of(encoder) is None:
+        logger.warning("The run that made %s is not beside it, so --disjoint-units is your word alone.", encoder.name)
+    if config.account is None:
+        return
+    with refusing():
+        account = Account(config.account)
+        account_that_paid(ancestors[-1].get("account_id", ""), run_of(encoder), account)
+    books = [entry.books.get("run", ()) for entry in account.entries]
+    for run in (run for run in map(Run.from_json, ancestors) if run.account and run.account[0] == account.id):
+        # The smallest that covers it, so that a larger one is left for a run that needs it.
+        if not (covering := [events for events in books if not shortfall(events, run.events)]):
+            raise UserError(
+                f"{account.folder} has no record of all that it paid for in {encoder.name}, so it is an older copy. "
+                "Nothing was spent. Restore the latest, or let each later run charge it: `dpclip train --resume`."
+            )
+        books.remove(min(covering, key=lambda events: sum(event.steps for event in events)))
+
+
+def _require_recorded_weights(folder: Path) -> None:
+    files = record.read(file)["files"] if (file := folder / record.FILE_NAME).is_file() else {}
+    for name in (name for name in files if fnmatch(name, "model*.safetensors")):
+        if not (folder / name).is_file() or record.sha256(folder / name) != files[name]:
+            raise UserError(
+                f"{folder / name} is not what dpclip wrote, so what it has seen is unknown. Nothing was spent. Restore "
+                f"it or, if you changed it with no private data, delete {file}: config.json keeps the ledger."
+            )
 
 
 def with_image_key(config: Config, ancestors: Sequence[Record]) -> Config:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from dpclip.config import DPConfig
-from dpclip.data.checks import data_refusals, text_refusals
+from dpclip.data.checks import data_refusals, training_text_refusals
 from dpclip.data.notes import Notes
 from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
@@ -31,17 +31,19 @@ def load_data(
     *,
     notes: Notes | None = None,
     world: World | None = None,
+    base_run: Path | None = None,
 ) -> tuple[Records, EvalSet | None]:
     """Read the data, and refuse what is unsafe. With no `eval_data`, a part of `train_data` may be held out.
 
-    The processes of a `world` share the hashing of image files, and must all call this.
+    The processes of a `world` share the hashing of image files, and must all call this. `base_run` is the private
+    folder of the run that made the base model.
     """
     hasher = partial(hash_files, notes=notes or Notes(), world=world) if world else None
     records, held_out = read_splits(config, train_data, eval_data, cache_dir, hasher)
     if hasher and held_out is None and config.eval_fraction is None:  # another node's copy may have a held-out split
         hasher(records.digests, [])
-    found = list(data_refusals(records, held_out, config, cache_dir))
-    refuse([*found, *(text_refusals(records, records.training_texts()[0]) if has_text else ())], config.accept)
+    found = list(data_refusals(records, held_out, config, cache_dir, base_run))
+    refuse([*found, *(training_text_refusals(records, config) if has_text else ())], config.accept)
     if held_out is None and config.by:
         raise UserError("--by groups the held-out data, and there is none. Give --eval-data or --eval-fraction.")
     if held_out is None:

@@ -17,10 +17,10 @@ from peft import LoraConfig
 from dpclip.config import DPConfig
 from dpclip.config.file import read_run_settings
 from dpclip.config.loading import as_before
-from dpclip.data.checks import private_sides
+from dpclip.data.checks import spent_on
 from dpclip.data.notes import Notes
 from dpclip.data.sources import Data
-from dpclip.data.unit_record import UnitRecord, inherited_units
+from dpclip.data.unit_record import record_units
 from dpclip.device import start_accelerator, world_of
 from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
@@ -122,7 +122,8 @@ class DPTrainer:
         self._callbacks = Callbacks(callbacks or (), args, is_main=world.is_main, is_local_main=is_local_main)
         self._given_model = encoder.model
         self._claim = _LATEST_CLAIM[encoder.model] = object()
-        self._store.ancestors = ancestors
+        self._store.ancestors, self._base_run = ancestors, lineage.run_of(encoder)
+        world.on_main(lambda: lineage.check_base(encoder, args))
         cache_dir = args.cache_folder or folder.scratch
         notes = self._notes = Notes(cache_dir)
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
@@ -131,18 +132,24 @@ class DPTrainer:
             raise UserError("--public-eval-data needs a text tower. Score that set with `dpclip eval probe` instead.")
         with self._store.explaining_format_1():
             records, eval_set = load_data(
-                args, train_data, eval_data, cache_dir, encoder.has_text, notes=notes, world=world
+                args,
+                train_data,
+                eval_data,
+                cache_dir,
+                encoder.has_text,
+                notes=notes,
+                world=world,
+                base_run=self._base_run,
             )
         self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config)
-        private = private_sides(records, eval_set.records if eval_set else None, args)
-        sets = {"assessment": eval_set, "public_set": public_set(args, private, cache_dir)}
+        sets = {"assessment": eval_set, "public_set": public_set(args, cache_dir)}
         self._scorers = {name: Scorer(self._engine, data, args) for name, data in sets.items() if data}
         if args.private_scores and args.disjoint_units and eval_data is not None:
             raise UserError(
                 "--disjoint-units speaks for --data, and the base model may have seen the units of --eval-data. "
                 "Drop it, or hold out a part of --data with --eval-fraction."
             )
-        self._spent_on = private if args.private_scores else [records]
+        self._spent_on = spent_on(records, eval_set.records if eval_set else None, args)
         self._settlement = Settlement(self._engine, eval_set.records if eval_set else None, args, folder)
         fingerprints = identity.fingerprints(self._engine, ancestors)
         identity.require_one_run(self._engine, args, fingerprints)
@@ -151,8 +158,7 @@ class DPTrainer:
         self._call("on_init_end")
 
     def _check_guarantee(self) -> None:
-        args, method, base = self.args, self._engine.method, self._engine.tuning.encoder.name
-        self._inherited = inherited_units(base, self._spent_on, args) if self._store.ancestors else UnitRecord()
+        args, method = self.args, self._engine.method
         private = args.insecure_seed is None and math.isfinite(method.epsilon_after(method.steps))
         private = private and lineage.check_composition(self._store.ancestors, args, method.planned_run())
         if not private and args.push_to_hub:
@@ -228,7 +234,7 @@ class DPTrainer:
     def _keep_private_records(self) -> None:
         with writing(self._folder):
             record_accepted(self._folder.private, self.args.accept)
-            (self._inherited | UnitRecord.of(self._spent_on)).add_to(self._folder.private)
+            record_units(self._folder.private, self._spent_on, self._base_run)
 
     def _conclude(self, values: dict[str, Any]) -> TrainResult:
         self._engine.tuning.merge()

@@ -87,6 +87,10 @@ def refused(cli, models):
         (lambda: table("t", pairs(deid_user_id=[row // 3 for row in range(12)])), "person-key", 4),
         (lambda: files([f"patient{row // 3:05}/{row}.png" for row in range(12)]), "person-key", 4),
         (lambda: files([f"user1/sub-{row // 2}_{row}.png" for row in range(12)]), "person-key", 6),
+        (lambda: table("t", pairs(speaker_id=list(range(12)))), "person-key", 12),
+        (lambda: table("t", pairs(case_id=[row // 2 for row in range(12)])), "person-key", 6),
+        (lambda: files([f"patients/{'abcd'[row // 3]}x/{row}.png" for row in range(12)]), "person-key", 4),
+        (lambda: table("t", pairs(image_id=[row // 3 for row in range(12)])), "shared-id", 4),
         (lambda: files([f"x{row // 3}_jpg.rf.{row:032x}.png" for row in range(12)]), "augmented-copies", 4),
         (lambda: files([f"x{row // 2}{'_aug1' * (row % 2)}.png" for row in range(12)]), "augmented-copies", 6),
     ],
@@ -125,6 +129,8 @@ def test_clean_data_needs_no_flag(cli):
     ("odd", "code"),
     [
         *((odd, "key-spelling") for odd in (["017", "17"], ["P-17", "p17"], ["1,234", "1234"], ["１７", "17"])),
+        *((odd, "key-spelling") for odd in (["1,000", "1000"], ["José", "Jose"])),
+        (["00000000-0000-0000-0000-000000000000"], "placeholder-key"),
         *(([odd], "placeholder-key") for odd in ("N/A", "<NA>", "1.2E+15", "1.2e15", "12345678901234500")),
     ],
 )
@@ -193,6 +199,9 @@ def test_held_out_data_without_the_unit_never_gets_private_scores(cli, refused, 
         *STEP,
     ]
     assert codes_in(refused("train", *flags, "--output", "run")) == ["held-out-key"]
+    assert not codes_in(
+        refused("train", *flags, "--private-scores", "--output", "run") + refused("inspect", *flags, "--private-scores")
+    )
     flags += ["--accept", "held-out-key"]
     assert "ε would be false" in refused("train", *flags, "--private-scores", "--output", "run")
     assert cli("train", "--model", models["clip"], *flags, "--output", "exact")[0] == 0
@@ -225,6 +234,23 @@ def test_private_rows_are_never_taken_as_public(refused, flag, public):
     data = ["--data", table("t", people()), "--eval-data", table("h", people(start=50)), "--unit-column", "patient"]
     message = refused("train", *data, *STEP, "--method", "anchored", flag, table("p", public()), "--output", "run")
     assert f"{flag} is for public data" in message and not codes_in(message)
+    assert refused("inspect", *data, "--method", "anchored", flag, "p.parquet") == message
+
+
+def test_private_people_under_another_column_of_public_data_are_refused():
+    public = pairs(start=50, patient_id=people()["patient"])
+    with pytest.raises(UserError, match=r"'patient_id' of --eval-public has keys.*look-alikes"):
+        checked(people(), public, unit_column="patient", eval_public=True)
+
+
+def test_an_image_id_on_two_sides_counts_only_for_the_same_picture():
+    own, other = (pairs(start=start, image_id=list(range(12))) for start in (0, 50))
+    assert len(checked(own, other, eval_public=True)[1].records) == len(checked(own, other)[1].records) == 12
+    other["image"][:2] = saved_again(pairs(1), quality=90)["image"] + own["image"][1:2]
+    assert checked(own, other)[1].records.unit_keys == [str(number) for number in range(2, 12)]
+    other["image"][1] = PNG[99]
+    with pytest.raises(UserError, match="1 of its rows have a key of the private data"):
+        checked(own, other, eval_public=True)
 
 
 def test_public_data_may_lack_the_key_and_a_few_look_alikes_can_be_accepted():
@@ -263,6 +289,13 @@ def test_empty_captions_spend_nothing(cli, refused, captions):
     assert codes_in(refused("train", *flags, "--output", "run")) == ["no-text"]
     assert codes_in(refused("eval", "retrieval", *flags)) == ["no-text"]
     assert json.loads(cli("account", "show", "budget", "--json")[1])["used"] == 0
+
+
+def test_one_caption_for_all_spends_nothing_unless_there_are_other_negatives(cli, refused):
+    flags = ["--data", table("t", pairs(caption=["A scan."] * 12)), *STEP]
+    assert codes_in(refused("train", *flags, "--output", "run")) == ["no-text"]
+    flags += ["--method", "anchored", "--negatives", table("p", pairs(start=50))]
+    assert json.loads(cli("inspect", *flags, "--json")[1])["refusals"] == []
 
 
 @pytest.mark.parametrize("rows", [by_folder_names, lambda: {"image": PNG[:12], "label": ["cat"] + ["Dog"] * 11}])

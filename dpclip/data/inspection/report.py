@@ -12,7 +12,7 @@ import numpy as np
 
 from dpclip.config import DPConfig, Lines
 from dpclip.data import copies, survey
-from dpclip.data.checks import data_refusals, rows_without_text, text_refusals
+from dpclip.data.checks import data_refusals, rows_without_text, training_text_refusals
 from dpclip.data.images import Unreadable
 from dpclip.data.inspection.contact_sheet import write_contact_sheet
 from dpclip.data.keys import number_units
@@ -83,13 +83,15 @@ def _some(lines: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _LISTED} more, which --json lists"
 
 
-def inspect_data(config: DPConfig, tokenizer: Any = None, *, lower_case: bool = True) -> Inspection:
-    """With the model's `tokenizer`, captions are measured in tokens and not in words."""
+def inspect_data(
+    config: DPConfig, tokenizer: Any = None, *, lower_case: bool = True, base_run: Path | None = None
+) -> Inspection:
+    """With the model's `tokenizer`, captions are measured in tokens. `base_run` is as for `data_refusals`."""
     try:
-        return _inspect(config, tokenizer, lower_case, config.cache_folder)
+        return _inspect(config, tokenizer, lower_case, base_run, config.cache_folder)
     except NoCacheFolder:  # download it as a run would, so that the report is true of training
         with TemporaryDirectory(dir=_own_folder(config)) as scratch:
-            return _inspect(config, tokenizer, lower_case, Path(scratch))
+            return _inspect(config, tokenizer, lower_case, base_run, Path(scratch))
 
 
 def _own_folder(config: DPConfig) -> Path:
@@ -98,22 +100,26 @@ def _own_folder(config: DPConfig) -> Path:
     return make_private_folder(private / "cache-inspect")
 
 
-def _inspect(config: DPConfig, tokenizer: Any, lower_case: bool, cache_dir: Path | None) -> Inspection:
+def _inspect(
+    config: DPConfig, tokenizer: Any, lower_case: bool, base_run: Path | None, cache_dir: Path | None
+) -> Inspection:
     if config.data is None:
         raise UserError("Name the data to inspect with --data.")
     with _collecting_warnings() as of_reading:
         records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
     faults, likely_copies = _look_at_images(records)
-    found, stops = list(data_refusals(records, held_out, config, cache_dir)), list[object]()
+    found, stops = list(data_refusals(records, held_out, config, cache_dir, base_run)), list[object]()
     takes_classes = config.negatives == "classes" or (config.method == "auto" and config.label_column)
     try:
         texts, _ = records.training_texts()
-        found += text_refusals(records, texts)
-        if records.uses_labels and (takes_classes or config.private_scores):
+        found += training_text_refusals(records, config)
+        if records.uses_labels and (takes_classes or config.private_scores or config.blend == "auto"):
             found += records.class_refusals()
         notes = [rows_without_text(records, texts)]
     except UserError as error:  # the rest of the report helps to mend it
         texts, notes, stops = [()] * len(records), [], [error]
+    if config.private_scores and held_out is None:
+        stops.append("--private-scores needs held-out data. Give --eval-data or --eval-fraction.")
     standing = [refusal for refusal in found if refusal.code not in config.accept]
     if held_out and (shared := trained_on(records, held_out)):
         notes.append(f"{len(shared)} held-out units are trained on too, and so are not scored.")
