@@ -12,6 +12,7 @@ from releases import card_of, files_in, forge, record_of, refusal, train_on
 from scipy import stats
 
 from dpclip import PrototypeConfig, UserError, build_prototypes
+from dpclip.models import calibration
 from dpclip.privacy.composition import Run, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Exponential, Gaussian, PoissonGaussian, event_from_json
@@ -36,7 +37,8 @@ def build(models, parquet, tmp_path):
 
     def run(rows, **settings):
         candidates = parquet / "validation.parquet" if settings.get("variant") == "public" else None
-        config = PrototypeConfig(output=next(outputs), candidates=candidates, **{"epsilon": 4} | settings)
+        settings = {"epsilon": 4, "variant": "mean", "labels": list(tiny.COLOURS)} | settings
+        config = PrototypeConfig(output=next(outputs), candidates=candidates, **settings)
         return build_prototypes(models["clip"], config, rows)
 
     return run
@@ -68,11 +70,16 @@ def published(folder):
         {"method": "logit", "tune": "head", "delta": 0.01},
     ],
 )
-def test_n_and_one_more_give_one_release_when_their_noisy_counts_agree(trainer, comes_out, settings):
+def test_n_and_one_more_give_one_release_when_their_noisy_counts_agree(trainer, comes_out, monkeypatch, settings):
     comes_out(37)
     settings = BY_EPSILON | {"steps": None, "epochs": 1, "batch_size": None} | settings
     trainers = [trainer(train=tiny.dataset(units), **settings) for units in (32, 33)]
-    first, second = (one.train().model_folder for one in trainers)
+    first = trainers[0].train().model_folder
+    # The refit's cosines follow from the released weights, and so vary with the noise. Both runs get the same ones.
+    cosines = record_of(first)["calibration"]["cosines_after"]
+    assert cosines == pytest.approx(calibration.of_made_up_inputs(tiny.load(first)), abs=1e-6)
+    monkeypatch.setattr(calibration, "of_made_up_inputs", lambda *_: cosines)
+    second = trainers[1].train().model_folder
     assert published(first) == published(second)
     assert trainers[0]._engine.peak_rate == trainers[1]._engine.peak_rate
     stated, target = verify(first).record, settings["epsilon"]
@@ -208,14 +215,18 @@ def test_a_pure_release_beside_a_gaussian_one_is_bounded_by_what_the_best_attack
 
 
 @pytest.mark.parametrize("labels", [None, list(tiny.COLOURS)])
-def test_the_card_says_where_the_label_set_came_from(trainer, build, rows, caplog, labels):
-    trained = trainer(tune="head", label_column="colour", labels=labels).train()
-    assert ("made them from private folder names" in caplog.text) == (labels is None)
-    for result in (trained, build(rows, labels=labels)):
+def test_the_card_says_where_the_label_set_came_from(trainer, build, rows, labels):
+    named = {"labels": labels} if labels else {"labels": None, "accept": ["class-names"]}
+    for result in (trainer(tune="head", label_column="colour", **named).train(), build(rows, **named)):
         card = card_of(result.model_folder)
         assert result.privacy["class_names_from"] == ("--labels" if labels else "ClassLabel")
         assert "published unprotected" in card and ("private folder names" in card) == (labels is None)
-    assert "label set" not in card_of(trainer(tune="head").train().model_folder)
+    assert ("assumed public" in card) == (labels is None)  # where the prototypes' card lists them
+
+
+@pytest.mark.parametrize("label_column", [None, "colour"])
+def test_the_card_has_no_label_set_where_each_row_brings_its_own_text(trainer, label_column):
+    assert "label set" not in card_of(trainer(tune="head", label_column=label_column).train().model_folder)
 
 
 def test_one_long_caption_leaves_no_trace_in_the_exported_tokenizer(trainer):
