@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny
 from google_accountant import google_epsilon
 from releases import refusal, release  # noqa: F401
 
@@ -13,8 +14,11 @@ from dpclip.privacy.events import event_from_json
 
 
 @pytest.fixture
-def scored(cli, models, parquet):
+def scored(cli, models, parquet, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("\n".join(tiny.COLOURS))
+
     def run(task, *flags):
+        flags = ("--labels", labels, *flags) if task == "zeroshot" else flags
         status, out, err = cli("eval", task, "--model", models["clip"], "--data", parquet, *flags, "--json")
         assert status == 0, err
         return json.loads(out)

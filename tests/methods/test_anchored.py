@@ -18,7 +18,12 @@ from dpclip.release.verify import verify
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
 WEIGH = partial(clip_weights, clip_norm=C)
-CLASSES = {"negatives": "classes", "label_column": "colour", "templates": ("a {}", "so {}")}
+CLASSES = {
+    "negatives": "classes",
+    "label_column": "colour",
+    "labels": list(tiny.COLOURS),
+    "templates": ("a {}", "so {}"),
+}
 TUNINGS = [
     ("siglip", {}),
     ("clip", {}),
@@ -228,7 +233,7 @@ def test_public_negatives_cost_nothing_are_not_named_and_may_not_change(trainer,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"negatives": "train.parquet"}, "shares images or keys"),
+        ({"negatives": "train.parquet"}, "32 of its rows have an image of the private data"),
         ({"negatives": "missing.csv"}, "takes sketch, classes"),
         ({"negatives": "classes"}, "--label-column"),
         ({"tune": "lora", **CLASSES}, "negatives for images only"),
@@ -243,16 +248,18 @@ def test_what_cannot_be_anchored_is_refused(trainer, parquet, monkeypatch, setti
         trainer(**{"method": "anchored"} | settings)
 
 
-def test_public_negatives_may_share_a_stock_image_but_no_person(trainer, rows, caplog):
-    def build(public, **settings):
+def test_public_negatives_share_no_image_and_no_person_with_the_private_data(trainer, rows):
+    def build(public):
         path = trainer().args.output + ".parquet"
         public.to_parquet(path)
-        return trainer(train=rows.add_column("patient", range(32)), method="anchored", negatives=path, **settings)
+        private = rows.add_column("patient", range(32))
+        return trainer(train=private, unit_column="patient", method="anchored", negatives=path)
 
-    build(tiny.dataset(100, start=31))
-    assert "1 training images are in the data of --negatives" in caplog.text
-    with pytest.raises(UserError, match="shares images or keys"):
-        build(tiny.dataset(2, start=100).add_column("patient", [31, 32]), unit_column="patient")
+    build(tiny.dataset(100, start=32))
+    with pytest.raises(UserError, match="but 1 of its rows have an image of the private data"):
+        build(tiny.dataset(100, start=31))
+    with pytest.raises(UserError, match="but 1 of its rows have a key of the private data"):
+        build(tiny.dataset(2, start=100).add_column("patient", [31, 32]))
 
 
 def test_giving_up_on_a_second_sketch_and_restoring_the_first_loses_no_step(trainer, stop, monkeypatch):

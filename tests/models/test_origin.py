@@ -231,7 +231,12 @@ def tagged(hub, version):
 
 @pytest.mark.parametrize("command", ["inspect", "prototypes", "audit"])
 def test_other_commands_take_both_flags(command, cli, tagged, parquet, tmp_path):
-    own = {"inspect": [], "prototypes": ["--epsilon", 8], "audit": [*SHORT_RUN, "--canaries", 4, "--guesses", 2]}
+    (labels := tmp_path / "labels.txt").write_text("\n".join(tiny.COLOURS))
+    own = {
+        "inspect": [],
+        "prototypes": ["--epsilon", 8, "--labels", labels],
+        "audit": [*SHORT_RUN, "--canaries", 4, "--guesses", 2],
+    }
     status, _, err = cli(command, *tagged, "--data", parquet, "--output", tmp_path / "run", *own[command])
     assert status == 0, err
     if command == "prototypes":

@@ -95,7 +95,7 @@ def test_an_ancestor_without_a_guarantee_voids_it_unless_disjoint(trainer, rows,
     assert void.epsilon is None and "the base model was tuned without one" in caplog.text
     assert "\n**This model has NO privacy guarantee.**" in card_of(void.model_folder)
     assert train_on(void.model_folder, rows, tmp_path / "still").train().epsilon is None
-    apart = train_on(base, rows, tmp_path / "apart", disjoint_units=True).train().model_folder
+    apart = train_on(base, tiny.dataset(32, start=300), tmp_path / "apart", disjoint_units=True).train().model_folder
     assert verify(apart).record["epsilon"] == epsilon_after(2) and "**The data of run 1**" in card_of(apart)
 
 
@@ -217,7 +217,8 @@ def test_of_two_trainers_on_one_model_object_only_the_later_trains(models, rows,
     """Else the later one would release the earlier one's tuning under its own ε, and cache it as the base's."""
     model = transformers.AutoModel.from_pretrained(models["siglip"])
     settings = {"tune": "head", "noise_multiplier": 1.0, "steps": 1}
-    first, second = (DPTrainer(model, DPConfig(output=tmp_path / name, **settings), rows, rows) for name in "ab")
+    held_out = tiny.dataset(8, start=100)
+    first, second = (DPTrainer(model, DPConfig(output=tmp_path / name, **settings), rows, held_out) for name in "ab")
     for call in (first.train, first.evaluate):
         with pytest.raises(UserError, match="same model object"):
             call()

@@ -22,7 +22,7 @@ from dpclip.prototypes.classifier import Probe
 from dpclip.prototypes.sources import read_sources
 from dpclip.release.verify import verify
 
-build, command = test_prototypes.build, test_prototypes.command  # fixtures
+build, command, labels = test_prototypes.build, test_prototypes.command, test_prototypes.labels  # fixtures
 WIDTH, LABELS = 6, 5
 either_loss = pytest.mark.parametrize("multi_label", [False, True])
 
@@ -159,5 +159,12 @@ def test_a_release_verifies_and_an_account_pays_for_all_of_it(command, cli, tmp_
     )
 
 
+def test_the_probe_is_the_default(command, tmp_path):
+    status, out, err = command("--epsilon", 1, "--json")
+    assert status == 0, err
+    assert json.loads(out)["variant"] == PrototypeConfig(epsilon=1).variant == "probe"
+    assert {path.stem for path in (tmp_path / "run/model").glob("*.safetensors")} == {"model", "probe"}
+
+
 def test_several_labels_are_for_the_probe_alone(command):
-    assert "is for --variant probe" in refusal(command("--epsilon", 1, "--multi-label"))
+    assert "is for --variant probe" in refusal(command("--epsilon", 1, "--variant", "mean", "--multi-label"))

@@ -36,16 +36,22 @@ def build(models, vision_models, rows, tmp_path):
 
     def run(model="siglip", train=rows, held_out=None, candidates=None, **settings):
         budget = {} if "epsilon" in settings else {"noise_multiplier": 0.0}
-        config = PrototypeConfig(**{"output": next(outputs)} | budget | settings)
+        config = PrototypeConfig(**{"output": next(outputs), "variant": "mean", "labels": CLASSES} | budget | settings)
         return build_prototypes((models | vision_models).get(model, model), config, train, held_out, None, candidates)
 
     return run
 
 
 @pytest.fixture
-def command(cli, models, parquet, tmp_path):
+def labels(tmp_path):
+    (path := tmp_path / "labels.txt").write_text("\n".join(CLASSES))
+    return path
+
+
+@pytest.fixture
+def command(cli, models, parquet, labels, tmp_path):
     common = ["prototypes", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
-    return lambda *arguments: cli(*common, *arguments)
+    return lambda *arguments: cli(*common, "--labels", labels, *arguments)
 
 
 def prototypes_in(folder):
@@ -93,7 +99,7 @@ def test_without_noise_the_cards_code_classifies_by_the_class_means(build, model
 def test_a_release_verifies_and_classifies_from_the_hub_as_it_was_scored(command, hub, tmp_path, capsys, variant):
     tiny.dataset(12, start=200).select_columns("image").to_parquet(tmp_path / "PLANTED.parquet")
     public = ["--variant", "public", "--candidates", tmp_path / "PLANTED.parquet", "--top-k", 2]
-    flags = {"mean": [], "centred": ["--centre"], "public": public}[variant]
+    flags = {"mean": ["--variant", "mean"], "centred": ["--variant", "mean", "--centre"], "public": public}[variant]
     status, out, err = command("--epsilon", 8, "--image-size", 24, "--push-to-hub", REPO, "--json", *flags)
     assert status == 0, err
     result, folder = json.loads(out), tmp_path / "run/model"
@@ -107,7 +113,8 @@ def test_a_release_verifies_and_classifies_from_the_hub_as_it_was_scored(command
     classify = snippet_of(folder, REPO)
     right = [int(classify(tiny.picture(seed))["scores"].argmax()) == seed % 4 for seed in range(100, 112)]
     assert result["metrics"]["accuracy"] == pytest.approx(sum(right) / 12)
-    assert "assumed public" in card_of(folder) and all(f"`{name}`" in card_of(folder) for name in CLASSES)
+    assert "declared these class names public" in card_of(folder)
+    assert all(f"`{name}`" in card_of(folder) for name in CLASSES)
     assert read_settings(tmp_path / "run/private/config.yaml", PrototypeConfig)["epsilon"] == 8
     assert (tmp_path / "run/private").stat().st_mode & 0o777 == 0o700
     (folder / "classes.json").write_text("{}")
@@ -160,12 +167,16 @@ def test_class_names_never_come_from_rows_or_folders(build, rows, tmp_path, monk
     monkeypatch.setattr("dpclip.data.readers.hub.download", lambda *_: tmp_path / "images")  # as training reads it
     for source in (loaded, tmp_path / "loaded/saved", "org/folders"):
         with pytest.raises(UserError, match="declares no class names"):
-            build(train=source)
+            build(train=source, labels=None)
     streamed = open_source("org/folders").splits["train"]()  # as `inspect` and `eval` read it
     assert not Records(streamed, EvalConfig()).declares_classes
-    for source in (tmp_path / "images", as_text(rows), rows.cast_column("colour", Value("int64"))):
+    for source in (tmp_path / "images", as_text(rows), rows.cast_column("colour", Value("int64")), rows):
         with pytest.raises(UserError, match="--labels"):
-            build(train=source, label_column="colour" if "colour" in getattr(source, "features", ()) else None)
+            build(
+                train=source,
+                labels=None,
+                label_column="colour" if "colour" in getattr(source, "features", ()) else None,
+            )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "loaded"]
     names = ["blue", "absent", "red"]
     first, second = (build(train=source, labels=names).model_folder for source in (tmp_path / "images", loaded))
@@ -184,7 +195,8 @@ def test_labels_match_by_name_with_more_classes_than_declared_or_with_numbers_fo
 def test_one_image_counts_for_each_person_who_has_it(build, models):
     people = [("a", 0), ("b", 0), ("c", 4)]
     rows = [{"who": who, "image": tiny.png(tiny.picture(seed)), "label": "red"} for who, seed in people]
-    result = build(train=tiny.Dataset.from_list(rows), unit_column="who", labels=["red", "green"], prior=False)
+    settings = {"unit_column": "who", "labels": ["red", "green"], "prior": False, "accept": ["shared-image"]}
+    result = build(train=tiny.Dataset.from_list(rows), **settings)
     expected = functional.normalize(directions(models["siglip"], [0, 0, 4]).sum(0), dim=0)
     assert torch.allclose(prototypes_in(result.model_folder)[0, 0], expected, atol=1e-5)
 
@@ -223,9 +235,14 @@ def test_public_scores_reach_the_card_but_which_classes_are_rare_does_not(build)
     assert not any(b"rarest" in data for data in files_in(result.model_folder).values())
 
 
-def test_class_names_stay_text(build):
+def test_class_names_stay_text(build, rows):
     def outline(names):
-        folder = build(labels=names, noise_multiplier=1.0, declared_units=32).model_folder
+        folder = build(
+            train=rows.cast_column("colour", ClassLabel(names=names)),
+            labels=names,
+            noise_multiplier=1.0,
+            declared_units=32,
+        ).model_folder
         card = ModelCard(card_of(folder))
         assert verify(folder).record["classes"] == len(names)
         assert json.loads((folder / "classes.json").read_bytes())["classes"] == names
@@ -237,7 +254,8 @@ def test_class_names_stay_text(build):
 
 def test_the_base_models_ledger_is_inherited(build, release, rows):
     earlier = record_of(release)
-    together, apart = (build(release, noise_multiplier=9.0, disjoint_units=apart) for apart in (False, True))
+    together = build(release, noise_multiplier=9.0)
+    apart = build(release, tiny.dataset(32, start=300), noise_multiplier=9.0, disjoint_units=True)
     assert together.privacy["events"] == [*earlier["events"], {"kind": "gaussian", "noise_multiplier": 9.0}]
     assert verify(together.model_folder).recomputed_epsilon == together.epsilon > apart.epsilon == earlier["epsilon"]
     with pytest.raises(UserError, match="same --unit-column"):
@@ -247,7 +265,8 @@ def test_the_base_models_ledger_is_inherited(build, release, rows):
 
 def test_a_model_object_gets_no_ledger(models, rows, tmp_path):
     model, processor = AutoModel.from_pretrained(models["clip"]), AutoProcessor.from_pretrained(models["clip"])
-    result = build_prototypes(model, PrototypeConfig(noise_multiplier=1, output=tmp_path), rows, None, processor)
+    config = PrototypeConfig(labels=CLASSES, noise_multiplier=1, output=tmp_path)
+    result = build_prototypes(model, config, rows, None, processor)
     assert verify(result.model_folder).recomputed_epsilon == result.epsilon
     assert not hasattr(model.config, "dpclip_ledger")
 
@@ -280,7 +299,7 @@ def test_a_folder_is_spent_once(command, tmp_path, monkeypatch, crashes):
         ("--epsilon 1 --variant public --candidates {private}", "--candidates is for public data"),
         ("--epsilon 1 --variant public --candidates missing.parquet", "Cannot read --candidates"),
         ("--epsilon 1 --eval-data {private} --eval-public", "--eval-public is for public data"),
-        ("--epsilon 1 --label-column caption", "--labels"),
+        ("--epsilon 1 --label-column caption", "must match a line of --labels"),
         ("--epsilon 1 --model {vit} --prior", "no text tower"),
         ("--epsilon 1 --model {vit} --templates {templates}", "no text tower"),
         ("--epsilon 1 --caption-column caption", "Drop --caption-column"),
@@ -308,10 +327,21 @@ def test_the_cache_spares_a_second_encoding(build, trainer, tmp_path, monkeypatc
     assert torch.allclose(prototypes_in(build(family, cache_dir=tmp_path / "cache").model_folder), expected, atol=1e-5)
 
 
-def test_several_processes_make_one_release_of_the_same_rows(cli, models, parquet, rows, tmp_path):
+def test_several_processes_make_one_release_of_the_same_rows(cli, models, parquet, rows, labels, tmp_path):
     def arguments(name, data=parquet):
         flags = ["--noise-multiplier", 1, "--centre", "--no-prior", "--insecure-seed", 0, "--output", tmp_path / name]
-        return ["prototypes", "--model", models["siglip"], "--data", data, *flags]
+        return [
+            "prototypes",
+            "--model",
+            models["siglip"],
+            "--data",
+            data,
+            "--labels",
+            labels,
+            "--variant",
+            "mean",
+            *flags,
+        ]
 
     assert cli(*arguments("one"))[0] == 0
     assert launching.finish(launching.start(arguments("three"), tmp_path / "log", processes=3)) == [0] * 3

@@ -37,7 +37,8 @@ def test_the_prior_beats_both_of_its_parts_and_the_centre_helps(world):
         return score(classifier.predict(images), labels, SIZES)["balanced_accuracy"]
 
     def private(**settings):
-        variant = variant_of(PrototypeConfig(noise_multiplier=4, **settings), len(members.labels), texts, None)
+        config = PrototypeConfig(variant="mean", noise_multiplier=4, **settings)
+        variant = variant_of(config, len(members.labels), texts, None)
         draws = (variant.plan.draw(members, RandomStream("", seed)) for seed in range(3))
         return np.mean([accuracy(variant.classifier(drawn)) for drawn in draws])
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from datasets import ClassLabel
 from matplotlib.figure import Figure
 
 from dpclip.evaluation.tasks import Embeddings, EvalSet
@@ -64,9 +65,10 @@ def write_log(private, steps):
 
 
 def test_the_report_shows_the_run_asks_for_nothing_and_keeps_text_as_text(trainer, tmp_path):
-    held_out = tiny.dataset(8, start=100).remove_columns("caption")
+    names = [f"<i>{colour}" for colour in tiny.COLOURS]
+    held_out = tiny.dataset(8, start=100).remove_columns("caption").cast_column("colour", ClassLabel(names=names))
     held_out = held_out.add_column("caption", [MARKUP, *(f"thing {number}" for number in range(7))])
-    labels = {"label_column": "colour", "caption_column": "caption", "labels": [f"<i>{c}" for c in tiny.COLOURS]}
+    labels = {"label_column": "colour", "caption_column": "caption", "labels": names}
     private, engine, result, evaluation = finish(trainer(held_out=held_out, output=tmp_path / "<u>&amp;", **labels))
     computed = accounting._compose.cache_info().misses
     write_report(private, engine, result, evaluation)

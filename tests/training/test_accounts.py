@@ -98,10 +98,10 @@ def test_a_reservation_does_not_show_the_exact_count(account):
         assert len({METHODS["gcl"](config, units).share for units in (100, 101)}) == 1
 
 
-@pytest.mark.parametrize("variant", ["mean", "public"])
+@pytest.mark.parametrize("variant", ["mean", "public", "probe"])
 @pytest.mark.parametrize("budget", [{"share": 0.25}, {"epsilon": 1}])
 def test_prototypes_pay_too(models, rows, account, shown, tmp_path, variant, budget):
-    args = PrototypeConfig(output=tmp_path / "run", account=account, variant=variant, **budget)
+    args = PrototypeConfig(output=tmp_path / "run", account=account, labels=[*tiny.COLOURS], variant=variant, **budget)
     candidates = tiny.dataset(6, start=200) if variant == "public" else None
     result = build_prototypes(models["clip"], args, rows, candidates=candidates)
     assert result.epsilon == 8 and shown()["used"] == pytest.approx(cost_of(result.privacy))

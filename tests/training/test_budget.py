@@ -94,7 +94,7 @@ def test_a_drive_that_goes_away_during_the_encoding_costs_no_release(
 
     monkeypatch.setattr(torch, "cat", unplug_once_encoding)
     settings = {"image_root": drive, "output": run, "cache_dir": tmp_path / "cache", "micro_batch_size": 4}
-    with pytest.raises(UserError, match="drive"):
+    with pytest.raises(UserError, match="their drive is there"):
         if job == "sketch":
             trainer(train=rows, method="anchored", **settings).train()
         else:
@@ -129,7 +129,7 @@ def test_saving_takes_no_more_room_than_the_run_held_before_its_first_step(train
 
 
 def test_prototypes_are_not_drawn_where_they_cannot_be_written(models, rows, tmp_path):
-    config = PrototypeConfig(epsilon=1, output=tmp_path / "run")
+    config = PrototypeConfig(labels=list(tiny.COLOURS), epsilon=1, output=tmp_path / "run")
     with files_up_to(50_000), pytest.raises(UserError, match="nothing was spent"):
         build_prototypes(models["clip"], config, rows)
     assert build_prototypes(models["clip"], config, rows).epsilon <= 1
