@@ -9,7 +9,6 @@ from dpclip.config import DPConfig
 
 _SETTINGS = {
     "model": "google/siglip-base-patch16-224",
-    "image_size": 112,
     "method": "anchored",
     "templates": ("a handwritten digit {}",),
     "epsilon": 8.0,
@@ -22,6 +21,8 @@ def demo(config: DPConfig) -> Report:
 
     unused = (path for number in count(1) if not (path := Path(f"runs/demo-{number}")).exists())
     config = replace(config, output=config.output or str(next(unused)))
+    if config.model == _SETTINGS["model"]:  # it suits a CPU, and may not fit another model's patches
+        config = replace(config, image_size=config.image_size or 112)
     if not config.data:
         config = replace(config, labels=config.labels or tuple("0123456789"))
     return DPTrainer(args=config, train_dataset=config.data or load_digits()).train()
