@@ -16,11 +16,13 @@ from dpclip.models.made_up import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
 
 Cosines = list[float]  # the mean and the standard deviation, over all images with all texts
+Head = Callable[[str, torch.Tensor], torch.Tensor]  # maps a side's embeddings
 FIELD = "calibration"  # of a run's statement
 _MOST_ERROR = 0.15  # of a variance that is worth acting on
 _LEAST_SPREAD = 1e-4
 _ROWS_AT_ONCE = 4096
 _INPUTS_AT_ONCE = 6
+_LEAST_SHIFT = 2.0  # of the made-up pairs' cosines, in standard deviations of their moves
 
 
 class Start(NamedTuple):
@@ -28,25 +30,30 @@ class Start(NamedTuple):
 
     scale: float
     bias: float
-    cosines: Cosines
+    cosines: torch.Tensor
 
     @classmethod
     def of(cls, encoder: Encoder) -> "Start":
         model = encoder.model
-        return cls(model.logit_scale.exp().item(), model.logit_bias.item(), of_made_up_inputs(encoder))
+        return cls(model.logit_scale.exp().item(), model.logit_bias.item(), _made_up_cosines(encoder))
+
+
+def of_made_up_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
+    """Before and after. None unless the pairs moved together: only then did unseen data move with them."""
+    before, after = start.cosines, _made_up_cosines(encoder, head)
+    if not (after - before).mean().abs() > _LEAST_SHIFT * (after - before).std():
+        return None
+    return [float(before.mean()), float(before.std())], [float(after.mean()), float(after.std())]
 
 
 @torch.no_grad()
-def of_made_up_inputs(
-    encoder: Encoder, head: Callable[[str, torch.Tensor], torch.Tensor] = lambda side, rows: rows
-) -> Cosines:
-    """Most of what tuning does to unrelated pairs it does to all inputs, so these show it with no data."""
+def _made_up_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> torch.Tensor:
     with exact_float32(encoder.device):
         images, texts = (
             torch.cat([head(side, encoder.embed(side, x)) for x in unrelated_inputs(encoder, side, _INPUTS_AT_ONCE)])
             for side in encoder.sides
         )
-    return of_embeddings(images.cpu(), texts.cpu())
+    return functional.normalize(images.cpu().double()) @ functional.normalize(texts.cpu().double()).T
 
 
 def of_sketches(sketches: Mapping[str, Sketch], maps: Mapping[str, torch.Tensor]) -> Cosines | None:

@@ -70,13 +70,15 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
         self.at_start = health.embeddings_of(encoder) if config else {}
-        # The sigmoid loss fits the probabilities itself, and plain SGD promises its own steps and no other change.
-        refits = (
-            config and hasattr(encoder.model, "logit_bias") and config.loss != "sigmoid" and not config.is_plain_sgd
-        )
-        self.before_refit = calibration.Start.of(encoder) if refits else None
+        self.before_refit = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
         growth = _MOST_GROWTH_IN_PLAIN_SGD if config and config.is_plain_sgd else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
+
+    def _is_refitted(self, config: DPConfig) -> bool:
+        """A trained scale stays, the sigmoid loss fits the probabilities itself, and plain SGD promises no change."""
+        if not hasattr(self.encoder.model, "logit_bias"):
+            return False
+        return not (self.encoder.scale.requires_grad or config.loss == "sigmoid" or config.is_plain_sgd)
 
     def _add_lora(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
         encoder = self.encoder

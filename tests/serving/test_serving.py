@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 import sys
 
@@ -12,6 +13,7 @@ import torch
 from peft import PeftModel
 from pyarrow import parquet as pq
 from releases import card_of, record_of, refusal, train_on
+from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoProcessor, pipeline
 
@@ -59,6 +61,18 @@ def logits(model, rows):
         ).logits_per_image
 
 
+@pytest.fixture
+def clustered(models, tmp_path, monkeypatch):
+    """Gives SigLIP what a pretrained one has: a large part that all of a tower's embeddings share."""
+    folder = shutil.copytree(models["siglip"], tmp_path / "clustered")
+    model, random = AutoModel.from_pretrained(models["siglip"]), torch.Generator().manual_seed(0)
+    for name, tensor in model.named_parameters():
+        if "norm" in name and name.endswith("bias"):
+            tensor.data += 8 * torch.randn(tensor.shape, generator=random)
+    model.save_pretrained(folder)
+    monkeypatch.setitem(models, "siglip", folder)
+
+
 def assert_refitted(base, folder, data, source, gain=3):
     """The logits' mean and spread are `gain` times as near to the base model's as they would be without."""
     fit, before, after = record_of(folder)["calibration"], logits(base, data), logits(folder, data)
@@ -90,37 +104,73 @@ def test_unrelated_pairs_keep_their_probabilities(trainer, cli, models, rows, tm
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"tune": tune} for tune in ("lora", "head", "lora+head", "full")),
+        *({"tune": tune} for tune in ("lora", "head", "lora+head")),
+        {"tune": "full", "temperature": 0.1},
         *({"method": method} for method in ("batch", "logit", "anchored")),
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("clustered")
 def test_a_run_with_no_public_data_and_no_clear_sketch_is_refitted(trainer, cli, models, rows, tmp_path, settings):
     run, base = tmp_path / "run", models["siglip"]
-    folder = trainer(output=run, learning_rate=0.03, insecure_seed=0, **settings).train().model_folder
+    folder = trainer(output=run, learning_rate=0.06, insecure_seed=0, **settings).train().model_folder
     assert_refitted(base, folder, rows, "made-up inputs", gain=1)
     for share in (0, 0.5):
         assert cli("export", run, "--model", base, "--blend", share, "--output", tmp_path / str(share))[0] == 0
-    assert torch.equal(logits(tmp_path / "0", rows), logits(base, rows))
+    assert_is_base(tmp_path / "0", base)
     assert_refitted(base, tmp_path / "0.5", rows, "made-up inputs", gain=1)
 
 
+def assert_is_base(folder, base):
+    found, expected = (load_file(own / "model.safetensors") for own in (folder, base))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert "calibration" not in record_of(folder)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"eval_public": True}, {"method": "anchored", "noise_multiplier": 1e-4}, {"tune": "full"}], ids=str
+)
+def test_a_blend_of_0_is_the_base_model(trainer, cli, models, tmp_path, settings):
+    settings, base = settings | {"held_out": tiny.dataset(9, start=100), "learning_rate": 0.03}, models["siglip"]
+    assert_is_base(trainer(blend=0, **settings).train().model_folder, base)
+    trainer(output=tmp_path / "run", **settings).train()
+    assert cli("export", tmp_path / "run", "--model", base, "--blend", 0, "--output", tmp_path / "0")[0] == 0
+    assert_is_base(tmp_path / "0", base)
+
+
+@pytest.mark.parametrize("tune", ["head", "lora+head"])
+def test_made_up_pairs_that_move_each_their_own_way_bring_no_refit(trainer, tune):
+    """They say nothing of the data then, and in these two runs a refit would do harm."""
+    assert "calibration" not in trainer(tune=tune, learning_rate=0.03, insecure_seed=0).train().privacy
+
+
+def test_a_trained_scale_is_exported_as_it_is(trainer, models):
+    result = trainer(tune="full", learning_rate=0.03, held_out=tiny.dataset(9, start=100), eval_public=True).train()
+    base, tuned = (load_file(own / "model.safetensors") for own in (models["siglip"], result.model_folder))
+    trained = load_file(result.model_folder.parent / "private/checkpoint.safetensors")
+    scale = trained["weight/logit_scale"]
+    assert tuned["logit_scale"] == scale != base["logit_scale"] and tuned["logit_bias"] == base["logit_bias"]
+    assert "calibration" not in result.privacy
+
+
+@pytest.mark.usefixtures("clustered")
 def test_the_refit_reads_no_private_data(trainer):
-    fits = [
-        trainer(held_out=tiny.dataset(9, start=start), insecure_seed=0).train().privacy["calibration"]
-        for start in (100, 200)
-    ]
+    runs = [trainer(held_out=tiny.dataset(9, start), method="anchored", insecure_seed=0) for start in (100, 200)]
+    fits = [run.train().privacy["calibration"] for run in runs]
     assert fits[0] == fits[1]
 
 
+@pytest.mark.usefixtures("clustered")
 def test_the_checkpoint_of_an_unfinished_run_is_refitted(stop, cli, models, tmp_path):
-    assert cli("export", stop(2), "--model", models["siglip"], "--output", tmp_path / "early")[0] == 0
+    run = stop(2, method="anchored", insecure_seed=0)
+    assert cli("export", run, "--model", models["siglip"], "--output", tmp_path / "early")[0] == 0
     assert record_of(tmp_path / "early")["calibration"]["source"] == "made-up inputs"
 
 
 @pytest.mark.parametrize(
     "settings", [{"loss": "sigmoid"}, {"eval_public": True, "optimizer": "sgd", "schedule": "constant"}]
 )
+@pytest.mark.usefixtures("clustered")
 def test_no_refit_comes_under_the_sigmoid_loss_or_plain_sgd(trainer, models, settings):
     result = trainer(held_out=tiny.dataset(9, start=100), **settings).train()
     base, tuned = (AutoModel.from_pretrained(name) for name in (models["siglip"], result.model_folder))
