@@ -50,6 +50,8 @@ class Settlement:
             self.blend.require_linear()
         if config.blend == "auto" or config.private_scores:
             self._units = self._units_to_score(engine.units.records, held_out)
+        if config.blend == "auto" and engine.units.records.uses_labels and "zeroshot" not in self._units.tasks:
+            logger.warning("--blend auto will choose by retrieval. To choose by the classes, list them in --labels.")
 
     def _units_to_score(self, training: Records, held_out: Records | None) -> ScoredUnits:
         config, is_private = self._config, bool(self._engine.method.score_events)
@@ -131,7 +133,7 @@ class Settlement:
         if stage in self._stages and not is_charged:  # an older ledger was restored
             self._ledger.charge(event)
         if is_charged and stage not in self._stages:
-            logger.warning("The run's noisy %s is lost. It was released once, so it is not repeated.", stage)
+            logger.warning("The run has lost its noisy %s, which it released once and does not repeat.", stage)
         return not (is_charged or stage in self._stages)
 
     def _keep(self, stage: str, release: Callable[[Any], object]) -> None:

@@ -27,6 +27,7 @@ from dpclip.release.verify import verify
 from dpclip.training import run_store, settlement
 
 SCORED = {"private_scores": True, "epsilon": 3, "noise_multiplier": None}
+LABELS = tuple(tiny.COLOURS)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def epsilon_of(events):
 
 @pytest.mark.parametrize("blend", [None, "auto"])
 def test_held_out_scores_share_one_budget_beside_the_runs(trainer, cli, held_out, blend):
-    result = trainer(held_out=held_out, blend=blend, declared_units=None, **SCORED).train()
+    result = trainer(held_out=held_out, blend=blend, declared_units=None, labels=LABELS, **SCORED).train()
     privacy, card = record_of(result.model_folder), ModelCard.load(result.model_folder / "README.md")
     assert 2.9 < result.epsilon <= 3 and len(privacy["events"]) == 1
     assert len(privacy["held_out_events"]) == 2 + bool(blend) and 2.9 < epsilon_of(privacy["held_out_events"]) <= 3
@@ -59,7 +60,7 @@ def test_held_out_scores_share_one_budget_beside_the_runs(trainer, cli, held_out
 
 def test_with_little_noise_the_scores_are_the_exact_ones(trainer, held_out):
     settings = {"tune": "head", "steps": 8, "learning_rate": 0.02, "noise_multiplier": 0.002, "batch_size": 32}
-    result = trainer("clip", held_out=held_out, private_scores=True, **settings).train()
+    result = trainer("clip", held_out=held_out, private_scores=True, labels=LABELS, **settings).train()
     noisy = result.private_scores
     assert noisy["n"] == {"retrieval": 40, "zeroshot": 40} and noisy["gallery_size"] == 40
     assert result.base["acc1"] != result.tuned["acc1"]
@@ -103,7 +104,7 @@ def folder_of(root, names):
     [
         ("test/a/0.txt", {}, "Only some rows have"),
         ("val/a/x.png", {}, "a single unit"),
-        (None, {"eval_data": "data/train"}, "under other paths"),
+        (None, {"eval_data": "data/train"}, "Every held-out unit is trained on too"),
     ],
 )
 def test_no_unit_decides_what_is_scored_and_no_copy_is_scored(trainer, tmp_path, monkeypatch, extra, settings, message):
@@ -149,14 +150,15 @@ def test_an_embedding_has_the_same_bits_in_any_company(models, rows, family, tun
         ({"held_out": None, "private_scores": False, "blend": "auto", "eval_public": True}, "needs held-out data"),
         ({"eval_public": True}, "need no noise"),
         ({"method": "nonprivate"}, "no guarantee"),
-        ({"unit_column": "person"}, "another definition of a unit"),
+        ({"unit_column": "person"}, "The held-out data needs the training data's keys"),
         ({"blend": 1.5}, "auto, or a number from 0 to 1"),
         ({"blend": "best"}, "auto, or a number from 0 to 1"),
         ({"blend": "nan"}, "auto, or a number from 0 to 1"),
     ],
 )
 def test_refusals(trainer, rows, held_out, tmp_path, settings, message):
-    given = {"train": rows.add_column("person", range(32)), "held_out": held_out, "output": tmp_path / "run"}
+    train = rows.add_column("person", range(32)) if "unit_column" in settings else rows
+    given = {"train": train, "held_out": held_out, "output": tmp_path / "run"}
     with pytest.raises(UserError, match=message):
         trainer(**given | SCORED | settings)
     assert not (tmp_path / "run").exists()
@@ -212,9 +214,12 @@ def test_a_blend_is_between_the_base_and_the_tuned_weights(trainer, cli, models,
     folder = run.train().model_folder
     for name, flags in (("whole", ["--blend", 1]), ("again", [])):
         assert cli("export", tmp_path / "run", "--model", models[family], "--output", tmp_path / name, *flags)[0] == 0
-    base, tuned, blended = (
-        tiny.flat(AutoModel.from_pretrained(x).parameters()) for x in (models[family], tmp_path / "whole", folder)
-    )
+
+    def flat(model):  # a refit is made for each blend, and an adapter lacks it
+        is_refitted = (family, tune) == ("siglip", "head")
+        return tiny.flat(x for name, x in model.named_parameters() if not (is_refitted and name.startswith("logit_")))
+
+    base, tuned, blended = (flat(AutoModel.from_pretrained(x)) for x in (models[family], tmp_path / "whole", folder))
     assert (tuned - base).norm() > 0.01 and torch.allclose(blended, base + 0.25 * (tuned - base), atol=1e-6)
     assert all(torch.equal(tensor, weights(tmp_path / "again")[name]) for name, tensor in weights(folder).items())
     assert record_of(folder)["blend"] == 0.25 and "| 0.25 |" in card_of(folder)
@@ -222,10 +227,11 @@ def test_a_blend_is_between_the_base_and_the_tuned_weights(trainer, cli, models,
         merged = PeftModel.from_pretrained(
             AutoModel.from_pretrained(models[family]), folder / "adapter"
         ).merge_and_unload()
-        assert torch.allclose(tiny.flat(merged.parameters()), blended, atol=1e-6)
+        assert torch.allclose(flat(merged), blended, atol=1e-6)
     again = DPTrainer(models[family], replace(run.args, resume=True), rows)
     again.train()
-    assert torch.allclose(tiny.flat(again.model.parameters()), blended, atol=1e-6)
+    exported = tiny.flat(AutoModel.from_pretrained(folder).parameters())
+    assert torch.allclose(tiny.flat(again.model.parameters()), exported, atol=1e-6)
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
@@ -238,6 +244,7 @@ def test_an_adapter_that_cannot_be_blended_is_refused(models, rows, tmp_path, op
 @pytest.mark.parametrize("where", ["training units", "held-out units", "public data"])
 def test_auto_keeps_what_helps_and_drops_what_harms(trainer, held_out, where, tmp_path):
     settings = {"tune": "head", "label_column": "colour", "batch_size": 32, "steps": 10, "noise_multiplier": 0.01}
+    settings |= {"labels": LABELS}
     settings |= {"blend": "auto", "private_scores": where == "held-out units", "eval_public": where == "public data"}
     good = trainer("clip", held_out=held_out, learning_rate=0.05, **settings).train()
     assert good.privacy["blend"] > 0 and good.tuned["acc1"] > good.base["acc1"] + 0.2
@@ -247,11 +254,17 @@ def test_auto_keeps_what_helps_and_drops_what_harms(trainer, held_out, where, tm
     settings |= {
         "output": tmp_path / "bad",
         "declared_units": 32,
-        "learning_rate": 0.05 if where != "training units" else 1e3,
+        "learning_rate": 0.05 if where != "training units" else 5,
     }
     data = tiny.dataset(32) if where == "training units" else swapped
     bad = DPTrainer(good.model_folder, DPConfig(**settings), data, held_out).train()
     assert bad.privacy["blend"] < 1 and bad.tuned["acc1"] >= bad.base["acc1"] - 0.03
+
+
+@pytest.mark.parametrize("labels", [None, LABELS])
+def test_auto_says_when_it_cannot_choose_by_the_classes_it_trains_on(trainer, caplog, labels):
+    trainer(blend="auto", label_column="colour", labels=labels)
+    assert ("will choose by retrieval" in caplog.text) == (labels is None)
 
 
 def test_a_choice_on_training_units_is_within_the_runs_epsilon(trainer, monkeypatch):
