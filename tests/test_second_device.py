@@ -19,7 +19,7 @@ from dpclip.methods.anchored import banks
 
 pytestmark = pytest.mark.skipif(not simulated_device.IS_POSSIBLE, reason="this torch has no backends in Python")
 RUN = "--steps 1 --batch-size 6 --group-size 3 --eval-limit 8 --micro-batch-size 8 --insecure-seed 0 --workers 0"
-NOISE, LABELS = "--noise-multiplier 2 --declared-units 32", "--label-column colour"
+NOISE, LABELS = "--noise-multiplier 2 --declared-units 32", "--label-column colour --labels NAMES"
 TRAINING = {
     "gcl": ("siglip", f"{NOISE} --views 1 --workers 1 --eval-public"),
     "gcl in full": ("clip", f"{NOISE} --tune full --gradient-checkpointing --optimizer sgd"),
@@ -63,10 +63,12 @@ def _command(arguments):
 def on_both(elsewhere, cli, models, vision_models, parquet, tmp_path):
     """Runs a command on the device and on the CPU, with the OUTPUT `tmp_path/device` and `tmp_path/cpu`."""
     tiny.dataset(6, 200).to_parquet(tmp_path / "public.parquet")
+    (tmp_path / "names.txt").write_text("\n".join(tiny.COLOURS))
 
     def run(family, command, on_cpu=True):
         def words(output):
             paths = {"OUTPUT": tmp_path / output, "PUBLIC": tmp_path / "public.parquet", **models}
+            paths["NAMES"] = tmp_path / "names.txt"
             common = ["--model", (models | vision_models)[family], "--data", parquet, "--json"]
             return [*(str(paths.get(word, word)) for word in command.split()), *map(str, common)]
 
@@ -106,9 +108,10 @@ def test_probes_give_the_cpus_scores(on_both):
     assert on_device["metrics"] == on_cpu["metrics"]
 
 
-@pytest.mark.parametrize("variant", ["--centre", "--variant public --candidates PUBLIC --top-k 2", "--variant probe"])
+@pytest.mark.parametrize("variant", ["mean --centre", "public --candidates PUBLIC --top-k 2", "probe"])
 def test_prototypes_are_the_cpus(on_both, tmp_path, variant):
-    on_both("siglip", f"prototypes --output OUTPUT --epsilon 1 --insecure-seed 0 --micro-batch-size 8 {variant}")
+    flags = f"--epsilon 1 --insecure-seed 0 --micro-batch-size 8 {LABELS} --variant {variant}"
+    on_both("siglip", f"prototypes --output OUTPUT {flags}")
     assert_same_tensors(tmp_path, f"model/{'probe' if 'probe' in variant else 'prototypes'}.safetensors")
 
 

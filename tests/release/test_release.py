@@ -83,7 +83,7 @@ def test_privacy_json_states_what_was_done(trainer):
     files = files_in(result.model_folder)
     stated = json.loads(files.pop("privacy.json"))
     [event] = stated["events"]
-    expected = {"format_version": 2, "private": True, "delta": 1e-5, "unit": "image", "units": 32, "method": "gcl"}
+    expected = {"format_version": 3, "private": True, "delta": 1e-5, "unit": "image", "units": 32, "method": "gcl"}
     assert stated.items() >= (expected | {"clip_norm": 0.25, "sensitivity": 0.5, "groups": 2}).items()
     assert (event["kind"], event["sampling_rate"], event["steps"]) == ("poisson_gaussian", 0.25, 4)
     assert 2.98 < stated["epsilon"] == compose([PoissonGaussian(0.25, event["noise_multiplier"], 4)], 1e-5).epsilon <= 3
@@ -104,9 +104,10 @@ def test_a_run_with_no_guarantee_says_so(trainer, settings):
 @pytest.mark.parametrize("tune", ["lora", "head"])
 def test_only_the_weights_depend_on_the_private_data(trainer, models, tmp_path, family, tune):
     """Same N and settings; other images, captions, counts of units and rows, and held-out scores."""
-    first = trainer(family, tiny.dataset(12), tiny.dataset(5, 50), tune=tune).train()
+    settings = {"tune": tune, "loss": "sigmoid" if family == "siglip2" else "infonce"}  # a refit follows the weights
+    first = trainer(family, tiny.dataset(12), tiny.dataset(5, 50), **settings).train()
     second = trainer(
-        family, tiny.coco_rows(range(100, 113)), tiny.coco_rows(range(7)), tune=tune, declared_units=12
+        family, tiny.coco_rows(range(100, 113)), tiny.coco_rows(range(7)), declared_units=12, **settings
     ).train()
     files, others = files_in(first.model_folder), files_in(second.model_folder)
     differing = {name for name in files | others if files[name] != others[name]}
@@ -132,6 +133,7 @@ def test_the_private_folder(trainer):
         "result.json",
         "steps.jsonl",
         "tensorboard",
+        "units.npz",
     }
     assert DPConfig(**read_settings(private / "config.yaml", DPConfig)) == run.args
     losses = [json.loads(line)["loss"] for line in (private / "steps.jsonl").read_text().splitlines()]
@@ -168,10 +170,10 @@ def test_scores_leave_the_run_only_if_declared_public(trainer, tmp_path, public)
 
 
 def test_training_data_cannot_be_declared_public(trainer, rows):
-    with pytest.raises(UserError, match="shares images"):
+    with pytest.raises(UserError, match="1 of its rows have an image of the private data: row 0"):
         trainer(held_out=rows.select([3]), eval_public=True)
     coco = tiny.coco_rows(range(12))
-    with pytest.raises(UserError, match="shares images"):
+    with pytest.raises(UserError, match="rows have an image of the private data: row 0"):
         trainer(train=coco, held_out=coco.remove_columns("cocoid"), eval_public=True)
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoProcessor, TrainerCallback
 
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.device import start_accelerator
-from dpclip.models import adapters
+from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder
 from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.training.engine import Engine
@@ -84,13 +84,12 @@ def test_the_export_and_its_adapter_give_the_trained_models_embeddings(build, em
 
 def test_only_the_chosen_modules_move_and_the_config_is_left_alone(build, models):
     config = LoraConfig(target_modules=["fc1"])
-    tuned = load_file(
-        build(peft_config=config, freeze="image", last_layers=1).train().model_folder / "model.safetensors"
-    )
+    result = build(peft_config=config, freeze="image", last_layers=1).train()
+    tuned = load_file(result.model_folder / "model.safetensors")
     base = load_file(models["siglip"] / "model.safetensors")
-    assert [name for name in base if not base[name].equal(tuned[name])] == [
-        "text_model.encoder.layers.1.mlp.fc1.weight"
-    ]
+    refitted = {"logit_scale", "logit_bias"} if "calibration" in result.privacy else set()
+    moved = {name for name in base if not base[name].equal(tuned[name])}
+    assert moved == {"text_model.encoder.layers.1.mlp.fc1.weight", *refitted}
     assert config == LoraConfig(target_modules=["fc1"])
 
 
@@ -238,5 +237,6 @@ def test_a_run_with_a_frozen_random_half_exports_and_resumes_with_that_half(buil
     build(second := half_frozen(), resume=True).train()
     assert all(second.get_parameter(name).equal(tensor) for name, tensor in first.named_parameters() if "_A" in name)
     early = tiny.flat(tensor for _, tensor in sorted(load_file(tmp_path / "early/model.safetensors").items()))
-    merged = tiny.flat(tensor for _, tensor in sorted(first.merge_and_unload().state_dict().items()))
+    calibration.apply(model := first.merge_and_unload(), json.loads((tmp_path / "early/privacy.json").read_text()))
+    merged = tiny.flat(tensor for _, tensor in sorted(model.state_dict().items()))
     torch.testing.assert_close(early, merged)

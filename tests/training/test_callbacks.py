@@ -79,7 +79,9 @@ def test_a_run_that_a_callback_stops_is_charged_in_full_and_stays_finished(build
     seen, whole = Recorder(), build(name="whole", method=method).train()
     stopped = build(Asking("should_training_stop", 2), seen, method=method).train()
     assert seen.calls[-1][0] == "on_train_end" and seen.calls[-1][1]["global_step"] == 2
-    assert stopped.privacy == whole.privacy and stopped.steps_lost == 0 and verify(stopped.model_folder)
+    any_refit = {"calibration": None}  # it follows the weights
+    assert stopped.privacy | any_refit == whole.privacy | any_refit
+    assert stopped.steps_lost == 0 and verify(stopped.model_folder)
     assert build(again := Recorder(), method=method, resume=True).train().privacy == stopped.privacy
     assert "on_step_begin" not in [event for event, _, _ in again.calls]
 

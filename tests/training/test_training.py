@@ -149,14 +149,12 @@ def test_unusable_rows_count_in_n_and_stop_nothing(trainer, caplog, family, tune
     assert re.search(r"3 images were unreadable and left out, as at: row 6 [^;]*; row 7 [^;]*; row 10 ", caplog.text)
 
 
-@pytest.mark.parametrize("ids_count_rows", [False, True])
-def test_one_image_under_several_keys_gets_a_warning(trainer, caplog, ids_count_rows):
+def test_one_image_under_several_keys_is_refused(trainer, caplog):
     rows = tiny.coco_rows(range(4))
-    if ids_count_rows:
-        rows = rows.remove_columns("cocoid").add_column("image_id", list(range(12)))
     trainer(train=rows, batch_size=4, steps=1).train()
-    assert ("repeat another under a different key" in caplog.text) == ids_count_rows
-    assert ("8 images repeat" in caplog.text) == ids_count_rows
+    assert "repeat another" not in caplog.text
+    with pytest.raises(UserError, match="8 images repeat another under a different key"):
+        trainer(train=rows.remove_columns("cocoid").add_column("image_id", list(range(12))), batch_size=4)
 
 
 def test_an_insecure_seed_repeats_a_run_and_voids_its_guarantee(trainer):
@@ -211,12 +209,15 @@ def test_evaluation_does_not_steer_training(trainer):
 )
 def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
     base = load_file(models[family] / "model.safetensors")
-    tuned = weights(trainer(family, learning_rate=0.01, **settings).train())
-    assert {name for name in base if not torch.equal(base[name], tuned[name])} == set(filter(moved, base))
+    result = trainer(family, learning_rate=0.01, **settings).train()
+    tuned, refitted = weights(result), {"logit_scale", "logit_bias"} if "calibration" in result.privacy else set()
+    assert {name for name in base if not torch.equal(base[name], tuned[name])} == set(filter(moved, base)) | refitted
 
 
 def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, unrehearsed):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
+    monkeypatch.setattr("dpclip.release.export._require_sound", lambda *_: None)  # these two embed made-up inputs
+    monkeypatch.setattr("dpclip.models.calibration.of_made_up_inputs", lambda *_: None)
     monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
     encoded, embed = Counter(), Encoder.embed
 
@@ -248,7 +249,8 @@ def test_training_at_epsilon_8_beats_the_base(trainer, family, tune, method, rat
 def test_a_model_object_and_its_processor_can_be_passed_in(models, rows, tmp_path):
     model = AutoModel.from_pretrained(models["clip"], dtype=torch.bfloat16)
     config = DPConfig(output=tmp_path / "run", noise_multiplier=1, steps=1)
-    run = DPTrainer(model, config, rows, rows, processing_class=AutoProcessor.from_pretrained(models["clip"]))
+    processor = AutoProcessor.from_pretrained(models["clip"])
+    run = DPTrainer(model, config, rows, tiny.dataset(8, 100), processing_class=processor)
     result = run.train()
     assert run.evaluate() == result.tuned
     assert {tensor.dtype for tensor in weights(result).values()} == {torch.float32}
