@@ -42,8 +42,9 @@ def earlier_data_refusals(
         protected = units_of_run(private, [*public.values()]).protected
         theirs = data_of_run(private) if private == base_run and had_guarantee(private) else []
         for flag, records in public.items():
-            images = records.first_rows_of_images()
-            rows = {row for (_, image), row in images.items() if image_hash(image) in protected}
+            rows = {
+                row for row, image in enumerate(records.image_digests()) if image and image_hash(image) in protected
+            }
             keys = keys_by_rule(records, config.unit_column, config.unit_pattern)
             rows |= {row for row, key in enumerate(keys) if key and key_hash(key) in protected}
             require_none(sorted(rows), f"a key or an image that was private in {private.parent}", records, flag)

@@ -33,7 +33,9 @@ def public_refusals(private: Iterable[Records], public: Records, flag: str) -> I
         require_none(_rows_with_images_of(side, public), "an image of the private data", public, flag)
         alike, certain = rows_like(side, public)
         fewest = min(len(survey.first_rows(part)) for part in (side, public))
-        require_none(alike if 2 * len(alike) > fewest else certain, "a private image, saved again", public, flag)
+        copied = {public.image_keys[row][1] for row in (alike if 2 * len(alike) > fewest else certain)}
+        rows = [row for row, (_, image) in enumerate(public.image_keys) if image in copied]
+        require_none(rows, "a private image, saved again", public, flag)
         if len(alike) > STOCK_IMAGES * fewest:
             yield Refusal(
                 "look-alikes",
@@ -91,7 +93,7 @@ def _ids_of_one_image(first: Records, second: Records) -> set[object]:
 def _rows_with_images_of(private: Records, other: Records) -> list[int]:
     """A path is no proof, since two folders may each have a 1.png, so images go by their bytes."""
     known = {digest for _, digest in private.first_rows_of_images()}
-    return [row for (_, digest), row in other.first_rows_of_images().items() if digest in known]
+    return [row for row, digest in enumerate(other.image_digests()) if digest in known]
 
 
 def rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]:
@@ -187,7 +189,10 @@ def held_out_refusals(training: Records, held_out: Records) -> Iterator[Refusal]
     if training.columns.unit and held_out.columns.unit:
         yield from misspelt_keys(held_out, training)
     shared, units = trained_on(training, held_out), set(held_out.unit_keys)
-    copied = [row for row in _rows_with_images_of(training, held_out) if held_out.unit_keys[row] not in shared]
+    known = {digest for _, digest in training.first_rows_of_images()}
+    copied = [
+        row for (key, image), row in held_out.first_rows_of_images().items() if image in known and key not in shared
+    ]
     if shared == units:
         yield Refusal(
             "held-out-overlap",

@@ -76,10 +76,11 @@ def fixed_settings(config: DPConfig) -> dict[str, object]:
 
 def differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
     """Between two sets of fingerprints and fixed settings, in words."""
+    changed = [name for name, value in second.items() if first.get(name) != value]
+    if "images" in changed and "texts" not in changed:  # the rows are the same, and an image's bytes may be its key
+        changed = [name for name in changed if name != "units"]
     return [
-        _MEANINGS.get(name) or f"{name} ({_shown(first.get(name))}, not {_shown(value)})"
-        for name, value in second.items()
-        if first.get(name) != value
+        _MEANINGS.get(name) or f"{name} ({_shown(first.get(name))}, not {_shown(second[name])})" for name in changed
     ]
 
 

@@ -19,6 +19,7 @@ from dpclip.privacy.events import Gaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import GALLERY_UNITS, Task, release_count, release_scores
+from dpclip.refusals import refuse
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder, read_own
 
@@ -50,8 +51,6 @@ class Settlement:
             self.blend.require_linear()
         if config.blend == "auto" or config.private_scores:
             self._units = self._units_to_score(engine.units.records, held_out)
-        if config.blend == "auto" and engine.units.records.uses_labels and "zeroshot" not in self._units.tasks:
-            logger.warning("--blend auto will choose by retrieval. To choose by the classes, list them in --labels.")
 
     def _units_to_score(self, training: Records, held_out: Records | None) -> ScoredUnits:
         config, is_private = self._config, bool(self._engine.method.score_events)
@@ -60,6 +59,8 @@ class Settlement:
         if held_out is None and (config.private_scores or config.eval_public):
             flag = "--private-scores" if config.private_scores else "--blend auto with --eval-public"
             raise UserError(f"{flag} needs held-out data. Give --eval-data or --eval-fraction.")
+        if training.uses_labels:  # or it would be scored on another task than it trains
+            refuse(training.class_refusals(), config.accept)
         if held_out is None or (is_private and not config.private_scores):
             return ScoredUnits(training, public_tasks(training, config))
         if not is_private:

@@ -237,6 +237,12 @@ def test_private_rows_are_never_taken_as_public(refused, flag, public):
     assert refused("inspect", *data, "--method", "anchored", flag, "p.parquet") == message
 
 
+@pytest.mark.parametrize("copy", [lambda: pairs(1), lambda: saved_again(pairs(1), "BMP")])
+def test_every_public_row_with_a_private_image_is_named(copy):
+    with pytest.raises(UserError, match=r"2 of its rows .*row 0 .*row 13 "):
+        checked(pairs(), joined(joined(copy(), pairs(start=50)), copy()), eval_public=True)
+
+
 def test_private_people_under_another_column_of_public_data_are_refused():
     public = pairs(start=50, patient_id=people()["patient"])
     with pytest.raises(UserError, match=r"'patient_id' of --eval-public has keys.*look-alikes"):

@@ -101,7 +101,7 @@ def test_data_may_move_but_an_image_file_may_not_change(trainer, stop, tmp_path)
     run = stop(1, train=rows, image_root=tmp_path / "a")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     tiny.picture(99).save(tmp_path / "a/5.png")
-    with pytest.raises(UserError, match=r"differ: the units of --data.*; the images of --data"):
+    with pytest.raises(UserError, match="differ: the images of --data"):
         trainer(output=run, resume=True, train=rows, image_root=tmp_path / "a")
     assert trainer(output=run, resume=True, train=rows, image_root=tmp_path / "b").train().steps_lost == 1
 

@@ -261,10 +261,10 @@ def test_auto_keeps_what_helps_and_drops_what_harms(trainer, held_out, where, tm
     assert bad.privacy["blend"] < 1 and bad.tuned["acc1"] >= bad.base["acc1"] - 0.03
 
 
-@pytest.mark.parametrize("labels", [None, LABELS])
-def test_auto_says_when_it_cannot_choose_by_the_classes_it_trains_on(trainer, caplog, labels):
-    trainer(blend="auto", label_column="colour", labels=labels)
-    assert ("will choose by retrieval" in caplog.text) == (labels is None)
+def test_a_choice_by_the_classes_needs_public_ones(trainer):
+    with pytest.raises(UserError, match=r"--labels.*class-names"):
+        trainer(blend="auto", label_column="colour")
+    trainer(blend="auto", label_column="colour", labels=LABELS)
 
 
 def test_a_choice_on_training_units_is_within_the_runs_epsilon(trainer, monkeypatch):
