@@ -18,10 +18,12 @@ from reading import csv_text, write, write_tar, write_xlsx
 
 PEOPLE = [f"p{number}" for number in range(4)]
 STRANGER = "stranger"
+BROKEN = b"broken"
 BY_PATIENT = {"unit_column": "patient"}
 CLASSES = ["cat", "dog", "train", "test"]
 TEXTS = ["a cat", "007", "1.50", "café", "one, two", "first\nsecond, and more", 'say "hi"', "NA"]
-HOSTILE_TEXTS = ['"', '"cat', 'ruler 12"', '"a" b', "a;b\tc|d", "image", "\ufeffx", "\r", "\n", "a\nb.png,c,d", ""]
+WITH_A_ROW = f"a\n{STRANGER}-b.png,{STRANGER},{STRANGER}"  # unquoted, a row under another key would be a second unit
+HOSTILE_TEXTS = ['"', '"cat', 'ruler 12"', '"a" b', "a;b\tc|d", "image", "\ufeffx", "\r", "\n", WITH_A_ROW, ""]
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ def _picture():
 
 
 def png(name):
-    return _picture() + name.encode()
+    """The added unit's images are all alike, so that it is one unit by their bytes too."""
+    return _picture() + (b"own" if STRANGER in name or "own" in name else name.encode())
 
 
 def _with_images(folder, rows):
@@ -240,7 +243,7 @@ def parquet_parts(random):
 def dataset_object(random):
     def save(folder, rows):
         features = Features(image=Image(), caption=Value("string"), patient=Value("string"))
-        images = [{"bytes": b"broken" if row["caption"] == "" else png(row["image"]), "path": "1.png"} for row in rows]
+        images = [{"bytes": BROKEN if row["caption"] == "" else png(row["image"]), "path": "1.png"} for row in rows]
         return Dataset.from_list([row | {"image": image} for row, image in zip(rows, images, strict=True)], features)
 
     return Case(_rows(random, PEOPLE, TEXTS), _rows(random, [STRANGER], HOSTILE_TEXTS), save, BY_PATIENT)

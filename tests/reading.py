@@ -45,6 +45,17 @@ def as_read(data, cache_dir=None, **settings):
     ]
 
 
+def keys_and_texts(data, **settings):
+    """Each row's side, key and texts. A key that is a hash goes by the name of its unit's first image."""
+    found = []
+    sides = zip(("train", "held out"), read_splits(DPConfig(**settings), data, None, None), strict=True)
+    for side, records in ((side, records) for side, records in sides if records):
+        names = dict(zip(records.unit_keys[::-1], records.image_names[::-1], strict=True))
+        for key, texts in zip(records.unit_keys, records.training_texts()[0], strict=True):
+            found.append((side, key if isinstance(key, str) else names[key], *texts))
+    return found
+
+
 def as_scored(data, **settings):
     """The same for `dpclip eval` with a budget, whose data is no run's."""
     config = DPConfig(**settings)

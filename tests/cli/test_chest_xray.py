@@ -108,7 +108,9 @@ def test_no_patient_changes_anothers_rows(join):
     tiny.picture(0).save("cxr/files/p09/p999/s5000/a.png")
     Path("cxr/files/p09/p999/s5000.txt").write_bytes('Œdème "'.encode("cp1252"))
     Path("findings.csv").write_text("\n".join([HEADER, "999,5000,0,0,1", *lines[1:]]))
-    join(findings="findings.csv")
+    status, _, err = join(findings="findings.csv")
+    assert status == 2 and "s5000.txt" in err and "--encoding" in err
+    assert join("--encoding", "cp1252", findings="findings.csv")[0] == 0
     assert table()[1:] == before and (table()[0]["caption"], table()[0]["labels"]) == ('Œdème "', [2])
 
 

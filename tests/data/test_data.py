@@ -121,21 +121,23 @@ def test_every_layout_of_a_table_gives_the_same_units(tmp_path, seed):
         assert sorted(contents(read(source))) == sorted(expected(range(6)))
 
 
-def test_the_key_is_the_coco_id_then_the_path_then_the_bytes_and_never_a_bare_id():
+def test_the_key_is_the_coco_id_then_the_bytes_and_never_a_bare_id():
     first, second = (tiny.png(tiny.picture(seed)) for seed in (0, 1))
 
-    def count(cells, **columns):
+    def count(cells, image_key=None, **columns):
         cells = [{"bytes": data, "path": path} for data, path in cells]
-        return len(read(Dataset.from_dict({"image": cells, "caption": ["a", "b"], **columns})))
+        return len(read(Dataset.from_dict({"image": cells, "caption": ["a", "b"], **columns}), image_key=image_key))
 
     assert count([(first, "a"), (second, "b")], cocoid=[7, 7]) == 1
     assert count([(first, "a"), (second, "b")], cocoid=[" 7", "7.0"]) == 1
     assert count([(first, "a"), (first, "a")], cocoid=[0, 8]) == 2
-    assert count([(first, "a"), (first, "b")]) == 2
-    assert count([(first, "a"), (first, "a")]) == 1
-    assert count([(first, "1.png"), (second, "1.png")]) == 2  # embedding drops cats/ and dogs/ from the paths
-    assert count([(first, None), (first, None)], id=[0, 1]) == 1
-    assert count([(first, None), (second, None)], id=[0, 0]) == 2
+    assert count([(first, "a"), (first, "b")]) == 1
+    assert count([(first, "a"), (first, "b")], "path") == 2
+    for rule in (None, "path"):
+        assert count([(first, "a"), (first, "a")], rule) == 1
+        assert count([(first, "1.png"), (second, "1.png")], rule) == 2  # embedding drops cats/ and dogs/ from the paths
+        assert count([(first, None), (first, None)], rule, id=[0, 1]) == 1
+        assert count([(first, None), (second, None)], rule, id=[0, 0]) == 2
     with pytest.raises(UserError, match=r"Row 1 .* 'cocoid'"):
         count([(first, "a"), (second, "b")], cocoid=[7, None])
     with pytest.raises(UserError, match=r"Row 1 .* 'image'"):
@@ -177,7 +179,7 @@ def test_a_view_that_would_be_ignored_is_refused_by_name(rows, role):
     def use(data):
         sources = {"train": rows, "held out": None, "candidates": None}
         sources |= {"train": datasets.DatasetDict(train=data)} if role == "splits" else {role: data}
-        return read_sources(PrototypeConfig(epsilon=1), *sources.values(), None)
+        return read_sources(PrototypeConfig(epsilon=1, labels=list(tiny.COLOURS)), *sources.values(), None)
 
     other = tiny.dataset(8, start=100)
     with pytest.raises(UserError, match=r"with_transform.*\.map\("):

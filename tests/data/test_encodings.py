@@ -74,6 +74,20 @@ def test_only_a_byte_order_mark_or_the_flag_says_that_text_is_utf_16(folder, nam
         assert people_and_texts(write(path, text.encode(marked)), encoding="gbk") == wanted(RECORDS)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("caption", ["cat", "cats"])
+def test_rows_in_another_encoding_never_join_a_row_of_utf_16(folder, caption, ending):
+    """One of the lengths is odd, which shifts every byte up to the second such row."""
+    texts = ["上不本，上", "ਇੱਕ “ਬਿੱਲੀ”। ਘਰ", "એક બિલાડી…ઘર"]
+    rows = [f"{text},{n}.png,{n}{ending}".encode("utf-16-le") for n, text in enumerate(texts)]
+    header, foreign = f"caption,image,patient{ending}".encode("utf-16"), f"{caption},9.png,9{ending}".encode()
+    clean = write(folder / "t.csv", header + b"".join(rows))
+    assert people_and_texts(clean) == [(str(n), text) for n, text in enumerate(texts)]
+    for middle in ([foreign, foreign, rows[1]], [foreign, rows[1], foreign]):
+        with pytest.raises(UserError, match=r"Line 3 of .* is not text in utf-16"):
+            people_and_texts(write(folder / "t.csv", b"".join([header, rows[0], *middle, rows[2]])))
+
+
 def test_files_beside_images_and_lists_of_classes_are_not_guessed_at(tmp_path):
     files = [("1.png", png("1")), ("1.txt", "one\ncafé".encode("cp1252"))]
     for name, data in files:

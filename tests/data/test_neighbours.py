@@ -2,12 +2,26 @@
 
 import json
 import random
+from hashlib import sha256
 from pathlib import Path
 
 import loopback_hub
+import pandas as pd
 import pytest
-from neighbours import BY_PATIENT, KINDS, PEOPLE, SPLIT_KINDS, STRANGER, json_files, labelled, png, table_files
-from reading import as_read, as_scored, write, write_tar, write_xlsx
+from neighbours import (
+    BROKEN,
+    BY_PATIENT,
+    KINDS,
+    PEOPLE,
+    SPLIT_KINDS,
+    STRANGER,
+    coco,
+    json_files,
+    labelled,
+    png,
+    table_files,
+)
+from reading import as_read, as_scored, keys_and_texts, write, write_tar, write_xlsx
 
 from dpclip import UserError
 
@@ -41,6 +55,17 @@ def test_one_unit_never_changes_how_the_others_are_read(tmp_path, kind):
     compare_neighbours(tmp_path, kind, as_read, cases.get(kind.__name__, CASES))
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not coco], ids=lambda kind: kind.__name__)
+def test_one_image_never_changes_how_the_others_are_read(tmp_path, kind):
+    compare_neighbours(tmp_path, kind, as_read_by_bytes, 10 if kind.__name__ in ("saved", "dataset_object") else 30)
+
+
+def as_read_by_bytes(source, **flags):
+    """Less the added unit's missing and broken images, which would each be one more unit."""
+    rows = as_read(source, **flags | {"unit_column": None, "unit_pattern": None})
+    return [row for row in rows if (row[2] or STRANGER not in row[1]) and row[2] != sha256(BROKEN).digest()]
+
+
 @pytest.mark.parametrize("kind", [*SPLIT_KINDS, table_files, json_files], ids=lambda kind: kind.__name__)
 def test_one_unit_never_changes_which_others_are_scored(tmp_path, kind):
     compare_neighbours(tmp_path, kind, as_scored, CASES // 2)
@@ -67,10 +92,6 @@ def images(folder, *names, caption=None):
         if caption:
             write((folder / name).with_suffix(".txt"), caption)
     return folder
-
-
-def keys_and_texts(source, **flags):
-    return [(side, key, *texts) for side, key, _, texts in as_read(source, **flags)]
 
 
 def test_a_person_beside_the_train_folder_never_merges_the_people_in_it(tmp_path):
@@ -182,6 +203,16 @@ def test_a_report_of_many_lines_is_one_caption(tmp_path, order):
     lines = [order.replace("{", "").replace("}", ""), order.format(image="a.png", caption=quoted, patient=1)]
     table = write(images(tmp_path, "a.png") / "t.csv", "\n".join(lines))
     assert keys_and_texts(table) == [("train", "a.png", report)]
+
+
+def test_one_records_field_never_chooses_a_frames_column(tmp_path):
+    records = [{"image": png(name), "title": name} for name in "ab"]
+    assert [texts for *_, texts in as_read(pd.DataFrame(records))] == [("a",), ("b",)]
+    for value in ("own", None):
+        frame = pd.DataFrame([*records, {"image": png("c"), "title": "c", "txt": value}])
+        with pytest.raises(UserError, match=r"Only some rows have 'txt'.*--caption-column"):
+            as_read(frame)
+        assert [texts for *_, texts in as_read(frame, caption_column="title")] == [("a",), ("b",), ("c",)]
 
 
 def test_two_units_never_share_a_caption_file(tmp_path):

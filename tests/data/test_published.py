@@ -18,6 +18,7 @@ from datasets import Dataset
 from neighbours import png
 from PIL import Image, PngImagePlugin
 from reading import as_read, csv_text, write, write_tar, write_xlsx
+from reading import keys_and_texts as seen
 from releases import card_of, refusal, train_on
 
 from dpclip import DPConfig, UserError
@@ -40,10 +41,6 @@ def folder(tmp_path):
     for name in NAMES:
         write(tmp_path / "Images" / name, png(name))
     return tmp_path
-
-
-def seen(source, **flags):
-    return [(side, key, *texts) for side, key, _, texts in as_read(source, **flags)]
 
 
 def turns(texts, who="from", what="value", ask="human", answer="gpt"):
@@ -282,7 +279,8 @@ def test_a_sample_is_one_unit_and_braces_name_shards(tmp_path):
         write_tar(tmp_path / f"{shard:02}.tar", [(name, png(f"{shard}{name}")) for name in names] + captions)
     rows = seen(str(tmp_path / "{00..01}.tar"))
     assert [text for *_, text in rows] == ["0", "1", "1", "2", "2", "2024.01.05", "2024.01.06"] * 2
-    assert len({key for _, key, _ in rows}) == 10 and seen(f"{tmp_path}/00.tar::{tmp_path}/01.tar") == rows
+    assert len({key for _, key, *_ in as_read(str(tmp_path / "{00..01}.tar"))}) == 10
+    assert seen(f"{tmp_path}/00.tar::{tmp_path}/01.tar") == rows
     for pattern, message in (("{00..03}", "which is no file"), ("{0..99999999999}", "the limit"), ("{0..9", "braces")):
         with pytest.raises(UserError, match=message):
             seen(str(tmp_path / f"{pattern}.tar"))
@@ -311,7 +309,7 @@ def test_a_person_who_is_not_the_key_is_pointed_out(patients, tmp_path):
     def warnings(**flags):
         return " ".join(inspect_data(DPConfig(data=patients, output=tmp_path / "run", **flags)).warnings)
 
-    assert all("--unit-column 'deid_patient_id'" in warnings(unit_column=key) for key in (None, "study"))
+    assert all("--unit-column deid_patient_id" in warnings(unit_column=key) for key in (None, "study"))
     assert not warnings(unit_column="deid_patient_id") and not warnings(unit_pattern=r"patient(\d+)")
     patients.write_text(patients.read_text().replace("deid_patient_id", "other"))
     assert r"--unit-pattern '(patient\d+)'" in warnings()
@@ -334,7 +332,7 @@ def test_a_pattern_defines_the_unit_for_cards_accounts_and_later_runs(trainer, c
     )
     cli("account", "open", tmp_path / "account", "--epsilon", 8, "--unit-pattern", pattern["unit_pattern"])
     run(account=tmp_path / "account", noise_multiplier=9, **pattern)
-    for other in ({}, {"unit_pattern": r"(study\d+)"}):
+    for other in ({"unit_column": "deid_patient_id"}, {"unit_pattern": r"patient(\d+)"}, {"accept": ["person-key"]}):
         with pytest.raises(UserError, match="another definition of a unit"):
             run(account=tmp_path / "account", noise_multiplier=9, **other)
         with pytest.raises(UserError, match="cannot be added up"):
@@ -348,7 +346,7 @@ def test_a_key_that_yaml_takes_for_a_comment_stops_a_new_run(cli, models, patien
     assert "in quotes" in refusal(cli(*train)) and not (tmp_path / "run").exists()
     status, _, err = cli("inspect", *flags)
     assert status == 0 and "#Patient as a comment" in err
-    write(tmp_path / "c.yaml", "steps: 1e0\nunit_column: null  # images\n")
+    write(tmp_path / "c.yaml", "steps: 1e0\nunit_column: null  # images\naccept: [person-key]\n")
     assert json.loads(cli(*train)[1])["events"][0]["steps"] == 1
     write(tmp_path / "c.yaml", "steps: 1e0\nunit_column: #Patient\n")
     assert cli(*train, "--resume")[0] == 0

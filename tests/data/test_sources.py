@@ -134,14 +134,15 @@ def test_one_caption_file_cannot_switch_the_others_from_labels_to_captions(tmp_p
 def test_tables_in_a_folder_are_splits_or_parts_and_never_two_versions(tmp_path):
     for seed, split in enumerate(["train", "test"]):
         write(tmp_path / f"hub/{split}/1.png", PNG[seed])
-        write(tmp_path / f"hub/{split}/2.png", PNG[seed])
+        write(tmp_path / f"hub/{split}/2.png", PNG[seed + 2])
         write(
             tmp_path / f"hub/{split}/metadata.jsonl",
             json_lines([("file_name", "text"), ("1.png", "a"), ("2.png", "b")]),
         )
         write(tmp_path / f"two/{seed}.png", PNG[seed])
         write(tmp_path / f"two/list-{seed}.csv", f"image,caption\n{seed}.png,{split}\n")
-    assert seen(read(tmp_path / "hub", split="test"))[0][0][0][1] == tiny.picture(1).tobytes()
+    found = {pixels for [((_, pixels), _)] in seen(read(tmp_path / "hub", split="test"))}
+    assert found == {tiny.picture(seed).tobytes() for seed in (1, 3)}
     with pytest.raises(UserError, match="several tables"):
         read(tmp_path / "two")
     assert texts(read(str(tmp_path / "two/list-*.csv"))) == [("train",), ("test",)]

@@ -140,7 +140,8 @@ def test_the_header_is_the_row_that_names_the_image_column(table):
 
 def test_paths_follow_the_table_or_the_image_root(folder):
     path = write(folder / "lists/t.csv", "image,caption\n ..\\a.png ,cat\n../a.png,kitten\n")
-    assert cells(read(path)) == [("../a.png", "cat", "../a.png"), ("../a.png", "kitten", "../a.png")]
+    assert cells(read(path, image_key="path")) == [("../a.png", "cat", "../a.png"), ("../a.png", "kitten", "../a.png")]
+    assert len(read(path)) == 1
     write(path, "image,caption\na.png,cat\nb.png,dog\nlost.png,bird\n")
     with pytest.raises(UserError, match=r"3 of 3 images .* Looked for 'a\.png' in: .*lists.*--image-root"):
         read(path)
@@ -365,5 +366,5 @@ def test_digits_are_a_class_index_only_where_no_class_is_named_by_digits(folder)
 
 def test_a_class_matches_however_its_spaces_and_accents_are_typed(folder):
     path = write(folder / "t.csv", "image,label\na.png,cafe\u0301  noir\nb.png,thé\xa0vert\n")
-    classes = write(folder / "classes.txt", "café noir\r\nthé vert\r\n".encode("cp1252"))
+    classes = write(folder / "classes.txt", "café noir\r\nthé vert\r\n")
     assert texts(read(path, labels=classes, templates=["{}"])) == [("café noir",), ("thé vert",)]

@@ -105,6 +105,7 @@ def test_what_follows_the_filler_is_learnt_and_scored_only_with_windows(cli, mod
     reports(rows).to_parquet(data := tmp_path / "reports.parquet")
     flags = ["--model", models["siglip"], "--data", data, "--eval-data", data, "--method", "nonprivate", "--json"]
     flags += ["--tune", "full", "--steps", 120, "--batch-size", 32, "--learning-rate", 0.003, "--insecure-seed", 0]
+    flags += ["--accept", "held-out-overlap"]  # the scores are to show what was learnt by heart
     scores = {}
     for long_text in ("windows", "cut"):
         trained = json.loads(cli("train", *flags, "--long-text", long_text, "--output", tmp_path / long_text)[1])

@@ -18,6 +18,7 @@ from dpclip.training.engine import Engine
 C, UNITS, GROUP = 1e-3, 44, 4
 CAPTIONS = ["a cat", "a dog", "red car", "blue sky"]
 ONE_PLAIN_STEP = {"noise_multiplier": 0, "steps": 1, "clip_norm": C, "optimizer": "sgd", "schedule": "constant"}
+EACH_ROW_A_UNIT = {"image_key": "path", "accept": ["shared-image"]}
 PRECISIONS = pytest.mark.parametrize("precision", ["bf16", "fp32"])
 
 
@@ -55,7 +56,7 @@ def run(parquet, tmp_path):
         if settings.get("negatives") == "PUBLIC":
             settings["negatives"] = parquet / "validation.parquet"
         defaults = {"batch_size": len(rows), "insecure_seed": 0, "caption_column": "caption", **ONE_PLAIN_STEP}
-        config = DPConfig(output=next(outputs), **defaults | settings)
+        config = DPConfig(output=next(outputs), **defaults | EACH_ROW_A_UNIT | settings)
         return DPTrainer(model, config, Dataset.from_list(rows)).train().model_folder.parent / "private"
 
     return train
@@ -235,7 +236,7 @@ def test_a_hostile_unit_leaves_another_classs_prototype_bit_for_bit(
 ):
     def prototype(rows, name):
         settings = {"noise_multiplier": 0, "labels": ["a", "b"], "cache_dir": tmp_path / f"{name}.c" if cache else None}
-        config = PrototypeConfig(output=tmp_path / name, prior=False, **settings)
+        config = PrototypeConfig(output=tmp_path / name, variant="mean", prior=False, **EACH_ROW_A_UNIT, **settings)
         folder = build_prototypes((models | vision_models)[family], config, Dataset.from_list(rows)).model_folder
         return load_file(folder / "prototypes.safetensors")["prototypes"][0]
 
@@ -375,6 +376,6 @@ def test_a_sum_in_float64_gives_the_same_step(weights_after, long_models, monkey
 
 
 def test_shapes_are_fixed_where_a_low_noisy_count_could_make_the_batch_large(models):
-    rows, settings = Dataset.from_list(ordinary(1200)), {"method": "anchored", "batch_size": 900}
+    rows, settings = Dataset.from_list(ordinary(1200)), {"method": "anchored", "batch_size": 900, **EACH_ROW_A_UNIT}
     engines = [tiny.engine(models["clip"], rows, noise_multiplier=None, epsilon=e, **settings) for e in (16, 1)]
     assert [engine.objective.fixed_shapes for engine in engines] == [False, True]

@@ -34,7 +34,7 @@ def hostile_engine(models, rows, monkeypatch):
         copy = rows.select([0]).map(
             lambda row: {"image": {"bytes": tiny.png(row["image"]), "path": "copy.png"}}, keep_in_memory=True
         )
-        engine = tiny.engine(models[family], concatenate_datasets([rows, copy]), **settings)
+        engine = tiny.engine(models[family], concatenate_datasets([rows, copy]), image_key="path", **settings)
         tiny.scale_pixels(monkeypatch, engine, HOSTILE_PIXELS)
         return engine
 

@@ -39,7 +39,10 @@ def read(rows: pd.DataFrame | list[Any]) -> Table:
             raise UserError(f"Column {name!r} has images, and is spelt in two ways or has lists too. Make it uniform.")
         cells = [images.get(row, {"path": path}) for row, path in enumerate(columns[name].to_pylist())]
         columns[name] = pa.array(cells, datasets.Image.pa_type)
-    return replace(table, rows=in_memory(pa.table(columns)))
+    patchy = table.patchy
+    if isinstance(rows, pd.DataFrame):  # pandas gives every record the fields of any one, with gaps for their values
+        patchy = frozenset(name for name, column in columns.items() if column.null_count)
+    return replace(table, rows=in_memory(pa.table(columns)), patchy=patchy)
 
 
 def _rows_of(frame: pd.DataFrame) -> Iterator[dict[Any, Any]]:

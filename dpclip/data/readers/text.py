@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, 
 _BYTES_A_READ = 1 << 20
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` answers for a byte-order mark
 _AS_NUL = "dpclip.nul"  # a strict decoder fails for a whole buffer, and so could not name the line
+# UTF-16 decodes nearly any bytes. A row that was appended in another encoding loses its line feed to the block
+# U+0A00, and would join the next row. Punjabi and Gujarati, which have that block, do not follow other scripts so.
+_LOST_LINE_FEED = re.compile("[^\0-\xff\u0a00-\u0aff]{2}[\u0a00-\u0aff]")
 codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
 
 
@@ -57,9 +61,10 @@ class Text:
 
     def lines(self, file: IO[bytes], name: str) -> Iterator[Line]:
         with self._decoding(file, name) as stream:
+            is_wide = codecs.lookup(stream.encoding).name.startswith("utf-16")
             for number, line in enumerate(iter(partial(stream.readline, MAX_LINE + 1), ""), 1):
                 line = line.removesuffix("\n")
-                if "\0" in line:
+                if "\0" in line or (is_wide and _LOST_LINE_FEED.search(line)):
                     raise _not_text(name, number, stream.encoding)
                 if len(line) > MAX_LINE:
                     raise UserError(
