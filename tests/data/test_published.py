@@ -105,16 +105,23 @@ def test_a_long_document_is_read_across_its_chunks(folder, monkeypatch):
         ('[{"image": "1.png"},\n]', "line 2"),
         ("[" * 100_000, "as JSON"),
         ("[]", "no list of records"),
+        ("", "it is empty"),
+        ("\n// exported\n[]", "line 2: it starts with '/'"),
         (json.dumps([{"caption": "x" * (MAX_CELL + 1)}]), "limit of 100,000"),
         (json.dumps([{"caption": "x" * 6 * MAX_LINE}]), "limit of 1,000,000"),
         ('{"1.png": "a",\n"train": []}', "Only some keys"),
         ('[{"image": "1.png", "caption": "é"}]'.encode("cp1252"), "--encoding"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_document_is_named(folder, text, message):
     with pytest.raises(UserError, match=message):
         seen(write(folder / "t.json", text))
+
+
+def test_an_array_under_the_suffix_of_json_lines_is_named(folder):
+    with pytest.raises(UserError, match=r"holds an array.*suffix \.json"):
+        seen(write(folder / "t.jsonl", json.dumps(RECORDS, indent=1)))
 
 
 def test_a_compressed_table_may_not_swell(folder):

@@ -183,7 +183,7 @@ def test_a_hostile_unit_moves_no_other_anchored_unit(
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": precision, "cache": cache, **settings}
     model, rows = long_models[family], ordinary(UNITS)
     without = weights_after(model, rows, **settings)
-    start = weights_after(model, [HOSTILE | {"caption": ""}], **settings)  # a unit with no pair
+    start = weights_after(model, [HOSTILE | {"caption": ""}], accept=["no-text"], **settings)  # a unit with no pair
     for hostile, more in grown(rows):
         own = weights_after(model, [hostile], **settings) - start
         assert own.norm() == pytest.approx(1, rel=1e-3)

@@ -42,7 +42,9 @@ class _Document:
         self._text, self._at, self._lines_before, self._has_more = "", 0, 0, True
 
     def records(self) -> Iterator[Fields]:
-        yield from self._list_of_records() if self._peek() == "[" else self._members()
+        if (first := self._peek()) not in ("[", "{"):
+            raise self._fault(f"it starts with {first!r}, and not with '[' or '{{'" if first else "it is empty")
+        yield from self._list_of_records() if first == "[" else self._members()
         if self._peek():
             raise self._fault("more follows its end")
 

@@ -52,5 +52,7 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...], config: SourceSet
 def _lines(file: Path, text: Text) -> Iterator[tuple[int, Fields]]:
     name = repr(str(file))
     for number, line in text.file_lines(file):
+        if number == 1 and line.lstrip().startswith("["):
+            raise UserError(f"{name} holds an array, and not one object a line. Give it the suffix .json.")
         if line.strip() and (fields := parse_object(line, f"line {number} of {name}")):
             yield number, fields

@@ -95,8 +95,9 @@ class Text:
 
 def _not_text(name: str, line: int, encoding: str) -> UserError:
     return UserError(
-        f"Line {line} of {name!r} is not text in {encoding.removesuffix('-sig')}. Save the whole file as UTF-8. "
-        "For --data and --eval-data, --encoding can name another, such as cp1252, cp1251, gbk or utf-16-le."
+        f"Line {line} of {name!r} is not text in {encoding.removesuffix('-sig')}. Save the whole file as UTF-8, "
+        "with no NUL characters. For --data and --eval-data, --encoding can name another encoding, such as cp1252, "
+        "cp1251, gbk or utf-16-le."
     )
 
 
