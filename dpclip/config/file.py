@@ -25,6 +25,9 @@ def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, A
         document = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.BaseLoader)
     except OSError as error:
         raise UserError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
+    except yaml.reader.ReaderError as error:
+        line = Path(path).expanduser().read_bytes().count(b"\n", 0, error.position) + 1
+        raise UserError(f"Line {line} of {path} is not text in UTF-8. Save the whole file as UTF-8.") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if document is None:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from uuid import UUID
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from dpclip.data.keys import PLACEHOLDERS, normalised
 from dpclip.data.names import folded
 from dpclip.data.records import Records
+from dpclip.data.table import Places
 from dpclip.errors import listing
 from dpclip.refusals import Refusal
 
@@ -48,6 +50,8 @@ _EXAMPLES = 5
 def key_refusals(records: Records) -> Iterator[Refusal]:
     """Every sign that one person or one photo is in several units, or several people in one."""
     yield from _person_in_columns(records)
+    if not records.columns.unit:
+        yield from _person_out_of_reach(records)
     names = [name or "" for name in records.image_names]
     yield from _person_in_paths(records, names)
     yield from _versions(records, names)
@@ -76,13 +80,21 @@ def _person_in_columns(records: Records) -> Iterator[Refusal]:
                 f"Column {name!r} looks like a person's id, but {_covered(records)}. "
                 f"To cover each person, give --unit-column {shlex.quote(name)}.",
             )
-        inner = _field_names(records.table.rows.data.schema.field(name).type) if not columns.unit else ()
-        for field in (field for field in inner if _PERSON_COLUMN.fullmatch(folded(field))):
-            yield Refusal(
-                "person-key",
-                f"{field!r} within column {name!r} looks like a person's id, but {_covered(records)}. "
-                "Make it a column of its own, and name that with --unit-column.",
-            )
+
+
+def _person_out_of_reach(records: Records) -> Iterator[Refusal]:
+    """Where no flag could name it: within a column, or in the names of tables and shards."""
+    table, remedy = records.table, "Make it a column of its own, and name that with --unit-column."
+    inner = {(column.name, field) for column in table.rows.data.schema for field in _field_names(column.type)}
+    found = [
+        f"{field!r} within column {name!r}"
+        for name, field in sorted(inner | table.inner_fields)
+        if _PERSON_COLUMN.fullmatch(folded(field))
+    ]
+    files = table.place.files if isinstance(table.place, Places) else []
+    people = {match[0] for file in files for match in _PERSON_IN_PATH.finditer(Path(file).name) if len(match[1]) > 1}
+    for what in [*found, *([f"{min(people)!r} in a file's name"] if len(people) > 1 else [])]:
+        yield Refusal("person-key", f"{what} looks like a person's id, but {_covered(records)}. {remedy}")
 
 
 def _field_names(kind: pa.DataType) -> Iterator[str]:

@@ -14,7 +14,8 @@ Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, 
 PLACEHOLDERS = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "(null)", "\\n", "nil", "none", "undefined"}
     | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}
-    | {"#value!", "#ref!", "#name?", "-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf"}
+    | {"#value!", "#ref!", "#name?", "#div/0!", "#num!", "#null!", "#spill!", "#calc!"}
+    | {"-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf"}
 )
 _PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])")  # 1-23 is not 12-3
 _THOUSANDS_AND_ACCENTS = re.compile(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]")

@@ -48,7 +48,7 @@ def _json_list(path: Path, key: str | None) -> Lines:
     with reading(path, "JSON", "Check the path, and mend the file", (OSError, ValueError, RecursionError)):
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"it is larger than the limit of {_MOST_JSON_BYTES >> 20} MiB")
-        found = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        found = json.loads("".join(Text().pieces(path)), object_pairs_hook=without_repeats)
     if isinstance(found, dict) and (key or _by_index(found) is None):
         if (key := key or (next(iter(found)) if len(found) == 1 else None)) not in found:
             raise UserError(f"Name one list in {str(path)!r}, as in '{path}#KEY'. It has: {listing([*found][:60])}.")

@@ -38,6 +38,7 @@ class Table:
     class_file: Path | None = None  # the source's own list of class names
     samples: Sequence[int] = ()  # for each row, the row whose image is its key, where the source groups them
     pack: Pack | None = None  # if set, cells of bytes hold references into it
+    inner_fields: frozenset[tuple[str, str]] = frozenset()  # a column, and a field within it that is not read
     # The rest says how one unit could sway the reading of others.
     patchy: frozenset[str] = frozenset()  # where there is no header: the columns that some rows lack
     respelt: frozenset[str] = frozenset()  # the columns that some records or files spell otherwise
@@ -92,6 +93,10 @@ class Places:
         """For `Table.parts`, from the files that were started."""
         bounds = pairwise([*self._starts, len(self.numbers)])
         return [(file, end - start) for file, (start, end) in zip(files, bounds, strict=True)]
+
+    @property
+    def files(self) -> list[str]:
+        return [file for file, _ in self._files]
 
     def __call__(self, row: int) -> str:
         file, noun = self._files[bisect_right(self._starts, row) - 1]

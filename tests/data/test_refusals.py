@@ -12,7 +12,7 @@ import pytest
 import tiny
 from datasets import ClassLabel, Dataset
 from PIL import Image
-from reading import csv_text, write
+from reading import csv_text, write, write_tar
 
 from dpclip import DPConfig, UserError
 from dpclip.data.splits import read_splits
@@ -112,6 +112,29 @@ def test_a_person_in_the_paths_is_found_past_the_first_rows_and_within_a_struct(
         checked(pairs(meta=[{"patient_id": row // 2} for row in range(12)]))
 
 
+def test_a_person_is_found_in_nested_json_in_cocos_annotations_and_in_the_names_of_shards():
+    files(names := [f"{row}.png" for row in range(4)])
+    records = [{"image": name, "caption": name, "meta": {"visit": {"patient_id": 1}}} for name in names]
+    coco = {"images": [{"id": name, "file_name": name} for name in names]}
+    coco["annotations"] = [{"image_id": name, "caption": name, "patient_id": 1} for name in names]
+    for row in range(2):
+        write_tar(Path(f"shards/patient_{row}.tar"), [(f"{row}.png", PNG[row]), (f"{row}.txt", b"a scan")])
+    for data, found in (
+        (write(Path("files/t.jsonl"), "\n".join(map(json.dumps, records))), "'patient_id' within column 'meta'"),
+        (write(Path("files/t.json"), json.dumps(coco)), "'patient_id' within column 'annotations'"),
+        ("shards", "'patient_0' in a file's name"),
+    ):
+        with pytest.raises(UserError, match=f"{found}.*person-key"):
+            checked(data)
+
+
+@pytest.mark.parametrize("flag", ["--labels", "--config"])
+def test_labels_and_settings_in_a_code_page_are_refused_with_their_line(cli, flag):
+    name, text = ("c.json", '["a",\n"café"]') if flag == "--labels" else ("c.yaml", "epsilon: 1\noutput: café\n")
+    status, _, errors = cli("inspect", "--data", table("t", pairs()), flag, write(Path(name), text.encode("cp1252")))
+    assert status == 2 and re.search(r"Line 2 of .*Save the whole file as UTF-8", errors)
+
+
 def test_clean_data_needs_no_flag(cli):
     coco = tiny.save_official_coco(Path("coco"), {"train2017": range(8), "val2017": range(8, 12)})
     shop = files([f"home/user1/p{10000 + row}.png" for row in range(12)])
@@ -131,7 +154,7 @@ def test_clean_data_needs_no_flag(cli):
         *((odd, "key-spelling") for odd in (["017", "17"], ["P-17", "p17"], ["1,234", "1234"], ["１７", "17"])),
         *((odd, "key-spelling") for odd in (["1,000", "1000"], ["José", "Jose"])),
         (["00000000-0000-0000-0000-000000000000"], "placeholder-key"),
-        *(([odd], "placeholder-key") for odd in ("N/A", "<NA>", "1.2E+15", "1.2e15", "12345678901234500")),
+        *(([odd], "placeholder-key") for odd in ("N/A", "<NA>", "#DIV/0!", "1.2E+15", "1.2e15", "12345678901234500")),
     ],
 )
 def test_odd_keys_are_refused_in_training_held_out_and_scored_data_alike(refused, odd, code):

@@ -95,7 +95,8 @@ def _read_official(path: Path, text: Text, document: Mapping[str, Any] | None = 
         entries = zip(ids, document["images"], strict=True)
         images = [(image["id"], image["file_name"], captions[key], image) for key, image in entries]
         shared = sharing(enumerate(ids), "the captions of one image id")
-        return replace(_table(images, path, path.stem.removeprefix(_PREFIX)), shared=shared)
+        unread = frozenset(("annotations", field) for annotation in document["annotations"] for field in annotation)
+        return replace(_table(images, path, path.stem.removeprefix(_PREFIX)), shared=shared, inner_fields=unread)
 
 
 def _karpathy(path: Path, document: Mapping[str, Any]) -> Source:

@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
@@ -73,7 +73,7 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
     spellings: dict[str, str] = {}  # the first of each folded name
     columns: dict[str, str] = {}  # for each field as it is spelt
     counts: Counter[str] = Counter()
-    batches, unread = [], iter(records)
+    batches, inner, unread = [], set[tuple[str, str]](), iter(records)
     while batch := list(islice(unread, _ROWS_A_BATCH)):
         cells: dict[str, list[Any]] = {}
         for row, record in enumerate(batch):
@@ -87,6 +87,8 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
                 if cells[name][row] is not ...:
                     raise UserError(f"A record has two fields that are both spelt like {name!r}. Rename one.")
                 cells[name][row] = value
+                if type(value) is dict and len(inner) < MAX_FIELDS:
+                    inner.update((name, key) for key in _keys_within(value))
         counts.update({name: len(batch) - values.count(...) for name, values in cells.items()})
         if status := cells.get(spellings.get(DOWNLOAD_STATUS, DOWNLOAD_STATUS)):
             # No flag names this column, so an object in it could not be refused. It must not hide the others' marks.
@@ -95,7 +97,14 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
     table = pa.table({name: _joined([arrays.get(name, pa.nulls(size)) for size, arrays in batches]) for name in counts})
     patchy = frozenset(name for name, count in counts.items() if count < len(table))
     respelt = frozenset(name for field, name in columns.items() if storable(field.strip()) != name)
-    return Table(in_memory(table), patchy=patchy, respelt=respelt)
+    return Table(in_memory(table), patchy=patchy, respelt=respelt, inner_fields=frozenset(inner))
+
+
+def _keys_within(value: dict[Any, Any]) -> Iterator[str]:
+    unread = [value]
+    while unread:
+        yield from map(str, own := unread.pop())
+        unread += (cell for cell in own.values() if type(cell) is dict)
 
 
 def _cell(value: Any) -> Any:
