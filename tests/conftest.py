@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 
@@ -98,6 +99,18 @@ def cli(capsys):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def done(cli):
+    """Runs a command that must succeed, and gives its JSON."""
+
+    def run(*arguments):
+        status, out, errors = cli(*arguments, "--json")
+        assert status == 0, errors
+        return json.loads(out)
 
     return run
 

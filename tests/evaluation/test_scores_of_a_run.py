@@ -27,16 +27,6 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def done(cli):
-    def run(*arguments):
-        status, out, errors = cli(*arguments, "--json")
-        assert status == 0, errors
-        return json.loads(out)
-
-    return run
-
-
-@pytest.fixture
 def train(done, models):
     steps = ["--steps", 1, "--tune", "head", "--declared-units", 12, "--epsilon", 2, "--output", "run"]
     return lambda *flags: done("train", "--model", models["clip"], "--data", "train.parquet", *steps, *flags)

@@ -1,7 +1,6 @@
 """A job against the runs before it: the one that made its base model, and those of its account."""
 
 import io
-import json
 import shutil
 from pathlib import Path
 
@@ -40,13 +39,9 @@ def in_own_folder(tmp_path, monkeypatch, models):
 
 
 @pytest.fixture
-def train(cli):
+def train(done):
     def run(output, data, *flags, model="base"):
-        status, out, errors = cli(
-            "train", "--model", model, "--data", data, *STEP, *flags, "--output", output, "--json"
-        )
-        assert status == 0, errors
-        return json.loads(out)
+        return done("train", "--model", model, "--data", data, *STEP, *flags, "--output", output)
 
     return run
 

@@ -4,7 +4,6 @@ Each run there but `finished` crashed in the fourth of its six steps. `account` 
 moved since. The key of `scans.csv` is the image's path, though two images are equal and it has a `patient_id`.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -23,16 +22,6 @@ CAPS = {"paths": 4, "scored": 4, "classes": 4, "paid": 8}
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     shutil.copytree(SAMPLES.with_name("format_1") / "base", "base")
-
-
-@pytest.fixture
-def done(cli):
-    def run(*arguments):
-        status, out, errors = cli(*arguments, "--json")
-        assert status == 0, errors
-        return json.loads(out)
-
-    return run
 
 
 def resume(run):
