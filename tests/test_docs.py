@@ -3,14 +3,17 @@
 import ast
 import inspect
 import io
+import json
 import re
 import runpy
+import shlex
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
+import tiny
 from markdown_it import MarkdownIt
 
 from dpclip.cli import main
@@ -180,3 +183,23 @@ def test_the_manuals_short_scripts_run(name, models, parquet, tmp_path, monkeypa
     assert re.search(r"ε [=≤] (7\.9|8\.0)", capsys.readouterr().out)
     adapter = next(tmp_path.glob("runs/*/model/adapter/adapter_config.json")).read_text()
     assert ("fc2" in adapter) == (name == "peft_config=")
+
+
+def test_the_readme_leads_from_own_data_to_held_out_scores_and_a_verified_model(models, tmp_path, monkeypatch, capsys):
+    [block] = [t.content for t in tokens(ROOT / "README.md") if t.type == "fence" and "my-data/" in t.content]
+    lines = [line for line in block.replace("\\\n", " ").splitlines() if "runs/mine" in line]
+    monkeypatch.chdir(tmp_path)
+    Path("my-data").mkdir()
+    tiny.dataset(60).add_column("patient", [row // 2 for row in range(60)]).to_parquet("my-data/train.parquet")
+    results = []
+    for words in (shlex.split(line, comments=True) for line in lines):
+        script = next((word for word in words if word.endswith(".py")), "dpclip")
+        flags = [*words[words.index(script) + 1 :], "--json"]
+        flags += ["--model", str(models["clip"]), "--steps", "4"] if "recipes" in script else []
+        monkeypatch.setattr(sys, "argv", [script, *flags])
+        with pytest.raises(SystemExit, match="0"):
+            sys.exit(main(flags)) if script == "dpclip" else runpy.run_path(str(ROOT / script), run_name="__main__")
+        results.append(json.loads(capsys.readouterr().out))
+    trained, scored, verified = results
+    assert scored["metrics"] and scored["metrics"].items() <= trained["tuned"].items()
+    assert scored["units"] < 15 and verified["unit"] == "patient"

@@ -202,7 +202,8 @@ def test_plan_explains_extreme_flags(cli, flags):
 def test_the_demo_runs_on_held_out_digits_and_never_reuses_a_folder(cli, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/demo-1").mkdir(parents=True)
-    status, out, err = cli("demo", "--model", models["siglip"], "--image-size", 16, "--steps", 2, "--json")
+    status, out, err = cli("demo", "--model", models["siglip"], "--steps", 2, "--json")
+    assert "image_size" not in (tmp_path / "runs/demo-2/private/config.yaml").read_text()  # 112 may not fit a model
     result, digits = json.loads(out), load_digits()
     assert (status, result["model"]) == (0, "runs/demo-2/model") and f"Data: {len(digits['train'])} images" in err
     assert 7.9 < result["epsilon"] <= 8 and "acc1" in result["tuned"]
