@@ -1,6 +1,7 @@
 """Whether the gain is real, who got worse, what was forgotten, and the scores that could mislead."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -108,12 +109,14 @@ def test_the_verdict_says_worse_and_names_a_loss_beside_a_gain():
     assert "is worse" in verdict(found | {"verdict": "worse"})
 
 
-def test_a_lone_table_is_warned_of_and_a_run_scores_its_own_held_out_units(cli, scored, models, saved, tmp_path):
+def test_a_run_is_scored_on_its_own_held_out_units(cli, scored, models, saved, tmp_path):
     data, run = saved(tiny.dataset(40).rename_column("caption", "words")), tmp_path / "run"
     flags = ["--data", data, "--caption-column", "words"]
     training = ["--eval-fraction", 0.3, "--noise-multiplier", 1, "--declared-units", 28, "--steps", 2, "--output", run]
     trained = json.loads(cli("train", "--model", models["clip"], *flags, *training, "--json")[1])
-    assert "If the model was trained on these rows" in scored("retrieval", *flags, "--model", run / "model")["stderr"]
+    assert scored("retrieval", *flags, "--model", run / "model")["n"] == trained["assessment"]["n"]
+    copy = scored("retrieval", *flags, "--model", shutil.copytree(run / "model", tmp_path / "copy"))
+    assert "If the model was trained on these rows" in copy["stderr"] and copy["trained_on"] is None
     found = scored("retrieval", "--run", run)
     assert "trained on these" not in found["stderr"] and found["n"] == trained["assessment"]["n"] < 20
     assert found["metrics"].items() <= trained["tuned"].items() and found["baseline"].items() <= trained["base"].items()

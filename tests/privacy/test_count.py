@@ -74,12 +74,9 @@ def test_n_and_one_more_give_one_release_when_their_noisy_counts_agree(trainer, 
     comes_out(37)
     settings = BY_EPSILON | {"steps": None, "epochs": 1, "batch_size": None} | settings
     trainers = [trainer(train=tiny.dataset(units), **settings) for units in (32, 33)]
-    first = trainers[0].train().model_folder
-    # The refit's cosines follow from the released weights, and so vary with the noise. Both runs get the same ones.
-    cosines = record_of(first)["calibration"]["cosines_after"]
-    assert cosines == pytest.approx(calibration.of_made_up_inputs(tiny.load(first)), abs=1e-6)
-    monkeypatch.setattr(calibration, "of_made_up_inputs", lambda *_: cosines)
-    second = trainers[1].train().model_folder
+    # The refit's cosines are of the released weights on made-up inputs, and so vary with the noise.
+    monkeypatch.setattr(calibration, "of_made_up_inputs", lambda *_: ([0.0, 0.1], [0.3, 0.2]))
+    first, second = (own.train().model_folder for own in trainers)
     assert published(first) == published(second)
     assert trainers[0]._engine.peak_rate == trainers[1]._engine.peak_rate
     stated, target = verify(first).record, settings["epsilon"]

@@ -142,7 +142,7 @@ def test_an_unrelated_model_is_not_replaced(cli, hub, release, trainer, models, 
         with pytest.raises(UserError, match="--accept other-release"):
             trainer(push_to_hub=REPO, output=tmp_path / "run")
         assert uploaded(hub) == files_in(held) and not (tmp_path / "run").exists()
-        trainer(push_to_hub=REPO, accept=["other-release"]).train()
+        trainer("clip", push_to_hub=REPO, accept=["other-release"]).train()
         assert uploaded(hub) != files_in(held)
 
 

@@ -150,7 +150,7 @@ def test_an_embedding_has_the_same_bits_in_any_company(models, rows, family, tun
         ({"held_out": None, "private_scores": False, "blend": "auto", "eval_public": True}, "needs held-out data"),
         ({"eval_public": True}, "need no noise"),
         ({"method": "nonprivate"}, "no guarantee"),
-        ({"unit_column": "person"}, "The held-out data needs the training data's keys"),
+        ({"unit_column": "person"}, "Private scores need each row's unit"),
         ({"blend": 1.5}, "auto, or a number from 0 to 1"),
         ({"blend": "best"}, "auto, or a number from 0 to 1"),
         ({"blend": "nan"}, "auto, or a number from 0 to 1"),
