@@ -136,14 +136,14 @@ def test_a_second_release_replaces_the_first_and_nothing_else(cli, hub, release,
 def test_an_unrelated_model_is_not_replaced(cli, hub, release, trainer, models, tmp_path):
     twin = trainer("clip").train().model_folder
     assert record_of(twin)["events"] == record_of(release)["events"]
-    for held in (twin, trainer(steps=1).train().model_folder, models["clip"]):
-        hub.repos[REPO] = Repo(True, [files_in(held)])
-        assert "--accept other-release" in refusal(cli("push", release, "--repo", REPO))
+    for name, held in {"twin": twin, "other": trainer(steps=1).train().model_folder, "plain": models["clip"]}.items():
+        hub.repos[repo := f"org/{name}"] = Repo(True, [files_in(held)])
+        assert "--accept other-release" in refusal(cli("push", release, "--repo", repo))
         with pytest.raises(UserError, match="--accept other-release"):
-            trainer(push_to_hub=REPO, output=tmp_path / "run")
-        assert uploaded(hub) == files_in(held) and not (tmp_path / "run").exists()
-        trainer("clip", push_to_hub=REPO, accept=["other-release"]).train()
-        assert uploaded(hub) != files_in(held)
+            trainer(push_to_hub=repo, output=tmp_path / "run")
+        assert uploaded(hub, repo) == files_in(held) and not (tmp_path / "run").exists()
+        new = trainer("clip", push_to_hub=repo, accept=["other-release"]).train().model_folder
+        assert uploaded(hub, repo) == files_in(new)
 
 
 def test_a_run_may_replace_its_own_checkpoint_and_its_ancestor(cli, hub, stop, trainer, models, rows, tmp_path):
