@@ -12,6 +12,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -66,6 +67,7 @@ def start(folder: Path, form: str, resume: bool) -> tuple[float, float, float]:
     logging.disable(logging.WARNING)
     data, held_out, output = (str(folder / name) for name in (f"train.{form}", "validation.csv", "run"))
     config = DPConfig(data=data, eval_data=held_out, output=output, epsilon=8, steps=100, batch_size=64, resume=resume)
+    config = replace(config, accept=("shared-image",))  # the links repeat their images
     torch.manual_seed(0)  # a resumed run needs the same base model
     encoder = Workload("siglip-tiny", 0).encoder(config)
     before, wall, cpu = peak_megabytes(), time.perf_counter(), time.process_time()
