@@ -26,18 +26,25 @@ FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 class UnitRecord:
     """Hashes of people's keys, in their normalised spelling, and of images.
 
-    `protected` has those of both that a run with a guarantee saw. The others may be of public data.
+    `trained` has those of both that were trained on, and not only scored. `protected` has those that a run with a
+    guarantee saw: the others may be of public data.
     """
 
     keys: frozenset[int] = frozenset()
     images: frozenset[int] = frozenset()
+    trained: frozenset[int] = frozenset()
     protected: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, sides: Sequence[Records], *, is_protected: bool = True) -> "UnitRecord":
-        keys = frozenset(key_hash(key) for side in sides if side.columns.unit for key in set(side.unit_keys))
-        images = frozenset(image_hash(image) for side in sides for _, image in side.first_rows_of_images())
-        return cls(keys, images, keys | images if is_protected else frozenset())
+        """The first of `sides` is trained on, and any other is scored."""
+        whole = cls()
+        for side in sides:
+            keys = frozenset(map(key_hash, set(side.unit_keys) if side.columns.unit else ()))
+            images = frozenset(image_hash(image) for _, image in side.first_rows_of_images())
+            both, neither = keys | images, frozenset[int]()
+            whole |= cls(keys, images, both if side is sides[0] else neither, both if is_protected else neither)
+        return whole
 
     @classmethod
     def read(cls, private: Path) -> "UnitRecord":
@@ -50,14 +57,14 @@ class UnitRecord:
                 raise ValueError("another format")
             return cls(*(frozenset(stored[part.name].tolist()) for part in fields(cls)))
 
-    def keys_among(self, records: Records) -> set[object]:
-        """The keys of the units in `records` that have a person or an image of this record."""
-        found: set[object] = {key for key, image in records.first_rows_of_images() if image_hash(image) in self.images}
+    def trained_among(self, records: Records) -> set[object]:
+        """The keys of the units in `records` that have a person or an image that was trained on."""
+        found: set[object] = {key for key, image in records.first_rows_of_images() if image_hash(image) in self.trained}
         people = set(records.unit_keys) if records.columns.unit else ()
-        return found | {key for key in people if key_hash(key) in self.keys}
+        return found | {key for key in people if key_hash(key) in self.trained}
 
     def __or__(self, other: "UnitRecord") -> "UnitRecord":
-        return UnitRecord(self.keys | other.keys, self.images | other.images, self.protected | other.protected)
+        return UnitRecord(*(own | vars(other)[name] for name, own in vars(self).items()))
 
     def add_to(self, private: Path) -> None:
         parts = {name: np.fromiter(own, np.uint64) for name, own in vars(self | self.read(private)).items()}
@@ -89,7 +96,7 @@ def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord
     """
     if private is None or (private / FILE_NAME).exists():
         return UnitRecord.read(private) if private else UnitRecord()
-    found = [side for side in at_hand if _was_trained_on(side, private)] + data_of_run(private)
+    found = data_of_run(private) or [side for side in at_hand if _was_trained_on(side, private)]
     return UnitRecord.of(found, is_protected=had_guarantee(private))
 
 

@@ -98,7 +98,7 @@ def _untrained(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[R
     elif not lineage.ancestors_of(model):
         return records, False
     elif private := lineage.run_of(model):
-        seen = units_of_run(private, [records]).keys_among(records)
+        seen = units_of_run(private, [records]).trained_among(records)
     else:
         if canonical_split(held_out.split) == "train":
             logger.warning("If the model was trained on these rows, the scores will flatter it. See --run.")

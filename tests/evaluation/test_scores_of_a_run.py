@@ -132,8 +132,9 @@ def test_disjoint_units_is_refused_for_the_models_own_data(cli, train):
     assert "--disjoint-units is untrue" in refusal(cli("eval", "retrieval", *flags))
 
 
-def test_exact_scores_of_the_training_file_are_of_its_held_out_part(cli, done, train):
-    held_out = train(*BY_PATIENT, "--eval-fraction", 0.4)["tuned"]
+@pytest.mark.parametrize("scores", [(), ("--private-scores",)])
+def test_exact_scores_of_the_training_file_are_of_its_held_out_part(done, train, scores):
+    held_out = train(*BY_PATIENT, "--eval-fraction", 0.4, *scores)["tuned"]
     for flags in ([], BY_PATIENT):
         result = done("eval", "retrieval", "--model", "run/model", "--data", "train.parquet", *flags)
         assert result["metrics"] == {name: held_out[name] for name in result["metrics"]}
