@@ -87,6 +87,16 @@ def private_folder_of(model_name: str) -> Path | None:
     return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
 
 
+def with_ancestors(folders: Sequence[Path]) -> list[Path]:
+    """These private folders, and then those of the runs that made their base models, as far as they are in place."""
+    found = list(dict.fromkeys(folder.resolve() for folder in folders))
+    for private in found:  # it grows
+        with suppress(*UNREADABLE, yaml.YAMLError):
+            base = private_folder_of(yaml.safe_load((private / "config.yaml").read_bytes())["model"])
+            found += [base] if base and base not in found else []
+    return found
+
+
 def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord:
     """Return what a run and its ancestors have seen, as far as that is known.
 

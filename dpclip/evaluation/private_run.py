@@ -12,6 +12,7 @@ from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.data import survey
 from dpclip.data.earlier_runs import disjoint_refusals
+from dpclip.data.unit_record import with_ancestors
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.evaluation.held_out import HeldOut, StoredRun
@@ -64,7 +65,7 @@ def private_scores(
         events = plan_scores(_STAGES, config.epsilon, delta, payment.room(is_public=True) if payment else None)
         own = Run(config.insecure_seed is None, defined_unit(config), config.disjoint_units, delta, (*events.values(),))
         own = replace(own, image_key=image_key_of(config), account=payment.name if payment else None)
-        paths = [] if config.disjoint_units else list(dict.fromkeys(x.resolve() / LEDGER_NAME for x in folders))
+        paths = [] if config.disjoint_units else [folder / LEDGER_NAME for folder in with_ancestors(folders)]
         earlier = [event for path in paths if path.exists() for event in Ledger(path, resume=True).events]
         with_models = _with_models(own, ancestors, earlier, config)
         if paths and own.private and not payment:

@@ -126,6 +126,16 @@ def test_the_total_with_a_model_has_every_earlier_score(done, train):
         assert exact <= privacy["with_models"]["epsilon"] < exact + 0.1 and privacy["epsilon"] <= 2
 
 
+def test_the_total_has_the_scores_of_a_models_ancestors(done, train):
+    train(*BY_PATIENT, "--eval-data", "other.parquet")
+    done("eval", "retrieval", "--run", "run", "--epsilon", 6)
+    for base, child in (("run", "child"), ("child", "grandchild")):
+        train(*BY_PATIENT, "--model", f"{base}/model", "--output", child)
+    flags = ["--model", "grandchild/model", "--data", "other.parquet", *BY_PATIENT, "--epsilon", 1]
+    together = done("eval", "retrieval", *flags)["privacy"]["with_models"]
+    assert together["epsilon"] > 7 and together["earlier_scores"]
+
+
 def test_disjoint_units_is_refused_for_the_models_own_data(cli, train):
     train(*BY_PATIENT)
     flags = ["--model", "run/model", "--data", "train.parquet", *BY_PATIENT, "--epsilon", 1, "--disjoint-units"]
