@@ -1,6 +1,7 @@
 """Paying for a job from the account that its settings name."""
 
 import getpass
+import logging
 import math
 import uuid
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from dpclip.privacy.cap import Cap
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Event, PlanError
 from dpclip.privacy.ledger import Ledger
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -131,15 +134,25 @@ def account_that_paid(account_id: str, private: Path | None, named: Account | No
     """
     path = private / "ledger.json" if private else None
     ledger = Ledger(path, resume=True) if path and path.is_file() else None
-    if ledger and ledger.book and named is None:
+    account = find_account(account_id, ledger, named)
+    if account and private and ledger and (book := ledger.book):
+        job, books = about("train", place_of(private.parent)), {book.name: ledger.events}
+        charge_difference(account, Entry(book.entry, 0.0, ledger.count, job, books, False))
+    return account
+
+
+def find_account(account_id: str | None, ledger: Ledger | None, named: Account | None) -> Account | None:
+    """`named`, or else the account where a run's ledger says, if that has this id."""
+    if named is None and ledger and ledger.book:
         with suppress(PlanError):  # it has moved
             named = Account(ledger.book.account)
-    if named is None or named.id != account_id:
-        return None
-    if private and ledger and (book := ledger.book):
-        books = {book.name: ledger.events}
-        named.catch_up(Entry(book.entry, 0.0, ledger.count, about("train", place_of(private.parent)), books, False))
-    return named
+    return named if named and named.id == account_id else None
+
+
+def charge_difference(account: Account, shown: Entry) -> None:
+    """Charge an older copy of an account what a job's own files show, and say so."""
+    if account.catch_up(shown):
+        logger.warning("%s knew less than %s, so the difference is charged.", account.folder, shown.about["run"])
 
 
 def place_of(output: object) -> Path:

@@ -20,7 +20,7 @@ def score(task: str, config: EvalConfig) -> Report:
         return TextReport(result, "\n".join(lines), is_paid_for=True)
     paragraphs = [describe(result, "model" if "baseline" in result else result["split"]), result.get("note")]
     if result["trained_on"]:
-        paragraphs.append("The model was trained on these units, so the scores flatter it. Held-out ones show a gain.")
+        paragraphs.append("The model was trained on these units, so the scores flatter it. Score held-out ones.")
     elif "verdict" in result:
         paragraphs.append(verdict(result, "The model", "the baseline"))
     return TextReport(result, "\n\n".join(filter(None, paragraphs)))

@@ -66,9 +66,8 @@ def data_refusals(
         yield from disjoint_refusals(base_run, spent_on(training, held_out, config))
 
 
-def training_text_refusals(records: Records, config: DPConfig) -> Iterator[Refusal]:
-    """The same, for a run's captions or prompts. Raises `UserError` if there are none."""
-    texts, _ = records.training_texts()
+def training_text_refusals(records: Records, texts: Sequence[Lines], config: DPConfig) -> Iterator[Refusal]:
+    """The same, for the captions or prompts of each row of a run."""
     if found := list(text_refusals(records, texts)):
         yield from found
         return

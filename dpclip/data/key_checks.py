@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from uuid import UUID
 
 import pyarrow as pa
 
@@ -43,7 +42,6 @@ _VERSIONS = {
 _SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]+[eE]\+?|[eE]\+)[0-9]+")
 _SPREADSHEET_DIGITS = 15  # it writes zeros for the rest
 _LARGEST_EXACT = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
-_NIL_UUID = str(UUID(int=0))
 _EXAMPLES = 5
 
 
@@ -150,9 +148,7 @@ def misspelt_keys(records: Records, *beside: Records) -> Iterator[Refusal]:
             f"{len(twins)} keys in {column!r} differ from another only in leading zeros, punctuation, accents or case, "
             f"such as {', '.join(twins[:_EXAMPLES])}. One person under two keys has no guarantee. Spell them alike.",
         )
-    if vague := [key for key in keys if key.casefold() in PLACEHOLDERS or key == _NIL_UUID] + _rounded(
-        records, column, keys
-    ):
+    if vague := [key for key in keys if key.casefold() in PLACEHOLDERS] + _rounded(records, column, keys):
         yield Refusal(
             "placeholder-key",
             f"Some keys in {column!r} look like missing values or rounded numbers: {listing(vague[:_EXAMPLES])}. "

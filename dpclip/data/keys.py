@@ -15,7 +15,7 @@ PLACEHOLDERS = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "(null)", "\\n", "nil", "none", "undefined"}
     | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}
     | {"#value!", "#ref!", "#name?", "#div/0!", "#num!", "#null!", "#spill!", "#calc!"}
-    | {"-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf"}
+    | {"-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf", "00000000-0000-0000-0000-000000000000"}
 )
 _PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])")  # 1-23 is not 12-3
 _THOUSANDS_AND_ACCENTS = re.compile(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]")

@@ -149,8 +149,8 @@ def without_units(held_out: Records, shared: set[object]) -> Records:
     return held_out.subset(kept)
 
 
-def require_private_scores_possible(training: Records, held_out: Records) -> None:
-    """Raise `UserError` unless the held-out units are known to be others than the training units, as ε needs."""
+def require_private_scores_possible(training: Records, held_out: Records) -> set[object]:
+    """Return the units that are `trained_on`. Raises `UserError` unless the rest are known not to be, as ε needs."""
     require_every_key(held_out)
     if not have_one_kind_of_key(training, held_out):
         own, other = (part.columns.key or "the image itself" for part in (held_out, training))
@@ -162,12 +162,13 @@ def require_private_scores_possible(training: Records, held_out: Records) -> Non
     if not (scored := set(held_out.unit_keys) - shared):
         raise UserError("Every held-out unit is trained on too. Give other --eval-data, or use --eval-fraction.")
     # Leaving copies out would let one training unit remove several others.
-    copied = {held_out.unit_keys[row] for row in _rows_with_images_of(training, held_out)} - shared
-    if held_out.columns.unit is None and len(copied) > STOCK_IMAGES * len(scored):
+    copied = () if held_out.columns.unit else _rows_with_images_of(training, held_out)
+    if len({held_out.unit_keys[row] for row in copied} - shared) > STOCK_IMAGES * len(scored):
         raise UserError(
             "Held-out images are trained on too, under other keys, so their scores would need more than ε. "
             "Keep each image on one side, or use --eval-fraction."
         )
+    return shared
 
 
 def require_every_key(scored: Records) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 from datasets import Dataset
@@ -184,7 +184,7 @@ class Rows:
     def _read_keys(self, in_paths: list[str] | None, images: list[str | bytes | None], by_bytes: bool) -> list[Key]:
         """Each row's unit: its key in a column or its path, and else that of its image."""
         column = self.columns.key
-        keys: Sequence[Any]
+        keys: list[Any]
         if column:
             keys = in_paths or list(map(sys.intern, map(key_text, self._cells(column))))
         elif by_bytes:  # a file that cannot be read is still a unit, by its path
@@ -201,7 +201,7 @@ class Rows:
         if self.table.samples and not column:
             leaders = (self.row_at(self.table.samples[row]) for row in self._table_rows)
             keys = [keys[row if leader is None else leader] for row, leader in enumerate(leaders)]
-        return list(keys)
+        return cast(list[Key], keys)
 
 
 def _hash_alone(digests: FileDigests, paths: list[str]) -> None:

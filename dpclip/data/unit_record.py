@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -91,8 +92,8 @@ def with_ancestors(folders: Sequence[Path]) -> list[Path]:
     """These private folders, and then those of the runs that made their base models, as far as they are in place."""
     found = list(dict.fromkeys(folder.resolve() for folder in folders))
     for private in found:  # it grows
-        with suppress(*UNREADABLE, yaml.YAMLError):
-            base = private_folder_of(yaml.safe_load((private / "config.yaml").read_bytes())["model"])
+        with suppress(*UNREADABLE):
+            base = private_folder_of(_settings_of(private)["model"])
             found += [base] if base and base not in found else []
     return found
 
@@ -112,8 +113,8 @@ def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord
 
 def data_of_run(private: Path) -> list[Records]:
     """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
-    with suppress(*UNREADABLE, yaml.YAMLError):
-        stored = {"image_key": "path"} | yaml.safe_load((private / "config.yaml").read_bytes())
+    with suppress(*UNREADABLE):
+        stored: dict[str, Any] = {"image_key": "path"} | _settings_of(private)
         run = TrainingDataSettings(**{s.name: stored[s.name] for s in fields(TrainingDataSettings) if s.name in stored})
         if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
             return []
@@ -127,11 +128,16 @@ def data_of_run(private: Path) -> list[Records]:
 
 
 def had_guarantee(private: Path) -> bool:
+    """True where the run's settings are lost."""
+    given = _settings_of(private).get
+    return given("method") != "nonprivate" and given("noise_multiplier") != 0 and given("insecure_seed") is None
+
+
+def _settings_of(private: Path) -> dict[str, Any]:
+    """Of a run of any command. Empty if they cannot be read."""
     with suppress(*UNREADABLE, yaml.YAMLError):
-        stored = dict(yaml.safe_load((private / "config.yaml").read_bytes()))
-        has_noise = stored.get("method") != "nonprivate" and stored.get("noise_multiplier") != 0
-        return has_noise and stored.get("insecure_seed") is None
-    return True
+        return dict(yaml.safe_load((private / "config.yaml").read_bytes()))
+    return {}
 
 
 def _was_trained_on(records: Records, private: Path) -> bool:

@@ -14,7 +14,7 @@ from dpclip.data.independence import require_independent_units
 from dpclip.data.key_checks import key_refusals
 from dpclip.data.keys import Key, is_held_out, number_units
 from dpclip.data.labels import prompts
-from dpclip.data.overlap import require_every_key, require_private_scores_possible, trained_on
+from dpclip.data.overlap import require_every_key, require_private_scores_possible
 from dpclip.data.records import Records
 from dpclip.errors import UserError
 from dpclip.models.embedder import Embedder
@@ -62,8 +62,7 @@ class ScoredUnits:
     @classmethod
     def held_out(cls, records: Records, tasks: Collection[str], training: Records) -> "ScoredUnits":
         """A unit with rows on both sides is a training unit, so no unit is both trained on and scored."""
-        require_private_scores_possible(training, records)
-        return cls(records, tasks, left_out=trained_on(training, records))
+        return cls(records, tasks, left_out=require_private_scores_possible(training, records))
 
     def __len__(self) -> int:
         return len(self._rows)

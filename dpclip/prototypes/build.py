@@ -27,7 +27,6 @@ from dpclip.files import write_json
 from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
-from dpclip.models.health import require_finite
 from dpclip.models.loading import load_encoder, pinned
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import Run
@@ -116,7 +115,6 @@ class _Run:
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         if self._encoder.peft_model is not None:
             raise UserError("Prototypes train no adapter. Pass the model that merge_and_unload() gives.")
-        require_finite(self._encoder.model, "Use a base model whose weights are whole.")
         self._ancestors, self._base_run = lineage.ancestors_of(encoder), lineage.run_of(encoder)
         world.on_main(lambda: lineage.check_base(encoder, args))
         self._payment = Payment.of(args)

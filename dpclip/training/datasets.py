@@ -43,7 +43,9 @@ def load_data(
     if hasher and held_out is None and config.eval_fraction is None:  # another node's copy may have a held-out split
         hasher(records.digests, [])
     found = list(data_refusals(records, held_out, config, cache_dir, base_run))
-    refuse([*found, *(training_text_refusals(records, config) if has_text else ())], config.accept)
+    if has_text:
+        found += training_text_refusals(records, records.training_texts()[0], config)
+    refuse(found, config.accept)
     if held_out is None and config.by:
         raise UserError("--by groups the held-out data, and there is none. Give --eval-data or --eval-fraction.")
     if held_out is None:

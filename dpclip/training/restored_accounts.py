@@ -1,14 +1,13 @@
 """An account may be an older copy that someone restored. A job's own files then show more than it does."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dpclip.accounts import about, place_of
+from dpclip.accounts import about, charge_difference, find_account, place_of
 from dpclip.errors import UNREADABLE
 from dpclip.privacy.account import Account, Entry
 from dpclip.privacy.events import Event, Gaussian, PlanError, Steps
@@ -17,8 +16,6 @@ from dpclip.training import identity
 from dpclip.training.run_folder import RunFolder
 from dpclip.training.spending import uncharged
 
-logger = logging.getLogger(__name__)
-
 
 def charge_account(folder: RunFolder, account: Account | None = None, share: float = 0.0) -> None:
     """Bring the account that paid up to date with the run: someone may have restored an older copy of it.
@@ -26,19 +23,11 @@ def charge_account(folder: RunFolder, account: Account | None = None, share: flo
     With no `account`, it is the one that the ledger names, if that is still there. `share` is of a run that goes on.
     """
     ledger = Ledger(folder.ledger, resume=True)
-    if account is None and ledger.book:
-        with suppress(PlanError):
-            account = Account(ledger.book.account)
     run_id = identity.run_id(folder.fingerprints)
-    if account is not None and account.id == json.loads(folder.fingerprints.read_bytes()).get("account"):
+    if account := find_account(json.loads(folder.fingerprints.read_bytes()).get("account"), ledger, account):
         events = (*ledger.events, *uncharged(folder, ledger.events, run_id))
         entry = Entry(run_id, share, ledger.count, about("train", place_of(folder.root)), {"run": events}, share > 0)
-        _catch_up(account, entry)
-
-
-def _catch_up(account: Account, shown: Entry) -> None:
-    if account.catch_up(shown):
-        logger.warning("%s knew less than %s, so the difference is charged.", account.folder, shown.about["run"])
+        charge_difference(account, entry)
 
 
 def catch_up_entry(account: Account, entry: Entry) -> None:
@@ -47,7 +36,7 @@ def catch_up_entry(account: Account, entry: Entry) -> None:
     with suppress(OSError, PlanError):
         ledger = Ledger(private / "ledger.json", resume=True)
     if ledger and ledger.book and ledger.book.entry == entry.id:
-        _catch_up(account, replace(entry, books={ledger.book.name: ledger.events}))
+        charge_difference(account, replace(entry, books={ledger.book.name: ledger.events}))
     with suppress(*UNREADABLE):
         sweep = dict(json.loads((private / "comparison.json").read_bytes()))
     if sweep and sweep.get("entry") == entry.id:

@@ -112,7 +112,7 @@ def _inspect(
     takes_classes = config.negatives == "classes" or (config.method == "auto" and config.label_column)
     try:
         texts, _ = records.training_texts()
-        found += training_text_refusals(records, config)
+        found += training_text_refusals(records, texts, config)
         if records.uses_labels and (takes_classes or config.private_scores or config.blend == "auto"):
             found += records.class_refusals()
         notes = [rows_without_text(records, texts)]
