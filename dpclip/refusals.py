@@ -24,6 +24,7 @@ DATA_CODES = (
 )
 CODES = (
     *DATA_CODES,
+    "no-gain",  # --method auto expects no gain from so few units at this budget
     "collapsed-model",  # a tower gives all inputs one embedding
     "other-release",  # the repository holds a release that this one does not continue
 )

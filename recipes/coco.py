@@ -24,6 +24,7 @@ if __name__ == "__main__":
         __doc__,
         model="google/siglip-base-patch16-224",
         data=COCO,
+        method="gcl",
         epsilon=8.0,
         output="runs/coco",
         cache_dir="runs/cache",

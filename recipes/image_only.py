@@ -20,5 +20,12 @@ def train(config: DPConfig) -> Report:
 
 if __name__ == "__main__":
     run_script(
-        train, DPConfig, __doc__, model=SMALL_NETWORK, data=FASHION_MNIST, epsilon=10.0, output="runs/image-only"
+        train,
+        DPConfig,
+        __doc__,
+        model=SMALL_NETWORK,
+        data=FASHION_MNIST,
+        method="gcl",
+        epsilon=10.0,
+        output="runs/image-only",
     )

@@ -36,6 +36,20 @@ def loopback_only(request):
     assert not refused, f"a test tried to reach {refused}"
 
 
+@pytest.fixture(autouse=True)
+def any_size(request):
+    """The tests' data is far too small to gain, so `--method auto` would refuse it all."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "refusing_small_data" not in request.fixturenames:
+            patch.setattr("dpclip.training.auto.no_gain", lambda method: [])
+        yield
+
+
+@pytest.fixture
+def refusing_small_data():
+    """Turns `any_size` off."""
+
+
 @pytest.fixture
 def download():
     """Fetches a pretrained model or skips the test, which alone may use the network."""
@@ -82,7 +96,8 @@ def trainer(models, rows, tmp_path):
     outputs = (tmp_path / f"run{number}" for number in range(1000))
 
     def build(family="siglip", train=rows, held_out=None, trackers=(), callbacks=None, **settings):
-        defaults = {"output": next(outputs), "noise_multiplier": 1.0, "steps": 2, "batch_size": 12, "group_size": 4}
+        defaults = {"output": next(outputs), "noise_multiplier": 1.0, "method": "gcl"}
+        defaults |= {} if settings.get("method") == "moments" else {"steps": 2, "batch_size": 12}
         # A noisy count would give every run a plan of its own. `declared_units=None` asks for it.
         defaults["declared_units"] = len(train) if isinstance(train, Dataset) else None
         config = DPConfig(**defaults | {"precision": "fp32"} | settings)

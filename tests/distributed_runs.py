@@ -7,6 +7,7 @@ from pathlib import Path
 import tiny
 
 from dpclip import DPConfig, DPTrainer
+from dpclip.methods.base import STEP_SETTINGS
 
 CASES = {
     "gcl": ("siglip", {"views": 1}),
@@ -26,7 +27,11 @@ CASES = {
             "labels": list(tiny.COLOURS),
         },
     ),
-    "anchored-phases": ("siglip", {"method": "auto", "adapter_steps": 1, "last_layers": 1, "precondition": True}),
+    "anchored-phases": (
+        "siglip",
+        {"method": "anchored", "tune": "lora+head", "adapter_steps": 1, "last_layers": 1, "precondition": True},
+    ),
+    "moments": ("clip", {"method": "moments"}),
     "idle-anchored": ("siglip", {"method": "anchored", "batch_size": 1, "steps": 6}),
     "batch": ("clip", {"method": "batch", "tune": "full", "micro_batch_size": 3}),
     "batch-sigmoid": ("siglip", {"method": "batch", "loss": "sigmoid", "views": 1}),
@@ -43,7 +48,14 @@ CASES = {
         | {"declared_units": 24},
     ),
 }
-_COMMON = {"noise_multiplier": 0.002, "steps": 3, "batch_size": 14, "group_size": 4, "insecure_seed": 0}
+_COMMON = {
+    "method": "gcl",
+    "noise_multiplier": 0.002,
+    "steps": 3,
+    "batch_size": 14,
+    "group_size": 4,
+    "insecure_seed": 0,
+}
 _COMMON |= {"optimizer": "sgd", "schedule": "constant", "learning_rate": 0.1, "precision": "fp32", "clip_norm": 1.0}
 
 
@@ -52,7 +64,8 @@ def run_all(models, output):
         [*tiny.dataset(23).data.to_pylist(), {"image": {"bytes": b"broken", "path": None}, "caption": "a", "colour": 0}]
     )
     for name, (family, settings) in CASES.items():
-        config = DPConfig(output=output / name, **_COMMON | settings)
+        common = {key: value for key, value in _COMMON.items() if name != "moments" or key not in STEP_SETTINGS}
+        config = DPConfig(output=output / name, **common | settings)
         trainer = DPTrainer(models / family, config, rows, tiny.dataset(2 if "idle" in name else 11, start=100))
         result = trainer.train()
         seen = {"result": result.to_json() | {"model": None}, "sum": tiny.flat(trainer.model.parameters()).sum().item()}

@@ -10,7 +10,7 @@ import pytest
 from dpclip import DPConfig, DPTrainer
 
 _SETTINGS = {"noise_multiplier": 1.0, "steps": 2, "batch_size": 12, "group_size": 4, "precision": "fp32"}
-_SETTINGS |= {"declared_units": 32}
+_SETTINGS |= {"method": "gcl", "declared_units": 32}
 _TRAINED = []
 
 

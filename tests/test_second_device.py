@@ -18,7 +18,8 @@ from dpclip.cli import main
 from dpclip.methods.anchored import banks
 
 pytestmark = pytest.mark.skipif(not simulated_device.IS_POSSIBLE, reason="this torch has no backends in Python")
-RUN = "--steps 1 --batch-size 6 --group-size 3 --eval-limit 8 --micro-batch-size 8 --insecure-seed 0 --workers 0"
+ANY_RUN = "--eval-limit 8 --micro-batch-size 8 --insecure-seed 0 --workers 0"
+RUN = f"--method gcl --steps 1 --batch-size 6 --group-size 3 {ANY_RUN}"
 NOISE, LABELS = "--noise-multiplier 2 --declared-units 32", "--label-column colour --labels NAMES"
 TRAINING = {
     "gcl": ("siglip", f"{NOISE} --views 1 --workers 1 --eval-public"),
@@ -27,7 +28,7 @@ TRAINING = {
     "sketch": ("siglip", f"{NOISE} --method anchored"),
     "public": ("naflex", f"{NOISE} --method anchored --tune lora --freeze text --negatives PUBLIC"),
     "classes": ("clip", f"{NOISE} --method anchored --negatives classes {LABELS} --bank-size 3"),
-    "auto": ("siglip", f"{NOISE} --method auto --last-layers 1 --steps 2 --optimizer sgd"),
+    "lora+head": ("siglip", f"{NOISE} --method anchored --tune lora+head --last-layers 1 --steps 2 --optimizer sgd"),
     "logit": ("siglip", f"{NOISE} --method logit --batch-size 3 --spread-out 0.5 --last-layers 1"),
     "nonprivate": ("siglip", "--method nonprivate --loss sigmoid --last-layers 1"),
     "selective": ("clip", f"{NOISE} --tune head --selective-release --steps 2"),
@@ -35,7 +36,7 @@ TRAINING = {
     "images by a transformer": ("vit", f"{NOISE} {LABELS}"),
     "images by convolutions": ("resnet", f"{NOISE} --tune full"),
 }
-COMPARED = ("gcl in full", "auto")  # with the CPU, which takes as long again
+COMPARED = ("gcl in full", "lora+head")  # with the CPU, which takes as long again
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,12 @@ def test_training(on_both, tmp_path, case):
     assert (tmp_path / "device/private/report.html").is_file()
     if case in COMPARED:
         assert_same_tensors(tmp_path, "model/model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_moments_score_as_on_the_cpu(on_both, family):
+    on_device, on_cpu = on_both(family, f"train --output OUTPUT --precision fp32 --noise-multiplier 0 {ANY_RUN}")
+    assert on_device["privacy"]["method"] == "moments" and on_device["tuned"] == on_cpu["tuned"]
 
 
 @pytest.mark.parametrize("budget", ["", "--epsilon 1 --insecure-seed 0"])

@@ -145,7 +145,7 @@ def records(rows, **settings):
 
 def engine(model, rows, run_cache=None, **settings):
     """An engine a little way into training: at the start, half of LoRA's gradients are zero."""
-    config = DPConfig(**{"noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
+    config = DPConfig(**{"method": "gcl", "noise_multiplier": 1.0, "precision": "fp32", "insecure_seed": 0} | settings)
     encoder = load(model, image_size=config.image_size)
     result = Engine(encoder, Records(Table(rows), config), config, start_accelerator(), run_cache)
     generator = torch.Generator().manual_seed(1)

@@ -28,7 +28,7 @@ class GradientCanaries(Canaries):
 
     def __init__(self, engine: Engine, config: AuditConfig) -> None:
         super().__init__(engine, config)
-        if engine.method.clips_cosines:
+        if engine.method.clips_cosines or not engine.method.takes_steps:
             raise UserError(f"--method {config.method} clips no unit's or group's own gradient. Use --canary pair.")
         wanted = config.canaries or min(_MOST_CANARIES, round(DEFAULT_CANARIES / chance_of_being_sampled(engine)))
         slots = self._make_room(wanted)

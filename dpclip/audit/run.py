@@ -64,7 +64,7 @@ def run_audit(
         cleanup.callback(folder.remove_scratch)
         model, processing_class = deepcopy((config.model if model is None else model, processing_class))
         encoder = load_encoder(model, processing_class, config.image_size, how=config)
-        config = auto.resolved(config, world.device, encoder)
+        config = auto.resolved(config, encoder)
         require_fitting(config, encoder)
         cache_dir = config.cache_folder or folder.scratch
         records, _ = read_splits(config, data, config.eval_data, cache_dir)

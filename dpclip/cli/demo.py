@@ -9,7 +9,6 @@ from dpclip.config import DPConfig
 
 _SETTINGS = {
     "model": "google/siglip-base-patch16-224",
-    "method": "anchored",
     "templates": ("a handwritten digit {}",),
     "epsilon": 8.0,
 }

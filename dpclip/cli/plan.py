@@ -31,23 +31,16 @@ _MEANINGS = {
 def plan(config: PlanConfig) -> Report:
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units.")
-    import torch
-
-    from dpclip.methods import METHODS
     from dpclip.training import auto
     from dpclip.training.advice import recommend
     from dpclip.training.footprint import forecast_footprint
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if config.method == "auto":
-        config = auto.applied(config, auto.choices(config, device))
-    METHODS[config.method].check(config)
-    method = METHODS[config.method](config, units)
+    method = auto.planned(config, units)
     values = method.describe()
     if infinite := [name for name, value in values.items() if value == math.inf]:
         raise OverflowError(f"{infinite[0]} is infinite")
     rows = [[_MEANINGS.get(name, name), _shown(value)] for name, value in values.items()]
-    footprint = forecast_footprint(config, method)
+    footprint = forecast_footprint(method)
     values["bytes"], lines = asdict(footprint), [table(["plan", "value"], rows), "", str(footprint)]
     if payment := method.payment:
         account, fits = payment.account, payment.account.fits(method.share)
@@ -56,7 +49,7 @@ def plan(config: PlanConfig) -> Report:
         lines += ["", f"{payment.summary(method.share)} The ε and δ above are the cap's.", verdict]
     worth = payment.account.cap.epsilon_like(method.share) if payment else values["epsilon"]
     if epsilon := worth and (config.epsilon or worth):
-        advice = recommend(values["units"], epsilon, config.delta, device)
+        advice = recommend(values["units"], epsilon, config.delta)
         values |= {"recommended": advice.settings, "reasons": advice.reasons, "too_small": advice.too_small is not None}
         flags = " ".join(f"{flag(name)} {value}" for name, value in advice.settings.items())
         lines += ["", f"Recommended: {flags}", "--method auto picks these:", *(f"  {why}" for why in advice.reasons)]

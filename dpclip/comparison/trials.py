@@ -10,7 +10,7 @@ from dpclip.config import DPConfig, flag
 from dpclip.config.compare import CompareConfig
 from dpclip.errors import UserError
 from dpclip.methods import METHODS
-from dpclip.methods.base import SELECTION_SETTINGS
+from dpclip.methods.base import SELECTION_SETTINGS, STEP_SETTINGS
 
 PUBLIC_ALONE = "public data alone"
 SELECTIVE = "+selective"  # after a method's name
@@ -49,7 +49,8 @@ class Trial:
         config = self.config
         words = ["--method", config.method, "--tune", config.tune, *["--selective-release"] * config.selective_release]
         words += ["--negatives", config.negatives] if config.negatives else []
-        return shlex.join([*words, "--rate-factor", f"{config.rate_factor:g}"])
+        words += ["--rate-factor", f"{config.rate_factor:g}"] if METHODS[config.method].takes_steps else []
+        return shlex.join(words)
 
 
 def trials(config: CompareConfig) -> list[Trial]:
@@ -59,8 +60,9 @@ def trials(config: CompareConfig) -> list[Trial]:
             raise UserError(f"A comparison{' with --account' * bool(config.account)} takes no {flag(name)}. {remedy}.")
     seeds = [None] if config.account else range(config.seeds)
     found = [
-        Trial(label, replace(settings, insecure_seed=seed, rate_factor=config.rate_factor * factor), factor)
-        for seed, (label, settings), factor in product(seeds, _settings(config), dict.fromkeys(config.rate_factors))
+        Trial(label, replace(settings, insecure_seed=seed, rate_factor=settings.rate_factor * factor), factor)
+        for seed, (label, settings) in product(seeds, _settings(config))
+        for factor in (dict.fromkeys(config.rate_factors) if METHODS[settings.method].takes_steps else [1.0])
     ]
     if not found:
         raise UserError("There is nothing to compare. Give --methods, --epsilons and --rate-factors a value each.")
@@ -76,7 +78,7 @@ def _settings(config: CompareConfig) -> Iterator[tuple[str, DPConfig]]:
         if is_paid and is_default and name == "nonprivate":
             continue
         if (method := name.removesuffix(SELECTIVE)) == "auto":
-            raise UserError("A comparison's methods all train the same weights. Use anchored with --tune lora+head.")
+            raise UserError("A comparison's methods are named. Use moments, which auto picks as a rule.")
         variants = {name: _for_method(given, method, selective=name != method)}
         if METHODS[method].takes_negatives and config.negatives not in (None, "sketch"):
             source = "class" if config.negatives == "classes" else "public"
@@ -93,6 +95,8 @@ def _for_method(given: DPConfig, name: str, *, selective: bool = False) -> DPCon
     """Without the settings that only other methods take."""
     config = replace(given, method=name, negatives=None, selective_release=selective)  # which checks the name
     method, dropped = METHODS[name], dict[str, Any]() if selective else dict.fromkeys(SELECTION_SETTINGS)
+    if not method.takes_steps:
+        dropped |= {name: getattr(DPConfig, name) for name in STEP_SETTINGS if name != "selective_release"}
     if not method.takes_negatives:
         dropped |= {"bank_size": None, "precondition": None}
     if method.takes_negatives or method.clips_cosines:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Numbers, option
-from dpclip.config.run import TUNINGS, DPConfig
+from dpclip.config.run import METHOD_NAMES, TUNINGS, DPConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,7 @@ class CompareConfig(DPConfig):
         CompareConfig(methods=["anchored", "gcl"], epsilons=[1, 8], seeds=3)
     """
 
+    method: str = option("method", "has no effect here: give --methods", "gcl", choices=METHOD_NAMES)
     tune: str = option("model", "what trains", "head", choices=TUNINGS)
     methods: Lines = option(
         "method",

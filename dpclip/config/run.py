@@ -13,8 +13,9 @@ from dpclip.errors import UserError
 from dpclip.files import private_part
 
 SMALL_NETWORK = "small-resnet"  # the --model that trains from scratch
+METHOD_NAMES = ("auto", "moments", "gcl", "anchored", "batch", "logit", "nonprivate")
 TUNINGS = ("lora", "head", "lora+head", "full")
-_AUTO_TUNING = {"anchored": "head", "auto": "auto"}
+_AUTO_TUNING = {"moments": "head", "anchored": "head", "auto": "auto"}
 _CACHE_LIMIT = 50.0
 _MOST_STEPS = 10**7
 _FIXED_TEMPERATURES = {"logit": 1.0}  # its sensitivity grows with exp(2 / temperature)
@@ -43,10 +44,10 @@ class BudgetConfig(PrivacySettings):
     )
     method: str = option(
         "method",
-        "auto picks one, and what trains; anchored clips each unit; gcl, small groups; batch, the batch; "
-        "logit, each cosine; nonprivate, nothing",
-        "gcl",
-        choices=("auto", "gcl", "anchored", "batch", "logit", "nonprivate"),
+        "auto picks one, as a rule moments, a closed form; anchored clips each unit's gradient; gcl, small groups'; "
+        "batch, the batch's; logit, each cosine's; nonprivate, nothing",
+        "auto",
+        choices=METHOD_NAMES,
     )
     group_size: int = option("method", "expected units in a gcl group", 4, least=1)
     negatives: str | None = option(
@@ -64,7 +65,7 @@ class BudgetConfig(PrivacySettings):
     selective_bias_cap: float | None = option("method", "the norm of a term with full bias (default: 11 C)", above=0)
     tune: str = option(
         "model",
-        "what trains; auto is lora, head for anchored, or the choice of --method auto",
+        "what trains; auto is lora, head for moments and anchored, or the choice of --method auto",
         "auto",
         choices=("auto", *TUNINGS),
     )

@@ -71,7 +71,7 @@ def training_text_refusals(records: Records, texts: Sequence[Lines], config: DPC
     if found := list(text_refusals(records, texts)):
         yield from found
         return
-    has_other_texts = config.negatives not in (None, "sketch") or (config.method == "auto" and config.label_column)
+    has_other_texts = config.negatives not in (None, "sketch")
     first = next((own[0] for own in texts if own), "")
     is_one_text = first and all(text == first for own in texts for text in own)
     if is_one_text and not has_other_texts and (config.epsilon or config.share) and config.insecure_seed is None:

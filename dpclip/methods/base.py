@@ -29,6 +29,16 @@ SELECTION_SETTINGS = {  # and their fields in `Selection`
     "selective_bias_noise": "bias_noise",
     "selective_bias_cap": "bias_cap",
 }
+STEP_SETTINGS = (
+    *("steps", "epochs", "batch_size", "adapter_steps", "clip_norm", "group_size", "views", "loss", "temperature"),
+    *("learning_rate", "rate_factor", "optimizer", "schedule", "momentum", "weight_decay", "lora_rank", "last_layers"),
+    *("negatives", "bank_size", "precondition", "sketch_share", "selective_release"),
+)
+
+
+def settings_of_steps(config: BudgetConfig) -> list[str]:
+    """Those of the `STEP_SETTINGS` that are not at their defaults."""
+    return [name for name in STEP_SETTINGS if hasattr(config, name) and vars(config)[name] != getattr(DPConfig, name)]
 
 
 def _least_steps(config: BudgetConfig) -> int:
@@ -37,6 +47,7 @@ def _least_steps(config: BudgetConfig) -> int:
 
 class Method(ABC):
     takes_budget, takes_negatives, can_select, clips_cosines = True, False, False, False
+    takes_steps = True
     least_temperature = 0.0  # of InfoNCE, unless one is given or trained
     share = 0.0  # of the cap of the account that pays
     ancestors: Sequence[Run] = ()  # the runs that made the base model

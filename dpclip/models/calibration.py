@@ -1,10 +1,10 @@
-"""Refitting SigLIP's scale and bias, so that a threshold on its probabilities keeps its meaning.
+"""Refitting the logits' scale and SigLIP's bias, so that a threshold on probabilities keeps its meaning.
 
 Tuning shifts and spreads all cosines. The refit gives unrelated pairs the mean and the spread of logits that they had.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from dpclip.models.made_up import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
 
 Cosines = list[float]  # the mean and the standard deviation, over all images with all texts
+Moments = tuple[torch.Tensor, torch.Tensor]  # the first and the second, of a side's embeddings at length 1
 Head = Callable[[str, torch.Tensor], torch.Tensor]  # maps a side's embeddings
 FIELD = "calibration"  # of a run's statement
 _MOST_ERROR = 0.15  # of a variance that is worth acting on
@@ -29,13 +30,14 @@ class Start(NamedTuple):
     """A model's scale and bias before tuning, and its cosines on made-up inputs."""
 
     scale: float
-    bias: float
+    bias: float | None
     cosines: torch.Tensor
 
     @classmethod
     def of(cls, encoder: Encoder) -> "Start":
         model = encoder.model
-        return cls(model.logit_scale.exp().item(), model.logit_bias.item(), _made_up_cosines(encoder))
+        bias = model.logit_bias.item() if hasattr(model, "logit_bias") else None
+        return cls(model.logit_scale.exp().item(), bias, _made_up_cosines(encoder))
 
 
 def of_made_up_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
@@ -58,29 +60,40 @@ def _made_up_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> 
 
 def of_sketches(sketches: Mapping[str, Sketch], maps: Mapping[str, torch.Tensor]) -> Cosines | None:
     """Through the head's `maps`. None if noise leaves the spread in doubt."""
-    means, moments, noises = [], [], []
+    moments = {side: (sketch.mean, sketch.unbiased_second_moment) for side, sketch in sketches.items()}
+    (mean, spread), (image, text) = of_moments(moments, maps), _mapped(moments, maps)
+    noises = (
+        sketches["image"].entry_noise * float(text[1].norm()),
+        sketches["text"].entry_noise * float(image[1].norm()),
+    )
+    return [mean, spread] if math.hypot(*noises) < _MOST_ERROR * spread**2 else None
+
+
+def of_moments(moments: Mapping[str, Moments], maps: Mapping[str, torch.Tensor]) -> Cosines:
+    """From each side's, through the head's `maps`."""
+    return _cosines(*_mapped(moments, maps))
+
+
+def _mapped(moments: Mapping[str, Moments], maps: Mapping[str, torch.Tensor]) -> Iterator[Moments]:
+    """The images' and then the texts', at a mean squared length of 1."""
     for side in ("image", "text"):
-        sketch = sketches[side]
-        mapping = torch.eye(len(sketch.mean), device=sketch.mean.device) + (maps[side].detach() if side in maps else 0)
-        moment = mapping @ sketch.unbiased_second_moment @ mapping.T
-        means.append(mapping @ sketch.mean / moment.trace().sqrt())
-        moments.append(moment / moment.trace())
-        noises.append(sketch.entry_noise)
-    mean = float(means[0] @ means[1])
-    variance = float((moments[0] * moments[1]).sum()) - mean**2
-    error = math.hypot(noises[0] * float(moments[1].norm()), noises[1] * float(moments[0].norm()))
-    return [mean, math.sqrt(variance)] if error < _MOST_ERROR * variance else None
+        mean, second = moments[side]
+        mapping = torch.eye(len(mean)).to(mean) + (maps[side].detach() if side in maps else 0)
+        second = mapping @ second @ mapping.T
+        yield mapping @ mean / second.trace().sqrt(), second / second.trace()
+
+
+def _cosines(image: Moments, text: Moments) -> Cosines:
+    mean, square = float(image[0] @ text[0]), float((image[1] * text[1]).sum())
+    return [mean, math.sqrt(max(0.0, square - mean**2))]
 
 
 def of_embeddings(images: torch.Tensor, texts: torch.Tensor) -> Cosines:
     """Only for public data."""
-    (image_mean, image_moment), (text_mean, text_moment) = _moments(images), _moments(texts)
-    mean, square = float(image_mean @ text_mean), float((image_moment * text_moment).sum())
-    return [mean, math.sqrt(max(0.0, square - mean**2))]
+    return _cosines(_moments(images), _moments(texts))
 
 
-def _moments(embeddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first and the second, of the directions."""
+def _moments(embeddings: torch.Tensor) -> Moments:
     width = embeddings.shape[1]
     first, second = (embeddings.new_zeros(shape, dtype=torch.float64) for shape in ([width], [width, width]))
     for some in embeddings.split(_ROWS_AT_ONCE):
@@ -96,7 +109,7 @@ def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float
         return {}
     scale, bias, _ = start
     new_scale = scale * base[1] / spread
-    new = {"scale": new_scale, "bias": bias + scale * base[0] - new_scale * mean}
+    new = {"scale": new_scale, "bias": None if bias is None else bias + scale * base[0] - new_scale * mean}
     moved = {"cosines_before": base, "cosines_after": [mean, spread], "scale_before": scale, "bias_before": bias}
     return {FIELD: {"source": source, **moved, **new}}
 
@@ -105,4 +118,5 @@ def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float
 def apply(model: Any, statement: Mapping[str, Any]) -> None:
     if fitted := statement.get(FIELD):
         model.logit_scale.fill_(math.log(fitted["scale"]))
-        model.logit_bias.fill_(fitted["bias"])
+        if fitted["bias"] is not None:
+            model.logit_bias.fill_(fitted["bias"])

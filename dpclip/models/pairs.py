@@ -71,6 +71,12 @@ class PairEncoder:
         if not self._pairs_views and (self.fixed_shapes or self.frozen["text"].depth != 0):
             self._captions.learn(pair.caption for pair in pairs)
 
+    def forget(self) -> None:
+        """Free what is remembered of the pairs so far, which will not come again."""
+        self._captions.clear()
+        for store in filter(None, (layers.store for layers in self.frozen.values())):
+            store.forget()
+
     def kind_of(self, pairs: Sequence[Pair]) -> Hashable:
         """Of a text pass of fixed shape that has these pairs, where that trains."""
         if self.frozen["text"].depth is None or self._pairs_views or not pairs:

@@ -90,6 +90,10 @@ class StateStore:
             logger.warning("The cache in %s stops growing, so the run is slower: %s", self._cache_dir, error)
             self._own_file = None
 
+    def forget(self) -> None:
+        """Free the memory of what was read."""
+        self._held.clear()
+
     def seal(self) -> None:
         """Write no more."""
         self._own_file = None

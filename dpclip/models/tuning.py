@@ -75,7 +75,12 @@ class Tuning:
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
     def _is_refitted(self, config: DPConfig) -> bool:
-        """A trained scale stays, the sigmoid loss fits the probabilities itself, and plain SGD promises no change."""
+        """A trained scale stays, the sigmoid loss fits the probabilities itself, and plain SGD promises no change.
+
+        The closed form narrows the cosines so much that a softmax over them needs a new scale too.
+        """
+        if config.method == "moments":
+            return self.encoder.family.scale == "logit_scale"
         if not hasattr(self.encoder.model, "logit_bias"):
             return False
         return not (self.encoder.scale.requires_grad or config.loss == "sigmoid" or config.is_plain_sgd)

@@ -22,6 +22,8 @@ from .selective import Selection
 _MEAN_SHARE = 0.1  # of a tower's part of the sketch; its second moment gets the rest
 _LEAST_TEMPERATURE = 0.05  # below it, the square of the noise overflows float32
 _DROWNING_NOISE = 1e5
+_LARGEST_EPSILON = 1000.0  # that a noise can be found for
+USEFUL_SIGNAL = 1200.0  # with less, the benchmark's product photos gain nothing
 SCORES_SHARE = 0.15  # of a budget that pays for both training and scores
 
 
@@ -150,6 +152,14 @@ class Plan(ABC):
 
     def spent_after(self, steps: int) -> Spent:
         return compose(self.events(steps), self.delta)
+
+    @cached_property
+    def signal(self) -> float:
+        """N over the noise of one Gaussian release that would cost as much as the training does."""
+        epsilon = compose([*self.sketch_events * len(self.phase_starts), self.event(self.steps)], self.delta).epsilon
+        if not 0 < epsilon < _LARGEST_EPSILON:
+            return math.inf if epsilon else self.units / _DROWNING_NOISE
+        return self.units / least_noise(epsilon, self.delta, lambda noise: [Gaussian(noise)])
 
     def describe(self) -> dict[str, Any]:
         always = {"units": self.units, "groups": None, "clip_norm": self.clip_norm, "sensitivity": self.sensitivity}

@@ -1,10 +1,11 @@
 """The card's words for each method, event, accountant and setting."""
 
 from collections.abc import Iterator, Mapping
-from itertools import cycle, product
+from itertools import cycle, product, repeat
 from typing import Any
 
 METHODS = {
+    "moments": "A closed form. Sums over the units of their embeddings and of products of those get noise. No steps.",
     "gcl": "DP-GCL. Each sampled unit draws a small group. Each group's gradient is clipped, and the sum gets noise.",
     "batch": "Batch clipping. The whole sample's gradient is clipped, and gets noise.",
     "anchored": "DP-SGD, with no private unit as a negative. Each unit's gradient is clipped, and the sum gets noise.",
@@ -39,6 +40,7 @@ SETTINGS = {
     "top_k": "Candidates drawn for a class",
 }
 _SKETCH_PARTS = ("mean", "second moment")
+_MOMENTS = ("Mean", "Rough covariance", "Fine covariance")
 _STAGES = {
     "count": "Count of the units to score",
     "choice": "Scores that chose the blend",
@@ -55,6 +57,11 @@ def event_names(run: Mapping[str, Any]) -> Iterator[str]:
     if run["method"] == "prototypes":
         last = "Choice of each class's prototypes" if events[-1]["kind"] == "exponential" else "Sum of each class"
         yield from ["Centre of all embeddings"] * (len(events) - 1) + [last]
+        return
+    if run["method"] == "moments":
+        yield from (f"{part} of the {side} embeddings" for side in ("image", "text") for part in _MOMENTS)
+        yield from ("Products of image and text embeddings", *map(_STAGES.__getitem__, run.get("score_stages", [])))
+        yield from repeat("Another release", len(events))
         return
     # A sketch's two noise levels come first and repeat. dpclip 0.1 did not record its towers.
     has_sketch = events[0]["kind"] == "gaussian"

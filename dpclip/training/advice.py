@@ -1,14 +1,15 @@
 """What to run, and whether it is worth running, from N and the budget alone."""
 
 from dataclasses import dataclass
-
-import torch
+from typing import cast
 
 from dpclip.config import BudgetConfig
-from dpclip.methods import METHODS, Method
+from dpclip.methods import Method
+from dpclip.methods.clipped import ClippedMethod
 from dpclip.privacy.count import Count
+from dpclip.privacy.plan import USEFUL_SIGNAL
 from dpclip.training import auto
-from dpclip.training.optimization import adamw_rate, signal_share
+from dpclip.training.optimization import signal_share
 
 _LEAST_USEFUL = 1 / 3  # of an ample signal
 _FAR = 0.2  # of the number of units
@@ -21,25 +22,24 @@ class Advice:
     too_small: str | None
 
 
-def recommend(units: int, epsilon: float, delta: float | None, device: torch.device) -> Advice:
-    """What `--method auto` does with a pretrained dual encoder and captions."""
-    config = BudgetConfig(method="auto", epsilon=epsilon, delta=delta)
-    choices = auto.choices(config, device)
-    config = auto.applied(config, choices)
-    method = METHODS[config.method](config, units)
+def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
+    """What `--method auto` does with a pretrained dual encoder."""
+    config = BudgetConfig(epsilon=epsilon, delta=delta)
+    choices, refusal = auto.choices(config), next(auto.no_gain(auto.planned(config, units)), None)
     settings = {choice.name: choice.value for choice in choices}
-    settings |= {"batch_size": method.batch_size, "steps": method.steps, "clip_norm": config.clip_norm}
-    rate = float(f"{adamw_rate(method, of_head=True):.3g}")
-    return Advice({**settings, "learning_rate": rate}, list(map(str, choices)), too_small(method))
+    return Advice(settings, list(map(str, choices)), f"--method auto would stop. {refusal}" if refusal else None)
 
 
 def too_small(method: Method, has_text: bool = True) -> str | None:
     """A warning, if noise will leave the model much as it was."""
-    shortfall = _LEAST_USEFUL / signal_share(method, of_head=method.config.trains_head)
+    if not method.takes_steps:
+        shortfall = USEFUL_SIGNAL / cast(ClippedMethod, method).plan.signal
+    else:
+        shortfall = _LEAST_USEFUL / signal_share(method, of_head=method.config.trains_head)
     if shortfall <= 1:
         return None
     enough = f"It takes about {float(f'{method.units * shortfall:.2g}'):,.0f} units"
-    better = "anchored" if has_text else "gcl"
+    better = "moments" if has_text else "gcl"
     remedy = enough if method.config.method == better else f"Try --method {better}, more units"
     return (
         f"{method.units:,} units are too few for this budget and these settings, so expect little gain. "

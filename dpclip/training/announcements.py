@@ -46,11 +46,15 @@ def announce_plan(engine: Engine, config: DPConfig, notes: Notes | None = None) 
 def announce_steps(engine: Engine, config: DPConfig) -> None:
     """Once the count is known."""
     method, noun = engine.method, "units" if defined_unit(config) else "images"
-    logger.info(
-        "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
-        *(config.method, method.steps, method.batch_size, noun, config.tune, f"{engine.parameter_count:,}"),
-        *(engine.peak_rate, "bf16" if engine.bf16 else "fp32"),
-    )
+    precision = "bf16" if engine.bf16 else "fp32"
+    if method.takes_steps:
+        logger.info(
+            "Training: %s, %d steps of %d %s; --tune %s (%s weights) at rate %.3g, in %s.",
+            *(config.method, method.steps, method.batch_size, noun, config.tune, f"{engine.parameter_count:,}"),
+            *(engine.peak_rate, precision),
+        )
+    else:
+        logger.info("Training: %s, which embeds the %s once, in %s, and sets the head.", config.method, noun, precision)
     if config.tune == "lora+head":
         logger.info("The adapter trains in the first %d steps, and then the head.", len(method.tower_steps))
     plan = method.describe()

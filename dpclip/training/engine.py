@@ -23,6 +23,7 @@ from dpclip.device import default_micro_batch, default_workers, exact_float32, u
 from dpclip.errors import UserError
 from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods import METHODS
+from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import health
 from dpclip.models.cache import frozen_layers
 from dpclip.models.encoder import Encoder
@@ -49,15 +50,15 @@ class StepLog:
     """Raw values, which no guarantee covers. They are for the data's owner alone."""
 
     step: int
-    learning_rate: float
     pairs: int
     dropped_pairs: int
-    loss: float | None
-    median_norm: float | None
-    clipped_share: float | None
-    signal_norm: float  # of the clipped sum, before the noise
-    zeroed_terms: int
     seconds: float
+    learning_rate: float = 0.0
+    loss: float | None = None
+    median_norm: float | None = None
+    clipped_share: float | None = None
+    signal_norm: float = 0.0  # of the clipped sum, before the noise
+    zeroed_terms: int = 0
 
 
 class Engine:
@@ -207,6 +208,8 @@ class Engine:
 
         `on_progress` is told each further share of the step that is done. The log is whole in the main process.
         """
+        if isinstance(self.objective, ClosedForm):
+            return self._solve(self.objective, mechanism)
         weigh, attempt = (mechanism or self.method).weights, None
         while attempt is None:
             started = time.perf_counter()  # anew, since the log must not show a rejection
@@ -236,6 +239,18 @@ class Engine:
             zeroed_terms=len(result.norms) - len(finite),
             seconds=time.perf_counter() - started,
         )
+
+    @torch.no_grad()
+    def _solve(self, form: ClosedForm, mechanism: Mechanism | None) -> StepLog:
+        """The one step of the moments method, which has no gradient."""
+        started, weights = time.perf_counter(), dict[str, torch.Tensor]()
+        self.world.on_main(lambda: mechanism and weights.update(form.solve(mechanism)))
+        with self.updating:
+            for side, weight in weights.items():
+                self.tuning.head_maps[side].copy_(weight)
+            self.steps_done += 1
+        self.world.copy_from_main_(form.parameters)
+        return StepLog(self.steps_done, form.pairs_embedded, form.pairs_dropped, time.perf_counter() - started)
 
     def _attempt(
         self, mechanism: Mechanism | None, weigh: Weigh, on_progress: Callable[[float], object]

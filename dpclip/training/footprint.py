@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from typing import cast
 
 from dpclip.config import PlanConfig
 from dpclip.data.units import Units
@@ -73,7 +74,8 @@ class Footprint:
         ) + (skipped if self.cache_skipped else "")
 
 
-def forecast_footprint(config: PlanConfig, method: Method) -> Footprint:
+def forecast_footprint(method: Method) -> Footprint:
+    config = cast(PlanConfig, method.config)
     images = config.images or method.units
     captions, drawn = config.captions or images, method.steps * method.batch_size
     counts = {"image": min(images, drawn), "text": min(captions, drawn)}
@@ -90,6 +92,7 @@ def forecast_footprint(config: PlanConfig, method: Method) -> Footprint:
             cache, entries = cache + needed, entries + counts[side]
     # Two checkpoints of the weights and AdamW's moments, and the export.
     run_folder = _MODEL_BYTES * (7 if config.tune == "full" else 1.1)
+    run_folder += 0 if method.takes_steps else 2 * _FLOAT * _WIDTH * drawn  # the embeddings that moments reads again
     memory = _MEMORY_AT_START + _MEMORY_A_ROW * captions + _MEMORY_AN_ENTRY * entries
     return Footprint(cache, skipped, round(run_folder), round(memory))
 

@@ -30,7 +30,7 @@ def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each:
         check_settings(config)
         images = min(scored_images, config.eval_limit or scored_images)
         encoder = load_encoder(config.model, image_size=config.image_size, how=config)
-        config = auto.resolved(config, accelerator.device, encoder)
+        config = auto.resolved(config, encoder)
         method = METHODS[config.method](config, units)
         scored = images, images * captions_each
         announce_cpu_time(encoder, config, method, scored, accelerator.num_processes, units * captions_each)
@@ -66,7 +66,7 @@ def _cheaper_flags(encoder: Encoder, config: DPConfig, method: Method, scored_im
         "--tune head": encoder.has_text and config.tune != "head",
         "--image-size 112": encoder.has_text and (config.image_size or math.inf) > 112,
         "--last-layers 1": not encoder.has_text and config.last_layers != 1,
-        "--batch-size 256": method.batch_size > 256,
+        "--batch-size 256": method.takes_steps and method.batch_size > 256,
         "--steps 4": method.steps > 4,
         "--eval-limit 200": scored_images > 200,
     }

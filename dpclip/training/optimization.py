@@ -17,7 +17,7 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    "head": _Pace(5e-2, 1e-1, 3000),
+    "head": _Pace(2.5e-2, 1e-1, 3000),
     "damped head": _Pace(6e-2, 1e-1, 2000),
     "undamped head": _Pace(4e-4, 1e-3, 2000),  # against a bank, the mean direction takes nearly all of its gradient
     "lora": _Pace(4e-2, 2e-2, 300),

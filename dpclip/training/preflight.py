@@ -28,7 +28,7 @@ def require_fitting(config: DPConfig, encoder: Encoder, *, has_peft_config: bool
         raise UserError(
             "This model has no text tower, and so no private scores. Drop --private-scores or --blend auto."
         )
-    if METHODS[config.method].takes_negatives:
+    if METHODS[config.method].takes_negatives or not METHODS[config.method].takes_steps:
         raise UserError(
             f"--method {config.method} needs a text tower, and this model has none. Use gcl, batch or logit."
         )

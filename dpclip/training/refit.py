@@ -3,6 +3,7 @@
 from typing import Any
 
 from dpclip.files import write_json
+from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import calibration
 from dpclip.models.tuning import Tuning
 from dpclip.training.engine import Engine
@@ -10,11 +11,14 @@ from dpclip.training.run_folder import RunFolder, read_own
 from dpclip.training.scoring import Scorer
 
 FORMAT_VERSION = 1
-_PUBLIC = "public data"
+_PUBLIC, _BANK = "public data", "the bank of negatives"
 
 
 def note_cosines(engine: Engine, folder: RunFolder, run_id: str) -> None:
     """Before a sitting's first step and after its last. A later sketch replaces the one that shows the base model."""
+    if isinstance(engine.objective, ClosedForm) and engine.objective.cosines:
+        solved = {**engine.objective.cosines, "source": "the released moments"}
+        write_json(folder.cosines, solved | {"format_version": FORMAT_VERSION, "run_id": run_id})
     sketches, is_done = engine.objective.sketches, engine.steps_done == engine.method.steps
     if not (engine.tuning.before_refit and engine.config.trains_head and len(sketches) == 2):
         return  # with no head, the towers go on moving after the last sketch
@@ -53,6 +57,6 @@ def _without_data(tuning: Tuning, noted: dict[str, Any], blend: float) -> dict[s
     if (start := tuning.before_refit) is None or blend == 0:  # the base model keeps every bit, on any device
         return {}
     if noted.get("base") and noted.get("tuned"):
-        return calibration.refit(start, noted["base"], noted["tuned"], "the bank of negatives", blend)
+        return calibration.refit(start, noted["base"], noted["tuned"], noted.get("source", _BANK), blend)
     moved = calibration.of_made_up_inputs(start, tuning.encoder, tuning.through_head)
     return calibration.refit(start, *moved, "made-up inputs") if moved else {}

@@ -228,6 +228,8 @@ class RunStore:
         with engine.updating, writing(self._folder):
             if self._saved_step != engine.steps_done:
                 _require_finite(engine)
+                if engine.steps_done == engine.method.steps:  # first, since a resumed run has no moments left
+                    refit.note_cosines(engine, self._folder, self.run_id)
                 accounts = {"run_id": self.run_id, "runs": self._runs_at_opening}
                 checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self.run_id))
                 self._saved_step = engine.steps_done

@@ -30,7 +30,7 @@ from dpclip.interrupts import StopRequest
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, pinned
 from dpclip.privacy.count import Count
-from dpclip.refusals import DATA_CODES, record_accepted
+from dpclip.refusals import DATA_CODES, record_accepted, refuse
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
@@ -115,7 +115,8 @@ class DPTrainer:
         if repo := args.push_to_hub:
             check = partial(check_destination, public=args.public, accept=args.accept, ancestors=ancestors)
             world.on_main(lambda: check(repo, is_resumed=bool(earlier)))
-        args = self.args = auto.resolved(args, world.device, encoder, earlier, has_peft_config=peft_config is not None)
+        may_refuse = args.method == "auto" and encoder.has_text and not earlier
+        args = self.args = auto.resolved(args, encoder, earlier, has_peft_config=peft_config is not None)
         require_fitting(args, encoder, has_peft_config=peft_config is not None)
         self._store = RunStore(pinned(args, model, encoder), folder, trackers)
         is_local_main = self.accelerator.is_local_main_process
@@ -155,6 +156,8 @@ class DPTrainer:
         identity.require_one_run(self._engine, args, fingerprints)
         world.on_main(lambda: self._store.check_identity(fingerprints))
         world.on_main(self._check_guarantee)
+        if may_refuse:
+            refuse(auto.no_gain(self._engine.method), args.accept)
         self._call("on_init_end")
 
     def _check_guarantee(self) -> None:

@@ -55,7 +55,13 @@ def run(parquet, tmp_path):
     def train(model, rows, **settings):
         if settings.get("negatives") == "PUBLIC":
             settings["negatives"] = parquet / "validation.parquet"
-        defaults = {"batch_size": len(rows), "insecure_seed": 0, "caption_column": "caption", **ONE_PLAIN_STEP}
+        defaults = {
+            "method": "gcl",
+            "batch_size": len(rows),
+            "insecure_seed": 0,
+            "caption_column": "caption",
+            **ONE_PLAIN_STEP,
+        }
         config = DPConfig(output=next(outputs), **defaults | EACH_ROW_A_UNIT | settings)
         return DPTrainer(model, config, Dataset.from_list(rows)).train().model_folder.parent / "private"
 

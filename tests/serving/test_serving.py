@@ -84,7 +84,7 @@ def assert_refitted(base, folder, data, source, gain=3):
 @pytest.mark.parametrize(
     ("settings", "source"),
     [
-        ({"method": "auto"}, "the bank of negatives"),
+        ({"method": "anchored", "tune": "lora+head", "last_layers": 2}, "the bank of negatives"),
         ({"method": "anchored", "blend": 0.5}, "the bank of negatives"),
         ({"eval_public": True}, "public data"),
     ],

@@ -60,7 +60,13 @@ def steps_in(entry):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"method": "anchored"}, {"method": "auto", "steps": 4}, {"method": "logit"}, {"selective_release": True}],
+    [
+        {},
+        {"method": "anchored"},
+        {"method": "anchored", "tune": "lora+head", "steps": 4},
+        {"method": "logit"},
+        {"selective_release": True},
+    ],
 )
 def test_a_share_is_spent_and_the_guarantee_is_the_cap(trainer, cli, paid, shown, settings):
     result = trainer(**paid | settings).train()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +23,7 @@ from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
 from dpclip.errors import UserError
 from dpclip.files import make_private_folder
+from dpclip.refusals import Refusal
 
 FORMAT_VERSION = 1
 NOTICE = "This output is private: no guarantee covers it. Share it only as you would share the data."
@@ -48,6 +49,11 @@ class Inspection:
     refusals: list[str]  # the codes of those that --accept could overrule, and does not
     warnings: list[str]
     contact_sheet: str
+
+    def refusing(self, found: Sequence[Refusal]) -> "Inspection":
+        """With further refusals."""
+        codes, stops = [refusal.code for refusal in found], [f"Training would stop here. {one}" for one in found]
+        return replace(self, refusals=[*self.refusals, *codes], warnings=[*self.warnings, *stops])
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "notice": NOTICE, **asdict(self)}
@@ -109,11 +115,10 @@ def _inspect(
         records, held_out = read_splits(config, config.data, config.eval_data, cache_dir)
     faults, likely_copies = _look_at_images(records)
     found, stops = list(data_refusals(records, held_out, config, cache_dir, base_run)), list[object]()
-    takes_classes = config.negatives == "classes" or (config.method == "auto" and config.label_column)
     try:
         texts, _ = records.training_texts()
         found += training_text_refusals(records, texts, config)
-        if records.uses_labels and (takes_classes or config.private_scores or config.blend == "auto"):
+        if records.uses_labels and (config.negatives == "classes" or config.private_scores or config.blend == "auto"):
             found += records.class_refusals()
         notes = [rows_without_text(records, texts)]
     except UserError as error:  # the rest of the report helps to mend it

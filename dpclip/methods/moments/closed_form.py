@@ -1,0 +1,101 @@
+"""A run of the moments method: embed each unit once, release the moments, and set the head."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from dpclip import bars
+from dpclip.config import DPConfig
+from dpclip.data.units import Pair, Units
+from dpclip.distributed import World
+from dpclip.errors import explaining
+from dpclip.gradients.banked import OTHER, SIDES
+from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.methods.moments import maps
+from dpclip.methods.moments.score import released_score
+from dpclip.methods.moments.towers import Embeddings, Factors, released_tower
+from dpclip.models import calibration
+from dpclip.models.cache import pieces
+from dpclip.models.pairs import PairEncoder
+from dpclip.privacy.mechanism import Mechanism
+from dpclip.privacy.moments import MomentsMechanism
+from dpclip.privacy.plan import USEFUL_SIGNAL
+
+_PAIRS_AT_ONCE = 1024
+
+
+class ClosedForm(ContrastiveObjective):
+    """Its loss serves only to try the device. The embeddings wait in a file with no name, so memory stays flat."""
+
+    pairs_embedded = pairs_dropped = 0
+    cosines: dict[str, calibration.Cosines] | None = None  # "base" and "tuned", once it is solved
+
+    def __init__(self, pairs: PairEncoder, config: DPConfig) -> None:
+        super().__init__(pairs, config)
+        self._units_at_once = max(1, _PAIRS_AT_ONCE // config.pairs_per_unit)
+
+    def prepare(
+        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
+    ) -> None:
+        """Embed every unit. This spends nothing."""
+        self._folder, self._pieces = folder, 0
+        world.on_main(self._open_file)
+        chunks = pieces(range(len(units)), self._units_at_once)
+        for chunk in bars.bar(chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
+            pairs = list(map(Pair.from_json, world.on_main(partial(_drawn, units, chunk))))
+            embeddings = at_rest.survey(pairs, SIDES, world, "Encoding")
+            world.on_main(partial(self._keep, pairs, embeddings))
+            at_rest.forget()
+
+    def _open_file(self) -> None:
+        self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def _keep(self, pairs: list[Pair], embeddings: Embeddings) -> None:
+        rows = torch.stack([embeddings[side].cpu() for side in SIDES], dim=1)
+        usable = rows.isfinite().flatten(1).all(1)
+        owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long)
+        with explaining(OSError, f"Cannot write to {self._folder}", "Free some space, and add --resume."):
+            for part in (rows[usable], owners[usable]):
+                np.save(self._file, part.numpy())
+        self._pieces += 1
+        self.pairs_embedded += len(pairs)
+        self.pairs_dropped += int((~usable).sum())
+
+    def _read(self, factors: Factors) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        self._file.seek(0)
+        for _ in range(self._pieces):
+            rows, owners = (torch.from_numpy(np.load(self._file)) for _ in range(2))
+            yield *factors(dict(zip(SIDES, functional.normalize(rows.double(), dim=2).unbind(1), strict=True))), owners
+
+    def solve(self, mechanism: Mechanism) -> dict[str, torch.Tensor]:
+        """Spend the budget, and return the weights of the head's maps, by side. In the main process alone."""
+        assert isinstance(mechanism, MomentsMechanism)
+        encoder, mapped = self.pairs.tuning.encoder, list(self.pairs.tuning.head_maps)
+        # Short of a useful signal the model stays near the base, which a map on one side alone can do.
+        share = min(1.0, mechanism.plan.signal / USEFUL_SIGNAL) ** 2
+        unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
+        logit_scale = float(encoder.family.log_scale(encoder.scale.detach()).exp())
+
+        def release(factors: Factors) -> tuple[torch.Tensor, float]:
+            return mechanism.release_products(self._read(factors))
+
+        mechanism.charge()
+        towers = {side: released_tower(side, release) for side in SIDES}
+        score, hubness = released_score(towers, logit_scale, mechanism.plan.units, release, unmapped)
+        self._file.close()
+        found = maps.for_both_towers(score) if hubness is None else maps.for_one_tower(score, mapped[-1], hubness)
+        weights = {side: share * (own.T - torch.eye(len(own))) for side, own in found.items()}
+        moments = {side: (tower.mean, tower.second_moment) for side, tower in towers.items()}
+        self.cosines = {"base": calibration.of_moments(moments, {}), "tuned": calibration.of_moments(moments, weights)}
+        return weights
+
+
+def _drawn(units: Units, chunk: range) -> list[object]:
+    return [pair.to_json() for pairs in units.draw(chunk) for pair in pairs]

@@ -1,0 +1,78 @@
+"""A Gaussian model of one tower's embeddings, from three releases."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+Embeddings = Mapping[str, torch.Tensor]  # by side: some pairs' rows, at length 1
+Factors = Callable[[Embeddings], tuple[torch.Tensor, torch.Tensor]]
+# Releases the mean over the units of left ⊗ right, and gives it with the standard deviation of an entry's noise.
+Release = Callable[[Factors], tuple[torch.Tensor, float]]
+
+_DAMPED_FROM = 5.0  # times the mean eigenvalue; whitening the weaker directions too would give them the whole norm
+_LEAST_EIGENVALUE = 0.1  # times the mean one
+_LEAST_PART = 0.02  # of an embedding's squared length, for its mean and for the rest
+_SMOOTHING = 1.5  # of the noisy spectrum, in standard deviations of an entry's noise
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A tower's embeddings at length 1, as `mean` + `colouring` @ x, where x is standard normal."""
+
+    mean: torch.Tensor
+    colouring: torch.Tensor
+    whitening: torch.Tensor  # embedding @ whitening is x
+    shares: torch.Tensor  # of a pair's squared norm in a release, for each coordinate of x; the weak ones get less
+    presence: float  # the units that have a usable pair, over N
+
+    @property
+    def constant(self) -> torch.Tensor:
+        """Its product with an embedding is near 1, so it stands in for the bias that a projection lacks."""
+        return self.mean / self.mean.square().sum()
+
+    @property
+    def second_moment(self) -> torch.Tensor:
+        return torch.outer(self.mean, self.mean) + self.colouring @ self.colouring.T
+
+
+def released_tower(side: str, release: Release) -> Tower:
+    """Release a tower's mean, a rough covariance, and a finer one in the coordinates that the rough one gives."""
+    mean, noise = release(lambda rows: (rows[side], torch.ones_like(rows[side][:, :1])))
+    axis = functional.normalize(mean[:, 0], dim=0)
+    centring = torch.eye(len(axis)).to(axis) - torch.outer(axis, axis)
+
+    values, axes, _ = _covariance(side, centring, release)
+    kept = (values * len(values) + _DAMPED_FROM) ** -0.5
+    damping, undamping = centring @ axes * kept, axes / kept
+    variances, axes, presence = _covariance(side, damping, release)
+    squared = float(mean.square().sum())
+    signal = max(0.0, squared - len(mean) * noise**2)  # noise lengthens the mean, and turns it
+    share = min(1 - _LEAST_PART, max(_LEAST_PART, signal and signal**2 / squared / presence**2))
+    colouring = undamping @ axes * variances.sqrt()
+    size = math.sqrt(1 - share) / colouring.norm()
+    whitening = damping @ axes / variances.sqrt() / size
+    return Tower(axis * math.sqrt(share), colouring * size, whitening, variances, presence)
+
+
+def _covariance(side: str, mapping: torch.Tensor, release: Release) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """For the directions of embedding @ `mapping`: eigenvalues that add up to 1, eigenvectors, and the presence."""
+
+    def factors(rows: Embeddings) -> tuple[torch.Tensor, torch.Tensor]:
+        directions = functional.normalize(rows[side] @ mapping, dim=1)
+        return directions, directions
+
+    moment, noise = release(factors)
+    values, axes = torch.linalg.eigh((moment + moment.T) / 2)
+    # Each unit adds 1 to the trace. So it shows a declared N that is off, and units that are empty.
+    presence = max(_LEAST_PART, 1 + float(functional.softshrink(values.sum() - 1, 2 * noise * len(values) ** 0.5)))
+    values = (_denoised(values, noise / math.sqrt(2)) / presence).clamp(min=_LEAST_EIGENVALUE / len(values))
+    return values / values.sum(), axes, presence
+
+
+def _denoised(values: torch.Tensor, noise: float) -> torch.Tensor:
+    """Noise pushes eigenvalues apart, and this takes that back (Bun, Bouchaud and Potters, arXiv 1610.08104)."""
+    gaps = values[:, None] - values
+    return values - 2 * noise**2 * (gaps / (gaps.square() + (_SMOOTHING * noise) ** 2)).nan_to_num().sum(1)

@@ -1,0 +1,93 @@
+"""The mechanism of the moments method: seven noisy sums over all units, and no steps."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from .events import Event, Gaussian, PlanError
+from .mechanism import ClippingMechanism
+from .plan import Plan
+from .randomness import RandomStream
+from .sampling import Units
+
+Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
+_TOWER_SHARES = (0.02, 0.045, 0.135)  # of the budget, in 1/σ²: each tower's mean, rough covariance and fine one
+_TOWERS = 2
+
+
+@dataclass(frozen=True)
+class MomentsPlan(Plan):
+    """Three sums for each tower, which are its `sketch_events`, and then the cross moment, which is its one step.
+
+    Guarantee:
+        Each is a sum over all units of a matrix of Frobenius norm at most 1, so its sensitivity is 1.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.batch_size, self.steps, self.clip_norm, self.selection) != (self.units, 1, 1, None):
+            raise PlanError("The moments are released once, of all units, each at a norm of 1.")
+
+    @property
+    def sensitivity(self) -> float:
+        return 1.0
+
+    def terms(self, sample: Units, coins: RandomStream) -> list[Units]:
+        return list(sample[:, None])
+
+    @property
+    def sketch_events(self) -> tuple[Gaussian, ...]:
+        rest = 1 - _TOWERS * sum(_TOWER_SHARES)
+        return tuple(Gaussian(self.noise_multiplier * math.sqrt(rest / share)) for share in _TOWER_SHARES) * _TOWERS
+
+
+class MomentsMechanism(ClippingMechanism):
+    """Carries out a `MomentsPlan`: `charge` once, then `release_products` for each of its events in turn.
+
+    Guarantee:
+        All that `release_products` has given is (ε, δ)-DP for adding or removing one unit, at the figures of
+        `statement`. It bounds each unit's term itself. The caller must compute a pair's factors from that pair and
+        from public or released values alone, and keep each unit's pairs in one piece.
+    """
+
+    _paid: tuple[Event, ...] = ()  # and not yet released
+
+    def charge(self) -> None:
+        """Write every event to the ledger. If a crash then loses the releases, they are not repeated."""
+        if self.ledger.events:
+            raise RuntimeError("The moments are paid for once.")
+        events = (*self.plan.sketch_events, self.plan.event(1))
+        self.ledger.charge(*events)
+        self._paid = events
+
+    def draw(self) -> list[Units]:
+        raise RuntimeError("The moments take no sample.")
+
+    def release_products(self, pieces: Iterable[Factors]) -> tuple[torch.Tensor, float]:
+        """Return (`product_sum` + Gaussian noise) / N, and the standard deviation of an entry's noise.
+
+        Args:
+            pieces: At least one, which may have no rows.
+        """
+        if not self._paid:
+            raise RuntimeError("Each paid event is released once: any other release was not paid for.")
+        event, self._paid = self._paid[0], self._paid[1:]
+        assert hasattr(event, "noise_multiplier")
+        total = product_sum(pieces)
+        self._noise.add_gaussian_(total, event.noise_multiplier)
+        return total / self.plan.units, event.noise_multiplier / self.plan.units
+
+
+def product_sum(pieces: Iterable[Factors]) -> torch.Tensor:
+    """Σ over the units of the mean of left ⊗ right over their finite rows, each scaled down to a norm of at most 1."""
+    total: torch.Tensor | int = 0
+    for left, right, owners in pieces:
+        left, right = left.double(), right.double()
+        norms = left.norm(dim=1) * right.norm(dim=1)
+        finite = norms.isfinite()
+        _, places, counts = owners[finite].unique(return_inverse=True, return_counts=True)
+        total = total + (left[finite].T / (norms[finite].clamp(min=1) * counts[places])) @ right[finite]
+    assert isinstance(total, torch.Tensor), "there is at least one piece"
+    return total.contiguous()
