@@ -103,7 +103,7 @@ class Task:
         """The mean gains over the base, and their standard errors over the scored images. A refusal gains nothing."""
         gains = {name: np.mean([(run or self.base)[name] for run in runs], 0) - own for name, own in self.base.items()}
         found = {name: [own.mean(), own.std(ddof=1) / len(own) ** 0.5] for name, own in gains.items()}
-        return {name: np.round(pair, 2).tolist() for name, pair in found.items()} | {
+        return {name: (np.round(pair, 2) + 0).tolist() for name, pair in found.items()} | {
             "seeds": len(runs),
             **({"refused": True} if None in runs else {}),
         }

@@ -64,6 +64,9 @@ class PlantedUnits:
     def draw(self, units: Sequence[int]) -> list[list[Pair]]:
         return list(map(self.draw_pairs, units))
 
+    def texts_beside(self, pair: Pair, most: int) -> list[str]:
+        return [pair.caption] if pair.unit in self._planted else self._units.texts_beside(pair, most)
+
     def draw_pairs(self, unit: int) -> list[Pair]:
         if unit in self._planted:
             return self._planted[unit]

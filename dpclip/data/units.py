@@ -101,6 +101,13 @@ class Units:
         captioned = zip(*self._numbered(numbers), strict=True)
         return [self._pair(unit, row, window) for row, text in captioned for window in self._split(text)]
 
+    def texts_beside(self, pair: Pair, most: int) -> list[str]:
+        """The texts that its own unit has for its image, each in all of its windows. Or `most` of them at random."""
+        keys = self.records.image_keys
+        rows = (row for row in self.rows(pair.unit) if keys[row] == keys[pair.row])
+        found = list(dict.fromkeys(window for row in rows for text in self.texts[row] for window in self._split(text)))
+        return [found[place] for place in np.argsort(self._choices.uniform(len(found)))[:most]]
+
     def _a_window_each(self, texts: list[str]) -> list[str]:
         windows = list(map(self._split, texts))
         places = self._windows.integers(len(texts), np.fromiter(map(len, windows), np.int64, len(texts)))

@@ -12,6 +12,7 @@ from dpclip.config import DPConfig
 from dpclip.data.views import VIEWS_A_PAIR
 from dpclip.device import start_accelerator
 from dpclip.methods import METHODS, Method
+from dpclip.methods.moments.closed_form import MOST_TEXTS
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.made_up import made_up_inputs
@@ -91,7 +92,8 @@ def estimate_seconds(
         trained = min(1, (config.last_layers or depth) / depth) if side in config.trained_towers else 0
         cached = config.cache and (inputs == 1 or config.tune == "head")
         distinct = texts if side == "text" and texts else method.units
-        total += seconds * inputs * (1 - trained) * (min(pairs, distinct) if cached else pairs)
+        drawn = pairs if method.takes_steps or side == "image" else min(distinct, MOST_TEXTS * pairs)
+        total += seconds * inputs * (1 - trained) * (min(drawn, distinct) if cached else drawn)
         total += seconds * inputs * trained * tower_pairs * method.passes_a_pair * (1 + backward)
         at_rest = pairs - tower_pairs  # encoded once before the adapter trains, and once after
         total += seconds * inputs * trained * (min(at_rest, 2 * distinct) if cached else at_rest)

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from dpclip.gradients.banked import OTHER, SIDES
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.methods.moments import maps
 from dpclip.methods.moments.score import released_score
-from dpclip.methods.moments.towers import Embeddings, Factors, released_tower
+from dpclip.methods.moments.towers import Factors, released_tower
 from dpclip.models import calibration
 from dpclip.models.cache import pieces
 from dpclip.models.pairs import PairEncoder
@@ -28,6 +28,7 @@ from dpclip.privacy.moments import MomentsMechanism
 from dpclip.privacy.plan import USEFUL_SIGNAL
 
 _PAIRS_AT_ONCE = 1024
+MOST_TEXTS = 8  # for one image
 
 
 class ClosedForm(ContrastiveObjective):
@@ -48,17 +49,20 @@ class ClosedForm(ContrastiveObjective):
         world.on_main(self._open_file)
         chunks = pieces(range(len(units)), self._units_at_once)
         for chunk in bars.bar(chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
-            pairs = list(map(Pair.from_json, world.on_main(partial(_drawn, units, chunk))))
-            embeddings = at_rest.survey(pairs, SIDES, world, "Encoding")
-            world.on_main(partial(self._keep, pairs, embeddings))
+            drawn = world.on_main(partial(_drawn, units, chunk))
+            pairs, counts = [Pair.from_json(pair) for pair, _ in drawn], [len(texts) for _, texts in drawn]
+            captions = [Pair(0, 0, text, 0) for _, texts in drawn for text in texts]
+            images = at_rest.survey(pairs, ["image"], world, "Encoding images")["image"]
+            texts = at_rest.survey(captions, ["text"], world, "Encoding texts")["text"]
+            world.on_main(partial(self._keep, pairs, images.cpu(), _means(texts.cpu(), counts)))
             at_rest.forget()
 
     def _open_file(self) -> None:
         self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def _keep(self, pairs: list[Pair], embeddings: Embeddings) -> None:
-        rows = torch.stack([embeddings[side].cpu() for side in SIDES], dim=1)
+    def _keep(self, pairs: list[Pair], images: torch.Tensor, texts: torch.Tensor) -> None:
+        rows = torch.stack([images, texts], dim=1)
         usable = rows.isfinite().flatten(1).all(1)
         owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long)
         with explaining(OSError, f"Cannot write to {self._folder}", "Free some space, and add --resume."):
@@ -97,5 +101,12 @@ class ClosedForm(ContrastiveObjective):
         return weights
 
 
-def _drawn(units: Units, chunk: range) -> list[object]:
-    return [pair.to_json() for pairs in units.draw(chunk) for pair in pairs]
+def _drawn(units: Units, chunk: Sequence[int]) -> list[tuple[object, list[str]]]:
+    return [(pair.to_json(), units.texts_beside(pair, MOST_TEXTS)) for pairs in units.draw(chunk) for pair in pairs]
+
+
+def _means(embeddings: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """Of each run of rows, at length 1. The mean of an image's texts tells more of it than one does."""
+    runs = torch.repeat_interleave(torch.tensor(counts, dtype=torch.long))
+    sums = embeddings.new_zeros(len(counts), embeddings.shape[1], dtype=torch.float64)
+    return functional.normalize(sums.index_add_(0, runs, functional.normalize(embeddings.double()))).float()

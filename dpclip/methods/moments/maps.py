@@ -10,10 +10,12 @@ from dpclip.methods.moments.score import Score
 from dpclip.methods.moments.towers import Tower
 
 Maps = dict[str, torch.Tensor]  # by side
-_POPULARITY = 0.55  # what is kept of the base model's liking for some texts, since classes are not equally common
+# What is kept of the base model's liking for some texts. Zero-shot needs it, since classes are not equally common.
+_POPULARITY, _ONE_SIDED_POPULARITY = 0.8, 0.55
 _CONSTANT = 1.5  # an embedding's constant part over the rest, in squared length
+_DROP_COST = 2.0  # a weak axis tells more than its noisy weight shows
 _MOST_COSINE = 0.9
-_OFFSET = 0.5  # of a one-sided map, in the mean of the halved squares
+_OFFSET = 0.25  # of a one-sided map, in the mean of the halved squares
 
 
 def for_both_towers(score: Score) -> Maps:
@@ -40,7 +42,7 @@ def for_both_towers(score: Score) -> Maps:
         "image": [image, image_constant, image.new_zeros(width, doubled + 1)],
         "text": [
             text * cosines,
-            text_constant * gap + _popularity(score)[:, None] / constant,
+            text_constant * gap + _POPULARITY * _popularity(score)[:, None] / constant,
             text_constant * math.sqrt(1 - gap**2),
             (text * (1 - cosines.square()).sqrt())[:, :doubled],
         ],
@@ -53,7 +55,7 @@ def _error(score: Score, doubled: int) -> float:
     """The variance of the error in the score: from the dropped axes, and from too large squares of the single ones."""
     weights, hubs, kept = score.weights, score.hub_weights, len(score.weights) - doubled - 2
     too_large = (weights * score.hub_factors[doubled] - hubs)[doubled:kept]
-    return float(weights[kept:].square().sum() + too_large.square().sum())
+    return float(_DROP_COST * weights[kept:].square().sum() + too_large.square().sum())
 
 
 def _nearest_to_identity(maps: Maps, towers: Mapping[str, Tower]) -> Maps:
@@ -67,12 +69,12 @@ def for_one_tower(score: Score, side: str, others_hubness: torch.Tensor) -> Maps
     towers, other = score.towers, OTHER[side]
     bilinear = (score.axes(side) * score.weights) @ score.axes(other).T
     offset = _OFFSET * score.hub_weights.sum() / 2 * towers[other].constant - others_hubness
-    popularity = torch.outer(_popularity(score), towers["image"].constant)
+    popularity = _ONE_SIDED_POPULARITY * torch.outer(_popularity(score), towers["image"].constant)
     whole = bilinear + torch.outer(towers[side].constant, offset) + (popularity if side == "text" else popularity.T)
     return {side: whole / score.scale}
 
 
 def _popularity(score: Score) -> torch.Tensor:
-    """Its product with a text's embedding is added to the score."""
+    """Its product with a text's embedding is what the base model gives that text with the mean image."""
     image, text = score.towers["image"], score.towers["text"]
-    return _POPULARITY * score.scale * (image.mean - text.constant * (text.mean @ image.mean))
+    return score.scale * (image.mean - text.constant * (text.mean @ image.mean))

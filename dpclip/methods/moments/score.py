@@ -7,7 +7,7 @@ would score high with any query.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
@@ -18,12 +18,13 @@ from dpclip.methods.moments.towers import Embeddings, Release, Tower
 _SURPRISE = 0.01  # the expected size of a correlation that the base model does not predict
 _GAIN, _MOST_UNLIKE = 1.5, 4.0
 _USUAL_SURPRISE = 0.047  # on the strongest axes
-_USUAL_NOISE, _NOISE_POWER = 0.058, 0.5  # the gain grows with the noise, under which only those axes count
+_USUAL_NOISE = 0.058  # of an entry, times the width; under more, only those axes count, and the gain grows
 _PREDICTED = 0.8  # of what the base model predicts of one side from the other
-_HUB_WEIGHT = 1.15
+_CONVEXITY = 1.3
+_HUB_WEIGHT = 0.9  # below 1, since dividing by an embedding's length marks hubs down too
 _HUB_SHARE = 0.07  # of the last release's squared norm
 _HUB_CLIP = 2.0  # standard deviations
-_HUB_SHRINKAGE = 2.0  # of the noisy skew
+_HUB_SHRINKAGE, _SKEW_WEIGHT = 2.0, 1.4  # the skew is noisy, and is of the base score's weaker squares
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,18 @@ class Score:
     scale: float  # of the base model's cosines in it
     turns: Mapping[str, torch.Tensor]  # by side: from the tower's own x to the axes
     weights: torch.Tensor
+    hub_factors: torch.Tensor  # in place of ρ before the squares
 
     @classmethod
     def of(cls, towers: Mapping[str, Tower], scale: float, bilinear: torch.Tensor) -> "Score":
         left, weights, right = torch.linalg.svd(bilinear)
-        return cls(towers, scale, {"image": left, "text": right.T}, weights)
+        return cls(towers, scale, {"image": left, "text": right.T}, weights, _correlations(weights))
 
-    @property
-    def correlations(self) -> torch.Tensor:
-        return 2 * self.weights / (1 + (1 + 4 * self.weights.square()).sqrt())
-
-    @property
-    def hub_factors(self) -> torch.Tensor:
-        return _HUB_WEIGHT * self.correlations
+    def sharpened(self, noisiness: float) -> "Score":
+        """Noise levels the spectra, and a linear correction falls short. Both understate the strong axes."""
+        weights = self.weights * (1 + _CONVEXITY / math.sqrt(noisiness) * self.hub_factors)
+        hub_factors = _HUB_WEIGHT * _correlations(noisiness**0.25 * weights)
+        return replace(self, weights=weights, hub_factors=hub_factors)
 
     @property
     def hub_weights(self) -> torch.Tensor:
@@ -56,6 +56,10 @@ class Score:
     def axes(self, side: str) -> torch.Tensor:
         """An embedding times these is x, or y."""
         return self.towers[side].whitening @ self.turns[side]
+
+
+def _correlations(weights: torch.Tensor) -> torch.Tensor:
+    return 2 * weights / (1 + (1 + 4 * weights.square()).sqrt())
 
 
 def released_score(
@@ -78,7 +82,7 @@ def released_score(
     second, share = OTHER[first], _HUB_SHARE if unmapped else 0.0
     bilinear = scale * towers["image"].colouring.T @ towers["text"].colouring
     base = Score.of(towers, scale, bilinear)
-    rho, turns, axes = base.correlations, base.turns, {side: base.axes(side) for side in SIDES}
+    rho, turns, axes = _correlations(base.weights), base.turns, {side: base.axes(side) for side in SIDES}
     # What the base model predicts of each side from the other is taken off, so that the norm goes to what is new.
     slopes = _PREDICTED * rho
     left_over = 1 - 2 * slopes * rho + slopes.square()
@@ -106,10 +110,11 @@ def released_score(
     # The gain follows the surprises of the strongest axes, which are large where the data is unlike the base's own.
     energy = float((sizes.square() * (surprise.square() - chance)).sum() / sizes.square().sum())
     unlikeness = min(_MOST_UNLIKE, math.sqrt(max(1.0, energy / _USUAL_SURPRISE**2)))
-    gain = _GAIN * unlikeness * max(1.0, noise * len(cross) / _USUAL_NOISE) ** _NOISE_POWER
-    score = Score.of(towers, scale, bilinear + gain * reliability * surprise)
+    noisiness = max(1.0, noise * len(cross) / _USUAL_NOISE)
+    gain = _GAIN * unlikeness * math.sqrt(noisiness)
+    score = Score.of(towers, scale, bilinear + gain * reliability * surprise).sharpened(noisiness)
     if not unmapped:
         return score, None
     own, unreliable = shares[first], _HUB_SHRINKAGE * len(cross) * (_HUB_CLIP * noise) ** 2 / share
     skew = limit * moment[:, -1] / (share * own).sqrt() / (1 + unreliable / own)
-    return score, towers[first].whitening @ skew
+    return score, towers[first].whitening @ skew * _SKEW_WEIGHT
