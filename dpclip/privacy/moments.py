@@ -13,7 +13,7 @@ from .randomness import RandomStream
 from .sampling import Units
 
 Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
-_TOWER_SHARES = (0.02, 0.045, 0.135)  # of the budget, in 1/σ²: each tower's mean, rough covariance and fine one
+_TOWER_SHARES = (0.02, 0.05, 0.17)  # of the budget, in 1/σ²: each tower's mean, rough covariance and fine one
 _TOWERS = 2
 
 

@@ -104,17 +104,6 @@ def test_the_default_rate_falls_with_the_signal_and_ignores_the_clip(method):
     assert rate(1000, 10) <= rate(2000, 10) <= rate(2000, 1e-6) == rate(2000, 1e-7)
 
 
-@pytest.mark.parametrize(("units", "too_small"), [(100, True), (7000, False)])
-def test_plan_recommends_settings_and_says_when_the_data_is_too_small(cli, units, too_small):
-    flags = ("plan", "--units", units, "--epsilon", 3, "--method", "anchored")
-    values = json.loads(cli(*flags, "--json")[1])
-    config = DPConfig(epsilon=3, method="anchored", tune="lora+head")
-    rate = default_learning_rate(METHODS["anchored"](config, units), 768**2, of_head=True)
-    assert values["recommended"]["learning_rate"] == pytest.approx(rate, rel=0.01)
-    assert DPConfig(**values["recommended"]).batch_size == min(units, 350) and values["too_small"] == too_small
-    assert ("too few" in cli(*flags)[1]) == too_small
-
-
 @pytest.mark.parametrize("name", ["cache-killed", "scratch-killed"])
 def test_a_killed_sweeps_copies_of_the_data_are_removed(tmp_path, name):
     folder = sweep.RunFolder(str(tmp_path), "own")

@@ -1,53 +1,91 @@
-"""`--method auto` chooses from the settings, the model and the device, and says why."""
+"""`--method auto` chooses from the settings and the model, says why, and refuses a run that cannot gain."""
 
 import json
+import re
 import signal
 
 import pytest
 import tiny
-import torch
 
 from dpclip import DPConfig, UserError
+from dpclip.audit import AuditConfig
+from dpclip.config import BudgetConfig
 from dpclip.training import auto
 
-USUAL = {"method": "anchored", "tune": "lora+head", "last_layers": 2}
+MOMENTS, GCL = {"method": "moments", "tune": "head"}, {"method": "gcl", "tune": "lora"}
 
 
 @pytest.mark.parametrize(
-    ("family", "device", "settings", "chosen"),
+    ("family", "settings", "chosen"),
     [
-        ("siglip", "cpu", {}, USUAL),
-        ("siglip", "cuda", {}, USUAL | {"last_layers": 4}),
-        ("siglip", "cpu", {"last_layers": 1}, {"method": "anchored", "tune": "lora+head"}),
-        ("siglip", "cpu", {"tune": "head"}, {"method": "anchored"}),
-        ("siglip", "cpu", {"label_column": "colour"}, USUAL | {"negatives": "classes"}),
-        ("siglip", "cpu", {"label_column": "colour", "negatives": "public.csv"}, USUAL),
-        ("siglip", "cpu", {"label_column": "colour", "tune": "lora"}, {"method": "anchored"}),
-        ("siglip", "cpu", {"freeze": "text"}, {"method": "anchored", "tune": "lora"}),
-        ("clip", "cpu", {"freeze": "text"}, USUAL),
-        ("siglip", "cpu", {"views": 1}, {"method": "gcl", "tune": "lora"}),
-        ("small-resnet", "cpu", {}, {"method": "gcl", "tune": "full"}),
+        ("siglip", {}, MOMENTS),
+        ("siglip", {"tune": "head"}, {"method": "moments"}),
+        ("siglip", {"label_column": "colour"}, MOMENTS),
+        ("clip", {"freeze": "text"}, MOMENTS),
+        ("siglip", {"freeze": "text"}, GCL),
+        ("siglip", {"tune": "full"}, {"method": "gcl"}),
+        *(("siglip", {name: 2}, GCL) for name in ("views", "steps", "epochs", "last_layers", "group_size")),
+        ("siglip", {"negatives": "public.csv", "steps": 2}, {"method": "anchored", "tune": "head"}),
+        ("siglip", {"adapter_steps": 2}, {"method": "anchored", "tune": "lora+head"}),
+        ("siglip", {"tune": "lora+head"}, {"method": "anchored"}),
+        ("small-resnet", {}, {"method": "gcl", "tune": "full"}),
     ],
 )
-def test_what_it_chooses(models, family, device, settings, chosen):
-    config, encoder = DPConfig(method="auto", **settings), tiny.load(models.get(family, family))
-    assert {choice.name: choice.value for choice in auto.choices(config, torch.device(device), encoder)} == chosen
+def test_what_it_chooses(models, family, settings, chosen):
+    found = auto.choices(DPConfig(**settings), tiny.load(models.get(family, family)))
+    assert {choice.name: choice.value for choice in found} == chosen
 
 
-def test_it_says_why_and_the_release_names_the_method(cli, models, parquet, tmp_path):
-    flags = ["--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run", "--steps", 2]
-    status, _, errors = cli("train", "--method", "auto", "--noise-multiplier", 2, *flags)
-    assert status == 0 and "--method anchored: it clips each unit" in errors
-    assert json.loads((tmp_path / "run/model/privacy.json").read_text())["method"] == "anchored"
+@pytest.mark.parametrize(("canary", "method"), [("gradient", "gcl"), ("pair", "moments")])
+def test_an_audit_gets_a_method_that_its_canaries_can_attack(canary, method):
+    assert auto.choices(AuditConfig(canary=canary))[0].value == method
 
 
-def test_a_resumed_run_keeps_the_choices_of_another_device(trainer, stop, monkeypatch):
-    folder = stop(1, signal.SIGTERM, method="auto")
-    started_with = trainer(method="auto").args.last_layers
-    for name in ("_LAYERS_ON_A_CPU", "_LAYERS_ON_A_GPU"):
-        monkeypatch.setattr(auto, name, 1)
-    run = trainer(output=folder, method="auto", resume=True)
-    assert run.args.last_layers == started_with != 1 and run.train().steps_lost == 0
+@pytest.mark.parametrize("more", [[], ["--epochs", 2]])
+def test_too_few_units_are_refused_before_the_count(refusing_small_data, cli, done, models, parquet, tmp_path, more):
+    flags = ["--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run", "--epsilon", 8, *more]
+    status, _, errors = cli("train", *flags)
+    assert status == 2 and re.search(r"32 units are too few .* about 7\d0 units.*--accept no-gain", errors)
+    assert not (tmp_path / "run/private/ledger.json").exists()
+    assert done("inspect", *flags)["refusals"] == ["no-gain"]
+    assert done("inspect", *flags, "--accept", "no-gain")["refusals"] == []
+    status, _, errors = cli("train", *flags, "--accept", "no-gain")
+    method = json.loads((tmp_path / "run/model/privacy.json").read_text())["method"]
+    assert status == 0 and method == ("gcl" if more else "moments") and f"--method {method}: " in errors
+    assert not [path for path in (tmp_path / "run/model").glob("*.*") if b"no-gain" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("units", "settings", "is_refused"),
+    [
+        (300, {"epsilon": 8}, True),
+        (1000, {"epsilon": 8}, False),
+        (1000, {"epsilon": 1}, True),
+        (5000, {"epsilon": 1}, False),
+        (300, {"epsilon": 8, "declared_units": 5000}, True),
+        (5000, {"epsilon": 8, "steps": 2, "batch_size": 16}, False),
+        (30, {"noise_multiplier": 0}, False),
+    ],
+)
+def test_the_refusal_goes_by_the_units_and_the_budget(refusing_small_data, units, settings, is_refused):
+    assert any(auto.no_gain(auto.planned(BudgetConfig(**settings), units))) == is_refused
+
+
+@pytest.mark.parametrize("epsilon", [0.5, 3])
+def test_the_units_that_a_refusal_names_would_do(refusing_small_data, epsilon):
+    [refusal] = auto.no_gain(auto.planned(BudgetConfig(epsilon=epsilon), 100))
+    named = int(re.search(r"about ([\d,]+)", refusal.reason)[1].replace(",", ""))
+    is_refused = [any(auto.no_gain(auto.planned(BudgetConfig(epsilon=epsilon), n))) for n in (named, named * 4 // 5)]
+    assert is_refused == [False, True]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"method": "gcl"}, {"method": "anchored", "tune": "lora+head", "last_layers": 1, "negatives": "sketch"}],
+)
+def test_a_resumed_run_keeps_its_method_and_is_not_refused(refusing_small_data, trainer, stop, settings):
+    run = trainer(output=stop(1, signal.SIGTERM, **settings), method="auto", resume=True)
+    assert {name: getattr(run.args, name) for name in settings} == settings and run.train().steps_lost == 0
 
 
 @pytest.mark.parametrize(
@@ -58,7 +96,9 @@ def test_its_settings_are_still_checked(trainer, settings, message):
         trainer(method="auto", **settings)
 
 
-def test_plan_recommends_what_auto_does(cli):
-    values = json.loads(cli("plan", "--units", 2000, "--epsilon", 2, "--method", "auto", "--json")[1])
-    assert (values["method"], values["tune"], values["sketches"]) == ("anchored", "lora+head", 2)
-    assert all(values[name] == values["recommended"][name] for name in ("method", "tune", "batch_size", "steps"))
+@pytest.mark.parametrize(("units", "too_small"), [(100, True), (7000, False)])
+def test_plan_recommends_what_auto_does(refusing_small_data, cli, done, units, too_small):
+    flags = ("plan", "--units", units, "--epsilon", 3)
+    values = done(*flags)
+    assert values["recommended"] == MOMENTS == {name: values[name] for name in MOMENTS}
+    assert values["too_small"] == too_small == ("too few" in cli(*flags)[1])

@@ -18,7 +18,7 @@ from dpclip.methods.moments.towers import Embeddings, Release, Tower
 _SURPRISE = 0.01  # the expected size of a correlation that the base model does not predict
 _GAIN, _MOST_UNLIKE = 1.5, 4.0
 _USUAL_SURPRISE = 0.047  # on the strongest axes
-_USUAL_NOISE = 0.058  # of an entry, times the width; under more, only those axes count, and the gain grows
+_USUAL_NOISE = 0.062  # of an entry, times the width; under more, only those axes count, and the gain grows
 _PREDICTED = 0.8  # of what the base model predicts of one side from the other
 _CONVEXITY = 1.3
 _HUB_WEIGHT = 0.9  # below 1, since dividing by an embedding's length marks hubs down too

@@ -13,7 +13,7 @@ Factors = Callable[[Embeddings], tuple[torch.Tensor, torch.Tensor]]
 Release = Callable[[Factors], tuple[torch.Tensor, float]]
 
 _DAMPED_FROM = 5.0  # times the mean eigenvalue; whitening the weaker directions too would give them the whole norm
-_LEAST_EIGENVALUE = 0.1  # times the mean one
+_LEAST_EIGENVALUE = 0.2  # times the mean one
 _LEAST_PART = 0.02  # of an embedding's squared length, for its mean and for the rest
 _SMOOTHING = 1.5  # of the noisy spectrum, in standard deviations of an entry's noise
 

@@ -1,0 +1,259 @@
+"""The closed form: what it gains, that its maps give its score, and that a run keeps each privacy rule."""
+
+import json
+import signal
+
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from torch.nn.functional import normalize
+from transformers import AutoModel
+
+from dpclip import Interrupted, UserError
+from dpclip.methods.moments import closed_form, maps
+from dpclip.methods.moments.score import released_score
+from dpclip.methods.moments.towers import released_tower
+from dpclip.privacy import moments
+from dpclip.privacy.ledger import Ledger
+from dpclip.release.verify import verify
+
+WIDTH, SIDES = 48, ("image", "text")
+
+
+def made_up_pairs(count, seed):
+    """The towers agree on half of what a pair shares, and put the other half along different axes."""
+    fixed, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed + 1)
+    agreed, *apart = torch.randn(3, 8, WIDTH, generator=fixed, dtype=torch.float64)
+    shared = torch.randn(count, 16, generator=own, dtype=torch.float64)
+    rows = {}
+    for side, axes in zip(SIDES, apart, strict=True):
+        mean = 7 * torch.randn(WIDTH, generator=fixed)
+        rows[side] = normalize(mean + shared @ torch.cat([agreed, axes]) + 2 * torch.randn(count, WIDTH, generator=own))
+    return rows
+
+
+def fitted(rows, noise, unmapped=None, declared=None):
+    generator, count = torch.Generator().manual_seed(2), len(rows["image"])
+    units = declared or count
+
+    def release(factors):
+        total = moments.product_sum([(*factors(rows), torch.arange(count))])
+        return (total + noise * torch.randn(total.shape, generator=generator)) / units, noise / units
+
+    return released_score({side: released_tower(side, release) for side in SIDES}, 30.0, units, release, unmapped)
+
+
+def cosines(rows, found):
+    image, text = (normalize(rows[side] @ found[side] if side in found else rows[side]) for side in SIDES)
+    return image @ text.T
+
+
+def recall(scores):
+    return sum((scores.argmax(axis) == torch.arange(len(scores))).double().mean() for axis in (0, 1)) / 2
+
+
+@pytest.mark.parametrize("unmapped", [None, "image", "text"])
+@pytest.mark.parametrize("declared", [None, 2000, 8000])
+def test_it_learns_what_the_towers_disagree_on_even_with_a_wrong_n(unmapped, declared):
+    score, hubness = fitted(made_up_pairs(4000, 0), 1.0, unmapped, declared)
+    side = "image" if unmapped == "text" else "text"
+    found, held_out = (
+        maps.for_one_tower(score, side, hubness) if unmapped else maps.for_both_towers(score),
+        made_up_pairs(400, 1),
+    )
+    assert recall(cosines(held_out, found)) > recall(cosines(held_out, {})) + 0.2
+
+
+def test_the_maps_cosines_follow_the_score():
+    (score, _), rows = fitted(made_up_pairs(4000, 0), 1.0), made_up_pairs(200, 1)
+    x, y = (rows[side] @ score.axes(side) for side in SIDES)
+    bilinear = (x * score.weights) @ y.T
+    whole = bilinear - (x.square() @ score.hub_weights)[:, None] / 2 - y.square() @ score.hub_weights / 2
+    # A cosine divides by the lengths, which subtracts the squares only near the top of a ranking.
+    top = whole > whole.quantile(0.99)
+    found = cosines(rows, maps.for_both_towers(score))
+    like_whole, like_bilinear = torch.corrcoef(torch.stack([own[top] for own in (found, whole, bilinear)]))[0, 1:]
+    assert like_whole > max(0.8, like_bilinear)
+
+
+@pytest.fixture
+def sums(monkeypatch):
+    """What each release would be without its noise, and the factors that it was made of."""
+    seen, release = [], moments.MomentsMechanism.release_products
+    read = closed_form.ClosedForm._read
+
+    def reading(form, factors):
+        seen.append({"factors": factors, "pieces": (pieces := list(read(form, factors)))})
+        return pieces
+
+    def releasing(mechanism, pieces):
+        assert len(Ledger(mechanism.ledger.path, resume=True).events) == 7
+        return release(mechanism, pieces)
+
+    monkeypatch.setattr(closed_form.ClosedForm, "_read", reading)
+    monkeypatch.setattr(moments.MomentsMechanism, "release_products", releasing)
+    return seen
+
+
+def person(name, seeds, caption):
+    return [
+        {"image": {"bytes": tiny.png(tiny.picture(seed)), "path": None}, "caption": text, "who": name}
+        for seed in seeds
+        for text in (caption, f"thing {seed}")
+    ]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkeypatch, family, precision):
+    """The second run gets the first one's releases, as the proof by composition has it."""
+    others = [row for seed in range(40) for row in person(f"p{seed}x", [seed], "a cat")]
+    monkeypatch.setattr(closed_form, "_PAIRS_AT_ONCE", 2 * 16)
+    settings = {"method": "moments", "unit_column": "who", "pairs_per_unit": 2, "precision": precision}
+    settings |= {"noise_multiplier": 0.02, "declared_units": 40}
+    trainer(family, Dataset.from_list(others), **settings).train()
+    first, read = list(sums), closed_form.ClosedForm._read
+    earlier = iter(first)
+    monkeypatch.setattr(closed_form.ClosedForm, "_read", lambda form, _: read(form, next(earlier)["factors"]))
+    monkeypatch.setattr(closed_form, "released_score", lambda *given: (given[3](None), 1 / 0))
+    monkeypatch.setattr(closed_form, "released_tower", lambda side, release: [release(None) for _ in range(3)])
+    with pytest.raises(ZeroDivisionError):
+        trainer(family, Dataset.from_list([*person("new", range(100, 105), "x" * 20), *others]), **settings).train()
+    assert len(first) == 7 and len(sums) == 14
+    for without, with_one in zip(first, sums[7:], strict=True):
+        assert 0.3 < (moments.product_sum(with_one["pieces"]) - moments.product_sum(without["pieces"])).norm() <= 1.0001
+        their_own = [
+            (left[owners > 0], right[owners > 0], owners[owners > 0]) for left, right, owners in with_one["pieces"]
+        ]
+        assert (moments.product_sum(their_own) - moments.product_sum(without["pieces"])).norm() < 1e-6
+
+
+def test_an_images_texts_are_those_of_its_own_unit(trainer):
+    rows = [*person("a1", [0, 1], "shared"), *person("b2", [0], "of another")]
+    units = trainer(train=Dataset.from_list(rows), unit_column="who", accept=["shared-image"])._engine.units
+    pair = next(pair for pair in units.all_pairs(0) if pair.row == 0)
+    assert sorted(units.texts_beside(pair, 8)) == ["shared", "thing 0"] and len(units.texts_beside(pair, 1)) == 1
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_export_is_a_stock_model_that_gains_and_verifies(trainer, models, family):
+    data = tiny.dataset(64)
+    run = trainer(family, data, method="moments", noise_multiplier=1e-2, held_out=tiny.dataset(32, start=100))
+    result = run.train()
+    verify(result.model_folder)
+    assert result.tuned["acc1"] > result.base["acc1"]
+    encoder, base = tiny.load(result.model_folder), AutoModel.from_pretrained(models[family]).state_dict()
+    changed = {name for name, tensor in encoder.model.state_dict().items() if not torch.equal(tensor, base[name])}
+    assert {name.rpartition(".")[0] for name in changed} - {""} == set(encoder.family.projections.values())
+    assert [path.name for path in run._folder.private.iterdir() if path.name.startswith(("tmp", "cache"))] == []
+
+
+def test_the_card_names_each_release_and_clips_logits_keep_their_spread(trainer, models, rows):
+    result = trainer("clip", method="moments", noise_multiplier=1e-2, blend="auto").train()
+    card = (result.model_folder / "README.md").read_text()
+    names = ["Mean of the image", "Fine covariance of the text", "Products of image and", "Scores that chose the blend"]
+    assert [name for name in names if f"**{name}" not in card] == [] and "Another release" not in card
+    result = trainer("clip", method="moments", noise_multiplier=1e-2).train()
+    encoders = map(tiny.load, (models["clip"], result.model_folder))
+    before, after = (own.model(**tiny.model_inputs(own, rows[:])).logits_per_image.std() for own in encoders)
+    fit = result.privacy["calibration"]
+    assert after / before == pytest.approx(1, abs=0.25) and fit["bias"] is None and fit["scale"] != fit["scale_before"]
+
+
+@pytest.mark.parametrize(("freeze", "mapped"), [("image", "text"), ("text", "image")])
+def test_a_frozen_tower_keeps_its_embeddings(trainer, models, freeze, mapped):
+    base = AutoModel.from_pretrained(models["clip"])
+    run = trainer("clip", method="moments", noise_multiplier=1e-2, freeze=freeze)
+    run.train()
+    names = tiny.load(models["clip"]).family.projections
+    same = {
+        side: torch.equal(*(own.get_submodule(name).weight for own in (base, run.model)))
+        for side, name in names.items()
+    }
+    assert same == {freeze: True, mapped: False}
+
+
+def test_the_model_stays_nearer_the_base_as_the_noise_grows(trainer, models):
+    base, moves = AutoModel.from_pretrained(models["clip"]).text_projection.weight, []
+    for noise in (0.1, 1.0, 100.0):
+        (run := trainer("clip", method="moments", noise_multiplier=noise, insecure_seed=0)).train()
+        moves.append(float((run.model.text_projection.weight - base).norm() / base.norm()))
+    assert moves[0] > 10 * moves[1] > 100 * moves[2] and moves[2] < 1e-4
+
+
+def test_unreadable_images_and_blank_captions_leave_empty_units(trainer, rows):
+    broken = [{"image": {"bytes": b"broken", "path": None}, "caption": "a"}, rows.data.to_pylist()[0] | {"caption": ""}]
+    data = Dataset.from_list([*tiny.dataset(20, start=50).data.to_pylist(), *broken])
+    run = trainer("clip", data, method="moments", noise_multiplier=1e-2)
+    run.train()
+    log = json.loads(run._folder.steps.read_text())
+    assert (log["pairs"], log["dropped_pairs"]) == (21, 1)
+
+
+def test_a_crash_while_it_embeds_costs_nothing(trainer, tmp_path, monkeypatch):
+    settings = {"method": "moments", "output": tmp_path / "run", "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(closed_form, "_means", lambda *_: (_ for _ in ()).throw(MemoryError()))
+        trainer(**settings).train()
+    assert Ledger(tmp_path / "run/private/ledger.json", resume=True).events == ()
+    assert trainer(**settings).train().steps_lost == 0
+
+
+def test_a_crash_after_the_charge_is_not_repeated(trainer, tmp_path, monkeypatch, models):
+    settings = {"family": "clip", "method": "moments", "output": tmp_path / "run", "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(closed_form, "released_score", lambda *_: 1 / 0)
+        trainer(**settings).train()
+    result = (run := trainer(**settings)).train()
+    assert result.steps_lost == 1 and len(result.privacy["events"]) == 7
+    assert torch.equal(
+        run.model.text_projection.weight, AutoModel.from_pretrained(models["clip"]).text_projection.weight
+    )
+
+
+def test_a_signal_after_the_charge_loses_nothing(trainer, tmp_path, monkeypatch):
+    settings = {"family": "clip", "method": "moments", "noise_multiplier": 1e-2, "insecure_seed": 0}
+    whole, charge = trainer(**settings).train(), moments.MomentsMechanism.charge
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(
+            moments.MomentsMechanism, "charge", lambda own: (charge(own), signal.raise_signal(signal.SIGTERM))
+        )
+        trainer(output=tmp_path / "run", **settings).train()
+    resumed = trainer(output=tmp_path / "run", resume=True, **settings).train()
+    assert len({(own.model_folder / "model.safetensors").read_bytes() for own in (whole, resumed)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"steps": 3}, "no --steps"),
+        ({"learning_rate": 0.1}, "no --learning-rate"),
+        ({"clip_norm": 1.0}, "no --clip-norm"),
+        ({"tune": "lora"}, "head alone"),
+        ({"negatives": "sketch"}, "for --method anchored"),
+        ({"selective_release": True}, "not moments"),
+        ({"family": "siglip", "freeze": "text"}, "nothing to train"),
+    ],
+)
+def test_settings_that_it_would_ignore_are_refused(trainer, settings, message):
+    with pytest.raises(UserError, match=message):
+        trainer(method="moments", **settings)
+
+
+def test_an_account_pays_for_it_and_a_sweep_can_try_it(done, cli, models, parquet, tmp_path):
+    done("account", "open", tmp_path / "account", "--epsilon", 8)
+    flags = ["--model", models["clip"], "--data", parquet, "--account", tmp_path / "account", "--share", 0.5]
+    done("compare", *flags, "--methods", "moments", "gcl", "--steps", 2, "--output", tmp_path / "sweep")
+    assert done("train", *flags, "--output", tmp_path / "run")["privacy"]["method"] == "moments"
+    assert done("verify", tmp_path / "run/model")["epsilon"] == 8
+    assert cli("train", *flags, "--output", tmp_path / "again")[0] == 2
+
+
+def test_it_is_audited_with_mismatched_pairs(done, cli, models, tmp_path):
+    tiny.dataset(200).to_parquet(tmp_path / "data.parquet")
+    flags = ["audit", "--model", models["siglip"], "--data", tmp_path / "data.parquet", "--method", "moments"]
+    flags += ["--insecure-seed", 0]
+    assert "--canary pair" in cli(*flags, "--epsilon", 1, "--output", tmp_path / "a")[2]
+    found = done(*flags, "--canary", "pair", "--epsilon", 1, "--output", tmp_path / "b")
+    assert found["epsilon_lower_bound"] <= found["epsilon"] <= 1 and len(found["events"]) == 7
