@@ -100,7 +100,7 @@ def test_training(on_both, tmp_path, case):
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_moments_score_as_on_the_cpu(on_both, family):
     on_device, on_cpu = on_both(family, f"train --output OUTPUT --precision fp32 --noise-multiplier 0 {ANY_RUN}")
-    assert on_device["privacy"]["method"] == "moments" and on_device["tuned"] == on_cpu["tuned"]
+    assert on_device["method"] == "moments" and on_device["tuned"] == on_cpu["tuned"]
 
 
 @pytest.mark.parametrize("budget", ["", "--epsilon 1 --insecure-seed 0"])

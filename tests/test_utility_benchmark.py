@@ -26,4 +26,4 @@ def test_it_scores_each_row_once(refusing_small_data, utility, models, parquet, 
     utility.main()
     results = {key.split("/", 2)[2]: row for key, row in json.loads((tmp_path / "results.json").read_text()).items()}
     assert results["all/8/auto"]["refused"] and results["all/8/auto"]["recall"] == [0, 0]
-    assert results["all/none/nonprivate, tuned head"]["zeroshot"][0] > 0 and 0 < results["base"]["mrr"] < 100
+    assert results["all/none/nonprivate, tuned head"]["mrr"][1] > 0 and 0 < results["base"]["mrr"] < 100

@@ -25,8 +25,9 @@ from dpclip.privacy.randomness import RandomStream
 _PROJECTED_WIDTH = 64
 _TRIAL_ROWS = 3
 # How far a weight may outgrow both 1 and its tensor's start. Sound runs move one by less than 1. Constant SGD also
-# serves to measure the noise itself, at any size, so it is held only to the range of float16.
-_MOST_GROWTH, _MOST_GROWTH_IN_PLAIN_SGD = 100.0, 65_504.0
+# serves to measure the noise itself, at any size, so it is held only to the range of float16. So is the closed form,
+# which has no rate to get wrong, and rightly magnifies embeddings that differ little.
+_MOST_GROWTH, _MOST_IN_FLOAT16 = 100.0, 65_504.0
 
 
 class Tuning:
@@ -71,7 +72,7 @@ class Tuning:
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
         self.at_start = health.embeddings_of(encoder) if config else {}
         self.before_refit = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
-        growth = _MOST_GROWTH_IN_PLAIN_SGD if config and config.is_plain_sgd else _MOST_GROWTH
+        growth = _MOST_IN_FLOAT16 if config and (config.is_plain_sgd or config.method == "moments") else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
     def _is_refitted(self, config: DPConfig) -> bool:

@@ -1,4 +1,4 @@
-"""The mechanism of the moments method: seven noisy sums over all units, and no steps."""
+"""The mechanism of the moments method: nine noisy sums over all units, and no steps."""
 
 import math
 from collections.abc import Iterable
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 import torch
 
-from .events import Event, Gaussian, PlanError
+from .events import Gaussian, PlanError, Steps
 from .mechanism import ClippingMechanism
 from .plan import Plan
 from .randomness import RandomStream
 from .sampling import Units
 
 Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
-_TOWER_SHARES = (0.02, 0.05, 0.17)  # of the budget, in 1/σ²: each tower's mean, rough covariance and fine one
+_TOWER_SHARES = (0.02, 0.05, 0.17, 0.005)  # of the budget, in 1/σ²: a mean, a rough and a fine covariance, a spread
 _TOWERS = 2
 
 
 @dataclass(frozen=True)
 class MomentsPlan(Plan):
-    """Three sums for each tower, which are its `sketch_events`, and then the cross moment, which is its one step.
+    """Four sums for each tower, which are its `sketch_events`, and then the cross moment, which is its one step.
 
     Guarantee:
         Each is a sum over all units of a matrix of Frobenius norm at most 1, so its sensitivity is 1.
@@ -37,47 +37,54 @@ class MomentsPlan(Plan):
     def terms(self, sample: Units, coins: RandomStream) -> list[Units]:
         return list(sample[:, None])
 
+    def noise_for(self, ratio: float) -> float:
+        """Here the steps' cost is that of all nine releases."""
+        return self.noise_multiplier * math.sqrt((1 - _TOWERS * sum(_TOWER_SHARES)) / ratio)
+
     @property
     def sketch_events(self) -> tuple[Gaussian, ...]:
-        rest = 1 - _TOWERS * sum(_TOWER_SHARES)
-        return tuple(Gaussian(self.noise_multiplier * math.sqrt(rest / share)) for share in _TOWER_SHARES) * _TOWERS
+        return tuple(Gaussian(self.noise_for(share)) for share in _TOWER_SHARES) * _TOWERS
 
 
 class MomentsMechanism(ClippingMechanism):
-    """Carries out a `MomentsPlan`: `charge` once, then `release_products` for each of its events in turn.
+    """Carries out a `MomentsPlan`, by one call of `release_products` for each of its events in turn.
 
     Guarantee:
         All that `release_products` has given is (ε, δ)-DP for adding or removing one unit, at the figures of
-        `statement`. It bounds each unit's term itself. The caller must compute a pair's factors from that pair and
-        from public or released values alone, and keep each unit's pairs in one piece.
+        `statement`. It bounds each unit's term itself, and charges each event on disk before it draws the noise. The
+        caller must compute a pair's factors from that pair and from public or released values alone, and keep each
+        unit's pairs in one piece.
     """
 
-    _paid: tuple[Event, ...] = ()  # and not yet released
+    @property
+    def noise_stds(self) -> list[float]:
+        """Of an entry of each release, in their order."""
+        return [event.noise_multiplier / self.plan.units for event in self._events]
 
-    def charge(self) -> None:
-        """Write every event to the ledger. If a crash then loses the releases, they are not repeated."""
-        if self.ledger.events:
-            raise RuntimeError("The moments are paid for once.")
-        events = (*self.plan.sketch_events, self.plan.event(1))
-        self.ledger.charge(*events)
-        self._paid = events
+    @property
+    def releases_charged(self) -> int:
+        """Over all sittings."""
+        return sum(event in self._events for event in self.ledger.events)
+
+    @property
+    def _events(self) -> list[Gaussian | Steps]:
+        return [*self.plan.sketch_events, self.plan.event(1)]
 
     def draw(self) -> list[Units]:
         raise RuntimeError("The moments take no sample.")
 
-    def release_products(self, pieces: Iterable[Factors]) -> tuple[torch.Tensor, float]:
-        """Return (`product_sum` + Gaussian noise) / N, and the standard deviation of an entry's noise.
+    def release_products(self, pieces: Iterable[Factors]) -> torch.Tensor:
+        """Return (`product_sum` + Gaussian noise) / N, for the first event that is not yet charged.
 
         Args:
             pieces: At least one, which may have no rows.
         """
-        if not self._paid:
-            raise RuntimeError("Each paid event is released once: any other release was not paid for.")
-        event, self._paid = self._paid[0], self._paid[1:]
-        assert hasattr(event, "noise_multiplier")
-        total = product_sum(pieces)
+        if self.releases_charged >= len(self._events):
+            raise RuntimeError("Every planned release is spent.")
+        event, total = self._events[self.releases_charged], product_sum(pieces)
+        self.ledger.charge(event)
         self._noise.add_gaussian_(total, event.noise_multiplier)
-        return total / self.plan.units, event.noise_multiplier / self.plan.units
+        return total / self.plan.units
 
 
 def product_sum(pieces: Iterable[Factors]) -> torch.Tensor:

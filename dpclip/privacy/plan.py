@@ -143,7 +143,11 @@ class Plan(ABC):
         if self.scores_apart:
             return plan_scores(self.score_stages, self.spent_after(self.steps).epsilon, self.delta)
         ratio = SCORES_SHARE / (1 - SCORES_SHARE)
-        return stage_events(self.score_stages, self.noise_multiplier / self.sampling_rate / (self.steps * ratio) ** 0.5)
+        return stage_events(self.score_stages, self.noise_for(ratio))
+
+    def noise_for(self, ratio: float) -> float:
+        """The noise of a release that costs `ratio` times what the steps do, counted in 1/σ²."""
+        return self.noise_multiplier / self.sampling_rate / (self.steps * ratio) ** 0.5
 
     @property
     def final_events(self) -> tuple[Gaussian, ...]:

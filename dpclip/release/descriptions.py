@@ -1,7 +1,7 @@
 """The card's words for each method, event, accountant and setting."""
 
 from collections.abc import Iterator, Mapping
-from itertools import cycle, product, repeat
+from itertools import cycle, product
 from typing import Any
 
 METHODS = {
@@ -40,7 +40,7 @@ SETTINGS = {
     "top_k": "Candidates drawn for a class",
 }
 _SKETCH_PARTS = ("mean", "second moment")
-_MOMENTS = ("Mean", "Rough covariance", "Fine covariance")
+_MOMENTS = ("Mean", "Rough covariance", "Fine covariance", "Spread")
 _STAGES = {
     "count": "Count of the units to score",
     "choice": "Scores that chose the blend",
@@ -59,9 +59,7 @@ def event_names(run: Mapping[str, Any]) -> Iterator[str]:
         yield from ["Centre of all embeddings"] * (len(events) - 1) + [last]
         return
     if run["method"] == "moments":
-        yield from (f"{part} of the {side} embeddings" for side in ("image", "text") for part in _MOMENTS)
-        yield from ("Products of image and text embeddings", *map(_STAGES.__getitem__, run.get("score_stages", [])))
-        yield from repeat("Another release", len(events))
+        yield from _names_of_moments(events, iter(run.get("score_stages", [])))
         return
     # A sketch's two noise levels come first and repeat. dpclip 0.1 did not record its towers.
     has_sketch = events[0]["kind"] == "gaussian"
@@ -73,3 +71,16 @@ def event_names(run: Mapping[str, Any]) -> Iterator[str]:
             yield "Sketch of {} ({})".format(*next(parts))
         else:
             yield "Training steps" if "steps" in event else _STAGES.get(next(stages, ""), "Another release")
+
+
+def _names_of_moments(events: list[Any], stages: Iterator[str]) -> Iterator[str]:
+    """The towers' events are equal in pairs. A ledger that was restored has them in another order."""
+    noises = list(dict.fromkeys(event["noise_multiplier"] for event in events if "steps" not in event))[: len(_MOMENTS)]
+    for place, event in enumerate(events):
+        if "steps" in event:
+            yield "Products of image and text embeddings"
+        elif event["noise_multiplier"] in noises:
+            side = "text" if event in events[:place] else "image"
+            yield f"{_MOMENTS[noises.index(event['noise_multiplier'])]} of the {side} embeddings"
+        else:
+            yield _STAGES.get(next(stages, ""), "Another release")

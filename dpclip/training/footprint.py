@@ -8,6 +8,7 @@ from typing import cast
 from dpclip.config import PlanConfig
 from dpclip.data.units import Units
 from dpclip.methods import Method
+from dpclip.methods.moments.closed_form import MOST_TEXTS
 from dpclip.models.cache import SHARE_FOR_LAYERS
 from dpclip.models.encoder import Encoder
 from dpclip.models.pairs import PairEncoder
@@ -78,7 +79,7 @@ def forecast_footprint(method: Method) -> Footprint:
     config = cast(PlanConfig, method.config)
     images = config.images or method.units
     captions, drawn = config.captions or images, method.steps * method.batch_size
-    counts = {"image": min(images, drawn), "text": min(captions, drawn)}
+    counts = {"image": min(images, drawn), "text": min(captions, drawn if method.takes_steps else MOST_TEXTS * drawn)}
     tokens = {"image": (config.image_size // _PATCH) ** 2, "text": _TEXT_TOKENS}
     wanted = [(side, side not in config.trained_towers) for side in counts]
     if config.tune == "lora+head":  # the image tower's embeddings, before and after its adapter trains

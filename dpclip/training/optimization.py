@@ -29,6 +29,7 @@ _SMALL_LORA = 200_000  # weights; the noise of a larger one adds up over its lay
 _AMPLE_UNITS = 10_000  # with no noise, a head that moves far on fewer only overfits
 _AGREEMENT = 0.1  # the usual length of a mean of clipped gradients, in clips
 _HEAD_NOISE_FLOOR = 3.0
+_TWO_MAPS = 0.25  # against a bank, CLIP's two maps at the rate of SigLIP's one end below the base
 
 
 def _pace(method: Method, of_head: bool) -> _Pace:
@@ -75,6 +76,8 @@ def build_optimizer(
         of_head: default_learning_rate(method, sum(map(torch.numel, tensors)), from_scratch, of_head=of_head)
         for of_head, tensors in parts.items()
     }
+    if method.takes_negatives and noise and len(head) == 2:
+        rates[True] *= _TWO_MAPS
     peak = min(rates.values()) if config.is_plain_sgd else rates[bool(head)]
     groups: list[dict[str, Any]] = []
     for of_head, tensors in parts.items():

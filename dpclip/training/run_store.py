@@ -178,7 +178,8 @@ class RunStore:
             self.mechanism = engine.method.mechanism(folder.ledger, self._config.insecure_seed, resume=True)
             self._stated = engine.units.label_set | engine.method.releases | (payment.statement() if payment else {})
             self._runs_at_opening = self._runs()
-            self._catch_up(engine, self.mechanism.steps_charged)
+            # The moments are stored as they are released, so a crash does not lose their step.
+            self._catch_up(engine, self.mechanism.steps_charged if engine.method.takes_steps else None)
             self._trackers.start()
 
     def _runs(self) -> list[Record]:
@@ -228,8 +229,9 @@ class RunStore:
         with engine.updating, writing(self._folder):
             if self._saved_step != engine.steps_done:
                 _require_finite(engine)
-                if engine.steps_done == engine.method.steps:  # first, since a resumed run has no moments left
-                    refit.note_cosines(engine, self._folder, self.run_id)
+                if engine.steps_done == engine.method.steps:  # first, since no later sitting solves the moments
+                    with suppress(OSError):  # the weights matter more, and have their room
+                        refit.note_cosines(engine, self._folder, self.run_id)
                 accounts = {"run_id": self.run_id, "runs": self._runs_at_opening}
                 checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self.run_id))
                 self._saved_step = engine.steps_done

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from dpclip import receipts
 from dpclip.errors import UNREADABLE
-from dpclip.methods.anchored.sketch_file import SketchFile
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json, shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record

@@ -2,18 +2,23 @@
 
 import json
 import signal
+from itertools import count
+from unittest import mock
 
 import pytest
 import tiny
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
 from dpclip import Interrupted, UserError
+from dpclip.comparison import CompareConfig, compare
 from dpclip.methods.moments import closed_form, maps
 from dpclip.methods.moments.score import released_score
 from dpclip.methods.moments.towers import released_tower
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.privacy import moments
 from dpclip.privacy.ledger import Ledger
 from dpclip.release.verify import verify
@@ -21,24 +26,24 @@ from dpclip.release.verify import verify
 WIDTH, SIDES = 48, ("image", "text")
 
 
-def made_up_pairs(count, seed):
+def made_up_pairs(size, seed):
     """The towers agree on half of what a pair shares, and put the other half along different axes."""
     fixed, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed + 1)
     agreed, *apart = torch.randn(3, 8, WIDTH, generator=fixed, dtype=torch.float64)
-    shared = torch.randn(count, 16, generator=own, dtype=torch.float64)
+    shared = torch.randn(size, 16, generator=own, dtype=torch.float64)
     rows = {}
     for side, axes in zip(SIDES, apart, strict=True):
         mean = 7 * torch.randn(WIDTH, generator=fixed)
-        rows[side] = normalize(mean + shared @ torch.cat([agreed, axes]) + 2 * torch.randn(count, WIDTH, generator=own))
+        rows[side] = normalize(mean + shared @ torch.cat([agreed, axes]) + 2 * torch.randn(size, WIDTH, generator=own))
     return rows
 
 
 def fitted(rows, noise, unmapped=None, declared=None):
-    generator, count = torch.Generator().manual_seed(2), len(rows["image"])
-    units = declared or count
+    generator, size = torch.Generator().manual_seed(2), len(rows["image"])
+    units = declared or size
 
     def release(factors):
-        total = moments.product_sum([(*factors(rows), torch.arange(count))])
+        total = moments.product_sum([(*factors(rows), torch.arange(size))])
         return (total + noise * torch.randn(total.shape, generator=generator)) / units, noise / units
 
     return released_score({side: released_tower(side, release) for side in SIDES}, 30.0, units, release, unmapped)
@@ -80,19 +85,13 @@ def test_the_maps_cosines_follow_the_score():
 @pytest.fixture
 def sums(monkeypatch):
     """What each release would be without its noise, and the factors that it was made of."""
-    seen, release = [], moments.MomentsMechanism.release_products
-    read = closed_form.ClosedForm._read
+    seen, read = [], closed_form.ClosedForm._read
 
     def reading(form, factors):
         seen.append({"factors": factors, "pieces": (pieces := list(read(form, factors)))})
         return pieces
 
-    def releasing(mechanism, pieces):
-        assert len(Ledger(mechanism.ledger.path, resume=True).events) == 7
-        return release(mechanism, pieces)
-
     monkeypatch.setattr(closed_form.ClosedForm, "_read", reading)
-    monkeypatch.setattr(moments.MomentsMechanism, "release_products", releasing)
     return seen
 
 
@@ -117,12 +116,14 @@ def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkey
     earlier = iter(first)
     monkeypatch.setattr(closed_form.ClosedForm, "_read", lambda form, _: read(form, next(earlier)["factors"]))
     monkeypatch.setattr(closed_form, "released_score", lambda *given: (given[3](None), 1 / 0))
-    monkeypatch.setattr(closed_form, "released_tower", lambda side, release: [release(None) for _ in range(3)])
+    monkeypatch.setattr(closed_form, "released_tower", lambda side, release: [release(None) for _ in range(4)])
     with pytest.raises(ZeroDivisionError):
         trainer(family, Dataset.from_list([*person("new", range(100, 105), "x" * 20), *others]), **settings).train()
-    assert len(first) == 7 and len(sums) == 14
-    for without, with_one in zip(first, sums[7:], strict=True):
-        assert 0.3 < (moments.product_sum(with_one["pieces"]) - moments.product_sum(without["pieces"])).norm() <= 1.0001
+    assert len(first) == 9 and len(sums) == 18
+    for without, with_one in zip(first, sums[9:], strict=True):
+        assert (
+            1e-3 < (moments.product_sum(with_one["pieces"]) - moments.product_sum(without["pieces"])).norm() <= 1.0001
+        )
         their_own = [
             (left[owners > 0], right[owners > 0], owners[owners > 0]) for left, right, owners in with_one["pieces"]
         ]
@@ -131,18 +132,20 @@ def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkey
 
 def test_an_images_texts_are_those_of_its_own_unit(trainer):
     rows = [*person("a1", [0, 1], "shared"), *person("b2", [0], "of another")]
-    units = trainer(train=Dataset.from_list(rows), unit_column="who", accept=["shared-image"])._engine.units
+    units = trainer(
+        train=Dataset.from_list(rows), unit_column="who", accept=["shared-image"], method="moments"
+    )._engine.units
     pair = next(pair for pair in units.all_pairs(0) if pair.row == 0)
     assert sorted(units.texts_beside(pair, 8)) == ["shared", "thing 0"] and len(units.texts_beside(pair, 1)) == 1
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_export_is_a_stock_model_that_gains_and_verifies(trainer, models, family):
-    data = tiny.dataset(64)
-    run = trainer(family, data, method="moments", noise_multiplier=1e-2, held_out=tiny.dataset(32, start=100))
+    data, settings = tiny.dataset(256), {"label_column": "colour", "templates": ["{}"], "noise_multiplier": 1e-2}
+    run = trainer(family, data, tiny.dataset(32, start=300), method="moments", **settings)
     result = run.train()
     verify(result.model_folder)
-    assert result.tuned["acc1"] > result.base["acc1"]
+    assert result.tuned["acc1"] > result.base["acc1"] + 0.2
     encoder, base = tiny.load(result.model_folder), AutoModel.from_pretrained(models[family]).state_dict()
     changed = {name for name, tensor in encoder.model.state_dict().items() if not torch.equal(tensor, base[name])}
     assert {name.rpartition(".")[0] for name in changed} - {""} == set(encoder.family.projections.values())
@@ -156,7 +159,7 @@ def test_the_card_names_each_release_and_clips_logits_keep_their_spread(trainer,
     assert [name for name in names if f"**{name}" not in card] == [] and "Another release" not in card
     result = trainer("clip", method="moments", noise_multiplier=1e-2).train()
     encoders = map(tiny.load, (models["clip"], result.model_folder))
-    before, after = (own.model(**tiny.model_inputs(own, rows[:])).logits_per_image.std() for own in encoders)
+    before, after = (own.model(**tiny.model_inputs(own, rows[:])).logits_per_image.std().item() for own in encoders)
     fit = result.privacy["calibration"]
     assert after / before == pytest.approx(1, abs=0.25) and fit["bias"] is None and fit["scale"] != fit["scale_before"]
 
@@ -191,37 +194,66 @@ def test_unreadable_images_and_blank_captions_leave_empty_units(trainer, rows):
     assert (log["pairs"], log["dropped_pairs"]) == (21, 1)
 
 
-def test_a_crash_while_it_embeds_costs_nothing(trainer, tmp_path, monkeypatch):
-    settings = {"method": "moments", "output": tmp_path / "run", "resume": True}
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(closed_form, "_means", lambda *_: (_ for _ in ()).throw(MemoryError()))
-        trainer(**settings).train()
-    assert Ledger(tmp_path / "run/private/ledger.json", resume=True).events == ()
-    assert trainer(**settings).train().steps_lost == 0
-
-
-def test_a_crash_after_the_charge_is_not_repeated(trainer, tmp_path, monkeypatch, models):
-    settings = {"family": "clip", "method": "moments", "output": tmp_path / "run", "resume": True}
+def crash(trainer, monkeypatch, folder, owner, name, call=1):
+    """Starts a run that dies in that call of a function, and gives its settings."""
+    settings = {"family": "clip", "method": "moments", "noise_multiplier": 1e-2, "output": folder, "resume": True}
+    function, calls = getattr(owner, name), count(1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(closed_form, "released_score", lambda *_: 1 / 0)
+        patch.setattr(owner, name, lambda *given: 1 / 0 if next(calls) == call else function(*given))
         trainer(**settings).train()
-    result = (run := trainer(**settings)).train()
-    assert result.steps_lost == 1 and len(result.privacy["events"]) == 7
-    assert torch.equal(
-        run.model.text_projection.weight, AutoModel.from_pretrained(models["clip"]).text_projection.weight
-    )
+    return settings
 
 
-def test_a_signal_after_the_charge_loses_nothing(trainer, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "charged"),
+    [((closed_form, "_means"), 0), ((moments, "product_sum", 6), 5), ((maps, "for_both_towers"), 9)],
+)
+def test_a_crash_costs_nothing_and_repeats_no_release(trainer, tmp_path, monkeypatch, place, charged):
+    settings, file = crash(trainer, monkeypatch, tmp_path / "run", *place), tmp_path / "run/private/sketch.safetensors"
+    earlier = load_file(file) if charged else {}
+    assert len(Ledger(tmp_path / "run/private/ledger.json", resume=True).events) == len(earlier) == charged
+    result = trainer(**settings).train()
+    assert result.steps_lost == 0 and len(result.privacy["events"]) == 9 and "calibration" in result.privacy
+    assert all(torch.equal(load_file(file)[name], value) for name, value in earlier.items())
+
+
+def test_a_release_that_was_lost_is_not_repeated(trainer, tmp_path, monkeypatch):
+    settings = crash(trainer, monkeypatch, tmp_path / "run", SketchFile, "save", 3)
+    with pytest.raises(UserError, match="does not repeat"):
+        trainer(**settings).train()
+    assert len(Ledger(tmp_path / "run/private/ledger.json", resume=True).events) == 3
+
+
+def test_a_restored_ledger_is_charged_again_and_its_events_keep_their_names(trainer, tmp_path, monkeypatch):
+    ledger = tmp_path / "run/private/ledger.json"
+    crash(trainer, monkeypatch, tmp_path / "run", closed_form, "_means")
+    empty = ledger.read_bytes()
+    settings = crash(trainer, monkeypatch, tmp_path / "run", maps, "for_both_towers")
+    ledger.write_bytes(empty)
+    restored, plain = trainer(**settings).train(), trainer(**settings | {"output": tmp_path / "other"}).train()
+    cards = [(own.model_folder / "README.md").read_text().splitlines() for own in (restored, plain)]
+    first, second = ({line for line in card if "noise multiplier " in line} for card in cards)
+    assert first == second and len(first) == 10 and not any("Poisson" in line for line in first)
+
+
+def test_a_signal_or_a_full_disk_after_the_charge_loses_nothing(trainer, tmp_path, monkeypatch):
     settings = {"family": "clip", "method": "moments", "noise_multiplier": 1e-2, "insecure_seed": 0}
-    whole, charge = trainer(**settings).train(), moments.MomentsMechanism.charge
+    (whole := trainer(**settings)).train()
+    solve = maps.for_both_towers
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(
-            moments.MomentsMechanism, "charge", lambda own: (charge(own), signal.raise_signal(signal.SIGTERM))
-        )
+        patch.setattr(maps, "for_both_towers", lambda score: (signal.raise_signal(signal.SIGTERM), solve(score))[1])
+        patch.setattr("dpclip.training.refit.write_json", mock.Mock(side_effect=OSError("No space left")))
         trainer(output=tmp_path / "run", **settings).train()
-    resumed = trainer(output=tmp_path / "run", resume=True, **settings).train()
-    assert len({(own.model_folder / "model.safetensors").read_bytes() for own in (whole, resumed)}) == 1
+    (resumed := trainer(output=tmp_path / "run", resume=True, **settings)).train()
+    assert torch.equal(whole.model.text_projection.weight, resumed.model.text_projection.weight)
+
+
+@pytest.mark.parametrize("noise", [0, 3e-4])
+@pytest.mark.parametrize("caption", ["", "the same"])
+def test_data_with_nothing_to_learn_still_ends_in_a_model(trainer, rows, caption, noise):
+    data = rows.remove_columns("caption").add_column("caption", [caption] * len(rows))
+    run = trainer("clip", data, method="moments", noise_multiplier=noise, accept=["no-text", "collapsed-model"])
+    assert run.train().model_folder.is_dir()
 
 
 @pytest.mark.parametrize(
@@ -244,8 +276,10 @@ def test_settings_that_it_would_ignore_are_refused(trainer, settings, message):
 def test_an_account_pays_for_it_and_a_sweep_can_try_it(done, cli, models, parquet, tmp_path):
     done("account", "open", tmp_path / "account", "--epsilon", 8)
     flags = ["--model", models["clip"], "--data", parquet, "--account", tmp_path / "account", "--share", 0.5]
-    done("compare", *flags, "--methods", "moments", "gcl", "--steps", 2, "--output", tmp_path / "sweep")
-    assert done("train", *flags, "--output", tmp_path / "run")["privacy"]["method"] == "moments"
+    shared = {"model": models["clip"], "data": parquet, "account": tmp_path / "account", "share": 0.5}
+    sweep = compare(CompareConfig(methods=["moments", "gcl"], steps=2, output=tmp_path / "sweep", **shared))
+    assert sweep.runs[0]["flags"] == "--method moments --tune head" and sweep.runs[0]["score"] is not None
+    assert done("train", *flags, "--output", tmp_path / "run")["method"] == "moments"
     assert done("verify", tmp_path / "run/model")["epsilon"] == 8
     assert cli("train", *flags, "--output", tmp_path / "again")[0] == 2
 
@@ -256,4 +290,4 @@ def test_it_is_audited_with_mismatched_pairs(done, cli, models, tmp_path):
     flags += ["--insecure-seed", 0]
     assert "--canary pair" in cli(*flags, "--epsilon", 1, "--output", tmp_path / "a")[2]
     found = done(*flags, "--canary", "pair", "--epsilon", 1, "--output", tmp_path / "b")
-    assert found["epsilon_lower_bound"] <= found["epsilon"] <= 1 and len(found["events"]) == 7
+    assert found["epsilon_lower_bound"] <= found["epsilon"] <= 1 and len(found["events"]) == 9

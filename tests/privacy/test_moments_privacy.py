@@ -45,33 +45,31 @@ def test_the_sum_is_that_of_a_plain_loop_in_any_pieces():
     torch.testing.assert_close(product_sum(pieces), expected)
 
 
-def test_each_release_has_the_noise_that_the_ledger_shows(tmp_path):
-    mechanism = MomentsMechanism(plan(), tmp_path / "ledger.json")
-    nothing = [(torch.zeros(0, 150), torch.zeros(0, 150), torch.zeros(0, dtype=torch.long))]
-    with pytest.raises(RuntimeError, match="not paid for"):
-        mechanism.release_products(nothing)
-    mechanism.charge()
-    events = Ledger(tmp_path / "ledger.json", resume=True).events
-    assert len(events) == 7 and {event.sampling_rate for event in events} == {1}
-    releases = []
-    for event in events:
-        release, noise = mechanism.release_products(nothing)
-        assert noise == event.noise_multiplier / 200 and release.std() == pytest.approx(noise, rel=0.03)
-        releases.append(release.flatten())
-    assert (torch.corrcoef(torch.stack(releases)) - torch.eye(7)).abs().max() < 0.05
-    with pytest.raises(RuntimeError, match="not paid for"):
-        mechanism.release_products(nothing)
-    assert_true_and_tight(events, mechanism.plan.delta)
-    assert 1.99 < mechanism.statement()["epsilon"] <= 2
+def test_each_release_is_charged_first_and_has_the_noise_that_the_ledger_shows(tmp_path):
+    nothing, releases = [(torch.zeros(0, 150), torch.zeros(0, 150), torch.zeros(0, dtype=torch.long))], []
 
+    def stored():
+        return Ledger(tmp_path / "ledger.json", resume=True).events
 
-def test_a_resumed_mechanism_releases_nothing_again(tmp_path):
-    MomentsMechanism(plan(), tmp_path / "ledger.json").charge()
-    again = MomentsMechanism(plan(), tmp_path / "ledger.json", resume=True)
-    for spend in (again.charge, again.draw, lambda: again.release_products([])):
+    for place in range(9):
+        mechanism = MomentsMechanism(plan(), tmp_path / "ledger.json", resume=place > 0)
+        add_noise, charged = mechanism._noise.add_gaussian_, []
+        mechanism._noise.add_gaussian_ = lambda *given: (charged.append(len(stored())), add_noise(*given))  # noqa: B023
+        releases.append(mechanism.release_products(nothing).flatten())
+        noise = mechanism.noise_stds[place]
+        assert charged == [place + 1] and noise == stored()[place].noise_multiplier / 200
+        assert releases[-1].std() == pytest.approx(noise, rel=0.03)
+    assert (torch.corrcoef(torch.stack(releases)) - torch.eye(9)).abs().max() < 0.05
+    for spend in (mechanism.draw, lambda: mechanism.release_products(nothing)):
         with pytest.raises(RuntimeError):
             spend()
-    assert again.steps_charged == 1
+    assert_true_and_tight(stored(), mechanism.plan.delta)
+    assert 1.99 < mechanism.statement()["epsilon"] <= 2 and {event.sampling_rate for event in stored()} == {1}
+
+
+def test_a_choice_of_blend_takes_its_share_of_the_whole():
+    costs = [event.noise_multiplier**-2 for event in plan(score_stages=("choice",)).events(1)]
+    assert costs[-1] / sum(costs) == pytest.approx(0.15)
 
 
 @pytest.mark.parametrize("change", [{"batch_size": 100}, {"steps": 2}, {"clip_norm": 2.0}])

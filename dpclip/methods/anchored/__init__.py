@@ -9,8 +9,8 @@ from dpclip.data.units import Units
 from dpclip.errors import UserError
 from dpclip.methods.anchored.banks import bank_of, banked_sides, kind_of_negatives, sketched_sides
 from dpclip.methods.anchored.loss import AnchoredObjective
-from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.methods.clipped import LARGEST_BATCH, ClippedMethod
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.plan import UnitPlan

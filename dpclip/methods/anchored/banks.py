@@ -17,7 +17,7 @@ from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
 from dpclip.errors import UserError
 from dpclip.interrupts import holding_signals
-from dpclip.methods.anchored.sketch_file import SketchFile
+from dpclip.methods.sketch_file import SketchFile, parts_of
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy import sketch
 from dpclip.privacy.anchored import AnchoredMechanism
@@ -64,9 +64,9 @@ class Bank(ABC):
             embeddings = at_rest.survey(pairs, self._sketched, world, "Sketching")
             owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=world.device)
             world.on_each(units.records.require_reachable)
-            world.on_main(lambda: file.require_room(own))
+            world.on_main(lambda: file.require_room(sum(part.nbytes for part in parts_of(own).values())))
             with holding_signals():
-                world.on_main(lambda: file.save(_anchored(mechanism).release_sketches(embeddings, owners)))
+                world.on_main(lambda: file.save(parts_of(_anchored(mechanism).release_sketches(embeddings, owners))))
         world.on_main(lambda: file.load_into(own))
         world.copy_from_main_([part for one in own.values() for part in vars(one).values()])
         self.sketches |= own

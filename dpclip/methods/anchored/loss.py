@@ -16,8 +16,8 @@ from dpclip.gradients.objective import Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.methods.anchored import preconditioning
 from dpclip.methods.anchored.banks import Bank, Negatives
-from dpclip.methods.anchored.sketch_file import SketchFile
 from dpclip.methods.contrastive import ContrastiveObjective, Meanings
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch

@@ -14,12 +14,13 @@ from dpclip import bars
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
 from dpclip.distributed import World
-from dpclip.errors import explaining
+from dpclip.errors import UserError, explaining
 from dpclip.gradients.banked import OTHER, SIDES
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.methods.moments import maps
 from dpclip.methods.moments.score import released_score
 from dpclip.methods.moments.towers import Factors, released_tower
+from dpclip.methods.sketch_file import SketchFile
 from dpclip.models import calibration
 from dpclip.models.cache import pieces
 from dpclip.models.pairs import PairEncoder
@@ -28,6 +29,7 @@ from dpclip.privacy.moments import MomentsMechanism
 from dpclip.privacy.plan import USEFUL_SIGNAL
 
 _PAIRS_AT_ONCE = 1024
+_MATRICES = 5  # among the releases
 MOST_TEXTS = 8  # for one image
 
 
@@ -45,8 +47,8 @@ class ClosedForm(ContrastiveObjective):
         self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
     ) -> None:
         """Embed every unit. This spends nothing."""
-        self._folder, self._pieces = folder, 0
-        world.on_main(self._open_file)
+        self._folder, self._pieces, self._stored = folder, 0, SketchFile(folder, run_id)
+        world.on_main(partial(self._open_files, mechanism))
         chunks = pieces(range(len(units)), self._units_at_once)
         for chunk in bars.bar(chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
             drawn = world.on_main(partial(_drawn, units, chunk))
@@ -57,7 +59,12 @@ class ClosedForm(ContrastiveObjective):
             world.on_main(partial(self._keep, pairs, images.cpu(), _means(texts.cpu(), counts)))
             at_rest.forget()
 
-    def _open_file(self) -> None:
+    def _open_files(self, mechanism: Mechanism | None) -> None:
+        assert isinstance(mechanism, MomentsMechanism)
+        remedy = "Restore this run's own. Else what it has spent is lost, and training needs a new --output."
+        self._released = self._stored.load(dict, remedy) if self._stored.copies else {}
+        if len(self._released) != mechanism.releases_charged:
+            raise UserError(f"{self._stored.path} lacks moments that this run released and does not repeat. {remedy}")
         self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
@@ -87,10 +94,16 @@ class ClosedForm(ContrastiveObjective):
         unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
         logit_scale = float(encoder.family.log_scale(encoder.scale.detach()).exp())
 
-        def release(factors: Factors) -> tuple[torch.Tensor, float]:
-            return mechanism.release_products(self._read(factors))
+        places = iter(enumerate(mechanism.noise_stds))
 
-        mechanism.charge()
+        def release(factors: Factors) -> tuple[torch.Tensor, float]:
+            place, noise = next(places)
+            if str(place) not in self._released:  # or an earlier sitting paid for it
+                self._released[str(place)] = mechanism.release_products(self._read(factors))
+                self._stored.save(self._released)
+            return self._released[str(place)], noise
+
+        self._stored.require_room(2 * _MATRICES * torch.float64.itemsize * (encoder.width + 1) ** 2)  # and a draft
         towers = {side: released_tower(side, release) for side in SIDES}
         score, hubness = released_score(towers, logit_scale, mechanism.plan.units, release, unmapped)
         self._file.close()

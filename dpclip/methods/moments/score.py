@@ -16,6 +16,7 @@ from dpclip.gradients.banked import OTHER, SIDES
 from dpclip.methods.moments.towers import Embeddings, Release, Tower
 
 _SURPRISE = 0.01  # the expected size of a correlation that the base model does not predict
+_USUAL_WIDTH = 512  # in fewer axes, each has more of the surprise
 _GAIN, _MOST_UNLIKE = 1.5, 4.0
 _USUAL_SURPRISE = 0.047  # on the strongest axes
 _USUAL_NOISE = 0.062  # of an entry, times the width; under more, only those axes count, and the gain grows
@@ -106,7 +107,8 @@ def released_score(
     expected = (turns["image"] * (rho - 2 * slopes + slopes.square() * rho)) @ turns["text"].T
     surprise = cross / ((1 - share) * sizes).sqrt() - expected
     chance = noise**2 / (1 - share) / sizes + 1 / (units * presence)  # the variance from the noise and the sample
-    reliability = _SURPRISE**2 / (_SURPRISE**2 + chance)
+    prior = _SURPRISE**2 * max(1.0, _USUAL_WIDTH / len(cross))
+    reliability = prior / (prior + chance)
     # The gain follows the surprises of the strongest axes, which are large where the data is unlike the base's own.
     energy = float((sizes.square() * (surprise.square() - chance)).sum() / sizes.square().sum())
     unlikeness = min(_MOST_UNLIKE, math.sqrt(max(1.0, energy / _USUAL_SURPRISE**2)))

@@ -1,7 +1,8 @@
-"""A released sketch on disk, twice, so that a resumed run need not pay for it again."""
+"""A released sketch, or the moments so far, on disk twice, so that a resumed run need not pay for them again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +11,7 @@ from dpclip.files import replacing
 from dpclip.privacy.sketch import Sketch
 
 FORMAT_VERSION = 2
+Taken = TypeVar("Taken")
 _HEADER_BYTES = 1 << 14
 
 
@@ -24,30 +26,38 @@ class SketchFile:
     def copies(self) -> list[Path]:
         return [path for path in (self.path, self._spare) if path.exists()]
 
-    def require_room(self, sketches: Mapping[str, Sketch]) -> None:
-        size, draft = sum(part.nbytes for part in _parts(sketches).values()), self.path.with_suffix(".draft")
+    def require_room(self, size: int) -> None:
+        """For tensors of `size` bytes in all."""
+        draft = self.path.with_suffix(".draft")
         try:
             tensor_files.save_filler(2 * (size + _HEADER_BYTES), draft)
         finally:
             draft.unlink(missing_ok=True)
 
-    def save(self, sketches: Mapping[str, Sketch]) -> None:
+    def save(self, tensors: Mapping[str, torch.Tensor]) -> None:
         receipt = receipts.of_ledger(self.path.with_name("ledger.json"), self._run_id)
         metadata = {"format_version": str(FORMAT_VERSION), "run_id": self._run_id, receipts.KEY: receipt}
         for path in (self.path, self._spare):
             with replacing(path) as draft:
-                tensor_files.save(_parts(sketches), draft, metadata)
+                tensor_files.save(dict(tensors), draft, metadata)
 
-    def load_into(self, sketches: Mapping[str, Sketch]) -> None:
-        def restore(path: Path) -> None:
+    def load(self, take: Callable[[dict[str, torch.Tensor]], Taken], remedy: str) -> Taken:
+        """What `take` makes of the first copy that is whole."""
+
+        def restore(path: Path) -> Taken:
             tensors, metadata = tensor_files.load(path)
             tensor_files.require_own(path, metadata, metadata, self._run_id, FORMAT_VERSION)
-            for name, part in _parts(sketches).items():
+            return take(tensors)
+
+        return tensor_files.first_whole(self.copies, "sketch", restore, remedy)
+
+    def load_into(self, sketches: Mapping[str, Sketch]) -> None:
+        def fill(tensors: dict[str, torch.Tensor]) -> None:
+            for name, part in parts_of(sketches).items():
                 part.copy_(tensors[name if name in tensors else name.replace("measured", "variances")])  # as in 0.1
 
-        remedy = "Restore this run's own, or delete it to pay for another with some of the remaining steps."
-        tensor_files.first_whole(self.copies, "sketch", restore, remedy)
+        self.load(fill, "Restore this run's own, or delete it to pay for another with some of the remaining steps.")
 
 
-def _parts(sketches: Mapping[str, Sketch]) -> dict[str, torch.Tensor]:
+def parts_of(sketches: Mapping[str, Sketch]) -> dict[str, torch.Tensor]:
     return {f"{side}/{name}": part for side, sketch in sketches.items() for name, part in vars(sketch).items()}
