@@ -33,7 +33,9 @@ def main() -> None:
     parser.add_argument("--stock", type=int, nargs="+", default=[16, 32, 64], help="micro-batches to try")
     options = parser.parse_args()
     workload = Workload(options.model, options.pairs, data=options.data)
-    common = DPConfig(image_size=options.image_size, batch_size=options.pairs, steps=options.epochs, noise_multiplier=1)
+    common = DPConfig(
+        method="gcl", image_size=options.image_size, batch_size=options.pairs, steps=options.epochs, noise_multiplier=1
+    )
     tunings = {"head": replace(common, tune="head"), "last layers": replace(common, last_layers=options.last_layers)}
     rows = []
     for name, config in tunings.items():

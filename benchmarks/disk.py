@@ -47,7 +47,9 @@ def open_run(data: str, written: Path, environment: dict[str, str]) -> float:
     os.environ.update(environment, ACCELERATE_USE_CPU="true")
     logging.disable(logging.WARNING)
     storage.MEMORY_LIMIT = 0
-    config = DPConfig(data=data, output=str(written / "run"), cache_dir=str(written / "cache"), noise_multiplier=1)
+    config = DPConfig(
+        method="gcl", data=data, output=str(written / "run"), cache_dir=str(written / "cache"), noise_multiplier=1
+    )
     torch.manual_seed(0)  # all processes need the same model
     encoder, started = Workload("siglip-tiny", 0).encoder(config), time.process_time()
     DPTrainer(encoder.model, config, processing_class=encoder.processor)

@@ -59,7 +59,7 @@ def speeds(images: int, folder: Path) -> str:
     tiny = Workload("siglip-tiny-32", images).encoder(DPConfig())
     processor = transformers.SiglipProcessor(tiny.image_processor, tiny.processor.tokenizer)
     stock = partial(stock_seconds, list(map(coco_shape.jpeg, range(STOCK_IMAGES))), tiny.image_processor)
-    config = DPConfig(output=str(folder / "run"), epsilon=8, unit_column="cocoid")
+    config = DPConfig(method="gcl", output=str(folder / "run"), epsilon=8, unit_column="cocoid")
     before, started = stock(), time.process_time()
     trainer = DPTrainer(tiny.model, config, str(data), processing_class=processor)
     marks = [time.process_time()]

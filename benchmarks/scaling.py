@@ -22,7 +22,9 @@ _Measured = dict[str, Sequence[Sequence[float]]]  # each quantity's rounds, at t
 def batch(options: argparse.Namespace) -> _Measured:
     workload, above_idle = Workload(options.model, max(options.sizes)), []
     for size in options.sizes:
-        config = DPConfig(batch_size=size, steps=1, micro_batch_size=32, image_size=112, noise_multiplier=1)
+        config = DPConfig(
+            method="gcl", batch_size=size, steps=1, micro_batch_size=32, image_size=112, noise_multiplier=1
+        )
         build = partial(steps.private, workload, config)
         contenders = [contest.Contender(f"batch {size}", build) for _ in range(options.rounds)]
         contest.run(contenders, rounds=1, warm_up=False)
@@ -48,13 +50,17 @@ def units(options: argparse.Namespace) -> _Measured:
 
 
 def _from_file(model: str, file: Path, batch_size: int, folder: Path) -> contest.Step:
-    config = DPConfig(output=str(folder / "run"), image_size=32, batch_size=batch_size, steps=6, noise_multiplier=1)
+    config = DPConfig(
+        method="gcl", output=str(folder / "run"), image_size=32, batch_size=batch_size, steps=6, noise_multiplier=1
+    )
     encoder = Workload(model, 0).encoder(config)
     return steps.engine_step(DPTrainer(encoder.model, config, file, None, encoder.processor)._engine, folder)
 
 
 def processes(options: argparse.Namespace) -> _Measured:
-    config = DPConfig(batch_size=options.pairs, steps=options.rounds + 1, image_size=112, noise_multiplier=1)
+    config = DPConfig(
+        method="gcl", batch_size=options.pairs, steps=options.rounds + 1, image_size=112, noise_multiplier=1
+    )
     build = partial(steps.private, Workload(options.model, options.pairs), config)
     contenders = [contest.Contender(f"{size} of one thread", build, size, threads=1) for size in options.sizes]
     contest.run(contenders, options.rounds)

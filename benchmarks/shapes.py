@@ -34,7 +34,7 @@ def main() -> None:
     workload, rows = Workload("clip-b32", 2 * max(options.batch_sizes), captions=options.captions), []
     for size in options.batch_sizes:
         settings = {"batch_size": size, "steps": options.steps, "micro_batch_size": options.micro_batch_size}
-        config = DPConfig(noise_multiplier=1, precision="fp32", insecure_seed=0, **settings)
+        config = DPConfig(method="gcl", noise_multiplier=1, precision="fp32", insecure_seed=0, **settings)
         engine = Engine(workload.encoder(config), workload.records(config), config, start_accelerator())
         with tempfile.TemporaryDirectory() as folder:
             mechanism = engine.method.mechanism(Path(folder, "ledger.json"), 0)

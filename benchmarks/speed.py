@@ -35,6 +35,7 @@ def main() -> None:
         options.opacus = []
     workload = Workload(options.model, options.pairs, captions=options.captions)
     settings = {name: getattr(options, name) for name in ("tune", "image_size", "group_size")}
+    settings |= {"method": "gcl"}
     settings |= {"steps": options.rounds + 1, "batch_size": options.pairs, "noise_multiplier": 1.0, "cache": False}
     contenders = [
         contest.Contender(f"{name} at {size}", partial(build, workload, DPConfig(micro_batch_size=size, **settings)))

@@ -66,7 +66,9 @@ def start(folder: Path, form: str, resume: bool) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds, and the peak in MB beyond the imports and the model."""
     logging.disable(logging.WARNING)
     data, held_out, output = (str(folder / name) for name in (f"train.{form}", "validation.csv", "run"))
-    config = DPConfig(data=data, eval_data=held_out, output=output, epsilon=8, steps=100, batch_size=64, resume=resume)
+    config = DPConfig(
+        method="gcl", data=data, eval_data=held_out, output=output, epsilon=8, steps=100, batch_size=64, resume=resume
+    )
     config = replace(config, accept=("shared-image",))  # the links repeat their images
     torch.manual_seed(0)  # a resumed run needs the same base model
     encoder = Workload("siglip-tiny", 0).encoder(config)

@@ -41,7 +41,7 @@ def any_size(request):
     """The tests' data is far too small to gain, so `--method auto` would refuse it all."""
     with pytest.MonkeyPatch.context() as patch:
         if "refusing_small_data" not in request.fixturenames:
-            patch.setattr("dpclip.training.auto.no_gain", lambda method: [])
+            patch.setattr("dpclip.training.auto.no_gain", lambda method: iter(()))
         yield
 
 

@@ -9,7 +9,7 @@ import dpclip
 from dpclip.cli import main
 
 model, data, run = sys.argv[1:]
-assert main(["train", "--model", model, "--data", data, "--epsilon", "8", "--steps", "1", "--output", run]) == 0
+assert main(["train", "--model", model, "--data", data, "--epsilon", "8", "--accept", "no-gain", "--output", run]) == 0
 assert main(["verify", f"{run}/model"]) == 0
 for module in pkgutil.walk_packages(dpclip.__path__, "dpclip."):
     if not module.name.endswith("__main__"):

@@ -217,7 +217,7 @@ def test_the_cpu_forecast_follows_the_work_and_says_how_to_try_less(models, monk
 
     def announced(scored=(0, 0), texts=None, **settings):
         caplog.clear()
-        config = DPConfig(noise_multiplier=1, epochs=4, **settings)
+        config = DPConfig(method="gcl", noise_multiplier=1, epochs=4, **settings)
         with caplog.at_level("INFO", "dpclip"):
             forecast.announce_cpu_time(encoder, config, METHODS["gcl"](config, 900), scored, texts=texts)
         return caplog.text

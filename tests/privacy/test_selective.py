@@ -207,7 +207,7 @@ def test_a_run_resumes_within_its_budget_and_verifies(stop, trainer, method):
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, named):
-    config = DPConfig(**{"selective_release": True, "epsilon": 8, "tune": "head"} | settings)
+    config = DPConfig(**{"method": "gcl", "selective_release": True, "epsilon": 8, "tune": "head"} | settings)
     with pytest.raises(UserError, match=named):
         METHODS[config.method].check(config)
         METHODS[config.method](config, 1000)

@@ -46,7 +46,18 @@ def paid(account):
 @pytest.fixture
 def command(models, parquet, account):
     sizes = ["--tune", "head", "--batch-size", 8, "--precision", "fp32"]
-    return ["train", "--model", models["clip"], "--data", parquet / "train.parquet", "--account", account, *sizes]
+    return [
+        "train",
+        "--method",
+        "gcl",
+        "--model",
+        models["clip"],
+        "--data",
+        parquet / "train.parquet",
+        "--account",
+        account,
+        *sizes,
+    ]
 
 
 def cost_of(privacy):

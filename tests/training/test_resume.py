@@ -172,7 +172,7 @@ def test_resume_starts_a_new_run_and_leaves_a_finished_one_alone(trainer, tmp_pa
 
 @pytest.fixture
 def command(models, parquet, tmp_path):
-    common = ["train", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
+    common = ["train", "--method", "gcl", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
     return [*common, "--noise-multiplier", 2, "--batch-size", 8, "--group-size", 4, "--resume"]
 
 
