@@ -13,7 +13,10 @@ from .randomness import RandomStream
 from .sampling import Units
 
 Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
-_TOWER_SHARES = (0.02, 0.05, 0.17, 0.005)  # of the budget, in 1/σ²: a mean, a rough and a fine covariance, a spread
+# Of the budget, in 1/σ², for a tower's mean, rough covariance, fine covariance and spread. Under much noise the
+# covariances limit the gain, and get more.
+_SHARES, _SHARES_IF_NOISY = (0.02, 0.045, 0.135, 0.005), (0.02, 0.055, 0.18, 0.005)
+_NOISY, _CLEAR = 2000.0, 5000.0  # N over the noise multiplier
 _TOWERS = 2
 
 
@@ -39,11 +42,17 @@ class MomentsPlan(Plan):
 
     def noise_for(self, ratio: float) -> float:
         """Here the steps' cost is that of all nine releases."""
-        return self.noise_multiplier * math.sqrt((1 - _TOWERS * sum(_TOWER_SHARES)) / ratio)
+        return self.noise_multiplier * math.sqrt((1 - _TOWERS * sum(self._shares)) / ratio)
 
     @property
     def sketch_events(self) -> tuple[Gaussian, ...]:
-        return tuple(Gaussian(self.noise_for(share)) for share in _TOWER_SHARES) * _TOWERS
+        return tuple(Gaussian(self.noise_for(share)) for share in self._shares) * _TOWERS
+
+    @property
+    def _shares(self) -> list[float]:
+        ratio = self.units / self.noise_multiplier if self.noise_multiplier else math.inf
+        clearness = min(1.0, max(0.0, (ratio - _NOISY) / (_CLEAR - _NOISY)))
+        return [noisy + clearness * (clear - noisy) for noisy, clear in zip(_SHARES_IF_NOISY, _SHARES, strict=True)]
 
 
 class MomentsMechanism(ClippingMechanism):

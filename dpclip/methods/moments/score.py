@@ -19,7 +19,7 @@ _SURPRISE = 0.01  # the expected size of a correlation that the base model does 
 _USUAL_WIDTH = 512  # in fewer axes, each has more of the surprise
 _GAIN, _MOST_UNLIKE = 1.5, 4.0
 _USUAL_SURPRISE = 0.047  # on the strongest axes
-_USUAL_NOISE = 0.062  # of an entry, times the width; under more, only those axes count, and the gain grows
+_USUAL_NOISE = 0.058  # of an entry, times the width; under more, only those axes count, and the gain grows
 _PREDICTED = 0.8  # of what the base model predicts of one side from the other
 _CONVEXITY = 1.3
 _HUB_WEIGHT = 0.9  # below 1, since dividing by an embedding's length marks hubs down too
@@ -45,7 +45,7 @@ class Score:
 
     def sharpened(self, noisiness: float) -> "Score":
         """Noise levels the spectra, and a linear correction falls short. Both understate the strong axes."""
-        weights = self.weights * (1 + _CONVEXITY / math.sqrt(noisiness) * self.hub_factors)
+        weights = self.weights * (1 + _CONVEXITY / noisiness * self.hub_factors)
         hub_factors = _HUB_WEIGHT * _correlations(noisiness**0.25 * weights)
         return replace(self, weights=weights, hub_factors=hub_factors)
 
