@@ -73,7 +73,8 @@ class Task:
         keys = list(dict.fromkeys(self.records.unit_keys))
         chosen = set(random.Random(seed).sample(keys, units or len(keys)))
         records = self.records.subset([row for row, key in enumerate(self.records.unit_keys) if key in chosen])
-        config = replace(self.config, **{"tune": "auto", "epsilon": epsilon, "insecure_seed": seed} | settings)
+        settings = {"tune": "auto", "epsilon": epsilon, "insecure_seed": seed} | settings
+        config = replace(self.config, **settings)
         config = replace(config, batch_size=config.batch_size and min(config.batch_size, len(chosen)))
         engine = self.engine(auto.resolved(config, self.encoder), records)
         if config.method == "auto" and any(auto.no_gain(engine.method)):

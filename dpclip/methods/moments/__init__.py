@@ -31,7 +31,8 @@ class Moments(ClippedMethod):
         return 1
 
     def create_plan(self, **sizes_and_budget: Any) -> MomentsPlan:
-        return MomentsPlan.create(**sizes_and_budget | {"clip_norm": 1.0})
+        sizes_and_budget["clip_norm"] = 1.0
+        return MomentsPlan.create(**sizes_and_budget)
 
     def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> ClosedForm:
         return ClosedForm(pairs, config)
