@@ -7,7 +7,7 @@ in any precision: every pass has one shape, and the device is tried first.
 import hashlib
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
@@ -97,9 +97,12 @@ class FrozenLayers:
         return self.unusable.get(key) if self.store is None or key in self.unusable else self.store.get(key)
 
 
-def tower_states(encoder: Encoder, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
+def tower_states(tuning: Tuning, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
     """Of one pass, with a matrix for each input."""
-    return encoder.embed(side, inputs).split(1) if depth is None else towers.lower_states(encoder, side, depth, inputs)
+    if depth is not None:
+        return towers.lower_states(tuning.encoder, side, depth, inputs)
+    with tuning.economising(side, inputs if side == "text" else None):
+        return tuning.encoder.embed(side, inputs).split(1)
 
 
 @torch.no_grad()
@@ -108,12 +111,7 @@ def _try_device(tuning: Tuning, side: str, depth: int | None, rows: int, bf16: b
 
     Gives whether they kept their bits, and a hash of those bits, which tells these kernels and hooks from others.
     """
-    encoder, skips = tuning.encoder, depth is None and tuning.frozen_depth[side] is not None
-
-    def states(inputs: Inputs) -> Sequence[torch.Tensor]:
-        with tuning.economising(side, inputs if side == "text" else None) if skips else nullcontext():
-            return tower_states(encoder, side, depth, inputs)
-
+    encoder, states = tuning.encoder, partial(tower_states, tuning, side, depth)
     every = (made_up_inputs(encoder, side, rows + 1, words) for words in (WORDS if side == "text" else [0]))
     steady, bits = True, ""
     with exact_float32(encoder.device), torch.autocast(encoder.device.type, torch.bfloat16, enabled=bf16):

@@ -43,6 +43,8 @@ class Embedder:
         self.tuning, self._world, self._at_once = tuning, world, at_once or default_micro_batch(world.device)
         self._workers = default_workers(world.device) if workers is None else workers
         whole = {"image": FrozenLayers(0), "text": FrozenLayers(0)}
+        if cached and not tuning.trained:  # or the bits would not be training's, and neither would the cache's entries
+            tuning.find_unread_tokens()
         self._frozen = frozen_layers(tuning, cached, False, run_cache, self._at_once) if cached else whole
         self._at_rest: dict[str, FrozenLayers] = {}
         if cached and steady:

@@ -220,7 +220,7 @@ class PairEncoder:
         if moving := self._through(side):
             return moving.tower(side, some, Tape()).chunk(len(some))
         inputs = encoder.text_inputs([p.caption for p in some], to_bucket=True) if side == "text" else None
-        states = tower_states(encoder, side, depth, inputs or self._pixels(some, plainly=False))
+        states = tower_states(self.tuning, side, depth, inputs or self._pixels(some, plainly=False))
         return torch.cat(list(states)).chunk(len(some)) if depth is None else states  # a pair's views stay together
 
     def _through(self, side: str) -> "PairEncoder | None":

@@ -162,9 +162,7 @@ class Tuning:
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.away_from_zero():
             faulty = mistapped(self.taps, self._embed_trial, named) if named else []
-            self._skips_tokens = {
-                side: towers.can_skip_tokens(self.encoder, side, x) for side, x in self._trial.items()
-            }
+            self.find_unread_tokens()
         self.require_nothing_stored("Nothing was spent.")
         if faulty:
             raise UserError(
@@ -172,6 +170,10 @@ class Tuning:
                 "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights. "
                 "Else try another device."
             )
+
+    def find_unread_tokens(self) -> None:
+        """From now on, a tower's last block skips them, if that gives the same embeddings of made-up inputs."""
+        self._skips_tokens = {side: towers.can_skip_tokens(self.encoder, side, x) for side, x in self._trial.items()}
 
     def divergence(self) -> str | None:
         """Say which trained weight has grown past any sound size, if one has."""
@@ -204,7 +206,7 @@ class Tuning:
                 tensor.zero_()
 
     def economising(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
-        """Round a pass that trains: saves memory if that was asked for, and otherwise time."""
+        """Round a pass to the embeddings: saves memory if that was asked for, and otherwise time."""
         if self._skips_tokens.get(side) and not self.recomputed_blocks:
             return towers.pooled_token_only(self.encoder, side, texts)
         return towers.recomputing(self.recomputed_blocks)

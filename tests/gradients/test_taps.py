@@ -138,8 +138,9 @@ def test_a_hook_that_comes_after_the_trainer_runs_and_leaves_the_cache_true(hook
         ("siglip", "across the last layer's tokens", set()),
     ],
 )
-def test_the_last_block_skips_only_tokens_that_nothing_reads(models, hooked, rows, family, hook, skipping):
-    engine, tokens = tiny.engine(hooked(*HOOKS[hook]) if hook else models[family], rows), {}
+@pytest.mark.parametrize("tune", ["lora", "head"])
+def test_the_last_block_skips_only_tokens_that_nothing_reads(models, hooked, rows, family, hook, skipping, tune):
+    engine, tokens = tiny.engine(hooked(*HOOKS[hook]) if hook else models[family], rows, tune=tune), {}
     for side in ("text", "vision"):
         layer = engine.tuning.encoder.model.get_submodule(f"{side}_model.encoder.layers.1.mlp.fc1")
         layer.register_forward_pre_hook(lambda _, inputs, side=side: tokens.update({side: inputs[0].shape[1]}))

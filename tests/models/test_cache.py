@@ -12,8 +12,10 @@ from oracle import assert_same_as_reference
 from safetensors.torch import load_file, save_file
 
 from dpclip.models import towers
+from dpclip.models.embedder import Embedder
 from dpclip.models.pixels import Decoder
 from dpclip.models.state_store import StateStore
+from dpclip.models.tuning import Tuning
 
 
 @pytest.fixture
@@ -56,6 +58,16 @@ def test_runs_share_a_cache_dir_and_encode_each_input_once(trainer, tmp_path, en
         run.train()
         assert encoded == ({"image": 32, "text": 32} if run.args.tune == "lora" else {})
     assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_model_that_only_embeds_shares_the_entries_of_training(models, rows, tmp_path):
+    engine = tiny.engine(models["clip"], rows, tune="head", cache_dir=str(tmp_path))
+    for tuning in (engine.tuning, Tuning(tiny.load(models["clip"]))):
+        embedder = Embedder(tuning, engine.world, None, engine.config)
+        embedder.images(engine.units.records, range(4))
+        embedder.texts(engine.units.records, ["a red dog"])
+        assert len(list(tmp_path.rglob("*.data"))) == 2
+        assert tuning._skips_tokens == {"image": True, "text": True}  # on some devices, that changes the bits
 
 
 def test_without_a_cache_dir_the_cache_goes_with_the_run(trainer, encoded):
