@@ -19,7 +19,7 @@ from dpclip.data.keys import first_places
 from dpclip.device import default_micro_batch, exact_float32
 from dpclip.gradients.shapes import alike, filled
 from dpclip.models import towers
-from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.encoder import Inputs
 from dpclip.models.fingerprints import fingerprint
 from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.models.state_store import StateStore
