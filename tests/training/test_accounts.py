@@ -45,19 +45,8 @@ def paid(account):
 
 @pytest.fixture
 def command(models, parquet, account):
-    sizes = ["--tune", "head", "--batch-size", 8, "--precision", "fp32"]
-    return [
-        "train",
-        "--method",
-        "gcl",
-        "--model",
-        models["clip"],
-        "--data",
-        parquet / "train.parquet",
-        "--account",
-        account,
-        *sizes,
-    ]
+    sizes = ["--method", "gcl", "--tune", "head", "--batch-size", 8, "--precision", "fp32"]
+    return ["train", "--model", models["clip"], "--data", parquet / "train.parquet", "--account", account, *sizes]
 
 
 def cost_of(privacy):

@@ -279,21 +279,8 @@ def test_a_damaged_or_foreign_log_charges_nothing(trainer, stop):
 def test_a_signal_leaves_the_last_finished_step_on_disk_while_the_next_goes_on(models, parquet, tmp_path):
     """The launcher's SIGKILL comes before that step ends."""
     run, log = tmp_path / "run", tmp_path / "log"
-    command = [
-        "train",
-        "--method",
-        "gcl",
-        "--model",
-        models["siglip"],
-        "--data",
-        parquet,
-        "--output",
-        run,
-        "--tune",
-        "full",
-        "--resume",
-    ]
-    command += ["--noise-multiplier", 1, "--steps", 6, "--batch-size", 8]
+    command = ["train", "--model", models["siglip"], "--data", parquet, "--output", run, "--tune", "full", "--resume"]
+    command += ["--method", "gcl", "--noise-multiplier", 1, "--steps", 6, "--batch-size", 8]
     [process] = launching.start(command, log, step_seconds=[0, 0, 0, 600])
     launching.wait_until(lambda: launching.drawn(log) == 4)
     assert not (run / "private/checkpoint.safetensors").exists()

@@ -19,6 +19,7 @@ from dpclip.distributed import World
 from dpclip.gradients.shared import deal
 
 ROOT = Path(__file__).parents[2]
+TRAIN = ["train", "--method", "gcl"]
 
 
 def accelerate(*arguments, cwd=ROOT):
@@ -89,17 +90,7 @@ def test_dealing_keeps_terms_whole_and_loads_level(seed):
 
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_process_that_dies_ends_the_run_and_another_number_resumes_it(models, parquet, tmp_path, dying):
-    arguments = [
-        "train",
-        "--method",
-        "gcl",
-        "--model",
-        models["siglip"],
-        "--data",
-        parquet,
-        "--output",
-        tmp_path / "run",
-    ]
+    arguments = [*TRAIN, "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
     arguments += ["--noise-multiplier", 1, "--steps", 8, "--workers", 1, "--resume"]
     log = tmp_path / "log"
     processes = launching.start(arguments, log, processes=2, step_seconds=0.2)
@@ -116,17 +107,7 @@ def test_a_process_that_dies_ends_the_run_and_another_number_resumes_it(models, 
 
 
 def test_a_signal_to_one_process_stops_all_after_the_step(models, parquet, tmp_path):
-    arguments = [
-        "train",
-        "--method",
-        "gcl",
-        "--model",
-        models["siglip"],
-        "--data",
-        parquet,
-        "--output",
-        tmp_path / "run",
-    ]
+    arguments = [*TRAIN, "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run"]
     log = tmp_path / "log"
     processes = launching.start([*arguments, "--noise-multiplier", 1, "--steps", 50], log, 2, step_seconds=0.2)
     launching.wait_until(lambda: launching.drawn(log) >= 1)
@@ -150,17 +131,7 @@ def test_nodes_that_differ_are_refused(models, tmp_path, flag, values, named):
         tiny.picture(seed).save(folder / "1.png")
         tiny.picture(9).save(folder / "2.png")
     tiny.Dataset.from_dict({"image": ["1.png", "2.png"], "caption": ["a", "b"]}).to_parquet(tmp_path / "a/rows.parquet")
-    common = [
-        "train",
-        "--method",
-        "gcl",
-        "--model",
-        models["siglip"],
-        "--data",
-        tmp_path / "a",
-        "--output",
-        tmp_path / "run",
-    ]
+    common = [*TRAIN, "--model", models["siglip"], "--data", tmp_path / "a", "--output", tmp_path / "run"]
     arguments = [[*common, "--noise-multiplier", 1, flag, tmp_path / v if isinstance(v, str) else v] for v in values]
     assert launching.finish(launching.start(arguments.__getitem__, tmp_path / "log", processes=2)) == [2, 2]
     assert "Process 1 differs" in (tmp_path / "log.0").read_text() and named in (tmp_path / "log.1").read_text()
