@@ -196,7 +196,7 @@ def test_a_downloaded_repository_needs_no_network(found, home):
 def test_a_run_trains_and_scores_from_its_own_folder_and_leaves_no_copy(models, found, home, tmp_path):
     script = write(tmp_path / "run.py", "import runpy; runpy.run_module('dpclip', run_name='__main__')")
     arguments = ["--model", models["clip"], "--data", "hub/nested", "--epsilon", 8, "--steps", 1, "--output", "run"]
-    arguments += ["--unit-column", "patient"]
+    arguments += ["--unit-column", "patient", "--accept", "no-gain"]
     with loopback_hub.serving("hub/nested", home / "nested") as endpoint:
         done = loopback_hub.run_script(script, "train", *arguments, "--json", endpoint=endpoint, home=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -191,7 +191,8 @@ def test_the_export_follows_the_umask_and_private_stays_closed(trainer, umask, m
 
 
 def test_the_card_names_each_event_and_leads_with_disjoint_units(trainer, tmp_path):
-    settings = {"method": "auto", "blend": "auto", "private_scores": True, "held_out": tiny.dataset(9, start=100)}
+    settings = {"method": "anchored", "tune": "lora+head", "blend": "auto", "private_scores": True}
+    settings |= {"held_out": tiny.dataset(9, start=100)}
     folder = trainer(**settings).train().model_folder
     names = [
         line.split("**")[1] for line in card_of(folder).splitlines() if "noise multiplier" in line and "**" in line

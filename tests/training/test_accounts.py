@@ -100,7 +100,7 @@ def test_other_budgets_are_charged_what_they_cost(trainer, paid, shown, budget):
 
 def test_a_reservation_does_not_show_the_exact_count(account):
     for budget in ({"epsilon": 2}, {"epsilon": 2, "declared_units": 90}):
-        config = DPConfig(account=account, steps=3, batch_size=20, **budget)
+        config = DPConfig(method="gcl", account=account, steps=3, batch_size=20, **budget)
         assert len({METHODS["gcl"](config, units).share for units in (100, 101)}) == 1
 
 

@@ -63,7 +63,7 @@ class Crash(TrainerCallback):
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_each_covered_option_equals_the_reference_loop(models, rows, tmp_path, options):
-    config, lora = DPConfig(noise_multiplier=1, precision="fp32"), adapters.checked(LoraConfig(**options))
+    config, lora = DPConfig(method="gcl", noise_multiplier=1, precision="fp32"), adapters.checked(LoraConfig(**options))
     engine = Engine(tiny.load(models["siglip"]), tiny.records(rows), config, start_accelerator(), tmp_path, lora)
     with engine.tuning.away_from_zero():
         assert_same_as_reference(engine, tiny.terms_of(engine, [3, 1, 6]), micro_batch=4)
