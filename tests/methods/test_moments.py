@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
+from releases import files_in
 from safetensors.torch import load_file
 from torch.nn.functional import normalize
 from transformers import AutoModel
@@ -128,6 +129,24 @@ def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkey
             (left[owners > 0], right[owners > 0], owners[owners > 0]) for left, right, owners in with_one["pieces"]
         ]
         assert (moments.product_sum(their_own) - moments.product_sum(without["pieces"])).norm() < 1e-6
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1.0])  # with both maps, and with one that is shrunk
+def test_the_export_follows_from_the_sums_and_the_published_n_alone(trainer, monkeypatch, noise):
+    settings = {"method": "moments", "noise_multiplier": noise, "declared_units": 37, "insecure_seed": 0}
+    totals, product_sum = [], moments.product_sum
+    monkeypatch.setattr(moments, "product_sum", lambda pieces: totals.append(product_sum(pieces)) or totals[-1].clone())
+    first = trainer("clip", tiny.dataset(32), **settings).train().model_folder
+    monkeypatch.setattr(moments, "product_sum", lambda pieces: totals.pop(0))
+    second = trainer("clip", tiny.dataset(45, start=100), **settings).train().model_folder
+    assert not totals and files_in(first) == files_in(second)
+
+
+def test_the_embeddings_wait_in_the_private_folder(trainer):
+    run = trainer("clip", method="moments")
+    with mock.patch.object(closed_form.tempfile, "TemporaryFile", wraps=closed_form.tempfile.TemporaryFile) as opened:
+        run.train()
+    assert [call.kwargs.get("dir") for call in opened.call_args_list] == [run._folder.private]
 
 
 def test_an_images_texts_are_those_of_its_own_unit(trainer):
