@@ -47,7 +47,7 @@ def signal_share(method: Method, *, of_head: bool) -> float:
     return method.signal * math.sqrt(len(_steps(method, of_head)) / method.steps) / _pace(method, of_head).ample_signal
 
 
-def adamw_rate(method: Method, parameter_count: int = 1, from_scratch: bool = False, *, of_head: bool) -> float:
+def _adamw_rate(method: Method, parameter_count: int, from_scratch: bool, *, of_head: bool) -> float:
     """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
     pace, noise = _pace(method, of_head), method.release_noise
     reach = _REACH_FROM_SCRATCH if from_scratch else pace.reach if noise else pace.reach_without_noise
@@ -59,7 +59,7 @@ def adamw_rate(method: Method, parameter_count: int = 1, from_scratch: bool = Fa
 
 
 def default_learning_rate(method: Method, parameter_count: int, from_scratch: bool = False, *, of_head: bool) -> float:
-    config, rate = cast(DPConfig, method.config), adamw_rate(method, parameter_count, from_scratch, of_head=of_head)
+    config, rate = cast(DPConfig, method.config), _adamw_rate(method, parameter_count, from_scratch, of_head=of_head)
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
         length = _AGREEMENT * config.clip_norm if method.release_noise else 1.0
         rate *= (1 - (config.momentum or 0)) / math.hypot(method.release_noise, length / math.sqrt(parameter_count))

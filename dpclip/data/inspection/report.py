@@ -26,6 +26,7 @@ from dpclip.files import make_private_folder
 from dpclip.refusals import Refusal
 
 FORMAT_VERSION = 1
+_STOP = "Training would stop here. {}"
 NOTICE = "This output is private: no guarantee covers it. Share it only as you would share the data."
 _DEFAULT_OUTPUT = "runs/inspect"
 _LISTED = 10
@@ -52,7 +53,7 @@ class Inspection:
 
     def refusing(self, found: Sequence[Refusal]) -> "Inspection":
         """With further refusals."""
-        codes, stops = [refusal.code for refusal in found], [f"Training would stop here. {one}" for one in found]
+        codes, stops = [refusal.code for refusal in found], map(_STOP.format, found)
         return replace(self, refusals=[*self.refusals, *codes], warnings=[*self.warnings, *stops])
 
     def to_json(self) -> dict[str, Any]:
@@ -128,7 +129,7 @@ def _inspect(
     standing = [refusal for refusal in found if refusal.code not in config.accept]
     if held_out and (shared := trained_on(records, held_out)):
         notes.append(f"{len(shared)} held-out units are trained on too, and so are not scored.")
-    warnings = [*(f"Training would stop here. {stop}" for stop in [*stops, *standing]), *filter(None, notes)]
+    warnings = [*map(_STOP.format, [*stops, *standing]), *filter(None, notes)]
     unreadable = _unreadable(records, faults)
     if held_out:
         unreadable += _unreadable(held_out, survey.faults_among(held_out, survey.first_rows(held_out)), "held out, ")

@@ -83,7 +83,7 @@ def released_score(
     second, share = OTHER[first], _HUB_SHARE if unmapped else 0.0
     bilinear = scale * towers["image"].colouring.T @ towers["text"].colouring
     base = Score.of(towers, scale, bilinear)
-    rho, turns, axes = _correlations(base.weights), base.turns, {side: base.axes(side) for side in SIDES}
+    rho, turns, axes = base.hub_factors, base.turns, {side: base.axes(side) for side in SIDES}
     # What the base model predicts of each side from the other is taken off, so that the norm goes to what is new.
     slopes = _PREDICTED * rho
     left_over = 1 - 2 * slopes * rho + slopes.square()
