@@ -9,7 +9,7 @@ import steps
 from workloads import SIGLIP, Workload
 
 from dpclip import DPConfig
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 
 def best_micro_batch(workload: Workload, config: DPConfig, sizes: list[int]) -> int:

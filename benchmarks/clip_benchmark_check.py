@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoProcessor
 
 from dpclip.config import EvalConfig
 from dpclip.evaluation import evaluate_model
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 _BATCH, _TEMPLATES, _TOLERANCE = 16, ["a photo of a {c}.", "a {c}, up close."], 1e-6
 

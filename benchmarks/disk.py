@@ -24,7 +24,7 @@ from workloads import Workload
 
 from dpclip import DPConfig, DPTrainer
 from dpclip.data.readers import storage
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 REPO = "made-up/coco"
 FORMS = ("parquet", "hub", "shards")

@@ -26,7 +26,7 @@ from dpclip.evaluation.held_out import HeldOut
 from dpclip.evaluation.ranking import retrieval_ranks
 from dpclip.models.loading import load_encoder
 from dpclip.models.pixels import Decoder
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 STOCK_IMAGES = 320  # before the run, and again after it
 

@@ -23,11 +23,11 @@ from dpclip import DPConfig
 from dpclip.config import SMALL_NETWORK
 from dpclip.data.records import Records
 from dpclip.data.table import Table
-from dpclip.device import start_accelerator
 from dpclip.evaluation.classifiers import linear_probe, nearest_neighbours
 from dpclip.models.loading import load_encoder
-from dpclip.tables import percent, table
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import start_accelerator
+from dpclip.utils.tables import percent, table
 
 Settings = dict[str, Any]  # of `DPConfig`, but `reach` is the learning rate × √steps, which carries over to more steps
 Embed = Callable[[torch.Tensor], torch.Tensor]

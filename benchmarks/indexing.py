@@ -22,7 +22,7 @@ from PIL import Image
 from dpclip import DPConfig
 from dpclip.data.splits import read_splits
 from dpclip.data.units import Units
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 HEADER = ("image", "caption", "patient")
 FORMS = (

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from dpclip import DPConfig, UserError
 from dpclip.data.splits import read_splits
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 HEADROOM = 256 << 20  # of address space, beyond what the imports have mapped
 MEBIBYTE, MEBIBYTES = 1 << 20, 1024  # each input is 1 GiB once expanded

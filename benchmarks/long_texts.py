@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from dpclip import DPConfig, DPTrainer
 from dpclip.data.table import in_memory
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 FILLER = (
     "This report was prepared by the imaging department for the referring office. "

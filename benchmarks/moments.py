@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 _BATCH = 32
 

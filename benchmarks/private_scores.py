@@ -9,7 +9,6 @@ from statistics import fmean
 import torch
 
 from dpclip.config import DPConfig, EvalConfig
-from dpclip.distributed import World
 from dpclip.evaluation.held_out import HeldOut
 from dpclip.evaluation.private import ScoredUnits
 from dpclip.evaluation.tasks import EvalSet
@@ -20,7 +19,8 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL, release_scores
-from dpclip.tables import percent, table
+from dpclip.utils.processes import World
+from dpclip.utils.tables import percent, table
 
 
 def main() -> None:

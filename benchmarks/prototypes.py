@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from dpclip import DPConfig, PrototypeConfig
 from dpclip.data.sources import Data
-from dpclip.device import start_accelerator, world_of
 from dpclip.evaluation.metrics import Scores
 from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
@@ -25,7 +24,8 @@ from dpclip.privacy.prototypes import MeanPlan
 from dpclip.privacy.randomness import RandomStream
 from dpclip.prototypes.classifier import RAREST, Classifier, score
 from dpclip.prototypes.variants import planned_count, variant_of
-from dpclip.tables import table
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.tables import table
 
 TASKS = ("fashion-1", "fashion-10", "fashion-100", "products")
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from workloads import SHAPES, Workload
 
 from dpclip import DPConfig
-from dpclip.device import start_accelerator
+from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
-from dpclip.training.rehearsal import rehearse
+from dpclip.utils.devices import start_accelerator
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
             engine = Engine(
                 workload.encoder(config), workload.records(config), config, start_accelerator(), Path(cache)
             )
-            rehearse(engine, config)
+            dry_run_step(engine, config)
         print(f"{method}, {tune}: {'bf16 holds' if engine.bf16 else 'falls back to fp32'}")
 
 

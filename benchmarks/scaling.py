@@ -14,7 +14,7 @@ from pyarrow import parquet
 from workloads import Workload, random_jpeg
 
 from dpclip import DPConfig, DPTrainer
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 _Measured = dict[str, Sequence[Sequence[float]]]  # each quantity's rounds, at the small and at the large size
 

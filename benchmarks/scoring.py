@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from dpclip.device import start_accelerator, world_of
 from dpclip.evaluation.estimates import Cohort
 from dpclip.evaluation.outcomes import Retrieval, estimates_of
 from dpclip.evaluation.ranking import Chosen, retrieval_ranks
-from dpclip.tables import table
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.tables import table
 
 CAPTIONS = 5  # of an image
 Ranks = dict[str, np.ndarray]

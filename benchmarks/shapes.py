@@ -8,10 +8,10 @@ from workloads import Workload
 
 from dpclip import DPConfig
 from dpclip.data.units import Pair
-from dpclip.device import start_accelerator
 from dpclip.gradients import packed
-from dpclip.tables import table
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import start_accelerator
+from dpclip.utils.tables import table
 
 
 def tokens(engine: Engine, terms: list[list[Pair]], *, fixed_shapes: bool) -> tuple[int, int]:

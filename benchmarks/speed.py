@@ -10,7 +10,7 @@ import steps
 from workloads import SHAPES, SIGLIP, Workload
 
 from dpclip import DPConfig
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 _KINDS: dict[str, tuple[str, Callable[..., contest.Step], list[int]]] = {
     "stock": ("stock", steps.stock, [16, 32]),

@@ -23,7 +23,7 @@ from workloads import Workload
 
 from dpclip import DPConfig, DPTrainer
 from dpclip.data.digests import SETTLED_NS
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 _ORIGINALS, _HELD_OUT = 1000, 100
 

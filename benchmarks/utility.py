@@ -19,15 +19,15 @@ from filelock import FileLock
 
 from dpclip import DPConfig
 from dpclip.data.records import Records
-from dpclip.device import start_accelerator
 from dpclip.evaluation.estimates import Floats
 from dpclip.evaluation.outcomes import Classification, Retrieval
 from dpclip.models.loading import load_encoder
-from dpclip.tables import table
 from dpclip.training import auto
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
 from dpclip.training.scoring import Scorer
+from dpclip.utils.devices import start_accelerator
+from dpclip.utils.tables import table
 
 MODELS = {"clip": ("timm/vit_base_patch32_clip_224.openai", None), "siglip": ("google/siglip-base-patch16-224", 112)}
 RECALL_AT = {"products": 1, "aerial": 10}

@@ -4,8 +4,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from dpclip.config import DPConfig
-from dpclip.config.prototypes import PrototypeConfig
-from dpclip.errors import Interrupted, UserError
+from dpclip.config.commands import PrototypeConfig
+from dpclip.utils.errors import Interrupted, UserError
 from dpclip.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from dpclip.data.keys import key_text
 from dpclip.data.readers.folders import files_below, images_among
 from dpclip.data.readers.text import Text
 from dpclip.data.sources import open_source
-from dpclip.errors import UserError, explaining, listing
-from dpclip.files import replacing
+from dpclip.utils.errors import UserError, explaining, listing
+from dpclip.utils.files import replacing
 
 Study = tuple[str, str]  # its patient's id and its own, so that no patient's row can label another's image
 _PATIENT_COLUMNS, _STUDY_COLUMN = ("subject_id", "patient_id"), "study_id"

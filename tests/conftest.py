@@ -156,4 +156,4 @@ def stop(trainer, tmp_path, monkeypatch):
 def unrehearsed(monkeypatch):
     """For tests that count what is encoded: no made-up input is."""
     monkeypatch.setattr("dpclip.models.cache._try_device", lambda *_: (True, ""))
-    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda *_: None)
+    monkeypatch.setattr("dpclip.training.trainer.dry_run_step", lambda *_: None)

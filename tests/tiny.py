@@ -16,9 +16,9 @@ from PIL import Image
 from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.table import Table
-from dpclip.device import start_accelerator
 from dpclip.models.loading import load_encoder
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import start_accelerator
 
 FAMILIES = (
     "clip",

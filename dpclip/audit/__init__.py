@@ -2,6 +2,6 @@
 
 from dpclip.audit.result import AuditResult
 from dpclip.audit.run import run_audit
-from dpclip.config.audit import AuditConfig
+from dpclip.config.commands import AuditConfig
 
 __all__ = ["AuditConfig", "AuditResult", "run_audit"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpclip.config.audit import AuditConfig
+from dpclip.config.commands import AuditConfig
 from dpclip.data.units import Pair, Units
 from dpclip.privacy.randomness import RandomStream
 from dpclip.training.engine import Engine

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from dpclip.audit.canaries import DEFAULT_CANARIES, Canaries, chance_of_being_sampled
-from dpclip.config.audit import AuditConfig
+from dpclip.config.commands import AuditConfig
 from dpclip.data.units import Pair
-from dpclip.errors import UserError
 from dpclip.gradients.objective import Objective, Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.training.engine import Engine
+from dpclip.utils.errors import UserError
 
 _MOST_CANARIES = 10_000  # by default
 _STRENGTH = 1e6  # so far above any real gradient that a canary takes its term's whole clip

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from dpclip.audit.canaries import DEFAULT_CANARIES, Canaries
-from dpclip.config.audit import AuditConfig
+from dpclip.config.commands import AuditConfig
 from dpclip.data.units import Pair
-from dpclip.errors import UserError
 from dpclip.gradients.tape import Tape
 from dpclip.training.engine import Engine
+from dpclip.utils.errors import UserError
 
 
 class MismatchedPairs(Canaries):

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dpclip.privacy.audit import SIGNIFICANCE
-from dpclip.tables import table
+from dpclip.utils.tables import table
 
 FORMAT_VERSION = 1
 

@@ -14,21 +14,21 @@ from dpclip.audit.canaries import Canaries, PlantedUnits, chance_of_being_sample
 from dpclip.audit.gradients import GradientCanaries
 from dpclip.audit.mismatches import MismatchedPairs
 from dpclip.audit.result import AuditResult
-from dpclip.config.audit import AuditConfig
+from dpclip.config.commands import AuditConfig
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
-from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError, explaining
-from dpclip.files import write_json
 from dpclip.models.loading import load_encoder
 from dpclip.privacy.accounting import default_delta
 from dpclip.privacy.audit import Game
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.training import auto, identity
+from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
 from dpclip.training.preflight import check_settings, require_fitting
-from dpclip.training.rehearsal import rehearse
 from dpclip.training.run_folder import RunFolder
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.files import write_json
 
 logger = logging.getLogger(__name__)
 _KINDS: dict[str, type[Canaries]] = {"gradient": GradientCanaries, "pair": MismatchedPairs}
@@ -74,7 +74,7 @@ def run_audit(
         cleanup.callback(engine.feed.close)
         if world.size > 1:
             identity.require_one_run(engine, config, identity.fingerprints(engine))
-        rehearse(engine, config)
+        dry_run_step(engine, config)
         canaries = _KINDS[config.canary](engine, config)
         game = Game(len(canaries.pairs), _guesses(canaries), config.insecure_seed)
 

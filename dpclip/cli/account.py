@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from dpclip.cli.command import Command, Group, Report, TextReport
+from dpclip.config.commands import AccountConfig
 from dpclip.config.data import defined_unit
-from dpclip.config.spending import AccountConfig
-from dpclip.errors import UserError
-from dpclip.tables import printable, table
+from dpclip.utils.errors import UserError
+from dpclip.utils.tables import printable, table
 
 _PATH = {"path": {"metavar": "PATH", "help": "the account's folder, which the data's owners share"}}
 
@@ -15,9 +15,9 @@ _PATH = {"path": {"metavar": "PATH", "help": "the account's folder, which the da
 def open_account(path: str, config: AccountConfig) -> Report:
     if config.epsilon is None:
         raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
-    from dpclip.accounts import refusing
     from dpclip.privacy.account import Account
     from dpclip.privacy.cap import Cap
+    from dpclip.runs.accounts import refusing
 
     with refusing():
         Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config), config.image_key or "bytes")
@@ -25,9 +25,9 @@ def open_account(path: str, config: AccountConfig) -> Report:
 
 
 def show(path: str) -> Report:
-    from dpclip.accounts import refusing
     from dpclip.privacy.account import Account
     from dpclip.release.wording import unit_of
+    from dpclip.runs.accounts import refusing
 
     with refusing():
         account = Account(path)
@@ -65,8 +65,8 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 
 def refund(path: str, number: int) -> Report:
-    from dpclip.accounts import refusing
     from dpclip.privacy.account import Account
+    from dpclip.runs.accounts import refusing
     from dpclip.training.restored_accounts import catch_up_entry
 
     with refusing():

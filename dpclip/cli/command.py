@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Protocol, TextIO
 
 from dpclip.cli.flags import Config, add_flags, read_flags
 from dpclip.config.base import Settings
-from dpclip.errors import Interrupted, UserError, first_line
+from dpclip.utils.errors import Interrupted, UserError, first_line
 
 
 class Report(Protocol):

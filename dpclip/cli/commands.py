@@ -5,10 +5,7 @@ from pkgutil import resolve_name
 
 from dpclip.cli.command import Command, Report
 from dpclip.config import DPConfig
-from dpclip.config.audit import AuditConfig
-from dpclip.config.prototypes import PrototypeConfig
-from dpclip.config.release import ExportConfig
-from dpclip.config.serving import EmbedConfig, SearchConfig
+from dpclip.config.commands import AuditConfig, EmbedConfig, ExportConfig, PrototypeConfig, SearchConfig
 
 
 def _train(config: DPConfig) -> Report:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dpclip.cli.command import Command, Report, TextReport
 from dpclip.config import EvalConfig
-from dpclip.tables import with_intervals
+from dpclip.utils.tables import with_intervals
 
 
 def score(task: str, config: EvalConfig) -> Report:

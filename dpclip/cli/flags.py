@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dpclip.config.base import ALTERNATIVES, Lines, Numbers, Settings, flag, kinds
 from dpclip.config.file import commented_out, read_settings, whole_number
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=Settings)

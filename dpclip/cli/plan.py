@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from dpclip.cli.command import Command, Report, TextReport
 from dpclip.config import PlanConfig, flag
-from dpclip.errors import UserError, explaining
-from dpclip.tables import table
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.tables import table
 
 _MEANINGS = {
     "epsilon": "ε",

@@ -12,14 +12,14 @@ from dpclip.config import DPConfig
 from dpclip.config.compare import CompareConfig
 from dpclip.data.images import View
 from dpclip.data.records import Records
-from dpclip.device import world_of
-from dpclip.errors import UserError
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.release import lineage
 from dpclip.training import identity
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import world_of
+from dpclip.utils.errors import UserError
 
 
 class Bench:

@@ -8,16 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpclip.accounts import Payment, place_of, refusing
 from dpclip.comparison import storage
 from dpclip.comparison.bench import Bench
 from dpclip.comparison.summary import PaidComparison
 from dpclip.comparison.trials import Trial
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.data.unit_record import record_units
-from dpclip.distributed import World
 from dpclip.evaluation.private import MAIN_SCORES, ScoredUnits, main_task, public_tasks
-from dpclip.interrupts import holding_signals
 from dpclip.methods import METHODS
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.composition import Run, stated, total
@@ -27,10 +24,13 @@ from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import release_count, release_scores
 from dpclip.release import lineage
+from dpclip.runs.accounts import Payment, place_of, refusing
 from dpclip.training.announcements import announce_unreadable
+from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
-from dpclip.training.rehearsal import rehearse
 from dpclip.training.restored_accounts import require_sweep_recorded
+from dpclip.utils.processes import World
+from dpclip.utils.signals import holding_signals
 
 logger = logging.getLogger(__name__)
 _SCORES_SHARE = 0.2  # of the sweep's
@@ -65,7 +65,7 @@ class PaidSweep:
         self._privacy = payment.statement() | {name: together.get(name) for name in ("private", "epsilon", "delta")}
         for trial in {trial.label: trial for trial in self._trials}.values():
             with closing((engine := bench.engine(trial.config)).feed):
-                rehearse(engine, trial.config)
+                dry_run_step(engine, trial.config)
         announce_unreadable(bench.records, self._world)
 
     def run(self) -> PaidComparison:
@@ -112,7 +112,7 @@ class PaidSweep:
         run = {"label": trial.label, "rate": trial.rate_factor, "flags": trial.flags, "score": None, "interval": None}
         self._stored["runs"].append(run)
         with closing(engine.feed), refusing():
-            rehearse(engine, trial.config)
+            dry_run_step(engine, trial.config)
             engine.plan_for(count)
             if world.on_main(refusing()(lambda: bool(self._ledger(name).events))):
                 logger.warning("A crash lost %s, which is paid for and not repeated.", trial.flags)

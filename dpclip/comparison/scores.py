@@ -2,9 +2,9 @@
 
 import torch
 
-from dpclip.distributed import World
 from dpclip.evaluation.ranking import ALONE, Chosen, first_hit_ranks, retrieval_ranks
 from dpclip.evaluation.tasks import Embeddings, EvalSet
+from dpclip.utils.processes import World
 
 
 def score_name(data: EvalSet, embeddings: Embeddings) -> str:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from dpclip.comparison.summary import FORMAT_VERSION
 from dpclip.config import DPConfig
-from dpclip.errors import UNREADABLE, UserError, explaining
-from dpclip.files import write_json
-from dpclip.refusals import DATA_CODES
 from dpclip.training import identity
+from dpclip.utils.errors import UNREADABLE, UserError, explaining
+from dpclip.utils.files import write_json
+from dpclip.utils.refusals import DATA_CODES
 
 FILE_NAME = "comparison.json"
 Config = TypeVar("Config", bound=DPConfig)

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from dpclip.tables import percent, table, with_interval
+from dpclip.utils.tables import percent, table, with_interval
 
 FORMAT_VERSION = 1
 

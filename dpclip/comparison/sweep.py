@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from dpclip.accounts import Payment
 from dpclip.comparison import storage
 from dpclip.comparison.bench import Bench
 from dpclip.comparison.paid import PaidSweep
@@ -17,13 +16,14 @@ from dpclip.comparison.scores import image_scores, score_name
 from dpclip.comparison.summary import Comparison, PaidComparison
 from dpclip.comparison.trials import PUBLIC_ALONE, Trial, trials
 from dpclip.config.compare import CompareConfig
-from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError
-from dpclip.files import make_private_folder
 from dpclip.methods.anchored.banks import public_records
-from dpclip.refusals import record_accepted
+from dpclip.runs.accounts import Payment
 from dpclip.training.run_folder import RunFolder
 from dpclip.training.scoring import Scorer
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder
+from dpclip.utils.refusals import record_accepted
 
 logger = logging.getLogger(__name__)
 _WARNING = (

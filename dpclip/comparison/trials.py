@@ -8,9 +8,9 @@ from typing import Any
 
 from dpclip.config import DPConfig, flag
 from dpclip.config.compare import CompareConfig
-from dpclip.errors import UserError
 from dpclip.methods import METHODS
 from dpclip.methods.base import SELECTION_SETTINGS, STEP_SETTINGS
+from dpclip.utils.errors import UserError
 
 PUBLIC_ALONE = "public data alone"
 SELECTIVE = "+selective"  # after a method's name

@@ -2,6 +2,8 @@
 
 from dpclip.config.base import Lines as Lines
 from dpclip.config.base import flag as flag
-from dpclip.config.run import SMALL_NETWORK, BudgetConfig, DPConfig, EvalConfig, PlanConfig
+from dpclip.config.commands import DPConfig, EvalConfig, PlanConfig
+from dpclip.config.method import BudgetConfig
+from dpclip.config.model import SMALL_NETWORK
 
 __all__ = ["SMALL_NETWORK", "BudgetConfig", "DPConfig", "EvalConfig", "PlanConfig"]

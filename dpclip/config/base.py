@@ -6,10 +6,11 @@ import os
 import types
 from dataclasses import Field, dataclass, field, fields
 from functools import cache
-from typing import Annotated, Any, Literal, Union, get_args
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args
 
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
+Part = TypeVar("Part", bound="Settings")
 Lines = tuple[str, ...]  # a setting that takes one text or several
 Numbers = tuple[float, ...]  # a setting that takes one number or several
 # Give at most one of each pair.
@@ -114,3 +115,8 @@ class Settings:
         for first, second in ALTERNATIVES:
             if getattr(self, first, None) is not None and getattr(self, second, None) is not None:
                 raise UserError(f"Give {flag(first)} or {flag(second)}, not both: each fixes the other.")
+
+    def as_a(self, kind: type[Part]) -> Part:
+        """Return these settings as a `kind`. Its fields that this config lacks take their defaults."""
+        shared = {setting.name for setting in fields(kind)} & {setting.name for setting in fields(self)}
+        return kind(**{name: getattr(self, name) for name in shared})

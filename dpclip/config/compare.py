@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Numbers, option
-from dpclip.config.run import METHOD_NAMES, TUNINGS, DPConfig
+from dpclip.config.commands import DPConfig
+from dpclip.config.method import METHOD_NAMES
+from dpclip.config.model import TUNINGS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import io
 import re
 from dataclasses import dataclass
 
-from dpclip.config.accepting import AcceptSettings
 from dpclip.config.base import Lines, Settings, option
-from dpclip.errors import UserError
+from dpclip.config.privacy import AcceptSettings
+from dpclip.utils.errors import UserError
 
 DELIMITERS = ("comma", "semicolon", "tab", "bar")
 
@@ -46,6 +46,7 @@ class SourceSettings(Settings):
         "data", "with --columns (default: comma for .csv, else tab)", choices=DELIMITERS, may_change=True
     )
     encoding: str | None = option("data", "code page of the text files, such as cp1251 or gbk", may_change=True)
+    eval_limit: int | None = option("data", "score only this many images", least=1, may_change=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,10 +96,9 @@ def image_key_of(config: object) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingDataSettings(SourceSettings, UnitSettings, AcceptSettings):
+class DataSettings(SourceSettings, UnitSettings, AcceptSettings):
     """How a run makes units and held-out data of its sources."""
 
-    pairs_per_unit: int = option("privacy", "the most pairs that a sampled unit brings to a step", 1, least=1)
     eval_data: str | None = option("data", "data to score on (default: a held-out split of --data)", may_change=True)
     eval_split: str | None = option("data", "split to score on (default: validation, else test)", may_change=True)
     eval_fraction: float | None = option(

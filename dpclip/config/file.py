@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from dpclip.config.base import Numbers, Settings, kinds
-from dpclip.errors import UserError
-from dpclip.files import replacing
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import replacing
 
 FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}

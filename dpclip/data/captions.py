@@ -18,7 +18,7 @@ from pyarrow import compute
 
 from dpclip.config import Lines
 from dpclip.data.readers.text import storable
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 TEXT_FIELDS = ("value", "content", "raw", "caption", "text")  # of an object in a list of captions or turns
 _ANSWERING = (None, "gpt", "assistant", "model")

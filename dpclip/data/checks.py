@@ -5,7 +5,7 @@ from itertools import compress
 from pathlib import Path
 
 from dpclip.config import DPConfig, Lines
-from dpclip.config.data import TrainingDataSettings
+from dpclip.config.data import DataSettings
 from dpclip.data.captions import Captions
 from dpclip.data.earlier_runs import disjoint_refusals, earlier_data_refusals
 from dpclip.data.key_checks import key_refusals
@@ -13,7 +13,7 @@ from dpclip.data.keys import PLACEHOLDERS
 from dpclip.data.overlap import held_out_refusals, public_refusals, require_private_scores_possible
 from dpclip.data.records import Records
 from dpclip.data.splits import read_negatives, read_public_set
-from dpclip.refusals import Refusal
+from dpclip.utils.refusals import Refusal
 
 _LEAST_USABLE = 0.1  # of the units
 
@@ -31,7 +31,7 @@ def _scores_privately(config: object) -> bool:
 def data_refusals(
     training: Records,
     held_out: Records | None,
-    config: TrainingDataSettings,
+    config: DataSettings,
     cache_dir: Path | None,
     base_run: Path | None = None,
     candidates: Records | None = None,

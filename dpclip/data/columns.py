@@ -21,7 +21,7 @@ from dpclip.data.names import (
     folded,
 )
 from dpclip.data.table import Table
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 _NUMBERED_CAPTION = re.compile(r"(caption|text|sentence|description)[0-9]{1,2}")
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dpclip.data.images.files import ImageFiles
-from dpclip.files import stamp
+from dpclip.utils.files import stamp
 
 SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second write within this could go unseen
 

@@ -10,10 +10,10 @@ from dpclip.data.key_checks import STOCK_IMAGES
 from dpclip.data.overlap import keys_by_rule, public_refusals, require_none, rows_like
 from dpclip.data.records import Records
 from dpclip.data.unit_record import UnitRecord, data_of_run, had_guarantee, image_hash, key_hash, units_of_run
-from dpclip.errors import UserError
 from dpclip.privacy.account import Account
 from dpclip.privacy.events import PlanError
-from dpclip.refusals import Refusal
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal
 
 
 def disjoint_refusals(base_run: Path, sides: Sequence[Records]) -> Iterator[Refusal]:

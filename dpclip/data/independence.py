@@ -7,7 +7,7 @@ from dpclip.config.data import SourceSettings
 from dpclip.data.images.files import ImageFiles, search_path
 from dpclip.data.rows import Rows
 from dpclip.data.table import Choice, Table
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 _ROWS_TRIED_FIRST = 64
 

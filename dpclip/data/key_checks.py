@@ -12,8 +12,8 @@ from dpclip.data.keys import PLACEHOLDERS, normalised
 from dpclip.data.names import folded
 from dpclip.data.records import Records
 from dpclip.data.table import Places
-from dpclip.errors import listing
-from dpclip.refusals import Refusal
+from dpclip.utils.errors import listing
+from dpclip.utils.refusals import Refusal
 
 STOCK_IMAGES = 0.01  # the share of images that ordinary data repeats by accident, as COCO does
 _MOST_COPIES = 4  # of one such image

@@ -13,8 +13,8 @@ from dpclip.config import Lines
 from dpclip.data.readers.refusals import reading
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.templates import BUILT_IN
-from dpclip.errors import UserError, listing
-from dpclip.files import without_repeats
+from dpclip.utils.errors import UserError, listing
+from dpclip.utils.files import without_repeats
 
 Label = int | str | None
 Matcher = Callable[[Label], int | None]  # a label's place among the classes

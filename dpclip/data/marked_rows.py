@@ -16,7 +16,7 @@ from dpclip.data.columns import by_name, named_column
 from dpclip.data.keys import key_text
 from dpclip.data.names import DOWNLOAD_STATUS, SPLIT_COLUMNS, canonical_split, split_of_value
 from dpclip.data.table import Source, Splits, Table
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 logger = logging.getLogger(__name__)
 _NO_COLUMN, _FAILURES = "none", ("failed_to_download", "failed_to_resize")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from dpclip.errors import UserError
-from dpclip.files import make_private_folder, private_part
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder, private_part
 
 _FORMAT = "notes-v1"
 _CHECKSUM_SIZE = 16

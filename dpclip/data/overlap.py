@@ -9,8 +9,8 @@ from dpclip.data.images import Unreadable
 from dpclip.data.key_checks import STOCK_IMAGES, misspelt_keys, person_columns
 from dpclip.data.keys import normalised
 from dpclip.data.records import Records
-from dpclip.errors import UserError
-from dpclip.refusals import Refusal
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal
 
 logger = logging.getLogger(__name__)
 _PLACES_LISTED = 10

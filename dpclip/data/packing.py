@@ -9,7 +9,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from dpclip.data.readers.refusals import opened
-from dpclip.errors import explaining
+from dpclip.utils.errors import explaining
 
 _REFERENCE = struct.Struct("<32sQQ")  # SHA-256, offset, size
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -10,15 +10,15 @@ import pyarrow as pa
 from datasets import ClassLabel
 
 from dpclip.config import Lines
-from dpclip.config.data import SourceSettings, TrainingDataSettings
+from dpclip.config.data import DataSettings, SourceSettings
 from dpclip.data import independence, labels, survey
 from dpclip.data.captions import Captions
 from dpclip.data.columns import is_list
 from dpclip.data.keys import key_text
 from dpclip.data.rows import Hasher, Rows
 from dpclip.data.table import Table
-from dpclip.errors import UserError
-from dpclip.refusals import Refusal
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Records(Rows):
         self.accepted: Lines = getattr(config, "accept", ())
         self._has_own_labels = bool(config.labels)
         # A loader may have made a source's class names from everyone's folders or rows.
-        spends = isinstance(config, TrainingDataSettings) or getattr(config, "has_budget", False)
+        spends = isinstance(config, DataSettings) or getattr(config, "has_budget", False)
         self._header_is_public = not spends or "class-names" in self.accepted
         self.templates, class_file = labels.read_templates(config.templates), config.labels or table.class_file
         self._named_classes = class_file and labels.read_lines(class_file, "--labels")
@@ -49,7 +49,7 @@ class Records(Rows):
         survey.probe(self)
         if not config.image_root:
             independence.require_one_root(self)
-        if needs_unit_column and isinstance(config, TrainingDataSettings):
+        if needs_unit_column and isinstance(config, DataSettings):
             independence.require_independent_units(self)
 
     def subset(self, rows: Sequence[int]) -> "Records":

@@ -24,7 +24,7 @@ from dpclip.data.keys import Key, first_places, key_text
 from dpclip.data.packing import Pack, digest_in, holds_bytes
 from dpclip.data.readers.storage import MappedFiles
 from dpclip.data.table import Table
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 NOT_FOUND = "no such file"
 _ROWS_A_BATCH = 256

@@ -35,9 +35,9 @@ from dpclip.data.readers import (
 from dpclip.data.readers.grids import read_grids
 from dpclip.data.readers.text import Text, unpacked_name
 from dpclip.data.table import Deferred, Finder, Source, Table
-from dpclip.errors import UserError, explaining, listing
-from dpclip.files import private_part
-from dpclip.hub import is_hub_id
+from dpclip.utils.errors import UserError, explaining, listing
+from dpclip.utils.files import private_part
+from dpclip.utils.hub import is_hub_id
 
 Data: TypeAlias = str | Path | Dataset | Mapping[str, Dataset] | pd.DataFrame | list[dict[str, Any]]
 _FORMS = (

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from dpclip.config.data import SourceSettings, TrainingDataSettings
+from dpclip.config.data import DataSettings, SourceSettings
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
 from dpclip.data.rows import Hasher
 from dpclip.data.sources import Data, open_source
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 
 def read_splits(
-    config: TrainingDataSettings,
+    config: DataSettings,
     train_data: Data,
     eval_data: Data | None,
     cache_dir: Path | None,
@@ -58,7 +58,7 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
     return records.subset(kept), records.subset(held_out)
 
 
-def read_negatives(config: TrainingDataSettings, cache_dir: Path | None) -> Records | None:
+def read_negatives(config: DataSettings, cache_dir: Path | None) -> Records | None:
     """The public pairs of --negatives, if it names any. Their paths are relative to their source, not --image-root."""
     if (name := getattr(config, "negatives", None)) in (None, "sketch", "classes"):
         return None

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from PIL import Image
 
-from dpclip import bars
 from dpclip.data.images import NEEDS_DICOM_EXTRA, Unreadable, refusing_truncation
 from dpclip.data.keys import first_places
 from dpclip.data.rows import NOT_FOUND, Rows
-from dpclip.errors import UserError
+from dpclip.utils import progress
+from dpclip.utils.errors import UserError
 
 Result = TypeVar("Result")
 Faults = dict[int, str]  # a row, and why its image is unreadable
@@ -41,7 +41,7 @@ def look_at(
     with (
         refusing_truncation(),
         ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads,
-        bars.bar(desc="Checking images", total=len(rows), leave=False, delay=2, disable=not shown) as bar,
+        progress.bar(desc="Checking images", total=len(rows), leave=False, delay=2, disable=not shown) as bar,
     ):
         for start in range(0, len(rows), _ROWS_A_ROUND):
             some = rows[start : start + _ROWS_A_ROUND]

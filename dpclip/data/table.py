@@ -15,7 +15,7 @@ from datasets.table import InMemoryTable
 from dpclip.config.data import SourceSettings
 from dpclip.data.names import canonical_split, split_of_value
 from dpclip.data.packing import Pack
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 Finder = Callable[[], Iterable[Path | str]]  # of files, or of the names of a file's parts
 Splits = Mapping[str, Callable[[], "Table"]]  # each is read on demand

@@ -13,12 +13,12 @@ import numpy as np
 import yaml
 from xxhash import xxh3_64_intdigest
 
-from dpclip.config.data import TrainingDataSettings
+from dpclip.config.data import DataSettings
 from dpclip.data.keys import digest, normalised
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
-from dpclip.errors import UNREADABLE, explaining
-from dpclip.files import replacing
+from dpclip.utils.errors import UNREADABLE, explaining
+from dpclip.utils.files import replacing
 
 FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 
@@ -115,7 +115,7 @@ def data_of_run(private: Path) -> list[Records]:
     """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
     with suppress(*UNREADABLE):
         stored: dict[str, Any] = {"image_key": "path"} | _settings_of(private)
-        run = TrainingDataSettings(**{s.name: stored[s.name] for s in fields(TrainingDataSettings) if s.name in stored})
+        run = DataSettings(**{s.name: stored[s.name] for s in fields(DataSettings) if s.name in stored})
         if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
             return []
         training, held_out = read_splits(run, run.data, run.eval_data, None)

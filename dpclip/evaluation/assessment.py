@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dpclip.distributed import World
 from dpclip.evaluation.estimates import Cohort, Estimate, mean_of
 from dpclip.evaluation.outcomes import Classification, Estimates, Outcome, Retrieval, estimates_of, values_of
 from dpclip.evaluation.ranking import ALONE
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL
+from dpclip.utils.processes import World
 
 Assessment = dict[str, Any]
 _NO_DIFFERENCE = {"value": 0.0, "low": 0.0, "high": 0.0}

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import DPConfig, EvalConfig
+from dpclip.config.commands import ScoringSettings
 from dpclip.config.file import read_run_settings
-from dpclip.config.loading import LoadingSettings, as_before
-from dpclip.config.run import ScoringSettings
+from dpclip.config.model import LoadingSettings, as_before
 from dpclip.data.keys import digest
 from dpclip.data.overlap import held_out_refusals, require_private_scores_possible
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 from dpclip.data.table import Source
-from dpclip.errors import UNREADABLE, UserError, explaining
-from dpclip.refusals import DATA_CODES, refuse
+from dpclip.utils.errors import UNREADABLE, UserError, explaining
+from dpclip.utils.refusals import DATA_CODES, refuse
 
 logger = logging.getLogger(__name__)
 _FROM_THE_RUN = (*(setting.name for setting in fields(ScoringSettings)), "unit_column", "unit_pattern", "image_key")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dpclip.distributed import World
 from dpclip.evaluation.estimates import Cohort, Estimate, Floats, Mask, Places, mean_of
 from dpclip.evaluation.metrics import RECALL_AT
 from dpclip.evaluation.ranking import ALONE, Rows, first_hit_ranks, nearest
+from dpclip.utils.processes import World
 
 Estimates = dict[str, Estimate | None]
 _PRIOR_IMAGES = 2  # for the variance within a class, which one image alone would put at zero

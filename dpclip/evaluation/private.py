@@ -16,11 +16,11 @@ from dpclip.data.keys import Key, is_held_out, number_units
 from dpclip.data.labels import prompts
 from dpclip.data.overlap import require_every_key, require_private_scores_possible
 from dpclip.data.records import Records
-from dpclip.errors import UserError
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import ACCURACY, MEAN_RECALL, Estimate, Task, galleries_for
-from dpclip.refusals import Refusal, refuse
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal, refuse
 
 MAIN_SCORES = {"retrieval": MEAN_RECALL, "zeroshot": ACCURACY}
 Embedded = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by task: images, and captions or classes

@@ -7,17 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dpclip.accounts import Payment, account_that_paid, refusing
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.data import survey
 from dpclip.data.earlier_runs import disjoint_refusals
 from dpclip.data.unit_record import with_ancestors
-from dpclip.distributed import World
-from dpclip.errors import UserError
 from dpclip.evaluation.held_out import HeldOut, StoredRun
 from dpclip.evaluation.private import ScoredUnits
-from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
@@ -28,9 +24,13 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import release_count, release_scores
-from dpclip.refusals import record_accepted, refuse
 from dpclip.release import lineage
 from dpclip.release.record import Record
+from dpclip.runs.accounts import Payment, account_that_paid, refusing
+from dpclip.utils.errors import UserError
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import record_accepted, refuse
 
 logger = logging.getLogger(__name__)
 _DELTA, _STAGES = 1e-5, ("count", "scores")

@@ -7,13 +7,13 @@ import torch
 
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
-from dpclip.distributed import World
-from dpclip.errors import UserError
 from dpclip.evaluation.classifiers import linear_probe, nearest_neighbours
 from dpclip.evaluation.estimates import Places
 from dpclip.evaluation.outcomes import Classification, Outcome
 from dpclip.evaluation.ranking import ALONE
 from dpclip.evaluation.tasks import Embeddings, EvalSet
+from dpclip.utils.errors import UserError
+from dpclip.utils.processes import World
 
 NOT_PRIVATE = (
     "A probe fitted on private images or labels is not itself private, and nor are these scores: "

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from dpclip.distributed import World
+from dpclip.utils.processes import World
 
 ALONE = World(torch.device("cpu"))
 _GRID = 2.0**26

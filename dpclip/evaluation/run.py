@@ -13,22 +13,22 @@ from dpclip.data.names import canonical_split
 from dpclip.data.overlap import trained_on, untrained_part, without_units
 from dpclip.data.records import Records
 from dpclip.data.unit_record import units_of_run
-from dpclip.device import start_accelerator, world_of
-from dpclip.distributed import World
-from dpclip.errors import UserError
 from dpclip.evaluation.assessment import Assessment, Contest, assess
 from dpclip.evaluation.held_out import HeldOut, StoredRun, baseline_loading
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_outcomes
 from dpclip.evaluation.sets import public_set
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
-from dpclip.refusals import refuse
 from dpclip.release import lineage
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import UserError
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import refuse
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from dpclip.config.commands import ScoringSettings
 from dpclip.config.data import SourceSettings
-from dpclip.config.run import ScoringSettings
 from dpclip.data.records import Records
 from dpclip.data.splits import explaining_public_set, read_public_set
 from dpclip.evaluation.tasks import EvalSet

@@ -13,13 +13,13 @@ from dpclip.config import Lines
 from dpclip.data.keys import first_places, number_units
 from dpclip.data.labels import Labelling, prompts
 from dpclip.data.records import Records
-from dpclip.distributed import World
-from dpclip.errors import UserError, listing
 from dpclip.evaluation.estimates import Cohort, Places
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.outcomes import Classification, Outcome, Retrieval, Tagging, estimates_of, values_of
 from dpclip.evaluation.ranking import ALONE, Chosen, cosines, retrieval_ranks
 from dpclip.models.embedder import Embedder
+from dpclip.utils.errors import UserError, listing
+from dpclip.utils.processes import World
 
 logger = logging.getLogger(__name__)
 _MOST_GROUPS, _EXAMPLES = 1000, 5

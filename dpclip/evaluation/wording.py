@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dpclip.tables import change, percent, printable, score_rows, table, with_interval
+from dpclip.utils.tables import change, percent, printable, score_rows, table, with_interval
 
 Assessment = Mapping[str, Any]
 _PARTS_SHOWN = 10

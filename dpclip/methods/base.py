@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from dpclip.accounts import Payment
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.data.units import Units
-from dpclip.errors import UserError
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.composition import Run
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Gaussian
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.runs.accounts import Payment
+from dpclip.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _DEFAULT_EPOCHS = {"head": 10, "lora": 5, "lora+head": 5, "full": 5}

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from dpclip.accounts import refusing
 from dpclip.config import BudgetConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.errors import UserError
 from dpclip.methods.base import SELECTION_SETTINGS, Method
 from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
@@ -21,6 +19,8 @@ from dpclip.privacy.events import Gaussian
 from dpclip.privacy.mechanism import ClippingMechanism
 from dpclip.privacy.plan import Plan, SelectionTooCostly, delta_for
 from dpclip.privacy.selective import Selection
+from dpclip.runs.accounts import refusing
+from dpclip.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 LARGEST_BATCH = 8192

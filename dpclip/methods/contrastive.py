@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
 from dpclip.gradients import shared
 from dpclip.gradients.objective import ClippedSum, Objective, Outputs, Weigh
 from dpclip.gradients.tape import Tape
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch
+from dpclip.utils.processes import World
 
 Terms = Sequence[Sequence[Pair]]
 MAX_LOGITS = 1 << 21  # held at once, so that a large term does not take memory by its square

@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
-from dpclip.errors import UserError
 from dpclip.gradients import pairwise
 from dpclip.gradients.banked import SIDES
 from dpclip.gradients.objective import ClippedSum, Outputs, Weigh
@@ -20,6 +18,8 @@ from dpclip.methods.clipped import ClippedMethod
 from dpclip.methods.contrastive import ContrastiveObjective, Terms
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.plan import LogitPlan
+from dpclip.utils.errors import UserError
+from dpclip.utils.processes import World
 
 _NOT_COVERED = {
     "pairs_per_unit": (1, "several pairs of one unit. Drop --pairs-per-unit"),

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from dpclip import receipts, tensor_files
-from dpclip.files import replacing
 from dpclip.privacy.sketch import Sketch
+from dpclip.runs import ledger_copies
+from dpclip.utils import tensor_files
+from dpclip.utils.files import replacing
 
 FORMAT_VERSION = 2
 Taken = TypeVar("Taken")
@@ -35,8 +36,8 @@ class SketchFile:
             draft.unlink(missing_ok=True)
 
     def save(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        receipt = receipts.of_ledger(self.path.with_name("ledger.json"), self._run_id)
-        metadata = {"format_version": str(FORMAT_VERSION), "run_id": self._run_id, receipts.KEY: receipt}
+        receipt = ledger_copies.of_ledger(self.path.with_name("ledger.json"), self._run_id)
+        metadata = {"format_version": str(FORMAT_VERSION), "run_id": self._run_id, ledger_copies.KEY: receipt}
         for path in (self.path, self._spare):
             with replacing(path) as draft:
                 tensor_files.save(dict(tensors), draft, metadata)

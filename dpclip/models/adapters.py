@@ -13,8 +13,8 @@ import torch
 from peft import LoraConfig
 from torch import nn
 
-from dpclip.errors import UserError, listing
 from dpclip.models.encoder import Encoder
+from dpclip.utils.errors import UserError, listing
 
 logger = logging.getLogger(__name__)
 _MARK = "+dpclip"  # ends the `peft_version` of an adapter that dpclip trained, which peft saves and loads as it is

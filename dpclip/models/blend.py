@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from dpclip.errors import UserError
 from dpclip.models.tuning import Tuning
+from dpclip.utils.errors import UserError
 
 _FACTOR = re.compile(r"(lora_(?:embedding_)?)([AB])(?=\.)")
 

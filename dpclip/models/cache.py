@@ -16,7 +16,6 @@ import torch
 
 from dpclip.config import DPConfig
 from dpclip.data.keys import first_places
-from dpclip.device import default_micro_batch, exact_float32
 from dpclip.gradients.shapes import alike, filled
 from dpclip.models import towers
 from dpclip.models.encoder import Inputs
@@ -24,6 +23,7 @@ from dpclip.models.fingerprints import fingerprint
 from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.models.state_store import StateStore
 from dpclip.models.tuning import Tuning
+from dpclip.utils.devices import default_micro_batch, exact_float32
 from dpclip.version import __version__
 
 Item = TypeVar("Item")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from dpclip.device import exact_float32
 from dpclip.models.encoder import Encoder
 from dpclip.models.made_up import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
+from dpclip.utils.devices import exact_float32
 
 Cosines = list[float]  # the mean and the standard deviation, over all images with all texts
 Moments = tuple[torch.Tensor, torch.Tensor]  # the first and the second, of a side's embeddings at length 1

@@ -11,13 +11,13 @@ import torch
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.units import Pair
-from dpclip.device import default_micro_batch, default_workers, exact_float32
-from dpclip.distributed import World
 from dpclip.models.cache import FrozenLayers, frozen_layers
 from dpclip.models.feed import PixelFeed
 from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import Decoder
 from dpclip.models.tuning import Tuning
+from dpclip.utils.devices import default_micro_batch, default_workers, exact_float32
+from dpclip.utils.processes import World
 
 
 class Embedder:

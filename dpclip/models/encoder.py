@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from dpclip.config import Lines
 from dpclip.data.windows import Windows, whole
-from dpclip.errors import UserError
 from dpclip.models.families import FAMILIES, Family
+from dpclip.utils.errors import UserError
 
 Inputs = dict[str, torch.Tensor]
 _MAX_CAPTION_CHARACTERS = 10_000  # far past any context length; spares the tokenizer a huge cell

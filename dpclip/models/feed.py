@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from dpclip.errors import UserError, first_line
 from dpclip.models.encoder import Inputs, concatenate
 from dpclip.models.pixels import UNREADABLE, Decoder, Pairs
+from dpclip.utils.errors import UserError, first_line
 
 # Workers share each pass, or the device would wait at the start of every step for one of them to decode a whole one.
 _PAIRS_A_TASK, _TASKS_AHEAD = 16, 8

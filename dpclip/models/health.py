@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 import torch
 from torch.nn import functional
 
-from dpclip.device import exact_float32
-from dpclip.errors import UserError
 from dpclip.models.encoder import Encoder
 from dpclip.models.made_up import varied_inputs
-from dpclip.refusals import Refusal, refuse
-from dpclip.tensor_files import not_finite
+from dpclip.utils.devices import exact_float32
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal, refuse
+from dpclip.utils.tensor_files import not_finite
 
 CODE = "collapsed-model"
 Embeddings = Mapping[str, torch.Tensor]  # by side

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import MODEL_MAPPING, AutoConfig, AutoProcessor
 
-from dpclip.errors import UserError, first_line
 from dpclip.models import open_clip
 from dpclip.models.origin import BIN, MODULES, SAFETENSORS, Origin, tensors_only, unloadable
+from dpclip.utils.errors import UserError, first_line
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # what DistributedDataParallel and torch.compile put before a name
 

@@ -16,10 +16,8 @@ from transformers import AutoModel, AutoProcessor, PreTrainedConfig
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from dpclip.config import SMALL_NETWORK
-from dpclip.config.loading import LoadingSettings
-from dpclip.config.prototypes import PrototypeConfig
-from dpclip.config.run import EvalConfig, ModelSettings
-from dpclip.errors import UserError, explaining, first_line
+from dpclip.config.commands import EvalConfig, PrototypeConfig
+from dpclip.config.model import LoadingSettings, ModelSettings
 from dpclip.models import adapters, health, open_clip
 from dpclip.models.encoder import Encoder
 from dpclip.models.families import FAMILIES
@@ -27,6 +25,7 @@ from dpclip.models.layouts import is_stock, load_other_layout, require_vocabular
 from dpclip.models.origin import BIN, SAFETENSORS, Origin, locate, require_no_revision, tensors_only, unloadable
 from dpclip.models.resizing import set_image_size, twin
 from dpclip.models.small_network import small_network
+from dpclip.utils.errors import UserError, explaining, first_line
 
 Config = TypeVar("Config", bound=ModelSettings)
 _OLD_EOS = 2  # with this `eos_token_id`, CLIP pools at a caption's highest token

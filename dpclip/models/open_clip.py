@@ -10,8 +10,8 @@ from PIL.Image import Resampling
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from dpclip.errors import UserError, explaining
-from dpclip.hub import download_failure
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.hub import download_failure
 
 CONFIG, WEIGHTS, BIN = "open_clip_config.json", "open_clip_model.safetensors", "open_clip_pytorch_model.bin"
 SCOPE = "Of open_clip's models, use its ViT with CLIP's text tower, or its or timm's plain ViT with a BERT."

@@ -14,10 +14,10 @@ from pickle import UnpicklingError
 from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import RevisionNotFoundError
 
-from dpclip.config.loading import LoadingSettings
-from dpclip.errors import UserError, first_line
-from dpclip.hub import MODEL_PREFIX, download_failure, fetching, is_commit, is_hub_id
+from dpclip.config.model import LoadingSettings
 from dpclip.models import open_clip
+from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.hub import MODEL_PREFIX, download_failure, fetching, is_commit, is_hub_id
 
 logger = logging.getLogger(__name__)
 MODULES = "modules.json"

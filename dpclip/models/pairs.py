@@ -9,9 +9,7 @@ from hashlib import sha256
 
 import torch
 
-from dpclip import bars
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World, is_main
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
 from dpclip.models.cache import FrozenLayers, content_key, pieces, tower_states
@@ -20,6 +18,8 @@ from dpclip.models.encoder import Inputs, concatenate
 from dpclip.models.feed import PixelFeed, explaining_dead_workers
 from dpclip.models.pixels import Decoder, Pairs, RowImages, ViewDecoder
 from dpclip.models.tuning import Tuning
+from dpclip.utils import progress
+from dpclip.utils.processes import World, is_main
 
 Autocast = Callable[[], AbstractContextManager[object]]
 _UNITS_AT_ONCE = 1024
@@ -152,7 +152,7 @@ class PairEncoder:
         elif side == "image":
             self.feed.expect(announced)
         with self.autocast():
-            for places in bars.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
+            for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
                 if frozen.store.is_growing:
                     frozen.encode(keys, places, partial(self._compute, side, pairs))
 
@@ -163,7 +163,7 @@ class PairEncoder:
         """
         stores = {side: layers.store for side, layers in self.frozen.items() if layers.store}
         chunks = pieces(range(len(units)), _UNITS_AT_ONCE) if stores else []
-        for chunk in bars.bar(chunks, "Filling the cache", leave=False, delay=2, disable=not world.is_main):
+        for chunk in progress.bar(chunks, "Filling the cache", leave=False, delay=2, disable=not world.is_main):
             drawn = world.on_main(partial(_all_pairs, units, chunk))  # the main process draws the views
             own = list(map(Pair.from_json, drawn[world.share(len(drawn))]))
             self._image_keys.clear()
@@ -189,7 +189,7 @@ class PairEncoder:
             passes = [[own[place] for place in places] for places in members]
             self.expect(passes, [side])
             rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
-            for i, some in enumerate(bars.bar(passes, title, leave=False, delay=2, disable=not world.is_main)):
+            for i, some in enumerate(progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main)):
                 real = len(set(members[i]))
                 rows[members[i][:real]] = self.tower(side, some, Tape())[:real]
             surveyed[side] = world.gather(rows)

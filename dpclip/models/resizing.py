@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpclip.errors import UserError
 from dpclip.models.encoder import Encoder
+from dpclip.utils.errors import UserError
 
 
 def twin(encoder: Encoder) -> Encoder:

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 from xxhash import xxh3_64_intdigest
 
-from dpclip.errors import UserError
-from dpclip.files import make_private_folder
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder
 
 logger = logging.getLogger(__name__)
 _FORMAT = "states-v2"  # the bits of a v1 entry depended on the inputs that shared its pass

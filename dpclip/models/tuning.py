@@ -11,8 +11,6 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from dpclip.config import DPConfig
-from dpclip.device import exact_float32
-from dpclip.errors import UserError, explaining
 from dpclip.gradients.reference import mistapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
@@ -21,6 +19,8 @@ from dpclip.models.encoder import Encoder, Inputs
 from dpclip.models.fingerprints import fingerprint, tower_fingerprint
 from dpclip.models.made_up import made_up_inputs
 from dpclip.privacy.randomness import RandomStream
+from dpclip.utils.devices import exact_float32
+from dpclip.utils.errors import UserError, explaining
 
 _PROJECTED_WIDTH = 64
 _TRIAL_ROWS = 3

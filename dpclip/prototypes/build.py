@@ -13,18 +13,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from dpclip.accounts import Payment, place_of, refusing
 from dpclip.config import DPConfig
+from dpclip.config.commands import PrototypeConfig
 from dpclip.config.file import write_settings
-from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.sources import Data
 from dpclip.data.unit_record import record_units
-from dpclip.device import start_accelerator, world_of
-from dpclip.distributed import World
-from dpclip.errors import UserError, first_line
 from dpclip.evaluation.metrics import Scores
-from dpclip.files import write_json
-from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder, pinned
@@ -38,14 +32,20 @@ from dpclip.prototypes.classifier import Classifier, Probe, score, score_tags
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.prototypes.sources import Labelled, read_sources
 from dpclip.prototypes.variants import embed_candidates, embed_classes, planned_count, variant_of
-from dpclip.refusals import record_accepted
 from dpclip.release import lineage, record
 from dpclip.release.export import export
 from dpclip.release.push import check_destination, push
-from dpclip.tensor_files import save_filler
+from dpclip.runs.accounts import Payment, place_of, refusing
 from dpclip.training import identity
 from dpclip.training.advice import far_count
 from dpclip.training.run_folder import RunFolder
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.files import write_json
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import record_accepted
+from dpclip.utils.tensor_files import save_filler
 
 logger = logging.getLogger(__name__)
 _CARD_BYTES = 1 << 20  # generous, with its plot and the JSON files

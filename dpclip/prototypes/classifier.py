@@ -15,9 +15,9 @@ from dpclip.config import Lines
 from dpclip.evaluation.estimates import Cohort
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.outcomes import Tagging, values_of
-from dpclip.files import write_json
 from dpclip.privacy.probe import BIAS_INPUT
 from dpclip.privacy.prototypes import Drawn
+from dpclip.utils.files import write_json
 
 FORMAT_VERSION = 1
 _IMAGES_AT_ONCE = 1024

@@ -6,7 +6,7 @@ from typing import Any
 from dpclip.evaluation.metrics import Scores
 from dpclip.prototypes.classifier import RAREST, publishable
 from dpclip.release.result import SCORES_ARE_PRIVATE, RunResult
-from dpclip.tables import side_by_side
+from dpclip.utils.tables import side_by_side
 
 
 @dataclass(frozen=True)

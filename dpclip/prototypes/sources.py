@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from dpclip.config import Lines
+from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import SourceSettings
-from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.checks import data_refusals, rows_without_text, too_few_usable
 from dpclip.data.keys import number_units
 from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.data.splits import read_splits
-from dpclip.errors import UserError, listing
-from dpclip.refusals import refuse
+from dpclip.utils.errors import UserError, listing
+from dpclip.utils.refusals import refuse
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from dpclip.accounts import Payment
 from dpclip.config import Lines
-from dpclip.config.prototypes import PrototypeConfig
+from dpclip.config.commands import PrototypeConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.survey import first_rows
-from dpclip.errors import UserError
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.count import Count
 from dpclip.privacy.plan import delta_for
@@ -20,6 +18,8 @@ from dpclip.privacy.probe import ProbePlan
 from dpclip.privacy.prototypes import Drawn, MeanPlan, PublicPlan
 from dpclip.prototypes.classifier import Classifier, Probe
 from dpclip.prototypes.prior import with_prior
+from dpclip.runs.accounts import Payment
+from dpclip.utils.errors import UserError
 
 _MOST_COMPARED = 2000
 _ZERO_SHOT_SCALE = 50.0  # of the logits that a probe starts with

@@ -12,7 +12,7 @@ from dpclip.release import claims, plot
 from dpclip.release.descriptions import ACCOUNTANTS, EVENTS, LABEL_SOURCES, METHODS, SETTINGS, event_names
 from dpclip.release.record import Record, guarantee_of, of_format_1, runs_of
 from dpclip.release.wording import FORMAT_1_GAPS, guarantee, unit_of
-from dpclip.tables import comparison, score_rows, side_by_side, table, with_intervals
+from dpclip.utils.tables import comparison, score_rows, side_by_side, table, with_intervals
 
 FILE_NAME = "README.md"
 _SAID_ELSEWHERE = {

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
-from dpclip.errors import first_line
+from dpclip.utils.errors import first_line
 
 NO_GUARANTEE = "NO privacy guarantee"
 EXACT_COUNT = "exact number of units was published"

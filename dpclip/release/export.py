@@ -6,17 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip.files import write_json
-from dpclip.hub import is_hub_id
 from dpclip.models import adapters, calibration, health
 from dpclip.models.encoder import Encoder
 from dpclip.models.health import require_finite
 from dpclip.models.tuning import Tuning
-from dpclip.refusals import Refusal, refuse
 from dpclip.release import lineage, record
 from dpclip.release.card import write_card
 from dpclip.release.licence import licence_metadata
 from dpclip.release.record import Record
+from dpclip.utils.files import write_json
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.refusals import Refusal, refuse
 from dpclip.version import __version__
 
 _LIBRARIES = ("opacus", "torch", "transformers", "peft", "accelerate", "cryptography", "numpy", "scipy")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from huggingface_hub import ModelCard, hf_hub_download
 
-from dpclip.errors import first_line
-from dpclip.hub import is_hub_id
+from dpclip.utils.errors import first_line
+from dpclip.utils.hub import is_hub_id
 
 logger = logging.getLogger(__name__)
 

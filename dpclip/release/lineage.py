@@ -11,12 +11,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpclip.accounts import account_that_paid, refusing
 from dpclip.config import DPConfig, EvalConfig
+from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.config.prototypes import PrototypeConfig
 from dpclip.data.unit_record import private_folder_of
-from dpclip.errors import UserError, first_line
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Run, overlapping, total
@@ -24,6 +22,8 @@ from dpclip.privacy.events import shortfall
 from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.release.wording import unit_of
+from dpclip.runs.accounts import account_that_paid, refusing
+from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=DPConfig | PrototypeConfig | EvalConfig)

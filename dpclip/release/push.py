@@ -12,14 +12,14 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from dpclip.config.accepting import require_known
-from dpclip.errors import UserError, explaining, listing
-from dpclip.hub import status_of
-from dpclip.refusals import Refusal, refuse
+from dpclip.config.privacy import require_known
 from dpclip.release import record, succession
 from dpclip.release.sources import Release, may_be_loaded, on_hub
 from dpclip.release.verify import Verified, verify
-from dpclip.tables import table
+from dpclip.utils.errors import UserError, explaining, listing
+from dpclip.utils.hub import status_of
+from dpclip.utils.refusals import Refusal, refuse
+from dpclip.utils.tables import table
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = (1, 5)  # the client retries uploads by itself, but not the commit or the calls before it

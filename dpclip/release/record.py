@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import DPConfig
+from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.config.prototypes import PrototypeConfig
-from dpclip.errors import UserError, explaining
-from dpclip.files import without_repeats
 from dpclip.privacy.composition import Guarantee, Run, least_units, stated, total
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.tradeoff import best_true_positive_rates
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.files import without_repeats
 
 # A run of format 1 has no `count`, and its `units` is exact. One of format 1 or 2 has no `image_key` or
 # `account_orders`, and the `units` of such a release are its last run's alone.

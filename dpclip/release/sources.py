@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, ModelInfo
 
-from dpclip.errors import UserError
-from dpclip.hub import fetching, is_hub_id
 from dpclip.release.record import FILE_NAME
+from dpclip.utils.errors import UserError
+from dpclip.utils.hub import fetching, is_hub_id
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf"}
 _LOADED_SUFFIXES = {*_WEIGHT_SUFFIXES, ".json", ".model", ".py"}

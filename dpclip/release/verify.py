@@ -7,12 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip.errors import UserError, explaining, listing
 from dpclip.privacy.composition import Guarantee, Run, least_units, overdrawn
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import card, claims, record, wording
 from dpclip.release.record import Record
 from dpclip.release.sources import Release, may_be_loaded, open_release
+from dpclip.utils.errors import UserError, explaining, listing
 from dpclip.version import __version__
 
 NOT_PROVED = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from dpclip.methods import Method
-from dpclip.step_log import logged_steps
+from dpclip.runs.step_log import logged_steps
 
 MOST_POINTS = 400
 Series = Mapping[int, float]  # by step

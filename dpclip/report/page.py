@@ -8,15 +8,15 @@ from typing import Any, Protocol
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dpclip.config import DPConfig
-from dpclip.errors import first_line
 from dpclip.evaluation.wording import verdict
-from dpclip.files import replacing
 from dpclip.methods import Method
 from dpclip.release.wording import guarantee
 from dpclip.report.curves import Series, read_steps, step_charts
 from dpclip.report.parts import confusion_matrix, part_tables
 from dpclip.report.queries import Evaluation, sample_queries
-from dpclip.tables import comparison, score_rows
+from dpclip.utils.errors import first_line
+from dpclip.utils.files import replacing
+from dpclip.utils.tables import comparison, score_rows
 from dpclip.version import __version__
 
 logger = logging.getLogger(__name__)

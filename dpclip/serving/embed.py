@@ -15,16 +15,16 @@ import torch
 from pyarrow import parquet
 from torch.nn import functional
 
-from dpclip.config.serving import EmbedConfig
+from dpclip.config.commands import EmbedConfig
 from dpclip.data.keys import first_places
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.device import start_accelerator, world_of
-from dpclip.errors import UserError, explaining
-from dpclip.hub import is_hub_id
 from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.hub import is_hub_id
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION, METADATA_KEY = 1, b"dpclip"

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from pyarrow import parquet
 from torch.nn import functional
 
-from dpclip.config.loading import as_before
-from dpclip.config.serving import SearchConfig
+from dpclip.config.commands import SearchConfig
+from dpclip.config.model import as_before
 from dpclip.data.images import Unreadable, load
-from dpclip.errors import UserError, explaining
 from dpclip.models.encoder import Encoder
 from dpclip.models.fingerprints import tower_fingerprint
 from dpclip.models.loading import load_encoder
 from dpclip.serving.embed import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY
-from dpclip.tables import printable, table
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.tables import printable, table
 
 _FAULTS = (OSError, pa.ArrowException, KeyError, TypeError, ValueError)
 _LONGEST_TEXT = 80

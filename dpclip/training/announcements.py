@@ -8,12 +8,12 @@ from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
 from dpclip.data import survey
 from dpclip.data.checks import rows_without_text
+from dpclip.data.hashing import unreadable_images
 from dpclip.data.notes import Notes
 from dpclip.data.records import Records
-from dpclip.distributed import World
 from dpclip.training.advice import far_count, too_small
 from dpclip.training.engine import Engine
-from dpclip.training.start_up import unreadable_images
+from dpclip.utils.processes import World
 
 logger = logging.getLogger(__name__)
 _UNREADABLE_LISTED = 100

@@ -14,7 +14,7 @@ from dpclip.methods.base import settings_of_steps
 from dpclip.methods.clipped import ClippedMethod
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.plan import USEFUL_SIGNAL
-from dpclip.refusals import Refusal
+from dpclip.utils.refusals import Refusal
 
 logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=BudgetConfig)

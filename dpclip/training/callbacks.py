@@ -7,7 +7,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 
 from dpclip.config import DPConfig
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 
 class Callbacks:

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dpclip import receipts, tensor_files
-from dpclip.files import replacing
 from dpclip.models.tuning import Tuning
-from dpclip.tensor_files import Damaged
+from dpclip.runs import ledger_copies
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder
+from dpclip.utils import tensor_files
+from dpclip.utils.files import replacing
+from dpclip.utils.tensor_files import Damaged
 
 FORMAT_VERSION = 2
 _HEADER_FIELDS = ("format_version", "run_id", "steps_done", "steps_lost", "steps_planned", "runs")
@@ -50,7 +51,7 @@ def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt
     header |= {"steps_planned": engine.method.steps, **accounts}
     next(folder.room.glob("*"), folder.previous_checkpoint).unlink(missing_ok=True)
     with replacing(folder.checkpoint) as draft:
-        tensor_files.save(tensors, draft, {"dpclip": json.dumps(header), receipts.KEY: receipt})
+        tensor_files.save(tensors, draft, {"dpclip": json.dumps(header), ledger_copies.KEY: receipt})
         if folder.checkpoint.exists():
             folder.checkpoint.replace(folder.previous_checkpoint)
 

@@ -8,12 +8,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from dpclip.accounts import refusing
 from dpclip.config import DPConfig
+from dpclip.config.commands import ExportConfig
 from dpclip.config.file import read_run_settings
-from dpclip.config.loading import as_before
-from dpclip.config.release import ExportConfig
-from dpclip.errors import UserError, explaining
+from dpclip.config.model import as_before
 from dpclip.models import adapters
 from dpclip.models.blend import Blend
 from dpclip.models.loading import load_encoder
@@ -24,12 +22,14 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.record import Record
+from dpclip.runs.accounts import refusing
 from dpclip.training import checkpoint, identity, refit
 from dpclip.training.restored_accounts import charge_account
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty, staging
 from dpclip.training.settlement import blend_of, saved_stages
 from dpclip.training.spending import held_out_events, uncharged
+from dpclip.utils.errors import UserError, explaining
 
 
 def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:

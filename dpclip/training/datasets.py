@@ -6,18 +6,18 @@ from pathlib import Path
 
 from dpclip.config import DPConfig
 from dpclip.data.checks import data_refusals, training_text_refusals
+from dpclip.data.hashing import hash_files
 from dpclip.data.notes import Notes
 from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
-from dpclip.distributed import World
-from dpclip.errors import UserError
 from dpclip.evaluation.probe import ProbeSet
 from dpclip.evaluation.sets import tasks_of
 from dpclip.evaluation.tasks import EvalSet
-from dpclip.refusals import refuse
-from dpclip.training.start_up import hash_files
+from dpclip.utils.errors import UserError
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import refuse
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,6 @@ from dpclip.config import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.units import Pair, Units, ViewUnits
 from dpclip.data.views import VIEWS_A_PAIR
-from dpclip.device import default_micro_batch, default_workers, exact_float32, uses_bf16, world_of
-from dpclip.errors import UserError
 from dpclip.gradients.objective import ClippedSum, Weigh
 from dpclip.methods import METHODS
 from dpclip.methods.moments.closed_form import ClosedForm
@@ -33,15 +31,17 @@ from dpclip.models.pixels import training_decoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.count import Count
 from dpclip.privacy.mechanism import Mechanism
-from dpclip.refusals import Refusal, refuse
 from dpclip.training.footprint import skip_what_does_not_fit
 from dpclip.training.heap import keeping_freed_memory
 from dpclip.training.optimization import build_optimizer, rate_factor, set_rate
 from dpclip.training.progress import Progress
+from dpclip.utils.devices import default_micro_batch, default_workers, exact_float32, uses_bf16, world_of
+from dpclip.utils.errors import UserError
+from dpclip.utils.refusals import Refusal, refuse
 
 logger = logging.getLogger(__name__)
 _LOOKED_UP_PASS = 8  # micro-batches; such a pass holds embeddings and no activations
-# In float32, other shapes move a term by about a millionth, and `rehearse` allows 1e-5. So many add up to 1% at most.
+# In float32, other shapes move a term by about a millionth, and `dry_run_step` allows 1e-5. So many add up to 1% at most.
 _MOST_TERMS_IN_FREE_SHAPES = 1000
 
 

@@ -10,7 +10,6 @@ import torch
 
 from dpclip.config import DPConfig
 from dpclip.data.views import VIEWS_A_PAIR
-from dpclip.device import start_accelerator
 from dpclip.methods import METHODS, Method
 from dpclip.methods.moments.closed_form import MOST_TEXTS
 from dpclip.models.encoder import Encoder
@@ -18,6 +17,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.models.made_up import made_up_inputs
 from dpclip.training import auto
 from dpclip.training.preflight import check_settings
+from dpclip.utils.devices import start_accelerator
 
 logger = logging.getLogger(__name__)
 _TIMED_INPUTS = 4

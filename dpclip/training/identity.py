@@ -12,12 +12,12 @@ import torch
 from dpclip.config import DPConfig, flag
 from dpclip.config.file import read_run_settings
 from dpclip.data.keys import digest
-from dpclip.distributed import World
-from dpclip.errors import UNREADABLE, UserError, explaining
-from dpclip.files import write_json
 from dpclip.models.tuning import Tuning
 from dpclip.release.record import Record
 from dpclip.training.engine import Engine
+from dpclip.utils.errors import UNREADABLE, UserError, explaining
+from dpclip.utils.files import write_json
+from dpclip.utils.processes import World
 
 FORMAT_VERSION = 1
 Fingerprints = dict[str, str | None]

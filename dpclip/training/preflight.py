@@ -1,10 +1,10 @@
 """Refusing settings that do not fit the model, before any data is read."""
 
 from dpclip.config import DPConfig
-from dpclip.errors import UserError
 from dpclip.methods import METHODS
 from dpclip.methods.clipped import ClippedMethod
 from dpclip.models.encoder import Encoder
+from dpclip.utils.errors import UserError
 
 
 def check_settings(config: DPConfig) -> None:

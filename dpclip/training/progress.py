@@ -2,8 +2,8 @@
 
 import math
 
-from dpclip import bars
 from dpclip.methods import Method
+from dpclip.utils import progress
 
 _EPSILON_UPDATES = 10  # the accountant can take longer than a step
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} done, {remaining} left{postfix}"
@@ -19,7 +19,7 @@ class Progress:
     def __init__(self, method: Method, steps_done: int, title: str | None, *, shown: bool) -> None:
         self._method, self._loss, self._shows_epsilon = method, "", shown and not title
         options = {"initial": steps_done, "total": method.steps, "leave": not title, "disable": not shown}
-        self.bar = bars.bar(desc=title or "Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, **options)
+        self.bar = progress.bar(desc=title or "Training", bar_format=_FORMAT, smoothing=0.05, mininterval=1, **options)
 
     def start_step(self, step: int, *, is_private: bool) -> None:
         stage = self._method.tower_steps if step <= self._method.tower_steps.stop else self._method.head_steps

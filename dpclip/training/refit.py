@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dpclip.files import write_json
 from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import calibration
 from dpclip.models.tuning import Tuning
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder, read_own
 from dpclip.training.scoring import Scorer
+from dpclip.utils.files import write_json
 
 FORMAT_VERSION = 1
 _PUBLIC, _BANK = "public data", "the bank of negatives"

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dpclip.accounts import about, charge_difference, find_account, place_of
-from dpclip.errors import UNREADABLE
 from dpclip.privacy.account import Account, Entry
 from dpclip.privacy.events import Event, Gaussian, PlanError, Steps
 from dpclip.privacy.ledger import Ledger
+from dpclip.runs.accounts import about, charge_difference, find_account, place_of
 from dpclip.training import identity
 from dpclip.training.run_folder import RunFolder
 from dpclip.training.spending import uncharged
+from dpclip.utils.errors import UNREADABLE
 
 
 def charge_account(folder: RunFolder, account: Account | None = None, share: float = 0.0) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.wording import describe, verdict
 from dpclip.release.result import SCORES_ARE_PRIVATE, RunResult
-from dpclip.tables import comparison, with_intervals
+from dpclip.utils.tables import comparison, with_intervals
 
 _OWN_FIELDS = (
     *("base", "tuned", "scores_are_public", "steps_lost", "scored_on", "pushed"),

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dpclip.errors import UNREADABLE, UserError
-from dpclip.files import flush, make_private_folder
+from dpclip.utils.errors import UNREADABLE, UserError
+from dpclip.utils.files import flush, make_private_folder
 
 _CACHES = "cache-*"
 _KEPT = "kept"  # marks the scratch folder of a run that has begun

@@ -11,14 +11,9 @@ from typing import Any
 from accelerate.tracking import GeneralTracker
 from safetensors import SafetensorError
 
-from dpclip import receipts
-from dpclip.accounts import Payment, place_of, refusing
 from dpclip.config import DPConfig
 from dpclip.config.file import write_settings
-from dpclip.errors import UserError, first_line
 from dpclip.evaluation.assessment import Assessment
-from dpclip.files import write_json
-from dpclip.hub import is_hub_id
 from dpclip.methods import Method
 from dpclip.privacy.account import Account, Entry
 from dpclip.privacy.composition import Run
@@ -29,7 +24,8 @@ from dpclip.privacy.mechanism import Mechanism
 from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.record import Record
-from dpclip.tensor_files import not_finite
+from dpclip.runs import ledger_copies
+from dpclip.runs.accounts import Payment, place_of, refusing
 from dpclip.training import checkpoint, identity, refit
 from dpclip.training.engine import Engine, StepLog
 from dpclip.training.restored_accounts import charge_account
@@ -39,6 +35,10 @@ from dpclip.training.scoring import Scorer
 from dpclip.training.settlement import Settlement
 from dpclip.training.spending import held_out_events, held_out_ledger, uncharged
 from dpclip.training.trackers import Trackers
+from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.files import write_json
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.tensor_files import not_finite
 
 logger = logging.getLogger(__name__)
 _STEPS_A_CHECKPOINT = {"full": 10}  # otherwise every step: they are small, and a lost step costs budget
@@ -221,7 +221,7 @@ class RunStore:
         if is_due := log.step % every == 0 or log.step == engine.method.steps:
             self.save(engine)
         with writing(self._folder):
-            self._trackers.log_private(log, receipts.of_ledger(self._folder.ledger, self.run_id))
+            self._trackers.log_private(log, ledger_copies.of_ledger(self._folder.ledger, self.run_id))
         return is_due
 
     def save(self, engine: Engine) -> None:
@@ -233,7 +233,9 @@ class RunStore:
                     with suppress(OSError):  # the weights matter more, and have their room
                         refit.note_cosines(engine, self._folder, self.run_id)
                 accounts = {"run_id": self.run_id, "runs": self._runs_at_opening}
-                checkpoint.save(engine, self._folder, accounts, receipts.of_ledger(self._folder.ledger, self.run_id))
+                checkpoint.save(
+                    engine, self._folder, accounts, ledger_copies.of_ledger(self._folder.ledger, self.run_id)
+                )
                 self._saved_step = engine.steps_done
 
     def rescue(self, engine: Engine) -> None:

@@ -8,20 +8,20 @@ from typing import Any
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
-from dpclip.distributed import World
-from dpclip.errors import UNREADABLE, UserError
 from dpclip.evaluation.private import MAIN_SCORES, Sample, ScoredUnits, main_task, public_tasks
-from dpclip.files import write_json
-from dpclip.interrupts import holding_signals
 from dpclip.models.blend import Blend
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.events import Gaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import GALLERY_UNITS, Task, release_count, release_scores
-from dpclip.refusals import refuse
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder, read_own
+from dpclip.utils.errors import UNREADABLE, UserError
+from dpclip.utils.files import write_json
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import refuse
+from dpclip.utils.signals import holding_signals
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1

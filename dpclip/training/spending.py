@@ -8,21 +8,21 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dpclip import receipts
-from dpclip.errors import UNREADABLE
 from dpclip.methods.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json, shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
-from dpclip.step_log import logged_steps
+from dpclip.runs import ledger_copies
+from dpclip.runs.step_log import logged_steps
 from dpclip.training.run_folder import RunFolder
+from dpclip.utils.errors import UNREADABLE
 
 
 def uncharged(folder: RunFolder, ledger: Sequence[Event], run_id: str) -> list[Event]:
     """The events that the run released, and that `ledger` lacks."""
     notes, missing = [*_metadata(folder), *logged_steps(folder.steps)], list[Event]()
-    stored = {note[receipts.KEY] for note in notes if isinstance(note.get(receipts.KEY), str)}
-    for shown in [*(receipts.events_in(receipt, run_id) for receipt in stored), *_finished(folder)]:
+    stored = {note[ledger_copies.KEY] for note in notes if isinstance(note.get(ledger_copies.KEY), str)}
+    for shown in [*(ledger_copies.events_in(receipt, run_id) for receipt in stored), *_finished(folder)]:
         missing += shortfall([*ledger, *missing], shown)
     known = [*ledger, *missing]
     charges = max([_logged_by_format_1(notes, known), *(_saved_by_format_1(note, run_id) for note in notes)])
@@ -71,6 +71,6 @@ def _saved_by_format_1(note: dict[str, Any], run_id: str) -> int:
 
 def _logged_by_format_1(notes: Sequence[dict[str, Any]], known: Sequence[Event]) -> int:
     """The fewest charges that its log allows. Step numbers skip what was given up for a second sketch."""
-    steps = {note["step"] for note in notes if receipts.KEY not in note and type(note.get("step")) is int}
+    steps = {note["step"] for note in notes if ledger_copies.KEY not in note and type(note.get("step")) is int}
     sketches = sum(not isinstance(event, Steps) for event in known)
     return sketches + len(steps) if sketches else max(steps, default=0)

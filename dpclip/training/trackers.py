@@ -12,10 +12,10 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, get_available_trackers
 
-from dpclip import receipts
-from dpclip.errors import UserError, first_line
-from dpclip.step_log import FORMAT_VERSION
+from dpclip.runs import ledger_copies
+from dpclip.runs.step_log import FORMAT_VERSION
 from dpclip.training.engine import StepLog
+from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 _PROJECT = "dpclip"
@@ -55,7 +55,7 @@ class Trackers:
 
     def log_private(self, log: StepLog, receipt: str = "") -> None:
         with (self._folder / "steps.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps({"format_version": FORMAT_VERSION, **asdict(log), receipts.KEY: receipt}), file=file)
+            print(json.dumps({"format_version": FORMAT_VERSION, **asdict(log), ledger_copies.KEY: receipt}), file=file)
         if self._board and self._is_logging:
             self._is_logging = False  # and stays so after a fault, which would repeat at every step
             with _surviving("tensorboard", "log"):

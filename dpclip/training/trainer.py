@@ -16,21 +16,16 @@ from peft import LoraConfig
 
 from dpclip.config import DPConfig
 from dpclip.config.file import read_run_settings
-from dpclip.config.loading import as_before
+from dpclip.config.model import as_before
 from dpclip.data.checks import spent_on
 from dpclip.data.notes import Notes
 from dpclip.data.sources import Data
 from dpclip.data.unit_record import record_units
-from dpclip.device import start_accelerator, world_of
-from dpclip.errors import Interrupted, UserError
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.sets import public_set
-from dpclip.hub import is_hub_id
-from dpclip.interrupts import StopRequest
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, pinned
 from dpclip.privacy.count import Count
-from dpclip.refusals import DATA_CODES, record_accepted, refuse
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.report import Evaluation, write_report
@@ -38,16 +33,21 @@ from dpclip.training import auto, identity
 from dpclip.training.announcements import announce_plan, announce_steps
 from dpclip.training.callbacks import Callbacks
 from dpclip.training.datasets import load_data
+from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine, StepLog
 from dpclip.training.forecast import announce_cpu_time
 from dpclip.training.preflight import check_settings, require_fitting
 from dpclip.training.progress import epsilon_bound
-from dpclip.training.rehearsal import rehearse
 from dpclip.training.result import TrainResult
 from dpclip.training.run_folder import RunFolder, require_empty, scratch_name
 from dpclip.training.run_store import RunStore, writing
 from dpclip.training.scoring import Scorer
 from dpclip.training.settlement import Settlement
+from dpclip.utils.devices import start_accelerator, world_of
+from dpclip.utils.errors import Interrupted, UserError
+from dpclip.utils.hub import is_hub_id
+from dpclip.utils.refusals import DATA_CODES, record_accepted, refuse
+from dpclip.utils.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 # A trainer changes its model in place. Another that had seen the model before would not know what is in it.
@@ -193,7 +193,7 @@ class DPTrainer:
             engine.follow_main()
             return self._conclude(earlier)
         announce_plan(engine, args, self._notes)
-        rehearse(engine, args)
+        dry_run_step(engine, args)
         if not self._folder.ledger.exists():  # a resumed run has only a part left, and cannot take cheaper flags
             sizes = [scorer.data.size for scorer in self._scorers.values()]
             scored = sum(images for images, _ in sizes), sum(texts for _, texts in sizes)

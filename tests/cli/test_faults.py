@@ -14,12 +14,9 @@ from releases import refusal
 
 from dpclip import PrototypeConfig, UserError
 from dpclip.config import EvalConfig, PlanConfig
-from dpclip.config.audit import AuditConfig
 from dpclip.config.base import Numbers, flag, kinds
+from dpclip.config.commands import AccountConfig, AuditConfig, EmbedConfig, ExportConfig, SearchConfig
 from dpclip.config.compare import CompareConfig
-from dpclip.config.release import ExportConfig
-from dpclip.config.serving import EmbedConfig, SearchConfig
-from dpclip.config.spending import AccountConfig
 
 NEEDED = {
     **{kind: {} for kind in (AuditConfig, CompareConfig, EvalConfig, PlanConfig)},

@@ -16,7 +16,7 @@ from pyarrow import parquet as arrow_parquet
 from reading import read
 
 from dpclip import DPConfig, UserError
-from dpclip.config.prototypes import PrototypeConfig
+from dpclip.config.commands import PrototypeConfig
 from dpclip.data import images, labels
 from dpclip.data.readers import storage
 from dpclip.data.sources import open_source

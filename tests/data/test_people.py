@@ -15,10 +15,10 @@ from dpclip.data.key_checks import key_refusals
 from dpclip.data.keys import is_held_out
 from dpclip.data.splits import hold_out
 from dpclip.data.units import Pair
-from dpclip.files import make_private_folder
 from dpclip.gradients import packed
 from dpclip.training.announcements import announce_plan
 from dpclip.training.datasets import load_data
+from dpclip.utils.files import make_private_folder
 
 PNG = [tiny.png(tiny.picture(seed)) for seed in range(64)]
 C = 0.01  # far below every norm, so that the bound is at its tightest

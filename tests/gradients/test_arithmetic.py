@@ -258,7 +258,7 @@ def test_a_large_batch_has_fixed_shapes_in_fp32_too(run, long_models, monkeypatc
     change_linear(monkeypatch, lambda output: output * (1 + 1e-3 * (output.numel() % 7)))
     settings = {"method": "anchored", "negatives": "PUBLIC", "tune": "lora", "freeze": "image", "precision": "fp32"}
     rows, blank = ordinary(1010), HOSTILE | {"image": {"bytes": b"broken", "path": "hostile.png"}}
-    monkeypatch.setattr("dpclip.training.trainer.rehearse", lambda *_: None)  # it would notice so large an error
+    monkeypatch.setattr("dpclip.training.trainer.dry_run_step", lambda *_: None)  # it would notice so large an error
 
     def weights(rows):
         size = declared or len(rows)

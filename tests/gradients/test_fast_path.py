@@ -9,12 +9,12 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip.distributed import World
 from dpclip.gradients import forms, packed, shared
 from dpclip.gradients.tape import Tape
 from dpclip.methods import contrastive
 from dpclip.models import towers
 from dpclip.privacy.clipping import clip_weights
+from dpclip.utils.processes import World
 
 TUNES = ("lora", "head", "full")
 

@@ -13,13 +13,13 @@ from tiny import flat
 from torch.nn.functional import normalize
 
 from dpclip import DPConfig, UserError
-from dpclip.distributed import World
 from dpclip.gradients import pairwise
 from dpclip.methods import METHODS
 from dpclip.methods.logit import LogitObjective
 from dpclip.privacy.clipping import clip_weights
 from dpclip.privacy.plan import LogitPlan
 from dpclip.release.verify import verify
+from dpclip.utils.processes import World
 
 B = 1e-3
 

@@ -12,11 +12,11 @@ from datasets import Dataset
 from PIL import Image
 
 from dpclip.data.units import Pair
-from dpclip.device import default_workers
-from dpclip.errors import UserError
 from dpclip.models.caption_keys import CaptionKeys
 from dpclip.models.feed import PixelFeed
 from dpclip.models.pixels import Decoder
+from dpclip.utils.devices import default_workers
+from dpclip.utils.errors import UserError
 
 CLIP, SIGLIP = transformers.CLIPImageProcessorPil, transformers.SiglipImageProcessorPil
 PROCESSORS = [

@@ -12,7 +12,7 @@ from model_hub import Repo, standing_in
 from transformers import AutoModel
 
 from dpclip import UserError
-from dpclip.config.loading import LoadingSettings
+from dpclip.config.model import LoadingSettings
 from dpclip.models import layouts
 from dpclip.models.open_clip import WEIGHTS
 from dpclip.models.origin import locate

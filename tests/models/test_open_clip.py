@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import UserError
-from dpclip.config.loading import LoadingSettings
+from dpclip.config.model import LoadingSettings
 from dpclip.models import layouts
 from dpclip.models.open_clip import CONFIG, WEIGHTS
 from dpclip.models.origin import locate

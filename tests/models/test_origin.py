@@ -19,7 +19,7 @@ from transformers import AutoModel
 from dpclip import UserError
 from dpclip.comparison import compare
 from dpclip.config.compare import CompareConfig
-from dpclip.config.loading import LoadingSettings
+from dpclip.config.model import LoadingSettings
 from dpclip.models.loading import load_encoder
 from dpclip.training.engine import Engine
 

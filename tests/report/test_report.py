@@ -22,7 +22,7 @@ from dpclip.privacy import accounting
 from dpclip.report import Evaluation, write_report
 from dpclip.report.curves import MOST_POINTS, Chart, pieces, read_steps
 from dpclip.report.queries import QUERIES, sample_queries
-from dpclip.tables import percent
+from dpclip.utils.tables import percent
 
 MARKUP = '</bdi><script>alert(1)</script><img src="x.png" onerror=alert(2)> {{ 7 * 7 }} **bold** --- a: &b <!--'
 

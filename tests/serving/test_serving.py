@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoProcessor, pipeline
 
-from dpclip import bars
 from dpclip.models.loading import load_encoder
+from dpclip.utils import progress
 
 TEXTS = ["red", "A Green Square"]
 
@@ -209,7 +209,7 @@ def test_a_log_file_gets_a_line_now_and_then(capsys, monkeypatch):
     monkeypatch.setattr("tqdm.std.time", lambda: next(clock) / 10)
     assert not sys.stderr.isatty()
     for count, most in ((50, 0), (1000, 8)):
-        for _ in bars.bar(range(count), "Encoding", leave=False):
+        for _ in progress.bar(range(count), "Encoding", leave=False):
             next(clock)
         err = capsys.readouterr().err
         assert "\r" not in err and "\x1b" not in err and bool(most) <= err.count("Encoding: ") <= most

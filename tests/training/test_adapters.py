@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoProcessor, TrainerCallback
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.device import start_accelerator
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder
 from dpclip.models.made_up import WORDS, made_up_inputs
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import start_accelerator
 
 OPTIONS = [
     {"target_modules": ["fc1", "v_proj"], "r": 3, "lora_alpha": 9, "use_rslora": True},

@@ -15,8 +15,8 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from dpclip.distributed import World
 from dpclip.gradients.shared import deal
+from dpclip.utils.processes import World
 
 ROOT = Path(__file__).parents[2]
 TRAIN = ["train", "--method", "gcl"]

@@ -16,9 +16,10 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from dpclip import UserError, tensor_files
+from dpclip import UserError
 from dpclip.privacy import mechanism
 from dpclip.privacy.plan import GroupPlan
+from dpclip.utils import tensor_files
 
 
 def charged(run):

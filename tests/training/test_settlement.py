@@ -18,13 +18,13 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.distributed import World
 from dpclip.evaluation.private import ScoredUnits
 from dpclip.models.embedder import Embedder
 from dpclip.privacy.events import event_from_json
 from dpclip.privacy.randomness import RandomStream
 from dpclip.release.verify import verify
 from dpclip.training import run_store, settlement
+from dpclip.utils.processes import World
 
 SCORED = {"private_scores": True, "epsilon": 3, "noise_multiplier": None}
 LABELS = tuple(tiny.COLOURS)

@@ -14,12 +14,11 @@ import torch
 from reading import csv_text, write
 
 from dpclip import DPConfig, UserError
-from dpclip.data import digests, packing, survey
+from dpclip.data import digests, hashing, packing, survey
 from dpclip.data.notes import Notes
 from dpclip.data.readers import storage
 from dpclip.data.splits import read_splits
-from dpclip.distributed import World
-from dpclip.training import start_up
+from dpclip.utils.processes import World
 
 IMAGES = [tiny.png(tiny.picture(number)) for number in range(12)]
 ALONE = World(torch.device("cpu"))
@@ -50,7 +49,7 @@ def hashed(monkeypatch):
 
 def started(table, cache, world=ALONE):
     notes = Notes(cache)
-    records, _ = read_splits(DPConfig(), table, None, None, partial(start_up.hash_files, notes=notes, world=world))
+    records, _ = read_splits(DPConfig(), table, None, None, partial(hashing.hash_files, notes=notes, world=world))
     notes.save()
     return records.image_digests()
 
@@ -73,7 +72,7 @@ def in_processes(tables, cache):
 
 
 def test_processes_share_the_files_that_they_both_see_and_no_others(tmp_path, hashed, monkeypatch):
-    monkeypatch.setattr(start_up, "_FILES_A_ROUND", 5)
+    monkeypatch.setattr(hashing, "_FILES_A_ROUND", 5)
     others = IMAGES[3::-1]
     here, there = table_in(tmp_path / "here"), table_in(tmp_path / "there", others)
     assert in_processes([here, there, here, here], None) == [hashes(x) for x in (IMAGES, others, IMAGES, IMAGES)]
@@ -81,7 +80,7 @@ def test_processes_share_the_files_that_they_both_see_and_no_others(tmp_path, ha
 
 
 def test_each_machine_reads_its_own_files(tmp_path, hashed, monkeypatch):
-    monkeypatch.setattr(start_up.socket, "gethostname", lambda: str(threading.get_ident()))
+    monkeypatch.setattr(hashing.socket, "gethostname", lambda: str(threading.get_ident()))
     assert in_processes([table_in(tmp_path)] * 2, None) == [hashes(IMAGES)] * 2 and len(hashed) == 2 * len(IMAGES)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.data.names import IMAGE_FOLDERS, is_image_name
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 _FILES_WATCHED = 48
 _CAPTION_NUMBER = re.compile(r"(?<=\.jpg)#[0-9]+$")  # Flickr's lists have one row for each

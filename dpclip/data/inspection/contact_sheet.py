@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader
 from dpclip.config import Lines
 from dpclip.data.images import Unreadable
 from dpclip.data.records import Records
-from dpclip.errors import UserError
-from dpclip.files import replacing
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import replacing
 
 IMAGES_SHOWN = 48
 _SIDE = 224

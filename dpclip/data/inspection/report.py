@@ -21,9 +21,9 @@ from dpclip.data.readers.hub import NoCacheFolder
 from dpclip.data.readers.refusals import MAX_CELL
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
-from dpclip.errors import UserError
-from dpclip.files import make_private_folder
-from dpclip.refusals import Refusal
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder
+from dpclip.utils.refusals import Refusal
 
 FORMAT_VERSION = 1
 _STOP = "Training would stop here. {}"

@@ -16,7 +16,7 @@ from dpclip.data.readers.fields import Fields, tabulate
 from dpclip.data.readers.refusals import reading
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Source, Table, in_memory, sharing
-from dpclip.errors import UserError, first_line
+from dpclip.utils.errors import UserError, first_line
 
 _PREFIX = "captions_"
 _TAKEN = frozenset(map(folded, (*IMAGE_COLUMNS, *CAPTION_COLUMNS, *LABEL_COLUMNS, *COCO_ID_COLUMNS)))

@@ -18,7 +18,7 @@ from dpclip.data.readers.grids import Cells, Grid, Header, Row, find_header, giv
 from dpclip.data.readers.refusals import MAX_CELL
 from dpclip.data.readers.text import Line, Text, unpacked_name
 from dpclip.data.table import Table
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _DELIMITERS = (",", ";", "\t", "|")  # as `DELIMITERS` names them

@@ -16,8 +16,8 @@ from dpclip.data.names import DOWNLOAD_STATUS, IMAGE_COLUMNS, folded
 from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Table, in_memory
-from dpclip.errors import UserError, first_line
-from dpclip.files import without_repeats
+from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.files import without_repeats
 
 Fields = dict[str, Any]
 SIDECAR_SUFFIXES = (".txt", ".cls", ".json")

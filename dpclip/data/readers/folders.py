@@ -24,7 +24,7 @@ from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields,
 from dpclip.data.readers.refusals import opened
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Deferred, Finder, Source, Table, sharing
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 logger = logging.getLogger(__name__)
 _LEVELS = ("folder", "subfolder")

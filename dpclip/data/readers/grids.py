@@ -12,7 +12,7 @@ from dpclip.config.data import SourceSettings
 from dpclip.data.names import IMAGE_COLUMNS, folded, is_image_name
 from dpclip.data.readers.refusals import MAX_CELL, long_cell
 from dpclip.data.table import Places, Table, in_memory
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 Cells = list[str]
 Row = tuple[int, Cells]  # its number in the file, and its cells

@@ -20,9 +20,9 @@ from dpclip.data.readers import hub_parquet, storage
 from dpclip.data.readers.hub_layout import refusal
 from dpclip.data.readers.hub_parquet import Listing
 from dpclip.data.table import Finder, Source, Table, in_memory
-from dpclip.errors import UserError
-from dpclip.files import make_private_folder
-from dpclip.hub import download_failure, fetching, status_of
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder
+from dpclip.utils.hub import download_failure, fetching, status_of
 
 logger = logging.getLogger(__name__)
 _REFUSED = (401, 403, 404)  # its owners may have withdrawn the data, so no earlier copy is used

@@ -11,7 +11,7 @@ from huggingface_hub import DatasetCard
 
 from dpclip.data.names import SPLIT_WORDS, canonical_split, is_image_name, split_named_in
 from dpclip.data.readers import shards
-from dpclip.errors import UserError, first_line, listing
+from dpclip.utils.errors import UserError, first_line, listing
 
 _PLAIN_SETTINGS = {"config_name", "default", "description", "version", "drop_labels", "data_files"}
 _ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst", ".lz4")

@@ -15,15 +15,15 @@ from filelock import FileLock
 from huggingface_hub import HfFileSystem
 from pyarrow import parquet
 
-from dpclip import bars
 from dpclip.data.packing import Packer
 from dpclip.data.readers import storage
 from dpclip.data.readers.parquet import are_alike, packed_batches
 from dpclip.data.readers.refusals import reading
 from dpclip.data.table import Table
-from dpclip.errors import UNREADABLE
-from dpclip.files import make_private_folder, write_json
-from dpclip.hub import fetching
+from dpclip.utils import progress
+from dpclip.utils.errors import UNREADABLE
+from dpclip.utils.files import make_private_folder, write_json
+from dpclip.utils.hub import fetching
 
 FORMAT_VERSION = 1
 SUFFIXES = {"parquet", "geoparquet", "gpq"}  # as `datasets` knows it
@@ -93,7 +93,7 @@ def _schema(url: str) -> pa.Schema:
 
 
 def _batches(repo_id: str, urls: list[str], schema: pa.Schema, packer: Packer) -> Iterator[pa.RecordBatch]:
-    with bars.bar(desc=f"Reading {repo_id}", total=len(urls), unit="file", leave=False, delay=2) as bar:
+    with progress.bar(desc=f"Reading {repo_id}", total=len(urls), unit="file", leave=False, delay=2) as bar:
         for url in urls:
             with (
                 fetching("data set", repo_id),

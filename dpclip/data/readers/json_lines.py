@@ -10,7 +10,7 @@ from dpclip.data.readers.fields import Fields, parse_object, tabulate
 from dpclip.data.readers.json_document import is_known_list, no_records, records_in
 from dpclip.data.readers.text import Text, unpacked_name
 from dpclip.data.table import Places, Table
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson")
 

@@ -13,7 +13,7 @@ from PIL import Image
 from dpclip.data.names import DOWNLOAD_STATUS, folded
 from dpclip.data.readers.fields import Fields, tabulate
 from dpclip.data.table import Table, in_memory
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 
 def read(rows: pd.DataFrame | list[Any]) -> Table:

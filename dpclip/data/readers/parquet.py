@@ -17,7 +17,7 @@ from dpclip.data.packing import Packer
 from dpclip.data.readers.refusals import most_expanded, reading, require_modest_expansion
 from dpclip.data.readers.storage import stored
 from dpclip.data.table import Table
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 _LEAST_ROWS, _MOST_ROWS = 8, 256  # decoded at a time

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO
 
-from dpclip.errors import Faults, UserError, explaining
+from dpclip.utils.errors import Faults, UserError, explaining
 
 MAX_CELL = 100_000  # characters
 MAX_LINE = 1_000_000  # characters

@@ -21,7 +21,7 @@ from dpclip.data.readers.samples import is_picture, sample_of, stem_of
 from dpclip.data.readers.storage import stored
 from dpclip.data.readers.text import Text, storable
 from dpclip.data.table import Places, Table, sharing
-from dpclip.errors import UserError, first_line
+from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 _CLASS_FILE = "classnames.txt"

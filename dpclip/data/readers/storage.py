@@ -15,8 +15,8 @@ from filelock import FileLock
 from dpclip.data.packing import Pack, Packer
 from dpclip.data.readers.refusals import opened
 from dpclip.data.table import Table, in_memory
-from dpclip.errors import UserError, explaining
-from dpclip.files import make_private_folder, replacing, stamp
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.files import make_private_folder, replacing, stamp
 
 FORMAT_VERSION = 3  # in each copy's name
 MEMORY_LIMIT = 1 << 30  # larger tables are kept in the cache, where there is one

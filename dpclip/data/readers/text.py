@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dpclip.data.readers.refusals import MAX_LINE, opened, reading, require_modest_expansion
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 Line = tuple[int, str]  # its number from 1, and its text with no line ending
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

@@ -31,7 +31,7 @@ from dpclip.data.readers.grids import Cells, Grid, NoHeader, Row, find_header, g
 from dpclip.data.readers.refusals import reading, require_modest_expansion
 from dpclip.data.readers.text import storable
 from dpclip.data.table import Deferred, Source, Table
-from dpclip.errors import UserError, listing
+from dpclip.utils.errors import UserError, listing
 
 SUFFIXES = (".xlsx", ".xlsm")
 _ROW, _VALUE, _INLINE, _SHARED, _RUN, _TEXT = (

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Units
-from dpclip.errors import UserError
 from dpclip.methods.anchored.banks import bank_of, banked_sides, kind_of_negatives, sketched_sides
 from dpclip.methods.anchored.loss import AnchoredObjective
 from dpclip.methods.clipped import LARGEST_BATCH, ClippedMethod
@@ -14,6 +13,7 @@ from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.plan import UnitPlan
+from dpclip.utils.errors import UserError
 
 _PHASE_STEPS, _PHASE_EPOCHS, _MOST_PHASES = 16, 2, 8  # a phase in which towers train is the longer of the first two
 _LEAST_BATCH, _LEAST_RATE, _MOST_RATE, _RATE_AN_EPSILON = 256, 0.05, 0.1, 1 / 80  # of lora+head

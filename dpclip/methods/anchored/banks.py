@@ -14,9 +14,6 @@ from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.splits import read_negatives
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
-from dpclip.errors import UserError
-from dpclip.interrupts import holding_signals
 from dpclip.methods.sketch_file import SketchFile, parts_of
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy import sketch
@@ -24,7 +21,10 @@ from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.sketch import Sketch
-from dpclip.refusals import refuse
+from dpclip.utils.errors import UserError
+from dpclip.utils.processes import World
+from dpclip.utils.refusals import refuse
+from dpclip.utils.signals import holding_signals
 
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
 _MOST_PUBLIC_PAIRS = 8192

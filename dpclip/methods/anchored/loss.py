@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
 from dpclip.gradients import banked
 from dpclip.gradients.banked import OTHER, SIDES, Coordinates, Side
 from dpclip.gradients.objective import Outputs
@@ -21,6 +20,7 @@ from dpclip.methods.sketch_file import SketchFile
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch
+from dpclip.utils.processes import World
 
 
 class AnchoredObjective(ContrastiveObjective):

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from dpclip.distributed import World
 from dpclip.gradients.banked import SIDES
 from dpclip.privacy.sketch import Sketch
+from dpclip.utils.processes import World
 
 _DAMPED_FROM = 8.0  # times the mean eigenvalue of the second moment
 _USUAL_ENERGY, _MOST_GAIN = 0.3, 2.0

@@ -5,12 +5,12 @@ from typing import Any
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.data.units import Units
-from dpclip.errors import UserError
 from dpclip.methods.base import settings_of_steps
 from dpclip.methods.clipped import ClippedMethod
 from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.moments import MomentsMechanism, MomentsPlan
+from dpclip.utils.errors import UserError
 
 
 class Moments(ClippedMethod):

@@ -10,11 +10,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dpclip import bars
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.distributed import World
-from dpclip.errors import UserError, explaining
 from dpclip.gradients.banked import OTHER, SIDES
 from dpclip.methods.contrastive import ContrastiveObjective
 from dpclip.methods.moments import maps
@@ -27,6 +24,9 @@ from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.moments import MomentsMechanism
 from dpclip.privacy.plan import USEFUL_SIGNAL
+from dpclip.utils import progress
+from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.processes import World
 
 _PAIRS_AT_ONCE = 1024
 _MATRICES = 5  # among the releases
@@ -50,7 +50,7 @@ class ClosedForm(ContrastiveObjective):
         self._folder, self._pieces, self._stored = folder, 0, SketchFile(folder, run_id)
         world.on_main(partial(self._open_files, mechanism))
         chunks = pieces(range(len(units)), self._units_at_once)
-        for chunk in bars.bar(chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
+        for chunk in progress.bar(chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
             drawn = world.on_main(partial(_drawn, units, chunk))
             pairs, counts = [Pair.from_json(pair) for pair, _ in drawn], [len(texts) for _, texts in drawn]
             captions = [Pair(0, 0, text, 0) for _, texts in drawn for text in texts]

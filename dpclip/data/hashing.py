@@ -12,12 +12,12 @@ import PIL
 import torch
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
-from dpclip import bars
 from dpclip.data import survey
 from dpclip.data.digests import FileDigests, Sighting
 from dpclip.data.notes import Notes
 from dpclip.data.records import Records
-from dpclip.distributed import World
+from dpclip.utils import progress
+from dpclip.utils.processes import World
 from dpclip.version import __version__
 
 _FILES_A_ROUND, _THREADS = 16_384, 4
@@ -33,7 +33,7 @@ def hash_files(digests: FileDigests, paths: Sequence[str], *, notes: Notes, worl
     digests.by_stamp.update(_NOTED.iter_unpack(notes.get(name) or b""))
     unread = [file for file in files if file.stamp not in digests.by_stamp]
     most = int(world.gather(torch.tensor([len(unread)])).max())
-    with bars.bar(desc="Hashing images", total=most, leave=False, delay=2, disable=not world.is_main) as bar:
+    with progress.bar(desc="Hashing images", total=most, leave=False, delay=2, disable=not world.is_main) as bar:
         for start in range(0, most, _FILES_A_ROUND):
             _hash_together(digests, unread[start : start + _FILES_A_ROUND], world)
             bar.update(min(_FILES_A_ROUND, most - start))

@@ -1,13 +1,11 @@
-"""The settings of what a run publishes."""
+"""The settings of what a run writes and publishes."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dpclip.config.accepting import AcceptSettings
 from dpclip.config.base import Lines, Settings, option
-from dpclip.config.loading import LoadingSettings
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 
 def checked_blend(given: str | float | None, or_else: str = "") -> float | None:
@@ -35,7 +33,6 @@ class CardSettings(Settings):
 class ReleaseSettings(CardSettings):
     """Where the tuned model and the run's public values go."""
 
-    disjoint_units: bool = option("privacy", "no unit here trained or scored --model, so its ε is not added", False)
     report_to: Lines = option("run", "trackers: tensorboard, wandb, mlflow", (), may_change=True)
     push_to_hub: str | None = option("run", "Hub id to push the model to, privately, after training", may_change=True)
     public: bool = option("run", "let --push-to-hub publish to a public repository", False, may_change=True)
@@ -47,13 +44,11 @@ class ReleaseSettings(CardSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):
-    """The settings of `dpclip export`."""
+class OutputSettings(ReleaseSettings):
+    """A training run's folder and checkpoints."""
 
-    model: str | None = option("model", "the run's base model, if it has moved (default: the run's --model)")
-    output: str | None = option("run", "a new folder for the release")
-    blend: float | None = option("model", "export base + F × (tuned − base) (default: the run's own F)")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checked_blend(self.blend)
+    output: str | None = option("run", "a new folder for the run", may_change=True)
+    checkpoint_every: int | None = option(
+        "run", "steps between checkpoints (default: 1; 10 for full)", least=1, may_change=True
+    )
+    resume: bool = option("run", "continue the run in --output, if there is one", False, may_change=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dpclip.errors import UserError, first_line
+from dpclip.utils.errors import UserError, first_line
 
 MODEL_PREFIX = "hf-hub:"  # as open_clip names a repository
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

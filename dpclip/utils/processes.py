@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from dpclip.errors import UserError, explaining, first_line
+from dpclip.utils.errors import UserError, explaining, first_line
 
 
 class World:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
-from dpclip.distributed import World
-from dpclip.errors import UserError, first_line
+from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.processes import World
 
 _LONGEST_WAIT = timedelta(hours=2)  # for a process that is alive but busy, as with a download; a death shows sooner
 

@@ -1,10 +1,28 @@
-"""The settings of whatever spends privacy, and those of an account."""
+"""The settings of a job's budget, and of who pays it."""
 
 from dataclasses import dataclass
 
-from dpclip.config.base import Settings, option
-from dpclip.config.data import UnitSettings
-from dpclip.errors import UserError
+from dpclip.config.base import Lines, Settings, option
+from dpclip.utils.errors import UserError, listing
+from dpclip.utils.refusals import CODES
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptSettings(Settings):
+    """It is private: a code says something about the data."""
+
+    accept: Lines = option(
+        "privacy", "go ahead despite the refusal with this code; may be repeated", (), may_change=True, repeated=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_known(self.accept)
+
+
+def require_known(codes: Lines) -> None:
+    if unknown := [code for code in codes if code not in CODES]:
+        raise UserError(f"--accept {unknown[0]!r} is no code that can be accepted. Those are {listing(CODES)}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +33,8 @@ class SpendingSettings(Settings):
     delta: float | None = option("privacy", "below 1/N (default: min(1e-5, N^-1.1))", above=0)
     account: str | None = option("privacy", "pay from this folder of `dpclip account open`", may_change=True)
     share: float | None = option("privacy", "part of the account's cap, up to 1, in place of --epsilon", above=0)
+    disjoint_units: bool = option("privacy", "no unit here trained or scored --model, so its ε is not added", False)
+    insecure_seed: int | None = option("privacy", "makes the run repeatable, and voids the guarantee")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,8 +66,10 @@ class SpendingSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AccountConfig(UnitSettings):
-    """The settings of `dpclip account open`, which can never be changed."""
-
-    epsilon: float | None = option("privacy", "the cap on all jobs together", above=0)
-    delta: float = option("privacy", "below 1/N, for the most units that the data will have", 1e-5, above=0, below=1)
+class PrivacySettings(SpendingSettings):
+    noise_multiplier: float | None = option(
+        "privacy", "noise std ÷ sensitivity, in place of --epsilon; 0 gives no guarantee", least=0, most=1e6
+    )
+    declared_units: int | None = option(
+        "privacy", "a public number of units, N, at no cost (default: a noisy count, for 2% of ε)", least=1
+    )

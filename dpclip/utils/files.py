@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from dpclip.errors import UserError
+from dpclip.utils.errors import UserError
 
 _USER = os.getuid() if hasattr(os, "getuid") else 0
 

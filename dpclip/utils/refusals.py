@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpclip.errors import UNREADABLE, UserError, explaining
-from dpclip.files import write_json
+from dpclip.utils.errors import UNREADABLE, UserError, explaining
+from dpclip.utils.files import write_json
 
 FORMAT_VERSION, FILE_NAME = 1, "accepted.json"
 DATA_CODES = (

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from xxhash import xxh3_128
 
-from dpclip.errors import UserError, first_line
+from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 Restored = TypeVar("Restored")

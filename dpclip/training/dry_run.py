@@ -11,8 +11,6 @@ from typing import Any
 import torch
 
 from dpclip.config import DPConfig
-from dpclip.device import exact_float32
-from dpclip.errors import UserError, first_line
 from dpclip.gradients import packed
 from dpclip.gradients.objective import Objective
 from dpclip.models.cache import FrozenLayers
@@ -23,6 +21,8 @@ from dpclip.models.pairs import PairEncoder
 from dpclip.models.pixels import training_decoder
 from dpclip.models.state_store import StateStore
 from dpclip.training.engine import Engine
+from dpclip.utils.devices import exact_float32
+from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 # Of a term's length, by its company. Float32's own summing stays below the first, and a flipped bit of bf16 does not.
@@ -32,7 +32,7 @@ _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
 Sums = list[torch.Tensor]
 
 
-def rehearse(engine: Engine, config: DPConfig) -> None:
+def dry_run_step(engine: Engine, config: DPConfig) -> None:
     """Refuse what would not fit, and fall back to fp32 where a term depends on its company. All processes call it."""
     require_finite(engine.tuning.encoder.model, "Use a base model whose weights are whole.")
     engine.follow_main()
