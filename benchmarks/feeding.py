@@ -22,10 +22,10 @@ from workloads import Workload
 from dpclip import DPConfig, DPTrainer
 from dpclip.config import EvalConfig
 from dpclip.data.units import Pair
+from dpclip.encoding.pixels import Decoder
 from dpclip.evaluation.held_out import HeldOut
 from dpclip.evaluation.ranking import retrieval_ranks
 from dpclip.models.loading import load_encoder
-from dpclip.models.pixels import Decoder
 from dpclip.utils.tables import table
 
 STOCK_IMAGES = 320  # before the run, and again after it

@@ -23,7 +23,7 @@ from dpclip import DPConfig
 from dpclip.config import SMALL_NETWORK
 from dpclip.data.records import Records
 from dpclip.data.table import Table
-from dpclip.evaluation.classifiers import linear_probe, nearest_neighbours
+from dpclip.evaluation.probe import linear_probe, nearest_neighbours
 from dpclip.models.loading import load_encoder
 from dpclip.training.engine import Engine
 from dpclip.utils.devices import start_accelerator

@@ -29,8 +29,8 @@ def serve(method: str) -> None:
     from dpclip import DPConfig
     from dpclip.data.records import Records
     from dpclip.data.table import Table
-    from dpclip.gradients import packed
-    from dpclip.models.pairs import PairEncoder
+    from dpclip.encoding.pairs import PairEncoder
+    from dpclip.gradients import fast_path
 
     class Coco(Workload):
         def records(self, config: DPConfig) -> Records:
@@ -50,8 +50,8 @@ def serve(method: str) -> None:
         return call
 
     # Of the clipped sum, the gathering of embeddings and the packing of passes are the host's.
-    packed.clipped_sum = timed("sum", packed.clipped_sum)
-    packed.pack = timed("packing", packed.pack)
+    fast_path.clipped_sum = timed("sum", fast_path.clipped_sum)
+    fast_path.pack = timed("packing", fast_path.pack)
     for name in ("_images", "_texts") if hasattr(PairEncoder, "_texts") else ("tower",):
         setattr(PairEncoder, name, timed("gathering", getattr(PairEncoder, name)))
     config = DPConfig(method=method, tune="head", noise_multiplier=1, batch_size=BATCH, steps=100, image_size=16)

@@ -10,9 +10,8 @@ from datasets import Dataset
 
 from dpclip import PrototypeConfig
 from dpclip.data.sources import Data
-from dpclip.models.embedder import Embedder
-from dpclip.privacy.probe import Examples
-from dpclip.privacy.prototypes import Members
+from dpclip.encoding.embedder import Embedder
+from dpclip.privacy.prototypes import Examples, Members
 from dpclip.prototypes.sources import read_sources
 from dpclip.prototypes.variants import embed_candidates, embed_classes
 

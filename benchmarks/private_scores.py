@@ -9,10 +9,10 @@ from statistics import fmean
 import torch
 
 from dpclip.config import DPConfig, EvalConfig
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.held_out import HeldOut
 from dpclip.evaluation.private import ScoredUnits
 from dpclip.evaluation.tasks import EvalSet
-from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.ledger import Ledger

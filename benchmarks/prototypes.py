@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from dpclip import DPConfig, PrototypeConfig
 from dpclip.data.sources import Data
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.metrics import Scores
-from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.prototypes import MeanPlan

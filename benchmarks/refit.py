@@ -14,9 +14,9 @@ from dpclip import DPConfig, DPTrainer
 from dpclip.cli import run_script
 from dpclip.cli.command import TextReport
 from dpclip.config import EvalConfig
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.held_out import HeldOut
 from dpclip.evaluation.tasks import EvalSet
-from dpclip.models.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.utils.processes import World

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from dpclip.evaluation.estimates import Cohort
+from dpclip.evaluation.intervals import Cohort
 from dpclip.evaluation.outcomes import Retrieval, estimates_of
-from dpclip.evaluation.ranking import Chosen, retrieval_ranks
+from dpclip.evaluation.ranking import SelectedRows, retrieval_ranks
 from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.tables import table
 
@@ -47,7 +47,7 @@ def score(count: int, width: int, environment: dict[str, str]) -> tuple[Ranks, f
     texts, images, owners = made_up(count, width)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before, started = megabytes("VmRSS"), time.perf_counter()
-    found = retrieval_ranks(Chosen(texts, torch.arange(len(texts))), images, owners, world)
+    found = retrieval_ranks(SelectedRows(texts, torch.arange(len(texts))), images, owners, world)
     ranks, places = {side: own.numpy() for side, own in found.items()}, np.arange(count)
     outcomes = Retrieval("image", owners.numpy(), ranks["image"]), Retrieval("text", places, ranks["text"])
     estimates_of([*outcomes], Cohort.of_all(places))

@@ -8,7 +8,7 @@ from workloads import Workload
 
 from dpclip import DPConfig
 from dpclip.data.units import Pair
-from dpclip.gradients import packed
+from dpclip.gradients import fast_path
 from dpclip.training.engine import Engine
 from dpclip.utils.devices import start_accelerator
 from dpclip.utils.tables import table
@@ -18,7 +18,7 @@ def tokens(engine: Engine, terms: list[list[Pair]], *, fixed_shapes: bool) -> tu
     """Of the text tower, and of the image tower."""
     engine.compute_in(bf16=fixed_shapes, fixed_shapes=fixed_shapes)
     encoder, text, rows = engine.tuning.encoder, 0, 0
-    for pairs in packed.passes(terms, engine.pairs_a_pass, engine.objective):
+    for pairs in fast_path.passes(terms, engine.pairs_a_pass, engine.objective):
         text += encoder.text_inputs([pair.caption for pair in pairs], to_bucket=fixed_shapes)["input_ids"].numel()
         rows += len(pairs)
     return text, rows * encoder.model.vision_model.embeddings.num_positions

@@ -22,7 +22,7 @@ from transformers import TrainerCallback
 from workloads import Workload
 
 from dpclip import DPConfig, DPTrainer
-from dpclip.data.digests import SETTLED_NS
+from dpclip.data.keys import SETTLED_NS
 from dpclip.utils.tables import table
 
 _ORIGINALS, _HELD_OUT = 1000, 100

@@ -18,7 +18,7 @@ from dpclip.data.readers.folders import files_below, images_among
 from dpclip.data.readers.text import Text
 from dpclip.data.sources import open_source
 from dpclip.utils.errors import UserError, explaining, listing
-from dpclip.utils.files import replacing
+from dpclip.utils.files import atomic_write
 
 Study = tuple[str, str]  # its patient's id and its own, so that no patient's row can label another's image
 _PATIENT_COLUMNS, _STUDY_COLUMN = ("subject_id", "patient_id"), "study_id"
@@ -100,7 +100,7 @@ def join(images: Path, reports: Path | None, findings: Path | None, encoding: st
             )
     with explaining(OSError, f"Cannot write {str(output)!r}", "Give another --output."):
         output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(output) as draft:
+        with atomic_write(output) as draft:
             draft.touch(0o600)
             parquet.write_table(Table.from_pylist(rows, features.arrow_schema), draft)
         output.with_suffix(".labels.txt").unlink(missing_ok=True)

@@ -7,16 +7,16 @@ import torch
 from tiny import flat
 from torch.nn.functional import cross_entropy
 
-from dpclip.gradients import packed, reference
-from dpclip.privacy.clipping import clip_weights
+from dpclip.gradients import fast_path, reference
+from dpclip.privacy.plan import clip_weights
 
 
 def assert_same_as_reference(engine, terms, micro_batch, tolerance=2e-4):
     norms = reference.clipped_sum(engine.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
-    weigh = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
-    expected = reference.clipped_sum(engine.objective, terms, weigh)
-    engine.objective.pairs.expect(packed.passes(terms, micro_batch, engine.objective))
-    result = packed.clipped_sum(engine.objective, terms, weigh, micro_batch)
+    clip_rule = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
+    expected = reference.clipped_sum(engine.objective, terms, clip_rule)
+    engine.objective.pairs.expect(fast_path.passes(terms, micro_batch, engine.objective))
+    result = fast_path.clipped_sum(engine.objective, terms, clip_rule, micro_batch)
     scale = flat(expected.sums).norm()
     assert scale > 0
     torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
@@ -34,8 +34,8 @@ def logit_loss(cosines, temperature, spread_out):
     return both / 2 + spread_out * cosines[own[:, None] != own].square().sum() / (len(cosines) - 1)
 
 
-def logit_sum(engine, batch, weigh, micro_batch=8):
-    return engine.objective.clipped_sum([batch], weigh, micro_batch, engine.world, lambda share: None)
+def logit_sum(engine, batch, clip_rule, micro_batch=8):
+    return engine.objective.clipped_sum([batch], clip_rule, micro_batch, engine.world, lambda share: None)
 
 
 def brute_force_logit_sum(engine, batch):

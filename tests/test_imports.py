@@ -13,15 +13,14 @@ import dpclip
 ROOT = Path(dpclip.__file__).parent
 # Each may import from the lines above its own, and from nothing else of dpclip.
 LAYERS = [
-    ["privacy", "gradients", "errors", "version", "tables", "interrupts", "step_log", "bars"],
-    ["files", "hub", "distributed", "tensor_files", "receipts"],
-    ["refusals"],
-    ["config", "device"],
-    ["data", "accounts"],
+    ["privacy", "gradients", "utils", "version"],
+    ["config"],
+    ["data"],
     ["models"],
+    ["encoding"],
     ["methods", "release"],
     ["evaluation"],
-    ["report"],
+    ["runs"],
     ["training"],
     ["audit", "comparison", "prototypes", "serving"],
     ["cli"],

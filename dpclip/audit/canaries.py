@@ -64,8 +64,8 @@ class PlantedUnits:
     def draw(self, units: Sequence[int]) -> list[list[Pair]]:
         return list(map(self.draw_pairs, units))
 
-    def texts_beside(self, pair: Pair, most: int) -> list[str]:
-        return [pair.caption] if pair.unit in self._planted else self._units.texts_beside(pair, most)
+    def texts_of_image(self, pair: Pair, most: int) -> list[str]:
+        return [pair.caption] if pair.unit in self._planted else self._units.texts_of_image(pair, most)
 
     def draw_pairs(self, unit: int) -> list[Pair]:
         if unit in self._planted:

@@ -14,7 +14,7 @@ from dpclip.config.commands import AuditConfig
 from dpclip.data.units import Pair
 from dpclip.gradients.objective import Objective, Outputs
 from dpclip.gradients.tape import Tape
-from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.methods.base.contrastive import ContrastiveObjective
 from dpclip.training.engine import Engine
 from dpclip.utils.errors import UserError
 

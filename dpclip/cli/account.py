@@ -16,7 +16,7 @@ def open_account(path: str, config: AccountConfig) -> Report:
     if config.epsilon is None:
         raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
     from dpclip.privacy.account import Account
-    from dpclip.privacy.cap import Cap
+    from dpclip.privacy.accounting import Cap
     from dpclip.runs.accounts import refusing
 
     with refusing():
@@ -26,7 +26,7 @@ def open_account(path: str, config: AccountConfig) -> Report:
 
 def show(path: str) -> Report:
     from dpclip.privacy.account import Account
-    from dpclip.release.wording import unit_of
+    from dpclip.release.record import unit_of
     from dpclip.runs.accounts import refusing
 
     with refusing():
@@ -42,7 +42,7 @@ def show(path: str) -> Report:
         **{"epsilon": cap.epsilon, "delta": cap.delta, "order": cap.room.order, "orders": cap.room.orders},
         **{"unit_column": account.unit_column, "image_key": account.image_key},
         **{"used": account.used if account.is_overdrawn else min(1.0, account.used), "entries": entries},
-        "next": {"share": left, "epsilon": cap.epsilon_like(left)},
+        "next": {"share": left, "epsilon": cap.epsilon_for_share(left)},
     }
     unit = unit_of(account.unit_column, account.image_key)
     lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit}."]

@@ -5,7 +5,7 @@ from typing import Any
 
 from dpclip.cli.command import Command, Report, TextReport
 from dpclip.config import EvalConfig
-from dpclip.utils.tables import with_intervals
+from dpclip.utils.tables import noisy_score_table
 
 
 def score(task: str, config: EvalConfig) -> Report:
@@ -16,7 +16,7 @@ def score(task: str, config: EvalConfig) -> Report:
     if "privacy" in result:
         columns = ({"baseline": result["baseline"]} if "baseline" in result else {}) | {"model": result["metrics"]}
         intervals = {"baseline": result.get("baseline_intervals"), "model": result["intervals"]}
-        lines = [with_intervals(columns, intervals), "", *_about_noise(result)]
+        lines = [noisy_score_table(columns, intervals), "", *_about_noise(result)]
         return TextReport(result, "\n".join(lines), is_paid_for=True)
     paragraphs = [describe(result, "model" if "baseline" in result else result["split"]), result.get("note")]
     if result["trained_on"]:
@@ -27,7 +27,7 @@ def score(task: str, config: EvalConfig) -> Report:
 
 
 def _about_noise(result: dict[str, Any]) -> Iterator[str]:
-    from dpclip.release.wording import unit_of
+    from dpclip.release.record import unit_of
 
     privacy, gallery = result["privacy"], result["gallery_size"]
     yield f"Noisy scores of about {result['n']} units" + (f", in galleries of about {gallery}." if gallery else ".")

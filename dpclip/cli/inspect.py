@@ -5,7 +5,7 @@ from dpclip.config import DPConfig
 
 
 def inspect(config: DPConfig) -> Report:
-    from dpclip.data.inspection.report import inspect_data
+    from dpclip.data.inspection import inspect_data
 
     if not (config.data and (config.model or config.has_budget)):
         return inspect_data(config)

@@ -47,7 +47,7 @@ def plan(config: PlanConfig) -> Report:
         values |= {"account": account.cap.to_json(), "share": method.share, "left": account.left, "fits": fits}
         verdict = "This job fits." if fits else "This job does NOT fit. Give it a smaller --share."
         lines += ["", f"{payment.summary(method.share)} The ε and δ above are the cap's.", verdict]
-    worth = payment.account.cap.epsilon_like(method.share) if payment else values["epsilon"]
+    worth = payment.account.cap.epsilon_for_share(method.share) if payment else values["epsilon"]
     if epsilon := worth and (config.epsilon or worth):
         advice = recommend(values["units"], epsilon, config.delta)
         values |= {"recommended": advice.settings, "reasons": advice.reasons, "too_small": advice.too_small is not None}

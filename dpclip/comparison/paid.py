@@ -13,10 +13,10 @@ from dpclip.comparison.bench import Bench
 from dpclip.comparison.summary import PaidComparison
 from dpclip.comparison.trials import Trial
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.data.unit_record import record_units
+from dpclip.data.overlap import record_units
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.private import MAIN_SCORES, ScoredUnits, main_task, public_tasks
 from dpclip.methods import METHODS
-from dpclip.models.embedder import Embedder
 from dpclip.privacy.composition import Run, stated, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.ledger import Ledger
@@ -129,7 +129,7 @@ class PaidSweep:
         """A new file, with whatever the account shows under this name."""
         (folder := self._bench.scratch / name).mkdir()
         ledger = Ledger(folder / "ledger.json")
-        ledger.pay_from(self._payment.book(self._stored["entry"], name))
+        ledger.link_account(self._payment.book(self._stored["entry"], name))
         return ledger
 
     @refusing()
@@ -143,7 +143,7 @@ class PaidSweep:
             alone,
             engine.micro_batch,
             config,
-            steady=True,
+            batch_invariant=True,
             workers=config.workers,
             long_text=config.long_text,
         )

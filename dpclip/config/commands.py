@@ -12,7 +12,6 @@ from dpclip.config.privacy import AcceptSettings, PrivacySettings, SpendingSetti
 from dpclip.utils.errors import UserError
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(BudgetConfig):
     """The settings of `dpclip plan`.
@@ -88,8 +87,6 @@ class DPConfig(OutputSettings, ScoringSettings, DataSettings, BudgetConfig):
         return () if self.eval_public else super().score_stages
 
 
-
-
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig(DPConfig):
     """The settings of `dpclip audit`: those of the run to audit, and the canaries to plant in it.
@@ -152,7 +149,7 @@ class PrototypeConfig(ReleaseSettings, DataSettings, ModelSettings, PrivacySetti
 
     # Not settings here: there are no steps to bring pairs to, or to track.
     method: ClassVar[str] = "prototypes"
-    pairs_per_unit: ClassVar[Any] = None  # type: ignore[misc]
+    pairs_per_unit: ClassVar[Any] = None
     report_to: ClassVar[Any] = ()  # type: ignore[misc]
 
     def __post_init__(self) -> None:

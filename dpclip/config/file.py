@@ -11,7 +11,7 @@ import yaml
 
 from dpclip.config.base import Numbers, Settings, kinds
 from dpclip.utils.errors import UserError
-from dpclip.utils.files import replacing
+from dpclip.utils.files import atomic_write
 
 FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
@@ -101,5 +101,5 @@ def commented_out(path: str | Path) -> dict[str, str]:
 def write_settings(config: Settings, path: Path) -> None:
     values = {name: value for name, value in asdict(config).items() if value is not None}
     text = yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")

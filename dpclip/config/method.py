@@ -113,8 +113,6 @@ class BudgetConfig(PrivacySettings, UnitSettings, TuningSettings, OptimizerSetti
         choice = ("choice",) * (self.blend == "auto")
         return ("count", *choice, "scores") if self.private_scores else choice
 
-
-
     @property
     def preconditions(self) -> bool:
         """Whether a method that can precondition does."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from dpclip.config.base import Settings, option
 from dpclip.utils.errors import UserError
-from dpclip.utils.files import private_part
+from dpclip.utils.files import private_subfolder
 from dpclip.utils.hub import MODEL_PREFIX, is_commit, is_hub_id
 
 TUNINGS = ("lora", "head", "lora+head", "full")
@@ -28,7 +28,7 @@ class LoadingSettings(Settings):
     )
 
 
-def as_before(given: LoadingSettings, model: object, stored: Mapping[str, Any]) -> LoadingSettings:
+def pinned_loading(given: LoadingSettings, model: object, stored: Mapping[str, Any]) -> LoadingSettings:
     """How to open `model` for a job that has `stored` settings. Their commit holds, wherever a branch has moved."""
     name, earlier = (str(each).removeprefix(MODEL_PREFIX) for each in (model, stored.get("model")))
     commit = stored.get("revision") if name == earlier and is_hub_id(name) else None
@@ -69,7 +69,7 @@ class ModelSettings(LoadingSettings):
 
     @property
     def cache_folder(self) -> Path | None:
-        return private_part(Path(self.cache_dir).expanduser()) if self.cache_dir else None
+        return private_subfolder(Path(self.cache_dir).expanduser()) if self.cache_dir else None
 
 
 @dataclass(frozen=True, kw_only=True)

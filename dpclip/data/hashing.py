@@ -6,17 +6,20 @@ import socket
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import PIL
 import torch
-from xxhash import xxh3_64_digest, xxh3_128_hexdigest
+from xxhash import xxh3_64_digest, xxh3_128_digest, xxh3_128_hexdigest
 
-from dpclip.data import survey
-from dpclip.data.digests import FileDigests, Sighting
-from dpclip.data.notes import Notes
+from dpclip.data import row_checks
+from dpclip.data.keys import FileDigests, Sighting
 from dpclip.data.records import Records
 from dpclip.utils import progress
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import make_private_folder, private_subfolder
 from dpclip.utils.processes import World
 from dpclip.version import __version__
 
@@ -25,7 +28,7 @@ _NOTED = struct.Struct("16s32s")  # a file's stamp, and its digest
 _TOLD = struct.Struct("8s16s32s")  # the same, after the view of the process that read it
 
 
-def hash_files(digests: FileDigests, paths: Sequence[str], *, notes: Notes, world: World) -> None:
+def hash_files(digests: FileDigests, paths: Sequence[str], *, notes: "StartupCache", world: World) -> None:
     """Fill in `digests.at_start`. All processes call it, and each looks at its own files."""
     sightings = {path: digests.sight(path) for path in dict.fromkeys(paths)}
     files = list(filter(None, sightings.values()))
@@ -67,15 +70,44 @@ def _everyones(own: bytes, world: World) -> bytes:
     return world.gather(torch.from_numpy(np.frombuffer(own, np.uint8).copy())).numpy().tobytes()
 
 
-def unreadable_images(records: Records, rows: Sequence[int], notes: Notes, world: World) -> survey.Faults:
+def unreadable_images(records: Records, rows: Sequence[int], notes: "StartupCache", world: World) -> row_checks.Faults:
     """Among `rows`. All processes call it. Of bytes that were tried before, only those that failed are tried again."""
     digests = records.image_digests()
     tried = f"{__version__} {PIL.__version__}".encode() + b"".join(digests[row] or bytes(32) for row in rows)
     name = f"unreadable-{xxh3_128_hexdigest(tried)}"
     failed = world.on_main(lambda: json.loads(notes.get(name) or "null"))  # as places among `rows`
     suspects = rows if failed is None else [rows[place] for place in failed]
-    found_here = survey.faults_among(records, suspects[world.share(len(suspects))], shown=world.is_main)
+    found_here = row_checks.find_unreadable(records, suspects[world.share(len(suspects))], shown=world.is_main)
     found = world.gather(torch.tensor(list(found_here), dtype=torch.long)).tolist()
-    faults = survey.faults_among(records, found, shown=False) if world.size > 1 else found_here
+    faults = row_checks.find_unreadable(records, found, shown=False) if world.size > 1 else found_here
     notes.put(name, json.dumps([place for place, row in enumerate(rows) if row in faults]).encode())
     return faults
+
+
+_FORMAT = "notes-v1"
+_CHECKSUM_SIZE = 16
+
+
+class StartupCache:
+    """As private as the data. Nothing is written until `save`, so a run that is refused leaves none."""
+
+    def __init__(self, cache_dir: Path | None = None) -> None:
+        self._folder = cache_dir and private_subfolder(cache_dir) / _FORMAT
+        self._unsaved: dict[str, bytes] = {}
+
+    def get(self, name: str) -> bytes | None:
+        with suppress(OSError):
+            stored = (self._folder / name).read_bytes() if self._folder else b""
+            if stored[:_CHECKSUM_SIZE] == xxh3_128_digest(note := stored[_CHECKSUM_SIZE:]):
+                return note
+        return None
+
+    def put(self, name: str, note: bytes) -> None:
+        self._unsaved[name] = note
+
+    def save(self) -> None:
+        with suppress(OSError, UserError):
+            while self._folder and self._unsaved:
+                name, note = self._unsaved.popitem()
+                make_private_folder(self._folder.parent)
+                (make_private_folder(self._folder) / name).write_bytes(xxh3_128_digest(note) + note)

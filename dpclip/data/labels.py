@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import Lines
-from dpclip.data.readers.refusals import reading
-from dpclip.data.readers.text import Text, storable
-from dpclip.data.templates import BUILT_IN
+from dpclip.data.readers.text import Text, reading, storable
 from dpclip.utils.errors import UserError, listing
-from dpclip.utils.files import without_repeats
+from dpclip.utils.files import refuse_repeated_keys
 
 Label = int | str | None
 Matcher = Callable[[Label], int | None]  # a label's place among the classes
@@ -48,7 +46,7 @@ def _json_list(path: Path, key: str | None) -> Lines:
     with reading(path, "JSON", "Check the path, and mend the file", (OSError, ValueError, RecursionError)):
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"it is larger than the limit of {_MOST_JSON_BYTES >> 20} MiB")
-        found = json.loads("".join(Text().pieces(path)), object_pairs_hook=without_repeats)
+        found = json.loads("".join(Text().pieces(path)), object_pairs_hook=refuse_repeated_keys)
     if isinstance(found, dict) and (key or _by_index(found) is None):
         if (key := key or (next(iter(found)) if len(found) == 1 else None)) not in found:
             raise UserError(f"Name one list in {str(path)!r}, as in '{path}#KEY'. It has: {listing([*found][:60])}.")
@@ -182,3 +180,17 @@ class Labelling:
         places = {label: place for place, label in enumerate(sorted({x for row in self.rows for x in row or ()}))}
         rows = [row and tuple(map(places.__getitem__, row)) for row in self.rows]
         return Labelling(tuple(self.names[label] for label in places), rows, self.unmatched)
+
+
+_KINDS = ("photo", "snapshot", "picture", "close-up", "scan", "sketch", "painting", "print")
+_VIEWS = ("from above", "from the side", "from far away", "in daylight", "in dim light", "on a plain background")
+_FAULTS = ("out of focus", "overexposed", "grainy", "at low resolution", "in greyscale", "partly cut off")
+
+BUILT_IN = {
+    "varied": (
+        *("{}", "this is a {}.", "one {}, alone in the frame.", "a scene with a {} in it."),
+        *(f"a {kind} showing a {{}}." for kind in _KINDS),
+        *(f"a {{}}, seen {view}." for view in _VIEWS),
+        *(f"a {{}}, {fault}." for fault in _FAULTS),
+    ),
+}

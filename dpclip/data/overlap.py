@@ -1,214 +1,151 @@
-"""What private data must not share with public data, nor training data with held-out data."""
+"""A run's private record of the units that its model has seen. Later jobs check their data against it."""
 
-import logging
-from collections.abc import Container, Iterable, Iterator
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
-from dpclip.data import copies, survey
-from dpclip.data.columns import by_name
-from dpclip.data.images import Unreadable
-from dpclip.data.key_checks import STOCK_IMAGES, misspelt_keys, person_columns
-from dpclip.data.keys import normalised
+import numpy as np
+import yaml
+from xxhash import xxh3_64_intdigest
+
+from dpclip.config.data import DataSettings
+from dpclip.data.keys import digest, normalised
 from dpclip.data.records import Records
-from dpclip.utils.errors import UserError
-from dpclip.utils.refusals import Refusal
+from dpclip.data.splits import read_splits
+from dpclip.utils.errors import UNREADABLE, explaining
+from dpclip.utils.files import atomic_write
 
-logger = logging.getLogger(__name__)
-_PLACES_LISTED = 10
+FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 
 
-def public_refusals(private: Iterable[Records], public: Records, flag: str) -> Iterator[Refusal]:
-    """Check that `public`, which `flag` named, holds nothing of `private`.
+@dataclass(frozen=True)
+class UnitRecord:
+    """Hashes of people's keys, in their normalised spelling, and of images.
 
-    Raises `UserError` for a shared key or image. Leaving such rows out would make `public` depend on private data.
+    `trained` has those of both that were trained on, and not only scored. `protected` has those that a run with a
+    guarantee saw: the others may be of public data.
     """
-    for side in private:
-        require_none(_rows_with_keys_of(side, public), "a key of the private data", public, flag)
-        for name in person_columns(public) if side.columns.unit else ():
-            if rows := _rows_among(public.keys_in(name), side):
-                yield Refusal(
-                    "look-alikes",
-                    f"Column {name!r} of {flag} has keys of the private data, as at {_places(public, rows[:2])}. "
-                    "If those are the same people, remove their rows from it.",
-                )
-        require_none(_rows_with_images_of(side, public), "an image of the private data", public, flag)
-        alike, certain = rows_like(side, public)
-        fewest = min(len(survey.first_rows(part)) for part in (side, public))
-        copied = {public.image_keys[row][1] for row in (alike if 2 * len(alike) > fewest else certain)}
-        rows = [row for row, (_, image) in enumerate(public.image_keys) if image in copied]
-        require_none(rows, "a private image, saved again", public, flag)
-        if len(alike) > STOCK_IMAGES * fewest:
-            yield Refusal(
-                "look-alikes",
-                f"{len(alike)} images of {flag} look like private ones, as at {_places(public, alike)}. "
-                "If they are copies, remove them from it.",
-            )
+
+    keys: frozenset[int] = frozenset()
+    images: frozenset[int] = frozenset()
+    trained: frozenset[int] = frozenset()
+    protected: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, sides: Sequence[Records], *, is_protected: bool = True) -> "UnitRecord":
+        """The first of `sides` is trained on, and any other is scored."""
+        whole = cls()
+        for side in sides:
+            keys = frozenset(map(key_hash, set(side.unit_keys) if side.columns.unit else ()))
+            images = frozenset(image_hash(image) for _, image in side.first_rows_of_images())
+            both, neither = keys | images, frozenset[int]()
+            whole |= cls(keys, images, both if side is sides[0] else neither, both if is_protected else neither)
+        return whole
+
+    @classmethod
+    def read(cls, private: Path) -> "UnitRecord":
+        """The one in a run's `private` folder, which is empty if there is none."""
+        if not (path := private / FILE_NAME).is_file():
+            return cls()
+        faults = (*UNREADABLE, BadZipFile, EOFError)
+        with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
+            if stored["format_version"] != FORMAT_VERSION:
+                raise ValueError("another format")
+            return cls(*(frozenset(stored[part.name].tolist()) for part in fields(cls)))
+
+    def trained_among(self, records: Records) -> set[object]:
+        """The keys of the units in `records` that have a person or an image that was trained on."""
+        found: set[object] = {key for key, image in records.first_rows_of_images() if image_hash(image) in self.trained}
+        people = set(records.unit_keys) if records.columns.unit else ()
+        return found | {key for key in people if key_hash(key) in self.trained}
+
+    def __or__(self, other: "UnitRecord") -> "UnitRecord":
+        return UnitRecord(*(own | vars(other)[name] for name, own in vars(self).items()))
+
+    def add_to(self, private: Path) -> None:
+        parts = {name: np.fromiter(own, np.uint64) for name, own in vars(self | self.read(private)).items()}
+        with atomic_write(private / FILE_NAME) as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **parts)
 
 
-def require_none(rows: list[int], what: str, public: Records, flag: str) -> None:
-    if rows:
-        raise UserError(
-            f"{flag} is for public data, but {len(rows)} of its rows have {what}: {_places(public, rows)}. "
-            f"Give data that holds nothing private, or drop {flag}."
-        )
+def key_hash(key: object) -> int:
+    return xxh3_64_intdigest(normalised(str(key)).encode())
 
 
-def _places(records: Records, rows: list[int]) -> str:
-    return "; ".join(map(records.place, rows[:_PLACES_LISTED])) + " and more" * (len(rows) > _PLACES_LISTED)
+def image_hash(image_digest: bytes) -> int:
+    return xxh3_64_intdigest(image_digest)
 
 
-def keys_by_rule(records: Records, column: str | None, pattern: str | None) -> list[str]:
-    """Each row's key under another source's rule. It is empty for a row that has none."""
-    if pattern:
-        return records.keys_by(pattern)
-    return records.keys_in(same[0]) if column and (same := by_name(records.columns.header, [column])) else []
+def private_folder_of(model_name: str) -> Path | None:
+    """That of the run in whose folder a model lies, if this user may read it."""
+    model = Path(model_name).expanduser().resolve()
+    private = model.parent / "private"
+    return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
 
 
-def _rows_with_keys_of(private: Records, other: Records) -> list[int]:
-    if private.columns.unit:
-        return _rows_among(keys_by_rule(other, private.columns.key, private.columns.pattern), private)
-    shared = _ids_of_one_image(private, other)
-    return [row for row, key in enumerate(other.unit_keys) if key in shared]
-
-
-def _rows_among(keys: list[str], private: Records) -> list[int]:
-    known = {normalised(str(key)) for key in set(private.unit_keys)}
-    return [row for row, key in enumerate(keys) if key and normalised(key) in known]
-
-
-def _ids_of_one_image(first: Records, second: Records) -> set[object]:
-    """The image ids under which both have the same picture. An id alone is no proof: each export may count from 1."""
-    if not all(side.columns.key and not side.columns.unit for side in (first, second)):
-        return set()
-    found: set[object] = {key for key, _ in first.first_rows_of_images().keys() & second.first_rows_of_images().keys()}
-    doubtful = set(first.unit_keys).intersection(second.unit_keys) - found
-    known: dict[object, list[copies.Thumbnail]] = {}
-    for row, thumbnail in _thumbnails(first, doubtful):
-        known.setdefault(first.unit_keys[row], []).append(thumbnail)
-    for row, thumbnail in _thumbnails(second, known):
-        if any(copies.matches([(row, thumbnail)], known[key := second.unit_keys[row]])):
-            found.add(key)
+def with_ancestors(folders: Sequence[Path]) -> list[Path]:
+    """These private folders, and then those of the runs that made their base models, as far as they are in place."""
+    found = list(dict.fromkeys(folder.resolve() for folder in folders))
+    for private in found:  # it grows
+        with suppress(*UNREADABLE):
+            base = private_folder_of(_settings_of(private)["model"])
+            found += [base] if base and base not in found else []
     return found
 
 
-def _rows_with_images_of(private: Records, other: Records) -> list[int]:
-    """A path is no proof, since two folders may each have a 1.png, so images go by their bytes."""
-    known = {digest for _, digest in private.first_rows_of_images()}
-    return [row for row, digest in enumerate(other.image_digests()) if digest in known]
+def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord:
+    """Return what a run and its ancestors have seen, as far as that is known.
+
+    Args:
+        private: The run's private folder.
+        at_hand: Data that may be the run's own. It serves where the run stored no record, and its data has moved.
+    """
+    if private is None or (private / FILE_NAME).exists():
+        return UnitRecord.read(private) if private else UnitRecord()
+    found = data_of_run(private) or [side for side in at_hand if _was_trained_on(side, private)]
+    return UnitRecord.of(found, is_protected=had_guarantee(private))
 
 
-def rows_like(private: Records, public: Records) -> tuple[list[int], list[int]]:
-    """The rows of `public` that look like a private image, and those of them that are equal or share its caption."""
-    if not (known := dict(_thumbnails(public))):
-        return [], []
-    rows, alike, certain = list(known), set(), set()
-    has_captions = private.columns.caption and public.columns.caption
-    for own, place, is_equal in copies.matches(_thumbnails(private), list(known.values())):
-        alike.add(row := rows[place])
-        if is_equal or (has_captions and set(private.captions[own]) & set(public.captions[row])):
-            certain.add(row)
-    return sorted(alike), sorted(certain)
+def data_of_run(private: Path) -> list[Records]:
+    """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
+    with suppress(*UNREADABLE):
+        stored: dict[str, Any] = {"image_key": "path"} | _settings_of(private)
+        run = DataSettings(**{s.name: stored[s.name] for s in fields(DataSettings) if s.name in stored})
+        if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
+            return []
+        training, held_out = read_splits(run, run.data, run.eval_data, None)
+        sides = [training, held_out] if held_out and stored.get("private_scores") else [training]
+        if not (known := UnitRecord.read(private).images):  # a new export may have taken the file's place
+            return sides if _was_trained_on(training, private) or stored.get("variant") else []
+        kept = ([row for row, x in enumerate(side.image_digests()) if x and image_hash(x) in known] for side in sides)
+        return [side.subset(rows) for side, rows in zip(sides, kept, strict=True) if rows]
+    return []
 
 
-def _thumbnails(records: Records, keys: Container[object] | None = None) -> Iterator[tuple[int, copies.Thumbnail]]:
-    """Of each distinct image, or of each image in the units with these `keys`."""
-    if keys is None:
-        rows = survey.first_rows(records)
-    else:
-        rows = [row for (key, _), row in records.first_rows_of_images().items() if key in keys]
-    looked_at = survey.look_at(records, rows, copies.thumbnail)
-    return ((row, found) for row, found in looked_at if not isinstance(found, Unreadable))
+def had_guarantee(private: Path) -> bool:
+    """True where the run's settings are lost."""
+    given = _settings_of(private).get
+    return given("method") != "nonprivate" and given("noise_multiplier") != 0 and given("insecure_seed") is None
 
 
-def have_one_kind_of_key(first: Records, second: Records) -> bool:
-    """A person's, a COCO id, or the image's own."""
-    return len({(side.columns.unit is None, side.columns.key is None) for side in (first, second)}) == 1
+def _settings_of(private: Path) -> dict[str, Any]:
+    """Of a run of any command. Empty if they cannot be read."""
+    with suppress(*UNREADABLE, yaml.YAMLError):
+        return dict(yaml.safe_load((private / "config.yaml").read_bytes()))
+    return {}
 
 
-def trained_on(training: Records, held_out: Records) -> set[object]:
-    """The keys of the units that have rows on both sides. Each follows from that unit's own rows."""
-    if not have_one_kind_of_key(training, held_out):
-        return set()
-    if held_out.columns.key is None:  # two folders may each have a 1.png
-        return {key for key, _ in held_out.first_rows_of_images().keys() & training.first_rows_of_images().keys()}
-    if held_out.columns.unit is None:
-        return _ids_of_one_image(training, held_out)
-    return set[object](held_out.unit_keys) & set(training.unit_keys)
+def _was_trained_on(records: Records, private: Path) -> bool:
+    with suppress(*UNREADABLE):
+        return digest(records.image_digests()) == json.loads((private / "fingerprints.json").read_bytes())["images"]
+    return False
 
 
-def untrained_part(training: Records, held_out: Records) -> Records:
-    """`held_out` without the units that are trained on too, which would flatter the model. If all are, it stays."""
-    return without_units(held_out, trained_on(training, held_out))
-
-
-def without_units(held_out: Records, shared: set[object]) -> Records:
-    """The same, given the keys of those units."""
-    kept = [row for row, key in enumerate(held_out.unit_keys) if key not in shared]
-    if not (shared and kept):
-        return held_out
-    logger.warning("%d held-out units are trained on too, and so are not scored.", len(shared))
-    return held_out.subset(kept)
-
-
-def require_private_scores_possible(training: Records, held_out: Records) -> set[object]:
-    """Return the units that are `trained_on`. Raises `UserError` unless the rest are known not to be, as ε needs."""
-    require_every_key(held_out)
-    if not have_one_kind_of_key(training, held_out):
-        own, other = (part.columns.key or "the image itself" for part in (held_out, training))
-        raise UserError(
-            f"The held-out data has another definition of a unit: its key is {own}, and the training data's is "
-            f"{other}. Give both the same key column, or use --eval-fraction."
-        )
-    shared = trained_on(training, held_out)
-    if not (scored := set(held_out.unit_keys) - shared):
-        raise UserError("Every held-out unit is trained on too. Give other --eval-data, or use --eval-fraction.")
-    # Leaving copies out would let one training unit remove several others.
-    copied = () if held_out.columns.unit else _rows_with_images_of(training, held_out)
-    if len({held_out.unit_keys[row] for row in copied} - shared) > STOCK_IMAGES * len(scored):
-        raise UserError(
-            "Held-out images are trained on too, under other keys, so their scores would need more than ε. "
-            "Keep each image on one side, or use --eval-fraction."
-        )
-    return shared
-
-
-def require_every_key(scored: Records) -> None:
-    if scored.missing_unit:
-        raise UserError(
-            f"{scored.missing_unit} Private scores need each row's unit, or their ε would be false. "
-            "Give the scored data the same keys as the training data."
-        )
-
-
-def held_out_refusals(training: Records, held_out: Records) -> Iterator[Refusal]:
-    """Signs that private held-out data holds people who are trained on, and that `untrained_part` cannot tell them."""
-    if held_out.missing_unit:
-        yield Refusal(
-            "held-out-key",
-            f"{held_out.missing_unit} The held-out data needs the training data's keys, or its people may be "
-            "trained on too. Add them, use --eval-fraction, or give --eval-public if it is public.",
-        )
-    if training.columns.unit and held_out.columns.unit:
-        yield from misspelt_keys(held_out, training)
-    shared, units = trained_on(training, held_out), set(held_out.unit_keys)
-    known = {digest for _, digest in training.first_rows_of_images()}
-    copied = [
-        row for (key, image), row in held_out.first_rows_of_images().items() if image in known and key not in shared
-    ]
-    if shared == units:
-        yield Refusal(
-            "held-out-overlap",
-            "Every held-out unit is trained on too, so the scores would flatter the model. "
-            "Give other --eval-data, or use --eval-fraction.",
-        )
-    elif copied and held_out.columns.unit:
-        yield Refusal(
-            "shared-image",
-            f"{len(copied)} held-out images are trained on under another key, as at {_places(held_out, copied[:2])}. "
-            "One person may have two keys. Give the copies one key, or remove them.",
-        )
-    elif len(copied) > STOCK_IMAGES * len(units):
-        yield Refusal(
-            "held-out-overlap",
-            f"{len(copied)} held-out images are trained on too, as at {_places(held_out, copied[:2])}, so the scores "
-            "would flatter the model. Keep each image on one side, or use --eval-fraction.",
-        )
+def record_units(private: Path, sides: Sequence[Records], base_run: Path | None) -> None:
+    """Store what a run sees, with what the run that made its base model saw. Its settings must be stored already."""
+    (units_of_run(base_run, sides) | UnitRecord.of(sides, is_protected=had_guarantee(private))).add_to(private)

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from dpclip.data.readers.refusals import opened
+from dpclip.data.readers.text import opened
 from dpclip.utils.errors import explaining
 
 _REFERENCE = struct.Struct("<32sQQ")  # SHA-256, offset, size

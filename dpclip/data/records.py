@@ -11,7 +11,7 @@ from datasets import ClassLabel
 
 from dpclip.config import Lines
 from dpclip.config.data import DataSettings, SourceSettings
-from dpclip.data import independence, labels, survey
+from dpclip.data import labels, row_checks
 from dpclip.data.captions import Captions
 from dpclip.data.columns import is_list
 from dpclip.data.keys import key_text
@@ -46,11 +46,11 @@ class Records(Rows):
         self.uses_labels = config.caption_column is None and bool(
             config.label_column or (self.columns.label and not self.columns.caption)
         )
-        survey.probe(self)
+        row_checks.probe(self)
         if not config.image_root:
-            independence.require_one_root(self)
+            row_checks.require_one_root(self)
         if needs_unit_column and isinstance(config, DataSettings):
-            independence.require_independent_units(self)
+            row_checks.require_independent_units(self)
 
     def subset(self, rows: Sequence[int]) -> "Records":
         """These rows, given in rising order and numbered afresh. The table is shared, not copied."""

@@ -17,10 +17,9 @@ from PIL import Image
 from dpclip.config.data import SourceSettings, UnitSettings, defined_unit, image_key_of
 from dpclip.data.captions import not_utf8
 from dpclip.data.columns import choose_columns
-from dpclip.data.digests import FileDigests
 from dpclip.data.images import Unreadable, load
 from dpclip.data.images.files import ImageFiles, WatchedImages, image_parts, search_path
-from dpclip.data.keys import Key, first_places, key_text
+from dpclip.data.keys import FileDigests, Key, first_places, key_text
 from dpclip.data.packing import Pack, digest_in, holds_bytes
 from dpclip.data.readers.storage import MappedFiles
 from dpclip.data.table import Table

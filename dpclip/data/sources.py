@@ -15,8 +15,6 @@ from braceexpand import braceexpand
 from datasets import Dataset
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.independence import require_no_lone_choice
-from dpclip.data.marked_rows import by_marks
 from dpclip.data.names import is_image_name, split_named_in
 from dpclip.data.readers import (
     coco,
@@ -34,9 +32,11 @@ from dpclip.data.readers import (
 )
 from dpclip.data.readers.grids import read_grids
 from dpclip.data.readers.text import Text, unpacked_name
+from dpclip.data.row_checks import require_no_lone_choice
+from dpclip.data.split_column import by_marks
 from dpclip.data.table import Deferred, Finder, Source, Table
 from dpclip.utils.errors import UserError, explaining, listing
-from dpclip.utils.files import private_part
+from dpclip.utils.files import private_subfolder
 from dpclip.utils.hub import is_hub_id
 
 Data: TypeAlias = str | Path | Dataset | Mapping[str, Dataset] | pd.DataFrame | list[dict[str, Any]]
@@ -58,7 +58,7 @@ def open_source(
 
     `config.split` may settle whether a folder has splits. Without a `config`, no column makes splits.
     """
-    source = _open(data, cache_dir and private_part(cache_dir), config or SourceSettings(), to_train)
+    source = _open(data, cache_dir and private_subfolder(cache_dir), config or SourceSettings(), to_train)
     if config is None:
         return source
     return replace(by_marks(source, config, to_train=to_train), check=partial(require_no_lone_choice, config))

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dpclip.evaluation.estimates import Cohort, Estimate, mean_of
+from dpclip.evaluation.intervals import Cohort, Estimate, mean_of
 from dpclip.evaluation.outcomes import Classification, Estimates, Outcome, Retrieval, estimates_of, values_of
-from dpclip.evaluation.ranking import ALONE
+from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL
 from dpclip.utils.processes import World
@@ -98,7 +98,7 @@ def assess(
     tuned: Embeddings,
     base: Embeddings | None = None,
     at_own_size: Embeddings | None = None,
-    world: World = ALONE,
+    world: World = ONE_PROCESS,
 ) -> Assessment:
     """As `dpclip eval --json` has it. `at_own_size` is by the base model before --image-size changed it.
 

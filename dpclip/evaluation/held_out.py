@@ -9,9 +9,9 @@ from typing import Any
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.commands import ScoringSettings
 from dpclip.config.file import read_run_settings
-from dpclip.config.model import LoadingSettings, as_before
+from dpclip.config.model import LoadingSettings, pinned_loading
+from dpclip.data.checks import held_out_refusals, require_private_scores_possible
 from dpclip.data.keys import digest
-from dpclip.data.overlap import held_out_refusals, require_private_scores_possible
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
@@ -105,4 +105,4 @@ class HeldOut:
 
 def baseline_loading(config: EvalConfig, run: StoredRun | None) -> LoadingSettings:
     """--revision is of --model alone. A run's base comes from the run's commit."""
-    return as_before(LoadingSettings(allow_bin=config.allow_bin), config.baseline, run.stored if run else {})
+    return pinned_loading(LoadingSettings(allow_bin=config.allow_bin), config.baseline, run.stored if run else {})

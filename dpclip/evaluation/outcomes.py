@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dpclip.evaluation.estimates import Cohort, Estimate, Floats, Mask, Places, mean_of
+from dpclip.evaluation.intervals import Cohort, Estimate, Floats, Mask, Places, mean_of
 from dpclip.evaluation.metrics import RECALL_AT
-from dpclip.evaluation.ranking import ALONE, Rows, first_hit_ranks, nearest
+from dpclip.evaluation.ranking import ONE_PROCESS, Rows, first_hit_ranks, nearest
 from dpclip.utils.processes import World
 
 Estimates = dict[str, Estimate | None]
@@ -39,7 +39,7 @@ class Classification:
 
     @classmethod
     def of(
-        cls, images: Places, embeddings: Rows, labels: torch.Tensor, classes: torch.Tensor, world: World = ALONE
+        cls, images: Places, embeddings: Rows, labels: torch.Tensor, classes: torch.Tensor, world: World = ONE_PROCESS
     ) -> "Classification":
         ranks = first_hit_ranks(embeddings, classes, labels, torch.arange(len(classes)), world)
         return cls(images, labels.numpy(), ranks.numpy(), nearest(embeddings, classes, world).numpy(), len(classes))
@@ -76,7 +76,7 @@ class Classification:
 
 
 @dataclass(frozen=True)
-class Tagging:
+class MultiLabel:
     """An image has any number of classes, and each class ranks the images by their cosine with it."""
 
     images: Places
@@ -133,7 +133,7 @@ class _Ranking:
         return replace(self.cohort.estimate(value, self.images, influence), units=units)
 
 
-Outcome = Retrieval | Classification | Tagging
+Outcome = Retrieval | Classification | MultiLabel
 
 
 def estimates_of(outcomes: list[Outcome], cohort: Cohort) -> Estimates:

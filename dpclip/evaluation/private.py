@@ -9,16 +9,20 @@ import torch
 from torch.nn import functional
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.checks import text_refusals, too_few_usable
-from dpclip.data.independence import require_independent_units
-from dpclip.data.key_checks import key_refusals
+from dpclip.data.checks import (
+    key_refusals,
+    require_every_key,
+    require_private_scores_possible,
+    text_refusals,
+    usable_unit_refusals,
+)
 from dpclip.data.keys import Key, is_held_out, number_units
 from dpclip.data.labels import prompts
-from dpclip.data.overlap import require_every_key, require_private_scores_possible
 from dpclip.data.records import Records
-from dpclip.models.embedder import Embedder
+from dpclip.data.row_checks import require_independent_units
+from dpclip.encoding.embedder import Embedder
 from dpclip.privacy.randomness import RandomStream
-from dpclip.privacy.scores import ACCURACY, MEAN_RECALL, Estimate, Task, galleries_for
+from dpclip.privacy.scores import ACCURACY, MEAN_RECALL, Estimate, Task, gallery_count
 from dpclip.utils.errors import UserError
 from dpclip.utils.refusals import Refusal, refuse
 
@@ -57,7 +61,7 @@ class ScoredUnits:
     def _text_refusals(self, task: str) -> Iterator[Refusal]:
         if task == "retrieval":
             return text_refusals(self.records, self._captions)
-        return too_few_usable(self.records, (len(own or ()) == 1 for own in self._labels), "one listed label")
+        return usable_unit_refusals(self.records, (len(own or ()) == 1 for own in self._labels), "one listed label")
 
     @classmethod
     def held_out(cls, records: Records, tasks: Collection[str], training: Records) -> "ScoredUnits":
@@ -75,7 +79,7 @@ class ScoredUnits:
         for task in tasks:
             options = filter(None, ([(row, x) for row in rows for x in self._targets(task, row)] for rows in chosen))
             drawn[task] = [own[random.integers(1, len(own))[0]] for own in options]
-        return Sample(self, drawn, galleries_for(rate * about))
+        return Sample(self, drawn, gallery_count(rate * about))
 
     def _targets(self, task: str, row: int) -> Sequence[Any]:
         if task == "retrieval":
@@ -91,12 +95,12 @@ class Sample:
     galleries: int
 
     def embed(self, embedder: Embedder) -> Embedded:
-        """By the model as it stands. `embedder` must be `steady`."""
+        """By the model as it stands. `embedder` must be `batch_invariant`."""
         records, embedded = self.units.records, {}
 
         def mapped(side: str, rows: torch.Tensor) -> torch.Tensor:  # one by one: a product's bits follow its shape
             alone = (row[None].to(embedder.tuning.encoder.device, copy=True) for row in rows)
-            return torch.cat([rows[:0], *(embedder.tuning.through_head(side, row).detach().cpu() for row in alone)])
+            return torch.cat([rows[:0], *(embedder.tuning.apply_head(side, row).detach().cpu() for row in alone)])
 
         rows = sorted({row for drawn in self.drawn.values() for row, _ in drawn})
         images, place = (

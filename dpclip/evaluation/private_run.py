@@ -9,12 +9,12 @@ from typing import Any
 
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.data import survey
-from dpclip.data.earlier_runs import disjoint_refusals
-from dpclip.data.unit_record import with_ancestors
+from dpclip.data import row_checks
+from dpclip.data.checks import disjoint_refusals
+from dpclip.data.overlap import with_ancestors
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.held_out import HeldOut, StoredRun
 from dpclip.evaluation.private import ScoredUnits
-from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.account import Account
@@ -77,7 +77,7 @@ def private_scores(
         if payment:
             entry = payment.reserve(payment.share_for(own.events), f"eval {task}", config.model)
             cleanup.callback(payment.account.close, entry)
-            ledger.pay_from(payment.book(entry))
+            ledger.link_account(payment.book(entry))
         random = RandomStream("scores", config.insecure_seed)
         sample = units.draw(
             [task], release_count(len(units), events["count"], ledger, random), config.eval_limit, random
@@ -128,8 +128,8 @@ def _with_account(
 def _checked_units(task: str, held_out: HeldOut) -> ScoredUnits:
     records, training = held_out.records, held_out.training
     units = ScoredUnits.held_out(records, [task], training) if training else ScoredUnits(records, [task])
-    rows = survey.first_rows(records)
-    survey.require_mostly_readable(records, survey.faults_among(records, rows, shown=True), len(rows))
+    rows = row_checks.first_rows(records)
+    row_checks.require_mostly_readable(records, row_checks.find_unreadable(records, rows, shown=True), len(rows))
     return units
 
 

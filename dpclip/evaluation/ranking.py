@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from dpclip.utils.processes import World
 
-ALONE = World(torch.device("cpu"))
+ONE_PROCESS = World(torch.device("cpu"))
 _GRID = 2.0**26
 _TILE_ON_A_CPU, _TILE_ON_A_GPU = 512, 4096  # queries, and as many items: 2 MB and 134 MB of similarities
 
 
 @dataclass(frozen=True)
-class Chosen:
+class SelectedRows:
     """`rows[places]`, without the copy."""
 
     rows: torch.Tensor
@@ -31,11 +31,11 @@ class Chosen:
         return self.rows[self.places[some]]
 
 
-Rows = torch.Tensor | Chosen  # on the CPU, as are all results
+Rows = torch.Tensor | SelectedRows  # on the CPU, as are all results
 
 
 def first_hit_ranks(
-    queries: Rows, gallery: Rows, query_ids: torch.Tensor, gallery_ids: torch.Tensor, world: World = ALONE
+    queries: Rows, gallery: Rows, query_ids: torch.Tensor, gallery_ids: torch.Tensor, world: World = ONE_PROCESS
 ) -> torch.Tensor:
     """For each query, how many gallery items come before the first with its id. Every process calls it.
 
@@ -56,17 +56,17 @@ def first_hit_ranks(
 
 
 def retrieval_ranks(
-    texts: Rows, images: torch.Tensor, owners: torch.Tensor, world: World = ALONE
+    texts: Rows, images: torch.Tensor, owners: torch.Tensor, world: World = ONE_PROCESS
 ) -> dict[str, torch.Tensor]:
     """By the side that is retrieved: for each text, and for each image that owns one."""
     captioned = owners.unique()
     return {
         "image": first_hit_ranks(texts, images, owners, torch.arange(len(images)), world),
-        "text": first_hit_ranks(Chosen(images, captioned), texts, captioned, owners, world),
+        "text": first_hit_ranks(SelectedRows(images, captioned), texts, captioned, owners, world),
     }
 
 
-def nearest(queries: Rows, gallery: Rows, world: World = ALONE) -> torch.Tensor:
+def nearest(queries: Rows, gallery: Rows, world: World = ONE_PROCESS) -> torch.Tensor:
     """The place of each query's best item. Every process calls it."""
     own, places = world.share(len(queries)), torch.empty(len(queries), dtype=torch.long)
     for some, asked in _tiles(queries, world.device, own):
@@ -78,7 +78,7 @@ def nearest(queries: Rows, gallery: Rows, world: World = ALONE) -> torch.Tensor:
     return world.gather(places[own])
 
 
-def cosines(queries: Rows, gallery: Rows, device: torch.device = ALONE.device) -> torch.Tensor:
+def cosines(queries: Rows, gallery: Rows, device: torch.device = ONE_PROCESS.device) -> torch.Tensor:
     """All of them, in float64, so one side must be small."""
     found = torch.empty(len(queries), len(gallery), dtype=torch.float64)
     for some, asked in _tiles(queries, device):
@@ -106,7 +106,11 @@ def _best_matches(
     asked: torch.Tensor, gallery: Rows, askers: torch.Tensor, places: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For each query, the best score among its matches, and the first place that has it."""
-    matched = Chosen(gallery.rows, gallery.places[places]) if isinstance(gallery, Chosen) else Chosen(gallery, places)
+    matched = (
+        SelectedRows(gallery.rows, gallery.places[places])
+        if isinstance(gallery, SelectedRows)
+        else SelectedRows(gallery, places)
+    )
     askers, places, scores = askers.to(asked.device), places.to(asked.device), asked.new_empty(len(places))
     for some, items in _tiles(matched, asked.device):
         scores[some] = (asked[askers[some]] * items).sum(1).nan_to_num(nan=-torch.inf)

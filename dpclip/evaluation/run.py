@@ -8,18 +8,16 @@ from typing import Any
 
 from dpclip.config import EvalConfig
 from dpclip.config.base import flag
-from dpclip.data.key_checks import misspelt_keys
+from dpclip.data.checks import drop_trained_units, drop_units, spelling_refusals, trained_on
 from dpclip.data.names import canonical_split
-from dpclip.data.overlap import trained_on, untrained_part, without_units
+from dpclip.data.overlap import units_of_run
 from dpclip.data.records import Records
-from dpclip.data.unit_record import units_of_run
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.assessment import Assessment, Contest, assess
 from dpclip.evaluation.held_out import HeldOut, StoredRun, baseline_loading
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_outcomes
-from dpclip.evaluation.sets import public_set
-from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.models.embedder import Embedder
+from dpclip.evaluation.tasks import Embeddings, EvalSet, public_set
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
@@ -57,7 +55,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         return world.on_main(lambda: private_scores(task, config, encoders, run, world))
     held_out = HeldOut.of(config, run)
     if held_out.records.columns.unit:
-        refuse(misspelt_keys(held_out.records), config.accept)
+        refuse(spelling_refusals(held_out.records), config.accept)
     encoders = _loaded(task, config, run)
     records, is_trained_on = _untrained(held_out, encoders["tuned"], config)
     result: dict[str, Any] = {"dataset": _short_name(config.data), "model": _short_name(config.model)}
@@ -103,7 +101,7 @@ def _untrained(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[R
         if canonical_split(held_out.split) == "train":
             logger.warning("If the model was trained on these rows, the scores will flatter it. See --run.")
         return records, None
-    kept = without_units(records, seen)
+    kept = drop_units(records, seen)
     return kept, bool(seen) and kept is records
 
 
@@ -128,7 +126,7 @@ def _probed(held_out: HeldOut, config: EvalConfig, embedders: dict[str, Embedder
     if source is None or about["fitted_on"] == held_out.split:
         return about | _assessed(ProbeSet(held_out.records, config.eval_limit, config.by), embedders, world)
     fitted = ProbeSet(Records(source.splits[about["fitted_on"]](), config), config.eval_limit)
-    scored = ProbeSet(untrained_part(fitted.records, held_out.records), config.eval_limit, config.by)
+    scored = ProbeSet(drop_trained_units(fitted.records, held_out.records), config.eval_limit, config.by)
     embedded = {role: (fitted.embed(own), scored.embed(own)) for role, own in embedders.items()}
 
     def assessed() -> Assessment:

@@ -4,20 +4,24 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import compress, islice
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from dpclip.config import Lines
+from dpclip.config.commands import ScoringSettings
+from dpclip.config.data import SourceSettings
 from dpclip.data.keys import first_places, number_units
 from dpclip.data.labels import Labelling, prompts
 from dpclip.data.records import Records
-from dpclip.evaluation.estimates import Cohort, Places
+from dpclip.data.splits import explaining_public_set, read_public_set
+from dpclip.encoding.embedder import Embedder
+from dpclip.evaluation.intervals import Cohort, Places
 from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.outcomes import Classification, Outcome, Retrieval, Tagging, estimates_of, values_of
-from dpclip.evaluation.ranking import ALONE, Chosen, cosines, retrieval_ranks
-from dpclip.models.embedder import Embedder
+from dpclip.evaluation.outcomes import Classification, MultiLabel, Outcome, Retrieval, estimates_of, values_of
+from dpclip.evaluation.ranking import ONE_PROCESS, SelectedRows, cosines, retrieval_ranks
 from dpclip.utils.errors import UserError, listing
 from dpclip.utils.processes import World
 
@@ -144,26 +148,26 @@ class EvalSet:
     def class_embeddings(self, embeddings: Embeddings) -> torch.Tensor:
         return functional.normalize(embeddings.texts[self._prompts], dim=2).mean(1)
 
-    def outcomes(self, embeddings: Embeddings, world: World = ALONE) -> list[Outcome]:
+    def outcomes(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> list[Outcome]:
         """Every process calls it, and the main one gets all. Their images count the unreadable, as `cohort` does."""
         found, numbers = list[Outcome](), embeddings.readable.nonzero()[:, 0].numpy()
         for task, (images, targets) in self.links(embeddings).items():
             if task == "retrieval":
-                ranks = retrieval_ranks(Chosen(embeddings.texts, targets), embeddings.images, images, world)
+                ranks = retrieval_ranks(SelectedRows(embeddings.texts, targets), embeddings.images, images, world)
                 for side, owners in (("image", images), ("text", images.unique())):
                     found.append(Retrieval(side, numbers[owners.numpy()], ranks[side].numpy()))
                 continue
             classes, own = self.class_embeddings(embeddings), numbers[images.numpy()]
             if not self.records.has_several_labels:
-                found.append(Classification.of(own, Chosen(embeddings.images, images), targets, classes, world))
+                found.append(Classification.of(own, SelectedRows(embeddings.images, images), targets, classes, world))
             if self._tagged and world.is_main:
                 truth, kept = np.zeros((len(numbers), len(classes)), dtype=bool), np.isin(numbers, self._tagged)
                 truth[images.numpy(), targets.numpy()] = True
-                tagged = Chosen(embeddings.images, torch.tensor(np.flatnonzero(kept)))
-                found.append(Tagging(numbers[kept], truth[kept], cosines(tagged, classes, world.device).numpy()))
+                tagged = SelectedRows(embeddings.images, torch.tensor(np.flatnonzero(kept)))
+                found.append(MultiLabel(numbers[kept], truth[kept], cosines(tagged, classes, world.device).numpy()))
         return found
 
-    def score(self, embeddings: Embeddings, world: World = ALONE) -> Scores:
+    def score(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> Scores:
         outcomes = self.outcomes(embeddings, world)
         return world.on_main(lambda: values_of(estimates_of(outcomes, self.cohort)))
 
@@ -177,3 +181,18 @@ def _groups(values: list[Lines], rows: list[tuple[int, int]]) -> dict[str, Place
     if len(groups) > _MOST_GROUPS:
         raise UserError(f"--by makes {len(groups):,} groups, and the limit is {_MOST_GROUPS:,}. Use a coarser column.")
     return {value: np.array(images, dtype=np.int64) for value, images in groups.items()}
+
+
+def tasks_of(records: Records, config: SourceSettings) -> list[str]:
+    """With no other, it is retrieval, which then says that there are no captions."""
+    tasks = ["retrieval"] if records.columns.caption else []
+    if config.label_column or config.labels or records.declares_classes or (records.columns.label and not tasks):
+        tasks.append("zeroshot")
+    return tasks or ["retrieval"]
+
+
+def public_set(config: ScoringSettings, cache_dir: Path | None) -> EvalSet | None:
+    if (records := read_public_set(config, cache_dir)) is None:
+        return None
+    with explaining_public_set():
+        return EvalSet(records, tasks_of(records, SourceSettings()), config.eval_limit)

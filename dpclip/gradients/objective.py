@@ -6,12 +6,12 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from .tape import Tape
-from .taps import Taps
+from dpclip.gradients.tape import Tape
+from dpclip.gradients.taps import Taps
 
 Row_contra = TypeVar("Row_contra", contravariant=True)
 Outputs = Sequence[torch.Tensor]
-Weigh = Callable[[torch.Tensor], torch.Tensor]  # each term's norm to its weight; 0 leaves the term out
+ClipRule = Callable[[torch.Tensor], torch.Tensor]  # each term's norm to its weight; 0 leaves the term out
 
 
 class Objective(Protocol[Row_contra]):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
-from . import packed
-from .forms import GRAM_SLACK
-from .objective import ClippedSum, Objective, Weigh, finite_rows
-from .shared import World
+from dpclip.gradients import fast_path
+from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, finite_rows
+from dpclip.gradients.parallel import World
+from dpclip.gradients.term_gradients import GRAM_SLACK
 
 MAX_CROSSINGS = 1 << 20  # held at once, as numbers
 _LEAST_LENGTH = 1e-12  # as in `torch.nn.functional.normalize`
@@ -87,14 +87,14 @@ class BatchLoss:
 def clipped_sum(
     objective: PairwiseObjective,
     rows: Sequence[Any],
-    weigh: Weigh,
+    clip_rule: ClipRule,
     micro_batch: int,
     world: World,
     on_progress: Callable[[float], object] = lambda share: None,
 ) -> ClippedSum:
     """Every process gives the whole batch, and takes a share of its first sides. `norms` are of the rows' own."""
     parameters = objective.crossed.parameters
-    sums = packed.zero_sums(parameters)
+    sums = fast_path.zero_sums(parameters)
     norms, value, kept_rows = [parameters[0].new_zeros(0, dtype=torch.float64)], parameters[0].new_zeros(()), []
     if rows:
         sides = objective.sides(rows, world)
@@ -105,10 +105,10 @@ def clipped_sum(
         value = loss.value.float() / len(kept_rows)
         if sorted(map(id, parameters)) == sorted(id(side.map) for side in sides if side.map is not None):
             parts: Iterator[torch.Tensor] = (
-                _through_maps(sides, loss, block, weigh, sums) for block in loss.blocks(own)
+                _through_maps(sides, loss, block, clip_rule, sums) for block in loss.blocks(own)
             )
         else:
-            parts = _one_by_one(objective, kept_rows, loss, own, weigh, micro_batch, sums)
+            parts = _one_by_one(objective, kept_rows, loss, own, clip_rule, micro_batch, sums)
         for part in parts:
             norms.append(part)
             on_progress(len(part) / (own.stop - own.start))
@@ -117,7 +117,7 @@ def clipped_sum(
 
 
 def _through_maps(
-    sides: Sequence[Side], loss: BatchLoss, block: slice, weigh: Weigh, sums: dict[torch.Tensor, torch.Tensor]
+    sides: Sequence[Side], loss: BatchLoss, block: slice, clip_rule: ClipRule, sums: dict[torch.Tensor, torch.Tensor]
 ) -> torch.Tensor:
     """By a side's map, a cosine s has the gradient (other − s × own) ⊗ inputs / length. So its norm follows from s."""
     cosines, coefficients = loss.coefficients(block)
@@ -130,7 +130,7 @@ def _through_maps(
             residuals = (squares[1 - own] + cosines.square() * (squares[own] - 2)).clamp(min=0) + GRAM_SLACK
             squared_norms += residuals * levers[own].square().sum(1).view_as(squares[own])
     norms = squared_norms.sqrt()  # finite: float32 inputs cannot overflow float64
-    weights = coefficients * weigh(norms)
+    weights = coefficients * clip_rule(norms)
     for own, lever in levers.items():
         by_own, along_own = (weights.T if own else weights), (weights * cosines).sum(1 - own)
         pulls = by_own @ directions[1 - own] - along_own[:, None] * directions[own]
@@ -143,7 +143,7 @@ def _one_by_one(
     rows: Sequence[Any],
     loss: BatchLoss,
     own: slice,
-    weigh: Weigh,
+    clip_rule: ClipRule,
     micro_batch: int,
     sums: dict[torch.Tensor, torch.Tensor],
 ) -> Iterator[torch.Tensor]:
@@ -152,14 +152,16 @@ def _one_by_one(
         coefficients = loss.coefficients(slice(first, first + 1))[1][0]
         crossings = [Crossing(rows[first], *rest) for rest in zip(rows, coefficients.sign().tolist(), strict=True)]
         terms, norms = [[crossing] for crossing in crossings], torch.zeros_like(coefficients)
-        objective.expect(packed.passes(terms, micro_batch, objective.crossed))
-        for members in packed.packs(terms, micro_batch, objective.crossed):
-            scaled = partial(_scaled, weigh, coefficients[members].abs())
-            result = packed.clipped_sum(objective.crossed, [terms[i] for i in members], scaled, micro_batch)  # one pass
+        objective.expect(fast_path.passes(terms, micro_batch, objective.crossed))
+        for members in fast_path.packs(terms, micro_batch, objective.crossed):
+            scaled = partial(_scaled, clip_rule, coefficients[members].abs())
+            result = fast_path.clipped_sum(
+                objective.crossed, [terms[i] for i in members], scaled, micro_batch
+            )  # one pass
             torch._foreach_add_(list(sums.values()), result.sums)
             norms[members] = result.norms
         yield norms[first, None]
 
 
-def _scaled(weigh: Weigh, sizes: torch.Tensor, norms: torch.Tensor) -> torch.Tensor:
-    return weigh(norms) * sizes
+def _scaled(clip_rule: ClipRule, sizes: torch.Tensor, norms: torch.Tensor) -> torch.Tensor:
+    return clip_rule(norms) * sizes

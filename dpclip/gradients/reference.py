@@ -6,15 +6,15 @@ from typing import TypeVar
 
 import torch
 
-from .objective import ClippedSum, Objective, Outputs, Weigh, finite_rows
-from .tape import Tape
-from .taps import Taps
+from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, finite_rows
+from dpclip.gradients.tape import Tape
+from dpclip.gradients.taps import Taps
 
 Row = TypeVar("Row")
 _MOST_ERROR = 1e-2  # far above float32's rounding in a deep tower, and far below a path that the taps miss
 
 
-def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], weigh: Weigh) -> ClippedSum:
+def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_rule: ClipRule) -> ClippedSum:
     parameters = objective.parameters
     sums = [torch.zeros_like(parameter) for parameter in parameters]
     norms = parameters[0].new_zeros(len(terms), dtype=torch.float64)
@@ -30,7 +30,7 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], weigh
         grads = torch.autograd.grad(loss, parameters)
         total_loss += loss.detach()
         norms[index] = torch.cat([grad.flatten() for grad in grads]).double().norm()
-        weight = float(weigh(norms[index]))
+        weight = float(clip_rule(norms[index]))
         if weight > 0:
             for total, grad in zip(sums, grads, strict=True):
                 total += weight * grad
@@ -38,7 +38,7 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], weigh
 
 
 @torch.enable_grad()
-def mistapped(taps: Taps, forward: Callable[[slice], Outputs], tensors: Mapping[str, torch.Tensor]) -> list[str]:
+def wrongly_tapped(taps: Taps, forward: Callable[[slice], Outputs], tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """The names of the tensors for which `taps` gives one row of a pass another gradient than autograd gives it alone.
 
     `forward` gives the outputs of some of a few made-up rows.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .forms import Dense, Factored, Sparse, TermGradients
+from dpclip.gradients.term_gradients import Dense, Factored, Sparse, TermGradients
 
 HandGradients = Callable[[torch.Tensor, Sequence[torch.Tensor], list[int]], Mapping[torch.Tensor, TermGradients]]
 

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .forms import Dense
-from .tape import Tape
+from dpclip.gradients.tape import Tape
+from dpclip.gradients.term_gradients import Dense
 
 Rule = Callable[[Tape, Any, torch.Tensor, torch.Tensor], None]
 
@@ -68,7 +68,7 @@ class Taps:
     """Where the gradient of each trainable tensor of `model` is taken.
 
     `trial` runs the model on `rows` inputs. It shows which modules take and give an entry for each input: only there
-    can the terms be told apart. A tensor with no such module round it gets no tap, and `reference.mistapped` names it.
+    can the terms be told apart. A tensor with no such module round it gets no tap, and `reference.wrongly_tapped` names it.
     """
 
     def __init__(self, model: nn.Module, trial: Callable[[], object], rows: int) -> None:

@@ -4,7 +4,7 @@ from dpclip.methods.gcl import GroupClipping
 
 
 class BatchClipping(GroupClipping):
-    least_temperature, units_a_term = 0.0, None
+    least_temperature, units_per_term = 0.0, None
 
     def group_size(self) -> int:
         return self.batch_size

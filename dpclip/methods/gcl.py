@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.base import PrivateMethod
 from dpclip.privacy.plan import GroupPlan
 
 
-class GroupClipping(ClippedMethod):
+class GroupClipping(PrivateMethod):
     # At a pretrained model's own, most small groups are solved already, and one pair takes the others' clip.
     least_temperature = 1 / 30
 
@@ -14,7 +14,7 @@ class GroupClipping(ClippedMethod):
         return GroupPlan.create(group_size=self.group_size(), **sizes_and_budget)
 
     @property
-    def units_a_term(self) -> int | None:
+    def units_per_term(self) -> int | None:
         return self.config.group_size
 
     def group_size(self) -> int:

@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Pair, Units
+from dpclip.encoding.pairs import PairEncoder
 from dpclip.gradients import pairwise
-from dpclip.gradients.banked import SIDES
-from dpclip.gradients.objective import ClippedSum, Outputs, Weigh
+from dpclip.gradients.bank_cosines import SIDES
+from dpclip.gradients.objective import ClippedSum, ClipRule, Outputs
 from dpclip.gradients.pairwise import Crossing, Side
 from dpclip.gradients.tape import Tape
-from dpclip.methods.clipped import ClippedMethod
-from dpclip.methods.contrastive import ContrastiveObjective, Terms
-from dpclip.models.pairs import PairEncoder
+from dpclip.methods.base import PrivateMethod
+from dpclip.methods.base.contrastive import ContrastiveObjective, Terms
 from dpclip.privacy.plan import LogitPlan
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
@@ -28,8 +28,8 @@ _NOT_COVERED = {
 }
 
 
-class LogitClipping(ClippedMethod):
-    clips_cosines, can_select, units_a_term = True, False, 1
+class LogitClipping(PrivateMethod):
+    clips_cosines, can_select, units_per_term = True, False, 1
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
@@ -43,11 +43,11 @@ class LogitClipping(ClippedMethod):
         return 1024 if self.config.tune == "head" else 32
 
     @property
-    def most_units_a_step(self) -> int:
+    def max_units_per_step(self) -> int:
         return self.config.batch_size or self.default_batch_size()
 
     @property
-    def passes_a_pair(self) -> float:
+    def passes_per_pair(self) -> float:
         return 1 if self.config.tune == "head" else self.batch_size + 1
 
     def create_plan(self, **sizes_and_budget: Any) -> LogitPlan:
@@ -69,23 +69,21 @@ class LogitObjective(ContrastiveObjective):
         self.crossed = _Cosines(pairs, self.parameters)
 
     def clipped_sum(
-        self, terms: Terms, weigh: Weigh, micro_batch: int, world: World, on_progress: Callable[[float], object]
+        self, terms: Terms, clip_rule: ClipRule, micro_batch: int, world: World, on_progress: Callable[[float], object]
     ) -> ClippedSum:
         rows = [pair for term in terms for pair in term]
-        return pairwise.clipped_sum(self, rows, weigh, micro_batch, world, on_progress)
+        return pairwise.clipped_sum(self, rows, clip_rule, micro_batch, world, on_progress)
 
     def stand_in(self, pairs: PairEncoder) -> "_Cosines":
         return _Cosines(pairs, self.parameters)
 
-    def row_of(self, pair: Pair) -> Crossing:
+    def dry_run_row(self, pair: Pair) -> Crossing:
         return Crossing(pair, pair, 1.0)
 
     @torch.no_grad()
     def sides(self, rows: Sequence[Pair], world: World) -> list[Side]:
         tuning, inputs = self.pairs.tuning, self.pairs.survey(rows, SIDES, world, "Encoding the batch")
-        return [
-            Side(tuning.through_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES
-        ]
+        return [Side(tuning.apply_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES]
 
     def expect(self, passes: Iterable[Sequence[Crossing]]) -> None:
         self.pairs.expect([crossing.first for crossing in some] for some in passes)
@@ -103,7 +101,7 @@ class _Cosines:
 
     def encode(self, rows: Sequence[Crossing], tape: Tape | None) -> Outputs:
         by_side = zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)
-        head, tower = self._pairs.tuning.through_head, self._pairs.tower
+        head, tower = self._pairs.tuning.apply_head, self._pairs.tower
         first, second = (functional.normalize(head(side, tower(side, pairs, tape), tape)) for side, pairs in by_side)
         signs = torch.tensor([row.sign for row in rows]).to(first.device, non_blocking=True)
         return [signs * (first * second).sum(1)]

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from dpclip.models.encoder import Encoder
-from dpclip.models.made_up import unrelated_inputs
+from dpclip.models.synthetic import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
 from dpclip.utils.devices import exact_float32
 
@@ -40,7 +40,7 @@ class Start(NamedTuple):
         return cls(model.logit_scale.exp().item(), bias, _made_up_cosines(encoder))
 
 
-def of_made_up_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
+def of_synthetic_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
     """Before and after. None unless the pairs moved together: only then did unseen data move with them."""
     before, after = start.cosines, _made_up_cosines(encoder, head)
     if not (after - before).mean().abs() > _LEAST_SHIFT * (after - before).std():

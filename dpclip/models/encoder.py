@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from dpclip.config import Lines
-from dpclip.data.windows import Windows, whole
+from dpclip.data.captions import Windows, whole
 from dpclip.models.families import FAMILIES, Family
 from dpclip.utils.errors import UserError
 
@@ -97,7 +97,7 @@ class Encoder:
         return wide.shape[-1], wide.shape[-2]
 
     @property
-    def smallness(self) -> int:
+    def batch_multiplier(self) -> int:
         """How many of its inputs to take in place of one of the usual size."""
         return 1 if self.has_text else max(1, min(_MOST_SMALLNESS, _USUAL_PIXELS // math.prod(self.input_size)))
 

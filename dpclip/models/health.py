@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from dpclip.models.encoder import Encoder
-from dpclip.models.made_up import varied_inputs
+from dpclip.models.synthetic import varied_inputs
 from dpclip.utils.devices import exact_float32
 from dpclip.utils.errors import UserError
 from dpclip.utils.refusals import Refusal, refuse

@@ -78,7 +78,7 @@ def load_encoder(
     return encoder
 
 
-def pinned(config: Config, model: Any, encoder: Encoder) -> Config:
+def with_pinned_revision(config: Config, model: Any, encoder: Encoder) -> Config:
     """The settings to store, which name the very commit that `model` gave."""
     return replace(config, model=str(model), revision=encoder.commit) if encoder.commit else config
 

@@ -1,6 +1,7 @@
 """What trains, and how it folds back into a plain model."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -11,13 +12,13 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from dpclip.config import DPConfig
-from dpclip.gradients.reference import mistapped
+from dpclip.gradients.reference import wrongly_tapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
 from dpclip.models import adapters, calibration, health, towers
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.models.fingerprints import fingerprint, tower_fingerprint
-from dpclip.models.made_up import made_up_inputs
+from dpclip.models.synthetic import synthetic_inputs
 from dpclip.privacy.randomness import RandomStream
 from dpclip.utils.devices import exact_float32
 from dpclip.utils.errors import UserError, explaining
@@ -71,7 +72,7 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
         self.at_start = health.embeddings_of(encoder) if config else {}
-        self.before_refit = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
+        self.calibration_start = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
         growth = _MOST_IN_FLOAT16 if config and (config.is_plain_sgd or config.method == "moments") else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
@@ -145,13 +146,13 @@ class Tuning:
         self._held_back = [p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in trains]
 
     @property
-    def in_towers(self) -> dict[str, nn.Parameter]:
+    def tower_parameters(self) -> dict[str, nn.Parameter]:
         """What trains, but for the head."""
         return {name: tensor for name, tensor in self.trained.items() if not name.startswith("head_map.")}
 
     @cached_property
     def _trial(self) -> dict[str, Inputs]:
-        return {side: made_up_inputs(self.encoder, side, _TRIAL_ROWS) for side in self.encoder.sides}
+        return {side: synthetic_inputs(self.encoder, side, _TRIAL_ROWS) for side in self.encoder.sides}
 
     def _embed_trial(self, rows: slice) -> list[torch.Tensor]:
         sides = [side for side in self.encoder.sides if self.frozen_depth[side] is not None]
@@ -160,10 +161,10 @@ class Tuning:
     def require_clippable(self) -> None:
         """Hold the taps to plain autograd, on this very model with its hooks."""
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
-        with exact_float32(self.encoder.device), self.away_from_zero():
-            faulty = mistapped(self.taps, self._embed_trial, named) if named else []
+        with exact_float32(self.encoder.device), self.nonzero_weights():
+            faulty = wrongly_tapped(self.taps, self._embed_trial, named) if named else []
             self.find_unread_tokens()
-        self.require_nothing_stored("Nothing was spent.")
+        self.require_frozen_unchanged("Nothing was spent.")
         if faulty:
             raise UserError(
                 f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the weights are "
@@ -184,7 +185,7 @@ class Tuning:
     def _fingerprints(self) -> dict[str, str]:
         return {named[0]: fingerprint([], [named]) for named in self.encoder.model.state_dict().items()}
 
-    def require_nothing_stored(self, outcome: str) -> None:
+    def require_frozen_unchanged(self, outcome: str) -> None:
         """Whatever else has changed in the model may hold the data itself, and would be exported."""
         own, tensors = set(self.state.values()), self.encoder.model.state_dict(keep_vars=True)
         if changed := [n for n, _ in self._fingerprints().items() - self._as_given.items() if tensors[n] not in own]:
@@ -194,7 +195,7 @@ class Tuning:
             )
 
     @contextmanager
-    def away_from_zero(self) -> Iterator[None]:
+    def nonzero_weights(self) -> Iterator[None]:
         """For trials. Half of a LoRA starts at zero, where every kernel is exact and the other half has no gradient."""
         zeros, public = [p.data for p in self.trained.values() if not p.any()], torch.Generator().manual_seed(0)
         for tensor in zeros:
@@ -205,13 +206,13 @@ class Tuning:
             for tensor in zeros:
                 tensor.zero_()
 
-    def economising(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
+    def cheaper_pass(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
         """Round a pass to the embeddings: saves memory if that was asked for, and otherwise time."""
         if self._skips_tokens.get(side) and not self.recomputed_blocks:
             return towers.pooled_token_only(self.encoder, side, texts)
         return towers.recomputing(self.recomputed_blocks)
 
-    def through_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
+    def apply_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
         """What the loss compares."""
         weight = self.head_maps.get(side, self.projector)
         if weight is None:
@@ -262,3 +263,38 @@ class Tuning:
 
 def _largest(tensor: torch.Tensor) -> float:
     return float(tensor.detach().abs().max())
+
+
+_FACTOR = re.compile(r"(lora_(?:embedding_)?)([AB])(?=\.)")
+
+
+class Blend:
+    """Build it before training, and before a checkpoint is loaded. It keeps two copies of the trained tensors."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._trained = tuning.trained
+        self._start, self._tuned = self._copies(), dict[str, torch.Tensor]()
+        partners = {name: _FACTOR.sub(lambda found: found[1] + "AB"[found[2] == "A"], name) for name in self._start}
+        factors = {name: other for name, other in partners.items() if other != name and other in self._start}
+        # A LoRA's change is a product. Where one factor starts at zero, scaling that one alone scales the product.
+        self._kept_whole = {name for name, other in factors.items() if not self._start[other].any()}
+        is_product = any(self._kept_whole.isdisjoint(pair) for pair in factors.items())
+        self._is_linear = not (is_product or any("lora_magnitude" in name for name in self._start))
+
+    def require_linear(self) -> None:
+        if not self._is_linear:
+            raise UserError(
+                "A blend of this adapter is no adapter of its kind: it has DoRA, or does not start at zero. "
+                "Drop --blend, or use a new LoRA with the default start."
+            )
+
+    @torch.no_grad()
+    def set(self, share: float) -> None:
+        """The model becomes base + `share` × (tuned − base). The tuned one is that of the first call."""
+        self._tuned = self._tuned or self._copies()
+        for name, tensor in self._trained.items():
+            own_share = 1.0 if share and name in self._kept_whole else share
+            tensor.copy_(self._start[name].lerp(self._tuned[name], own_share))
+
+    def _copies(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._trained.items()}

@@ -12,10 +12,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .cap import Cap
-from .count import Count
-from .events import Event, PlanError, SelectiveGaussian, event_from_json, extended, shortfall
-from .storage import SHARED_FILE_MODE, share_with_group, write_durably
+from dpclip.privacy.accounting import Cap
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, event_from_json, extended, shortfall
+from dpclip.privacy.storage import SHARED_FILE_MODE, share_with_group, write_durably
 
 FORMAT_VERSION = 2  # an account of format 1 stays so: it caps one order, and its images go by their paths
 _FILE_NAME, _LOCK_SECONDS = "account.json", 120

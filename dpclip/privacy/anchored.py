@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from . import sketch
-from .events import Event, PlanError
-from .mechanism import ClippingMechanism
-from .plan import UnitPlan
-from .sampling import Units, poisson_sample
-from .sketch import Sketch
+from dpclip.privacy import sketch
+from dpclip.privacy.events import Event, PlanError
+from dpclip.privacy.mechanism import ClippingMechanism
+from dpclip.privacy.plan import UnitPlan
+from dpclip.privacy.randomness import Units, poisson_sample
+from dpclip.privacy.sketch import Sketch
 
 MOST_SKETCHED_UNITS = 65_536  # expected; bounds a sketch's time and memory, and its noise is small by then
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-from .randomness import RandomStream
+from dpclip.privacy.randomness import RandomStream
 
 SIGNIFICANCE = 0.05
 _SCALE = 10**4  # a bound has four decimals

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
-from .accounting import Spent, compose, compose_with_rooms, renyi_cost
-from .cap import Cap
-from .count import Count
-from .events import Event, PlanError, event_from_json
+from dpclip.privacy.accounting import Cap, Spent, compose, compose_with_rooms, renyi_cost
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import Event, PlanError, event_from_json
 
 _MOST_CHAINS_TO_SPLIT = 4  # each costs seconds; past it, a unit counts as both trained on and held out
 
@@ -162,7 +161,7 @@ def overdrawn(runs: Sequence[Run]) -> bool:
     return False
 
 
-def least_units(runs: Sequence[Run]) -> int:
+def min_total_units(runs: Sequence[Run]) -> int:
     """How many units the runs that `total` covers had together, by their published N, if they share all they may."""
     units, uncovered = 0, left_out(runs)
     for place, run in enumerate(runs):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .events import PlanError
-from .randomness import RandomStream
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.randomness import RandomStream
 
 _SHARE_OF_EPSILON, _EPSILON_WITHOUT_A_TARGET = 0.02, 0.1
 
@@ -48,7 +48,7 @@ class Count:
     def noise_std(self) -> float:
         return math.sqrt(2) / self.epsilon if self.epsilon else 0.0
 
-    def left_of(self, epsilon: float | None) -> float | None:
+    def epsilon_left(self, epsilon: float | None) -> float | None:
         """What the events may spend, so that the stated sum, which is rounded up, stays within `epsilon`."""
         if epsilon is None or not self.epsilon:
             return epsilon

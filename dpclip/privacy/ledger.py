@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .account import Book
-from .count import Count
-from .events import Event, PlanError, event_from_json, extended, shortfall
-from .storage import write_durably
+from dpclip.privacy.account import Book
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import Event, PlanError, event_from_json, extended, shortfall
+from dpclip.privacy.storage import write_durably
 
 FORMAT_VERSION = 3  # each is written in the first format that has its fields: 2 added the count, and 3 `held_out`
 
@@ -33,7 +33,7 @@ class Ledger:
                 raise FileExistsError(path)
             self._write(())
 
-    def pay_from(self, book: Book) -> None:
+    def link_account(self, book: Book) -> None:
         """From now on. Each of the two takes over what only the other shows: either may be an older copy."""
         recorded = book.events()
         events = extended(recorded, shortfall(recorded, self.events))

@@ -8,15 +8,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .accounting import compose
-from .clipping import clip_weights
-from .count import Count
-from .events import Event, PlanError, SelectiveGaussian, Steps
-from .ledger import Ledger
-from .plan import Plan
-from .randomness import RandomStream
-from .sampling import Units, poisson_sample
-from .selective import BiasTest
+from dpclip.privacy.accounting import compose
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, Steps
+from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.plan import Plan, clip_weights
+from dpclip.privacy.randomness import RandomStream, Units, poisson_sample
+from dpclip.privacy.selective import BiasTest
 
 
 class ClippingMechanism:
@@ -97,7 +95,7 @@ class ClippingMechanism:
         for total in sums:
             total.div_(self.plan.divisor)
 
-    def forfeit(self) -> None:
+    def charge_remaining(self) -> None:
         """Charge the rest of the plan, and end it: only its whole ε covers a stop chosen from released values."""
         if events := self._uncharged():
             self.ledger.charge(*events)
@@ -152,7 +150,7 @@ class NoMechanism:
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
         pass
 
-    def forfeit(self) -> None:
+    def charge_remaining(self) -> None:
         pass
 
     def statement(self) -> dict[str, Any]:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .events import Gaussian, PlanError, Steps
-from .mechanism import ClippingMechanism
-from .plan import Plan
-from .randomness import RandomStream
-from .sampling import Units
+from dpclip.privacy.events import Gaussian, PlanError, Steps
+from dpclip.privacy.mechanism import ClippingMechanism
+from dpclip.privacy.plan import Plan
+from dpclip.privacy.randomness import RandomStream, Units
 
 Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
 # Of the budget, in 1/σ², for a tower's mean, rough covariance, fine covariance and spread. Under much noise the

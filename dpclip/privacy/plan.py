@@ -11,13 +11,11 @@ from typing import Any, Self
 
 import torch
 
-from .accounting import Room, Spent, checked_delta, compose, least_noise
-from .clipping import clip_weights
-from .events import Event, Gaussian, PlanError, PoissonGaussian, Steps
-from .randomness import RandomStream
-from .sampling import Units, independent_groups
-from .scores import stage_events
-from .selective import Selection
+from dpclip.privacy.accounting import Room, Spent, checked_delta, compose, least_noise
+from dpclip.privacy.events import Event, Gaussian, PlanError, PoissonGaussian, Steps
+from dpclip.privacy.randomness import RandomStream, Units, independent_groups
+from dpclip.privacy.scores import stage_events
+from dpclip.privacy.selective import Selection
 
 _MEAN_SHARE = 0.1  # of a tower's part of the sketch; its second moment gets the rest
 _LEAST_TEMPERATURE = 0.05  # below it, the square of the noise overflows float32
@@ -292,6 +290,15 @@ def plan_scores(
     return stage_events(stages, least_noise(epsilon, delta, events_at, room))
 
 
-def delta_for(units: int, delta: float | None) -> float | None:
+def usable_delta(units: int, delta: float | None) -> float | None:
     """For an N that is paid for, and so must not be refused: None, for the default, if `delta` is too large for it."""
     return delta if delta is None or delta < 1 / units else None
+
+
+def clip_weights(norms: torch.Tensor, clip_norm: float) -> torch.Tensor:
+    """min(1, C / norm) for each term, and 0 where the norm is not finite.
+
+    A weight of 0 means "leave this term out". Callers select by it, because 0 × NaN is NaN.
+    """
+    weights = torch.where(norms > clip_norm, clip_norm / norms, 1.0)
+    return torch.where(norms.isfinite(), weights, 0.0)

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from scipy.sparse import block_array, csr_array
 from scipy.sparse.csgraph import maximum_flow
 
-from .events import Gaussian
-from .ledger import Ledger
-from .randomness import RandomStream
-from .sampling import independent_groups
+from dpclip.privacy.events import Gaussian
+from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.randomness import RandomStream, independent_groups
 
 ITEM_CAPACITY = 2
 GALLERY_UNITS = 5_000  # expected, within a half; a flow has up to the square of that many edges
@@ -75,7 +74,7 @@ def release_count(units: int, event: Gaussian, ledger: Ledger | None, random: Ra
     return float(_noisy(np.array([units], dtype=np.float64), 1.0, event, ledger, random)[0][0])
 
 
-def galleries_for(expected_units: float) -> int:
+def gallery_count(expected_units: float) -> int:
     """From a public or released figure."""
     return max(1, round(expected_units / GALLERY_UNITS))
 

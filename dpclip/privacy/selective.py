@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from scipy.special import expit, log_ndtr, logit, ndtr
 
-from .events import PlanError, PoissonGaussian, SelectiveGaussian
-from .randomness import RandomStream
+from dpclip.privacy.events import PlanError, PoissonGaussian, SelectiveGaussian
+from dpclip.privacy.randomness import RandomStream
 
 _MOST_ADVANTAGE = 2.0  # of a batch's bias over the reference, as the test sees it
 _BIAS_CAP_IN_CLIPS, _BIAS_NOISE_IN_MULTIPLIERS = 11.0, 5.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from .randomness import RandomStream
+from dpclip.privacy.randomness import RandomStream
 
 _ROWS_AT_ONCE = 4096
 _LEAST_SPREAD = 0.02  # of a variance that noise has made seem smaller, or negative
@@ -93,7 +93,7 @@ def release(
     return _fit(mean, (products + products.T) / (2 * units), floor)
 
 
-def of_public(embeddings: torch.Tensor) -> Sketch:
+def fit_public(embeddings: torch.Tensor) -> Sketch:
     owners = torch.arange(len(embeddings), device=embeddings.device)
     mean = embedding_sum(embeddings, owners) / len(embeddings)
     return _fit(mean, outer_product_sum(embeddings, owners, mean) / len(embeddings), 0.0)

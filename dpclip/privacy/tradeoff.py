@@ -13,10 +13,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .accounting import without_pure
-from .composition import Exposure, Guarantee
-from .events import Gaussian, PoissonGaussian
-from .opacus_parts import prv
+from dpclip.privacy.accounting import without_pure
+from dpclip.privacy.composition import Exposure, Guarantee
+from dpclip.privacy.events import Gaussian, PoissonGaussian
+from dpclip.privacy.opacus_parts import prv
 
 Rates = NDArray[np.float64]
 _EPSILON_ERROR, _DELTA_ERROR = 0.01, 1e-8  # the discretisation's, which the bound adds back

@@ -16,18 +16,17 @@ from safetensors import SafetensorError
 from dpclip.config import DPConfig
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.file import write_settings
+from dpclip.data.overlap import record_units
 from dpclip.data.sources import Data
-from dpclip.data.unit_record import record_units
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.metrics import Scores
-from dpclip.models.embedder import Embedder
 from dpclip.models.encoder import Encoder
-from dpclip.models.loading import load_encoder, pinned
+from dpclip.models.loading import load_encoder, with_pinned_revision
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import Run
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
-from dpclip.privacy.probe import Examples
-from dpclip.privacy.prototypes import Members, guarantee, release
+from dpclip.privacy.prototypes import Examples, Members, guarantee, release
 from dpclip.prototypes.classifier import Classifier, Probe, score, score_tags
 from dpclip.prototypes.result import PrototypeResult
 from dpclip.prototypes.sources import Labelled, read_sources
@@ -90,7 +89,9 @@ def build_prototypes(
         args = lineage.with_image_key(args, ancestors := lineage.ancestors_of(encoder))
         if repo := args.push_to_hub:
             world.on_main(partial(check_destination, repo, public=args.public, accept=args.accept, ancestors=ancestors))
-        run = _Run(pinned(args, model, encoder), folder, world, encoder, train_data, eval_data, candidates)
+        run = _Run(
+            with_pinned_revision(args, model, encoder), folder, world, encoder, train_data, eval_data, candidates
+        )
         privacy, metrics, zero_shot = world.on_main(run.spend)
     except PlanError as error:
         raise UserError(str(error)) from error
@@ -142,7 +143,7 @@ class _Run:
             if args.variant == "probe"
             else Members.of_rows(self._embed(private), sources.owners, private.labels.tolist(), len(sources.classes))
         )
-        world.on_each(partial(tuning.require_nothing_stored, "Nothing was spent."))
+        world.on_each(partial(tuning.require_frozen_unchanged, "Nothing was spent."))
         world.on_each(private.records.require_reachable)  # or the budget would go to empty units
 
     def _announce(self) -> None:
@@ -205,13 +206,13 @@ class _Run:
         record_units(folder.private, [self._sources.private.records], self._base_run)
         ledger = Ledger(folder.ledger, count=count)
         if payment:
-            ledger.pay_from(payment.book(entry))
+            ledger.link_account(payment.book(entry))
         variant = self._variant(count)
         drawn, statement = release(variant.plan, self._members, folder.ledger, args.insecure_seed, counted=True)
         classifier = variant.classifier(drawn)
         statement |= variant.describe() | (payment.statement() if payment else {})
         statement |= {"classes": len(classes), "class_names_from": "--labels" if args.labels else "ClassLabel"}
-        privacy = record.statement([*self._ancestors, record.own_run(args, statement)])
+        privacy = record.statement([*self._ancestors, record.run_record(args, statement)])
         zero_shot = None if self._texts is None else self._score(Classifier.of_texts(self._texts))
         outcome = privacy, self._score(classifier), zero_shot
         result = self.result(*outcome)

@@ -12,11 +12,10 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from dpclip.config import Lines
-from dpclip.evaluation.estimates import Cohort
+from dpclip.evaluation.intervals import Cohort
 from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.outcomes import Tagging, values_of
-from dpclip.privacy.probe import BIAS_INPUT
-from dpclip.privacy.prototypes import Drawn
+from dpclip.evaluation.outcomes import MultiLabel, values_of
+from dpclip.privacy.prototypes import BIAS_INPUT, Drawn
 from dpclip.utils.files import write_json
 
 FORMAT_VERSION = 1
@@ -76,7 +75,7 @@ class Probe(_Released):
 def score_tags(scores: torch.Tensor, truth: torch.Tensor) -> Scores:
     """Both are (images, classes). The means are over the classes that some of the images have."""
     images = np.arange(len(truth))
-    return values_of(Tagging(images, truth.numpy(), scores.numpy()).estimates(Cohort.of_all(images)))
+    return values_of(MultiLabel(images, truth.numpy(), scores.numpy()).estimates(Cohort.of_all(images)))
 
 
 def score(predictions: torch.Tensor, labels: torch.Tensor, class_sizes: torch.Tensor) -> Scores:

@@ -13,9 +13,8 @@ import torch
 from dpclip.config import Lines
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import SourceSettings
-from dpclip.data.checks import data_refusals, rows_without_text, too_few_usable
+from dpclip.data.checks import data_refusals, drop_trained_units, missing_text_warning, usable_unit_refusals
 from dpclip.data.keys import number_units
-from dpclip.data.overlap import untrained_part
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.data.splits import read_splits
@@ -110,14 +109,14 @@ def read_sources(
     ]
     public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
     found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir, base_run, public)]
-    found += too_few_usable(records, texts, "a listed label")
+    found += usable_unit_refusals(records, texts, "a listed label")
     refuse(found, config.accept)
-    if unused := rows_without_text(records, texts):
+    if unused := missing_text_warning(records, texts):
         logger.warning("%s", unused)
     if held_out is None:
         logger.warning("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
     else:
-        held_out = untrained_part(records, held_out)
+        held_out = drop_trained_units(records, held_out)
     scored = None if held_out is None else _held_out(held_out, classes, config)
     private, unit_of_row = Labelled.of(records, classes, multi_label=multi_label), number_units(records.unit_keys)
     return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)

@@ -10,12 +10,11 @@ from dpclip.config import Lines
 from dpclip.config.commands import PrototypeConfig
 from dpclip.data.labels import prompts
 from dpclip.data.records import Records
-from dpclip.data.survey import first_rows
-from dpclip.models.embedder import Embedder
+from dpclip.data.row_checks import first_rows
+from dpclip.encoding.embedder import Embedder
 from dpclip.privacy.count import Count
-from dpclip.privacy.plan import delta_for
-from dpclip.privacy.probe import ProbePlan
-from dpclip.privacy.prototypes import Drawn, MeanPlan, PublicPlan
+from dpclip.privacy.plan import usable_delta
+from dpclip.privacy.prototypes import Drawn, MeanPlan, ProbePlan, PublicPlan
 from dpclip.prototypes.classifier import Classifier, Probe
 from dpclip.prototypes.prior import with_prior
 from dpclip.runs.accounts import Payment
@@ -72,9 +71,9 @@ def variant_of(
     With no `count`, this is a forecast from the exact number of `units`, which may still be refused.
     A probe with no `texts` starts from zeros of `shape`: (classes, width).
     """
-    delta = delta_for(count.units, config.delta) if count else config.delta
+    delta = usable_delta(count.units, config.delta) if count else config.delta
     count = count or planned_count(config, units)
-    epsilon, room, share = count.left_of(config.epsilon), None, 0.0
+    epsilon, room, share = count.epsilon_left(config.epsilon), None, 0.0
     if payment := Payment.of(config):
         room = payment.room(count.epsilon, is_public=config.variant == "public" or not count.epsilon)
     if texts is None and (config.prior or config.templates):

@@ -10,9 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dpclip.privacy.composition import Run, left_out
 from dpclip.release import claims, plot
 from dpclip.release.descriptions import ACCOUNTANTS, EVENTS, LABEL_SOURCES, METHODS, SETTINGS, event_names
-from dpclip.release.record import Record, guarantee_of, of_format_1, runs_of
-from dpclip.release.wording import FORMAT_1_GAPS, guarantee, unit_of
-from dpclip.utils.tables import comparison, score_rows, side_by_side, table, with_intervals
+from dpclip.release.record import FORMAT_1_GAPS, Record, guarantee, guarantee_of, of_format_1, runs_of, unit_of
+from dpclip.utils.tables import comparison, noisy_score_table, score_rows, side_by_side, table
 
 FILE_NAME = "README.md"
 _SAID_ELSEWHERE = {
@@ -37,7 +36,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"literal": claims.literal, "share": claims.share, "unit": _unit}
 _TEMPLATES.globals |= {"guarantee": guarantee, "plot": plot.FILE_NAME, "format_1_gaps": FORMAT_1_GAPS}
 _TEMPLATES.globals |= {"side_by_side": side_by_side, "label_sources": LABEL_SOURCES}
-_TEMPLATES.globals |= {"with_intervals": with_intervals, "run_of": Run.from_json, "event_names": event_names}
+_TEMPLATES.globals |= {"with_intervals": noisy_score_table, "run_of": Run.from_json, "event_names": event_names}
 _TEMPLATES.globals |= {"methods": METHODS, "event_kinds": EVENTS, "accountants": ACCOUNTANTS}
 
 

@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.data.unit_record import private_folder_of
+from dpclip.data.overlap import private_folder_of
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Run, overlapping, total
 from dpclip.privacy.events import shortfall
 from dpclip.release import record
-from dpclip.release.record import Record
-from dpclip.release.wording import unit_of
+from dpclip.release.record import Record, unit_of
 from dpclip.runs.accounts import account_that_paid, refusing
 from dpclip.utils.errors import UserError, first_line
 

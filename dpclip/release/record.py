@@ -12,11 +12,12 @@ from typing import Any
 from dpclip.config import DPConfig
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.privacy.composition import Guarantee, Run, least_units, stated, total
+from dpclip.privacy.composition import Guarantee, Run, min_total_units, stated, total
 from dpclip.privacy.events import PlanError
 from dpclip.privacy.tradeoff import best_true_positive_rates
+from dpclip.release.claims import EXACT_COUNT, NO_GUARANTEE, literal
 from dpclip.utils.errors import UserError, explaining
-from dpclip.utils.files import without_repeats
+from dpclip.utils.files import refuse_repeated_keys
 
 # A run of format 1 has no `count`, and its `units` is exact. One of format 1 or 2 has no `image_key` or
 # `account_orders`, and the `units` of such a release are its last run's alone.
@@ -33,7 +34,7 @@ _RELEASE_FIELDS = (
 _FILE_IN_RELEASE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
 
-def own_run(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str, Any]) -> Record:
+def run_record(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str, Any]) -> Record:
     return {
         "method": config.method,
         "unit": defined_unit(config) or "image",
@@ -50,11 +51,11 @@ def statement(runs: Sequence[Record]) -> Record:
     """The last run's fields, with the guarantee and the units of all the runs together in place of its own."""
     guarantee = guarantee_of(runs)
     lineage: Record = {"runs": list(runs)} if len(runs) > 1 else {"events": runs[-1]["events"]}  # not its held-out ones
-    lineage |= {"units": least_units(list(map(Run.from_json, runs)))} if guarantee else {}
+    lineage |= {"units": min_total_units(list(map(Run.from_json, runs)))} if guarantee else {}
     return runs[-1] | stated(guarantee) | {"membership_test": guarantee and membership_test(guarantee)} | lineage
 
 
-def restated(run: Record) -> Record:
+def with_own_guarantee(run: Record) -> Record:
     """One run, with the guarantee that its own events give."""
     return run | stated(guarantee_of([run])) | {"events": run["events"]}
 
@@ -99,7 +100,7 @@ def read(path: Path, shown_as: object = None) -> Record:
         f"Cannot read {name}",
         "Restore the file that dpclip wrote, or upgrade if a later dpclip wrote it.",
     ):
-        record = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        record = json.loads(path.read_bytes(), object_pairs_hook=refuse_repeated_keys)
         _require(isinstance(record, dict) and type(record.get("format_version")) is int, "format_version")
         if record["format_version"] > FORMAT_VERSION:
             raise UserError(f"{name} is from a later dpclip. Upgrade to read it.")
@@ -144,3 +145,44 @@ def _is_number(value: object) -> bool:
 def _require(condition: object, field: str) -> None:
     if not condition:
         raise PlanError(f"`{field}` is missing or has an impossible value")
+
+
+FORMAT_1_GAPS = (
+    f"The {EXACT_COUNT}, so whoever knows all of the other units can tell whether one more was in the data.",
+    "If it trained in bf16, which is the default on a GPU, rounding let one unit change the other units' terms, and "
+    "the true ε may be far higher. No record says which precision a run had.",
+    "One unit could change how the others were read, as by a folder's name or a stray quote in a table.",
+)
+DISJOINT = "That rests on the publisher's unchecked word (`--disjoint-units`) that its runs had disjoint units."
+_IMAGE_KEYS = {
+    None: "",
+    "bytes": ", known by its COCO id or else by its exact bytes",
+    "path": ", known by its COCO id, else by its path, else by its exact bytes",
+}
+
+
+def unit_of(unit_column: str | None, image_key: str | None = None) -> str:
+    if unit_column is None:
+        return f"one image with all of its captions{_IMAGE_KEYS[image_key]}"
+    return f"all rows that share one value of {literal(unit_column)}"
+
+
+def guarantee(privacy: Mapping[str, Any]) -> str:
+    if not privacy["private"]:
+        return f"This model has {NO_GUARANTEE}."
+    column = privacy.get("unit_column")
+    units = "images" if column is None else f"values of {literal(column)}"
+    roughly = "" if privacy.get("count", {"kind": "exact"})["kind"] == "exact" else "roughly "
+    made = "built from" if privacy.get("method") == "prototypes" else "tuned on"
+    beside = ["every run that may have seen them"] * ("runs" in privacy)
+    beside += ["all that their account ever pays for"] * any(
+        run.get("account") for run in privacy.get("runs", [privacy])
+    )
+    units += ", or more," * ("runs" in privacy)
+    return (
+        f"This model is (ε = {privacy['epsilon']}, δ = {privacy['delta']})-differentially private "
+        f"for each of the {roughly}{privacy['units']} {units} that it was {made}"
+        + (" and those held out to score it" if privacy.get("held_out_events") else "")
+        + (f", counting {' and '.join(beside)}." if beside else ".")
+        + (f" {DISJOINT}" if any(run.get("disjoint") for run in privacy.get("runs", [])[1:]) else "")
+    )

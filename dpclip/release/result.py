@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.release.push import Pushed
-from dpclip.release.wording import guarantee
+from dpclip.release.record import guarantee
 
 FORMAT_VERSION = 1
 SCORES_ARE_PRIVATE = "These scores are as private as the data behind them, so the card omits them."

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from dpclip.privacy.composition import Guarantee, Run, least_units, overdrawn
+from dpclip.privacy.composition import Guarantee, Run, min_total_units, overdrawn
 from dpclip.privacy.tradeoff import best_true_positive_rates
-from dpclip.release import card, claims, record, wording
+from dpclip.release import card, claims, record
 from dpclip.release.record import Record
 from dpclip.release.sources import Release, may_be_loaded, open_release
 from dpclip.utils.errors import UserError, explaining, listing
@@ -40,7 +40,7 @@ class Verified:
     @property
     def not_covered(self) -> list[str]:
         """By the ε of a run that dpclip 0.1 made or began."""
-        return list(wording.FORMAT_1_GAPS) if record.of_format_1(record.runs_of(self.record)) else []
+        return list(record.FORMAT_1_GAPS) if record.of_format_1(record.runs_of(self.record)) else []
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -65,7 +65,7 @@ class Verified:
             source = "The cap of each account that paid, and the events of any other run, together give"
         lines = [
             f"Verified {self.release.name}{commit}.",
-            wording.guarantee(self.record),
+            record.guarantee(self.record),
             f"{source} ε = {self.recomputed_epsilon}. The card agrees, and all {len(self.record['files'])} "
             "files match their hashes.",
         ]
@@ -113,7 +113,7 @@ def _accounting_faults(stated: Record, guarantee: Guarantee | None) -> Iterator[
     names = sorted({*runs[-1], "count", "image_key", "account_orders"} - {*_TOTALS})
     if changed := [name for name in names if stated.get(name) != runs[-1].get(name)]:
         yield f"it differs from its last run in {listing(changed)}"
-    units = least_units(list(map(Run.from_json, runs))) if stated["format_version"] > 2 else runs[-1]["units"]
+    units = min_total_units(list(map(Run.from_json, runs))) if stated["format_version"] > 2 else runs[-1]["units"]
     if stated["units"] != units:
         yield f"it states {stated['units']} units, but its runs give {units}"
     for number, run in enumerate(runs if len(runs) > 1 else (), start=1):

@@ -19,7 +19,7 @@ from dpclip.config.commands import EmbedConfig
 from dpclip.data.keys import first_places
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.models.embedder import Embedder
+from dpclip.encoding.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.utils.devices import start_accelerator, world_of

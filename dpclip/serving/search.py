@@ -15,7 +15,7 @@ from pyarrow import parquet
 from torch.nn import functional
 
 from dpclip.config.commands import SearchConfig
-from dpclip.config.model import as_before
+from dpclip.config.model import pinned_loading
 from dpclip.data.images import Unreadable, load
 from dpclip.models.encoder import Encoder
 from dpclip.models.fingerprints import tower_fingerprint
@@ -53,7 +53,7 @@ def search(file: str, config: SearchConfig) -> Found:
         if about["format_version"] > FORMAT_VERSION:
             raise UserError(f"{file} is from a later dpclip. Upgrade to read it.")
         name, size, fingerprints = config.model or about["model"], about["image_size"], about["fingerprint"]
-    how = as_before(config, name, about | {"allow_bin": False})  # a file, which may be anyone's, cannot allow that
+    how = pinned_loading(config, name, about | {"allow_bin": False})  # a file, which may be anyone's, cannot allow that
     encoder = load_encoder(name, image_size=size, any_kind=config.text is None, how=how)
     if {side: tower_fingerprint(encoder, side) for side in encoder.sides} != fingerprints:
         raise UserError(f"{name} is not the model that wrote {file}. Name that one with --model, or embed again.")

@@ -5,7 +5,7 @@ from typing import cast
 
 from dpclip.config import BudgetConfig
 from dpclip.methods import Method
-from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.base import PrivateMethod
 from dpclip.privacy.count import Count
 from dpclip.privacy.plan import USEFUL_SIGNAL
 from dpclip.training import auto
@@ -33,7 +33,7 @@ def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
 def too_small(method: Method, has_text: bool = True) -> str | None:
     """A warning, if noise will leave the model much as it was."""
     if not method.takes_steps:
-        shortfall = USEFUL_SIGNAL / cast(ClippedMethod, method).plan.signal
+        shortfall = USEFUL_SIGNAL / cast(PrivateMethod, method).plan.signal
     else:
         shortfall = _LEAST_USEFUL / signal_share(method, of_head=method.config.trains_head)
     if shortfall <= 1:

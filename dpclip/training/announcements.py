@@ -6,10 +6,9 @@ from itertools import islice
 
 from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
-from dpclip.data import survey
-from dpclip.data.checks import rows_without_text
-from dpclip.data.hashing import unreadable_images
-from dpclip.data.notes import Notes
+from dpclip.data import row_checks
+from dpclip.data.checks import missing_text_warning
+from dpclip.data.hashing import StartupCache, unreadable_images
 from dpclip.data.records import Records
 from dpclip.training.advice import far_count, too_small
 from dpclip.training.engine import Engine
@@ -19,7 +18,7 @@ logger = logging.getLogger(__name__)
 _UNREADABLE_LISTED = 100
 
 
-def announce_plan(engine: Engine, config: DPConfig, notes: Notes | None = None) -> None:
+def announce_plan(engine: Engine, config: DPConfig, notes: StartupCache | None = None) -> None:
     """Before anything is spent. Also tries every image, and raises `UserError` if most are unreadable.
 
     All processes call it.
@@ -36,7 +35,7 @@ def announce_plan(engine: Engine, config: DPConfig, notes: Notes | None = None) 
         logger.info("Data: %d images in %r, told apart by %s, with %s.", units, columns.image, key, text)
     if not math.isfinite(method.epsilon_after(method.steps)) or config.insecure_seed is not None:
         logger.warning("This run will have NO privacy guarantee.")
-    for caution in filter(None, [rows_without_text(records, engine.units.texts), far_count(method.count, units)]):
+    for caution in filter(None, [missing_text_warning(records, engine.units.texts), far_count(method.count, units)]):
         logger.warning("%s", caution)
     announce_unreadable(records, engine.world, notes)
     if shortfall := too_small(method, engine.tuning.encoder.has_text):
@@ -68,12 +67,12 @@ def announce_steps(engine: Engine, config: DPConfig) -> None:
         )
 
 
-def announce_unreadable(records: Records, world: World, notes: Notes | None = None) -> None:
-    rows = survey.first_rows(records)
-    faults = unreadable_images(records, rows, notes or Notes(), world)
-    world.on_main(lambda: survey.require_mostly_readable(records, faults, len(rows)))
+def announce_unreadable(records: Records, world: World, notes: StartupCache | None = None) -> None:
+    rows = row_checks.first_rows(records)
+    faults = unreadable_images(records, rows, notes or StartupCache(), world)
+    world.on_main(lambda: row_checks.require_mostly_readable(records, faults, len(rows)))
     if faults:
-        lines = [survey.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
+        lines = [row_checks.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
         if len(faults) > len(lines):
             lines.append("and more, which `dpclip inspect` lists")
         logger.warning(

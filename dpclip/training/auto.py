@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from dpclip.config import BudgetConfig, flag
 from dpclip.methods import METHODS, Method
-from dpclip.methods.base import settings_of_steps
-from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.base import PrivateMethod, given_step_settings
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.plan import USEFUL_SIGNAL
 from dpclip.utils.refusals import Refusal
@@ -34,7 +33,7 @@ class Choice:
 
 def choices(config: BudgetConfig, encoder: Encoder | None = None, *, has_peft_config: bool = False) -> list[Choice]:
     """Only for settings that `config` leaves open. With no `encoder`, for a pretrained dual encoder."""
-    given, of_steps = vars(config).get, settings_of_steps(config)
+    given, of_steps = vars(config).get, given_step_settings(config)
     has_adapter = has_peft_config or bool(encoder and encoder.peft_model)
     has_head = not encoder or bool(set(encoder.family.projections) - {given("freeze")})
     if encoder and not encoder.has_text:
@@ -96,7 +95,7 @@ def planned(config: BudgetConfig, units: int, encoder: Encoder | None = None) ->
 
 def no_gain(method: Method) -> Iterator[Refusal]:
     """Before the count is drawn. The refusal is private: it tells the exact number of units."""
-    if not isinstance(method, ClippedMethod):
+    if not isinstance(method, PrivateMethod):
         return
     units = min(method.population, method.units)
     if (needed := USEFUL_SIGNAL * method.units / method.plan.signal) > units:

@@ -18,7 +18,7 @@ from dpclip.runs import ledger_copies
 from dpclip.training.engine import Engine
 from dpclip.training.run_folder import RunFolder
 from dpclip.utils import tensor_files
-from dpclip.utils.files import replacing
+from dpclip.utils.files import atomic_write
 from dpclip.utils.tensor_files import Damaged
 
 FORMAT_VERSION = 2
@@ -50,7 +50,7 @@ def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt
     header = {"format_version": FORMAT_VERSION, "steps_done": engine.steps_done, "steps_lost": engine.steps_lost}
     header |= {"steps_planned": engine.method.steps, **accounts}
     next(folder.room.glob("*"), folder.previous_checkpoint).unlink(missing_ok=True)
-    with replacing(folder.checkpoint) as draft:
+    with atomic_write(folder.checkpoint) as draft:
         tensor_files.save(tensors, draft, {"dpclip": json.dumps(header), ledger_copies.KEY: receipt})
         if folder.checkpoint.exists():
             folder.checkpoint.replace(folder.previous_checkpoint)
@@ -59,7 +59,7 @@ def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt
 def load_weights(tuning: Tuning, folder: RunFolder, run_id: str) -> Checkpoint:
     """Gives `tuning` those of the latest checkpoint that is whole."""
     remedy = "Restore it from a copy, or delete it to spend the remaining steps from the base model."
-    return tensor_files.first_whole(folder.checkpoints, "checkpoint", partial(_restore, tuning, run_id), remedy)
+    return tensor_files.load_first_intact(folder.checkpoints, "checkpoint", partial(_restore, tuning, run_id), remedy)
 
 
 def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
@@ -83,7 +83,7 @@ def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
 def _restore(tuning: Tuning, run_id: str, path: Path) -> Checkpoint:
     tensors, metadata = tensor_files.load(path)
     header = {name: json.loads(metadata["dpclip"])[name] for name in _HEADER_FIELDS}
-    tensor_files.require_own(path, header, metadata, run_id, FORMAT_VERSION)
+    tensor_files.check_header(path, header, metadata, run_id, FORMAT_VERSION)
     if not {key.partition("/")[2] for key in tensors} <= set(tuning.state):
         raise Damaged("it names weights that this model lacks")
     for name, parameter in tuning.state.items():

@@ -11,11 +11,10 @@ from safetensors import SafetensorError
 from dpclip.config import DPConfig
 from dpclip.config.commands import ExportConfig
 from dpclip.config.file import read_run_settings
-from dpclip.config.model import as_before
+from dpclip.config.model import pinned_loading
 from dpclip.models import adapters
-from dpclip.models.blend import Blend
 from dpclip.models.loading import load_encoder
-from dpclip.models.tuning import Tuning
+from dpclip.models.tuning import Blend, Tuning
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import PlanError, extended
 from dpclip.privacy.ledger import Ledger
@@ -43,7 +42,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     if (base := settings.model or config.model) is None:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
     encoder = load_encoder(
-        base, image_size=config.image_size, any_kind=True, how=as_before(settings, base, vars(config))
+        base, image_size=config.image_size, any_kind=True, how=pinned_loading(settings, base, vars(config))
     )
     adapter = identity.users_adapter(folder.fingerprints)
     tuning = Tuning(encoder, config, adapters.from_json(adapter) if adapter else None)
@@ -101,7 +100,7 @@ def _charged_so_far(header: Record, folder: RunFolder) -> Record:
         if held_out := held_out_events(folder):
             run = run | {"held_out_events": [event.to_json() for event in held_out]}
     run = run | {"count": run.get("count", Count(run["units"]).to_json()), "events": [e.to_json() for e in events]}
-    return record.restated(run)
+    return record.with_own_guarantee(run)
 
 
 def _result(folder: RunFolder) -> TrainResult | None:

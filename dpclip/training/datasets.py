@@ -5,16 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from dpclip.config import DPConfig
-from dpclip.data.checks import data_refusals, training_text_refusals
-from dpclip.data.hashing import hash_files
-from dpclip.data.notes import Notes
-from dpclip.data.overlap import untrained_part
+from dpclip.data.checks import data_refusals, drop_trained_units, training_text_refusals
+from dpclip.data.hashing import StartupCache, hash_files
 from dpclip.data.records import Records
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
 from dpclip.evaluation.probe import ProbeSet
-from dpclip.evaluation.sets import tasks_of
-from dpclip.evaluation.tasks import EvalSet
+from dpclip.evaluation.tasks import EvalSet, tasks_of
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
 from dpclip.utils.refusals import refuse
@@ -29,7 +26,7 @@ def load_data(
     cache_dir: Path,
     has_text: bool = True,
     *,
-    notes: Notes | None = None,
+    notes: StartupCache | None = None,
     world: World | None = None,
     base_run: Path | None = None,
 ) -> tuple[Records, EvalSet | None]:
@@ -38,7 +35,7 @@ def load_data(
     The processes of a `world` share the hashing of image files, and must all call this. `base_run` is the private
     folder of the run that made the base model.
     """
-    hasher = partial(hash_files, notes=notes or Notes(), world=world) if world else None
+    hasher = partial(hash_files, notes=notes or StartupCache(), world=world) if world else None
     records, held_out = read_splits(config, train_data, eval_data, cache_dir, hasher)
     if hasher and held_out is None and config.eval_fraction is None:  # another node's copy may have a held-out split
         hasher(records.digests, [])
@@ -53,7 +50,7 @@ def load_data(
             "The data has no held-out split, so there will be no scores. Give --eval-data or --eval-fraction for them."
         )
         return records, None
-    held_out = untrained_part(records, held_out)
+    held_out = drop_trained_units(records, held_out)
     return records, (_eval_set if has_text else _probe_set)(held_out, config)
 
 

@@ -11,15 +11,13 @@ from typing import Any
 import torch
 
 from dpclip.config import DPConfig
-from dpclip.gradients import packed
+from dpclip.encoding.cache import FrozenLayers, StateStore
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.encoding.pixels import PixelFeed, training_decoder
+from dpclip.gradients import fast_path
 from dpclip.gradients.objective import Objective
-from dpclip.models.cache import FrozenLayers
-from dpclip.models.feed import PixelFeed
 from dpclip.models.health import require_finite
-from dpclip.models.made_up import WORDS, MadeUpImages, made_up_pair
-from dpclip.models.pairs import PairEncoder
-from dpclip.models.pixels import training_decoder
-from dpclip.models.state_store import StateStore
+from dpclip.models.synthetic import WORDS, SyntheticImages, synthetic_pair
 from dpclip.training.engine import Engine
 from dpclip.utils.devices import exact_float32
 from dpclip.utils.errors import UserError, first_line
@@ -57,8 +55,8 @@ def dry_run_step(engine: Engine, config: DPConfig) -> None:
 def _drift(engine: Engine, config: DPConfig) -> float:
     """The most in any process, and in any kind of step. Which kinds there will be may depend on the count."""
     drifts = []
-    for pairs in [engine.at_rest(), engine.pairs] if config.tune == "lora+head" else [engine.pairs]:
-        engine.objective.train_through(pairs)
+    for pairs in [engine.frozen_towers(), engine.pairs] if config.tune == "lora+head" else [engine.pairs]:
+        engine.objective.set_encoder(pairs)
         drifts.append(_drift_of_a_step(engine, config))
     return max(drifts)
 
@@ -67,10 +65,15 @@ def _drift_of_a_step(engine: Engine, config: DPConfig) -> float:
     world, compared = engine.world, list[tuple[Sums, Sums, torch.Tensor]]()
 
     def run() -> None:
-        with _within_memory(), exact_float32(world.device), engine.tuning.away_from_zero(), TemporaryDirectory() as own:
+        with (
+            _within_memory(),
+            exact_float32(world.device),
+            engine.tuning.nonzero_weights(),
+            TemporaryDirectory() as own,
+        ):
             stage = _Stage(engine, config, Path(own))
             stage.take_the_largest_passes()
-            if engine.method.units_a_term is not None:  # a lone term has no company
+            if engine.method.units_per_term is not None:  # a lone term has no company
                 compared.extend(stage.in_two_companies())
 
     world.on_each(run)
@@ -79,7 +82,11 @@ def _drift_of_a_step(engine: Engine, config: DPConfig) -> float:
         world.copy_from_main_(first)  # any process may be dealt any term
         moved = torch.nn.utils.get_total_norm(torch._foreach_sub(first, second))
         drifts.append(0.0 if moved == 0 else float((moved / size).nan_to_num(math.inf)))
-    if compared and engine.bf16 and not all(layers.steady for layers in engine.objective.pairs.frozen.values()):
+    if (
+        compared
+        and engine.bf16
+        and not all(layers.batch_invariant for layers in engine.objective.pairs.frozen.values())
+    ):
         drifts.append(math.inf)
     return float(world.gather(torch.tensor([max(drifts)])).max())
 
@@ -93,27 +100,31 @@ class _Stage:
 
         def layers_like(pairs: PairEncoder) -> dict[str, FrozenLayers]:
             return {
-                side: FrozenLayers(own.depth, own.store and StateStore(cache, f"{side}-{own.depth}"), steady=own.steady)
+                side: FrozenLayers(
+                    own.depth,
+                    own.store and StateStore(cache, f"{side}-{own.depth}"),
+                    batch_invariant=own.batch_invariant,
+                )
                 for side, own in pairs.frozen.items()
             }
 
-        feed = PixelFeed(training_decoder(MadeUpImages(), engine.tuning.encoder, reduces=config.reduce_jpegs))
+        feed = PixelFeed(training_decoder(SyntheticImages(), engine.tuning.encoder, reduces=config.reduce_jpegs))
         self._pairs = PairEncoder(
             engine.tuning, feed, layers_like(real), real.autocast, real.pairs_at_once, fixed_shapes=real.fixed_shapes
         )
-        if engine.objective.pairs.is_at_rest:
-            self._pairs = self._pairs.at_rest(layers_like(engine.objective.pairs))
+        if engine.objective.pairs.has_frozen_towers:
+            self._pairs = self._pairs.frozen_towers(layers_like(engine.objective.pairs))
         self._objective: Objective[Any] = engine.objective.stand_in(self._pairs)
 
     def take_the_largest_passes(self) -> None:
         """With terms of the usual size, and with as many terms as a pass can have."""
         engine, method, most = self._engine, self._engine.method, self._most_pairs
         moments = [torch.ones_like(weight) for weight in engine.tuning.trained.values() for _ in range(engine.moments)]
-        rows = min(self._size, method.most_units_a_step * most)
+        rows = min(self._size, method.max_units_per_step * most)
         # Past one pass a term is encoded twice, in the same memory whatever its size.
-        usual = min((method.units_a_term or method.most_units_a_step) * most, self._size + 1)
-        for size in {usual, 1 if method.units_a_term else usual}:
-            packed.clipped_sum(self._objective, self._terms(max(1, rows // size), size), method.weights, self._size)
+        usual = min((method.units_per_term or method.max_units_per_step) * most, self._size + 1)
+        for size in {usual, 1 if method.units_per_term else usual}:
+            fast_path.clipped_sum(self._objective, self._terms(max(1, rows // size), size), method.weights, self._size)
         del moments
 
     def in_two_companies(self) -> Iterator[tuple[Sums, Sums, torch.Tensor]]:
@@ -131,14 +142,14 @@ class _Stage:
 
     def _sum(self, terms: list[Any], before: list[Any], after: list[Any]) -> tuple[Sums, torch.Tensor]:
         """Of `terms` alone, and the root of their squared lengths."""
-        weigh = self._engine.method.weights
+        clip_rule = self._engine.method.weights
         counted = torch.tensor([False] * len(before) + [True] * len(terms) + [False] * len(after))
         if 2 * len(counted) > self._size:  # they would not share a pass
-            result = packed.clipped_sum(self._objective, terms, weigh, self._size)
-            return result.sums, (weigh(result.norms) * result.norms).norm()
+            result = fast_path.clipped_sum(self._objective, terms, clip_rule, self._size)
+            return result.sums, (clip_rule(result.norms) * result.norms).norm()
         counted, everyone = counted.to(self._engine.world.device), [*before, *terms, *after]
-        result = packed.clipped_sum(self._objective, everyone, lambda norms: weigh(norms) * counted, self._size)
-        return result.sums, (weigh(result.norms) * result.norms)[counted].norm()
+        result = fast_path.clipped_sum(self._objective, everyone, lambda norms: clip_rule(norms) * counted, self._size)
+        return result.sums, (clip_rule(result.norms) * result.norms)[counted].norm()
 
     def _terms(self, count: int, size: int, words: int = WORDS[0]) -> list[list[object]]:
         return [[self._row(term * size + i, words) for i in range(size)] for term in range(count)]
@@ -146,7 +157,7 @@ class _Stage:
     def _row(self, number: int, words: int) -> object:
         """Inputs repeat, so that frozen layers take one pass for them all."""
         engine, seed = self._engine, min(number, number % max(2, self._pairs.pairs_at_once))
-        return engine.objective.row_of(made_up_pair(engine.tuning.encoder, number, seed, words, self._views))
+        return engine.objective.dry_run_row(synthetic_pair(engine.tuning.encoder, number, seed, words, self._views))
 
 
 @contextmanager

@@ -17,17 +17,15 @@ from peft import LoraConfig
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
-from dpclip.data.units import Pair, Units, ViewUnits
-from dpclip.data.views import VIEWS_A_PAIR
-from dpclip.gradients.objective import ClippedSum, Weigh
+from dpclip.data.units import VIEWS_A_PAIR, Pair, Units, ViewUnits
+from dpclip.encoding.cache import frozen_layers
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.encoding.pixels import PixelFeed, explaining_dead_workers, training_decoder
+from dpclip.gradients.objective import ClippedSum, ClipRule
 from dpclip.methods import METHODS
 from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import health
-from dpclip.models.cache import frozen_layers
 from dpclip.models.encoder import Encoder
-from dpclip.models.feed import PixelFeed, explaining_dead_workers
-from dpclip.models.pairs import PairEncoder
-from dpclip.models.pixels import training_decoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.count import Count
 from dpclip.privacy.mechanism import Mechanism
@@ -84,10 +82,10 @@ class Engine:
         workers = default_workers(device) if config.workers is None else config.workers
         decoder = training_decoder(records, encoder, reduces=config.reduce_jpegs)
         self.feed = PixelFeed(decoder, workers, device.type == "cuda")
-        self.micro_batch = config.micro_batch_size or default_micro_batch(device) * encoder.smallness
+        self.micro_batch = config.micro_batch_size or default_micro_batch(device) * encoder.batch_multiplier
         self._run_cache, bf16 = run_cache, uses_bf16(accelerator, config.precision)
         least_n = max(self.method.batch_size, self.method.units - 10 * self.method.count.noise_std)  # once it is drawn
-        sampled, size = len(self.units) * self.method.batch_size / least_n, self.method.units_a_term
+        sampled, size = len(self.units) * self.method.batch_size / least_n, self.method.units_per_term
         self.compute_in(bf16=bf16, fixed_shapes=bool(size and (bf16 or sampled / size > _MOST_TERMS_IN_FREE_SHAPES)))
 
         self.parameter_count = sum(parameter.numel() for parameter in self.tuning.trained.values())
@@ -108,13 +106,13 @@ class Engine:
 
     @property
     def pairs_a_pass(self) -> int:
-        return self.pairs.pairs_at_once * (_LOOKED_UP_PASS if self.objective.pairs.is_looked_up else 1)
+        return self.pairs.pairs_at_once * (_LOOKED_UP_PASS if self.objective.pairs.is_fully_cached else 1)
 
-    def at_rest(self) -> PairEncoder:
+    def frozen_towers(self) -> PairEncoder:
         """`pairs`, through the towers as they stand and with no gradient for them."""
         pairs, settings = self.pairs, (self.tuning, self.config, self.bf16, self._run_cache)
-        whole_towers = frozen_layers(*settings, pairs.pairs_at_once, at_rest=True)
-        return pairs.at_rest(whole_towers) if whole_towers else pairs
+        whole_towers = frozen_layers(*settings, pairs.pairs_at_once, frozen_towers=True)
+        return pairs.frozen_towers(whole_towers) if whole_towers else pairs
 
     def plan_for(self, count: Count) -> None:
         """Until this call, the plan is a forecast from the exact number of units, and nothing may be published."""
@@ -123,7 +121,7 @@ class Engine:
 
     def _build_optimizer(self) -> None:
         config, tuning = self.config, self.tuning
-        head, towers = list(tuning.head_maps.values()), list(tuning.in_towers.values())
+        head, towers = list(tuning.head_maps.values()), list(tuning.tower_parameters.values())
         self.optimizer, default_rate = build_optimizer(head, towers, self.method, tuning.encoder.is_untrained)
         self.peak_rate = config.rate_factor * (default_rate if config.learning_rate is None else config.learning_rate)
 
@@ -143,9 +141,9 @@ class Engine:
         """This may spend budget, on a sketch."""
         towers_train, self._phase_start = self.steps_done in self.method.tower_steps, self.steps_done
         with exact_float32(self.world.device):
-            at_rest = self.at_rest() if self.method.takes_negatives or not towers_train else self.pairs
-            self.objective.train_through(self.pairs if towers_train else at_rest)
-            self.objective.prepare(at_rest, self.units, mechanism, self.world, self._ledger_folder, self._run_id)
+            frozen_towers = self.frozen_towers() if self.method.takes_negatives or not towers_train else self.pairs
+            self.objective.set_encoder(self.pairs if towers_train else frozen_towers)
+            self.objective.prepare(frozen_towers, self.units, mechanism, self.world, self._ledger_folder, self._run_id)
             if self.config.selective_release:
                 for pairs in dict.fromkeys([self.pairs, self.objective.pairs]):
                     pairs.complete_and_seal_cache(self.units, self.world)
@@ -210,11 +208,11 @@ class Engine:
         """
         if isinstance(self.objective, ClosedForm):
             return self._solve(self.objective, mechanism)
-        weigh, attempt = (mechanism or self.method).weights, None
+        clip_rule, attempt = (mechanism or self.method).weights, None
         while attempt is None:
             started = time.perf_counter()  # anew, since the log must not show a rejection
             with exact_float32(self.world.device):
-                attempt = self._attempt(mechanism, weigh, on_progress)
+                attempt = self._attempt(mechanism, clip_rule, on_progress)
         terms, result = attempt
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)
         signal = torch.nn.utils.get_total_norm(result.sums)
@@ -234,7 +232,7 @@ class Engine:
             dropped_pairs=result.dropped_rows,
             loss=float(result.loss) / len(terms) if terms and result.loss.isfinite() else None,
             median_norm=float(finite.median()) if len(finite) else None,
-            clipped_share=float((weigh(finite) < 1).float().mean()) if len(finite) else None,
+            clipped_share=float((clip_rule(finite) < 1).float().mean()) if len(finite) else None,
             signal_norm=float(signal.nan_to_num()),
             zeroed_terms=len(result.norms) - len(finite),
             seconds=time.perf_counter() - started,
@@ -253,7 +251,7 @@ class Engine:
         return StepLog(self.steps_done, form.pairs_embedded, form.pairs_dropped, time.perf_counter() - started)
 
     def _attempt(
-        self, mechanism: Mechanism | None, weigh: Weigh, on_progress: Callable[[float], object]
+        self, mechanism: Mechanism | None, clip_rule: ClipRule, on_progress: Callable[[float], object]
     ) -> tuple[list[list[Pair]], ClippedSum] | None:
         """A batch's terms and their sum. None, and no other trace, if selective release rejects it."""
         selective, feed = self.config.selective_release, self.feed
@@ -262,7 +260,7 @@ class Engine:
         terms = drawn if self.world.size == 1 else [list(map(Pair.from_json, term)) for term in drawn]
         self.objective.begin_step(self.world)
         shown = (lambda share: None) if selective else on_progress
-        result = self.objective.clipped_sum(terms, weigh, self.pairs_a_pass, self.world, shown)
+        result = self.objective.clipped_sum(terms, clip_rule, self.pairs_a_pass, self.world, shown)
         if selective and not self.world.on_main(lambda: mechanism and mechanism.accepts(result.norms)):
             feed.unreadable_rows &= unreadable_before
             return None
@@ -276,6 +274,6 @@ class Engine:
     def _update(self, releases: Sequence[torch.Tensor]) -> None:
         set_rate(self.optimizer, self.method, self.peak_rate, self.steps_done)
         for parameter, release in zip(self.objective.parameters, releases, strict=True):
-            parameter.grad = self.objective.gradient_from(release.to(parameter.dtype), parameter)
+            parameter.grad = self.objective.optimizer_gradient(release.to(parameter.dtype), parameter)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -7,11 +7,11 @@ from typing import cast
 
 from dpclip.config import PlanConfig
 from dpclip.data.units import Units
+from dpclip.encoding.cache import SHARE_FOR_LAYERS
+from dpclip.encoding.pairs import PairEncoder
 from dpclip.methods import Method
-from dpclip.methods.moments.closed_form import MOST_TEXTS
-from dpclip.models.cache import SHARE_FOR_LAYERS
+from dpclip.methods.moments.closed_form import MAX_TEXTS_PER_IMAGE
 from dpclip.models.encoder import Encoder
-from dpclip.models.pairs import PairEncoder
 
 logger = logging.getLogger(__name__)
 _USUAL_CAPTION = "a " * 12
@@ -79,7 +79,10 @@ def forecast_footprint(method: Method) -> Footprint:
     config = cast(PlanConfig, method.config)
     images = config.images or method.units
     captions, drawn = config.captions or images, method.steps * method.batch_size
-    counts = {"image": min(images, drawn), "text": min(captions, drawn if method.takes_steps else MOST_TEXTS * drawn)}
+    counts = {
+        "image": min(images, drawn),
+        "text": min(captions, drawn if method.takes_steps else MAX_TEXTS_PER_IMAGE * drawn),
+    }
     tokens = {"image": (config.image_size // _PATCH) ** 2, "text": _TEXT_TOKENS}
     wanted = [(side, side not in config.trained_towers) for side in counts]
     if config.tune == "lora+head":  # the image tower's embeddings, before and after its adapter trains

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 
 from dpclip.config import DPConfig
-from dpclip.data.views import VIEWS_A_PAIR
+from dpclip.data.units import VIEWS_A_PAIR
 from dpclip.methods import METHODS, Method
-from dpclip.methods.moments.closed_form import MOST_TEXTS
+from dpclip.methods.moments.closed_form import MAX_TEXTS_PER_IMAGE
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
-from dpclip.models.made_up import made_up_inputs
+from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
 from dpclip.training.preflight import check_settings
 from dpclip.utils.devices import start_accelerator
@@ -92,11 +92,11 @@ def estimate_seconds(
         trained = min(1, (config.last_layers or depth) / depth) if side in config.trained_towers else 0
         cached = config.cache and (inputs == 1 or config.tune == "head")
         distinct = texts if side == "text" and texts else method.units
-        drawn = pairs if method.takes_steps or side == "image" else min(distinct, MOST_TEXTS * pairs)
+        drawn = pairs if method.takes_steps or side == "image" else min(distinct, MAX_TEXTS_PER_IMAGE * pairs)
         total += seconds * inputs * (1 - trained) * (min(drawn, distinct) if cached else drawn)
-        total += seconds * inputs * trained * tower_pairs * method.passes_a_pair * (1 + backward)
-        at_rest = pairs - tower_pairs  # encoded once before the adapter trains, and once after
-        total += seconds * inputs * trained * (min(at_rest, 2 * distinct) if cached else at_rest)
+        total += seconds * inputs * trained * tower_pairs * method.passes_per_pair * (1 + backward)
+        frozen_towers = pairs - tower_pairs  # encoded once before the adapter trains, and once after
+        total += seconds * inputs * trained * (min(frozen_towers, 2 * distinct) if cached else frozen_towers)
     return total
 
 
@@ -109,6 +109,6 @@ def duration(seconds: float) -> str:
 
 @torch.no_grad()
 def _seconds_each(encoder: Encoder, side: str) -> float:
-    rows = _TIMED_INPUTS * encoder.smallness
-    embed = partial(encoder.embed, side, made_up_inputs(encoder, side, rows))
+    rows = _TIMED_INPUTS * encoder.batch_multiplier
+    embed = partial(encoder.embed, side, synthetic_inputs(encoder, side, rows))
     return min(timeit.repeat(embed, number=1, repeat=2)) / rows  # the first call also pages the weights in

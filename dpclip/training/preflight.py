@@ -2,14 +2,14 @@
 
 from dpclip.config import DPConfig
 from dpclip.methods import METHODS
-from dpclip.methods.clipped import ClippedMethod
+from dpclip.methods.base import PrivateMethod
 from dpclip.models.encoder import Encoder
 from dpclip.utils.errors import UserError
 
 
 def check_settings(config: DPConfig) -> None:
     """Before the model is loaded. Any method that auto picks is private, and is checked once it is known."""
-    ClippedMethod.require_budget(config) if config.method == "auto" else METHODS[config.method].check(config)
+    PrivateMethod.require_budget(config) if config.method == "auto" else METHODS[config.method].check(config)
 
 
 def require_fitting(config: DPConfig, encoder: Encoder, *, has_peft_config: bool = False) -> None:

@@ -20,7 +20,7 @@ def note_cosines(engine: Engine, folder: RunFolder, run_id: str) -> None:
         solved = {**engine.objective.cosines, "source": "the released moments"}
         write_json(folder.cosines, solved | {"format_version": FORMAT_VERSION, "run_id": run_id})
     sketches, is_done = engine.objective.sketches, engine.steps_done == engine.method.steps
-    if not (engine.tuning.before_refit and engine.config.trains_head and len(sketches) == 2):
+    if not (engine.tuning.calibration_start and engine.config.trains_head and len(sketches) == 2):
         return  # with no head, the towers go on moving after the last sketch
     noted = read_own(folder.cosines, FORMAT_VERSION, run_id)
     if engine.steps_done == 0 or not engine.config.trained_towers:
@@ -32,7 +32,7 @@ def note_cosines(engine: Engine, folder: RunFolder, run_id: str) -> None:
 
 def fitted(engine: Engine, folder: RunFolder, run_id: str, blend: float, held_out: Scorer | None) -> dict[str, Any]:
     """The field of the run's statement, if it has one. The model stands at `blend`."""
-    if (start := engine.tuning.before_refit) and blend and held_out and engine.config.eval_public:
+    if (start := engine.tuning.calibration_start) and blend and held_out and engine.config.eval_public:
         base, tuned = (calibration.of_embeddings(own.images, own.texts) for own in (held_out.before, held_out.after))
         return calibration.refit(start, base, tuned, _PUBLIC)
     return _without_data(engine.tuning, read_own(folder.cosines, FORMAT_VERSION, run_id), blend)
@@ -47,16 +47,16 @@ def fitted_again(
     earlier, own_blend = statement.get(calibration.FIELD), statement.get("blend", 1.0)
     if earlier and blend == own_blend:
         return {calibration.FIELD: earlier}
-    if tuning.before_refit and earlier and earlier["source"] == _PUBLIC and 0 < blend < own_blend:
+    if tuning.calibration_start and earlier and earlier["source"] == _PUBLIC and 0 < blend < own_blend:
         cosines = earlier["cosines_before"], earlier["cosines_after"]
-        return calibration.refit(tuning.before_refit, *cosines, _PUBLIC, blend / own_blend)
+        return calibration.refit(tuning.calibration_start, *cosines, _PUBLIC, blend / own_blend)
     return _without_data(tuning, read_own(folder.cosines, FORMAT_VERSION, run_id), blend)
 
 
 def _without_data(tuning: Tuning, noted: dict[str, Any], blend: float) -> dict[str, Any]:
-    if (start := tuning.before_refit) is None or blend == 0:  # the base model keeps every bit, on any device
+    if (start := tuning.calibration_start) is None or blend == 0:  # the base model keeps every bit, on any device
         return {}
     if noted.get("base") and noted.get("tuned"):
         return calibration.refit(start, noted["base"], noted["tuned"], noted.get("source", _BANK), blend)
-    moved = calibration.of_made_up_inputs(start, tuning.encoder, tuning.through_head)
+    moved = calibration.of_synthetic_inputs(start, tuning.encoder, tuning.apply_head)
     return calibration.refit(start, *moved, "made-up inputs") if moved else {}

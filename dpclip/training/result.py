@@ -8,7 +8,7 @@ from typing import Any
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.wording import describe, verdict
 from dpclip.release.result import SCORES_ARE_PRIVATE, RunResult
-from dpclip.utils.tables import comparison, with_intervals
+from dpclip.utils.tables import comparison, noisy_score_table
 
 _OWN_FIELDS = (
     *("base", "tuned", "scores_are_public", "steps_lost", "scored_on", "pushed"),
@@ -86,7 +86,7 @@ class TrainResult(RunResult):
                 lines.append(SCORES_ARE_PRIVATE)
         if noisy := self.private_scores:
             columns = {name: noisy[name] for name in ("base", "tuned")}
-            lines += ["", "The card has these instead:", "", with_intervals(columns, noisy["intervals"]), ""]
+            lines += ["", "The card has these instead:", "", noisy_score_table(columns, noisy["intervals"]), ""]
         if "blend" in self.privacy:
             lines.append(f"The export is base + {self.privacy['blend']:g} × (tuned − base).")
         if self.steps_lost:

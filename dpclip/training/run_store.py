@@ -171,7 +171,7 @@ class RunStore:
         with writing(folder):
             ledger = Ledger(folder.ledger, resume=True)
             if payment := engine.method.payment:
-                ledger.pay_from(payment.book(self.run_id))
+                ledger.link_account(payment.book(self.run_id))
             if engine.method.takes_budget and (missing := uncharged(folder, ledger.events, self.run_id)):
                 logger.warning("%s was behind the run's other files. What they show is charged.", folder.ledger)
                 ledger.charge(*missing)
@@ -184,8 +184,8 @@ class RunStore:
 
     def _runs(self) -> list[Record]:
         assert self.mechanism is not None
-        run = record.own_run(self._config, self.mechanism.statement() | self._stated)
-        return [*self.ancestors, record.restated(run) if "held_out_events" in run else run]
+        run = record.run_record(self._config, self.mechanism.statement() | self._stated)
+        return [*self.ancestors, record.with_own_guarantee(run) if "held_out_events" in run else run]
 
     def _catch_up(self, engine: Engine, charged: int | None) -> None:
         if self._folder.checkpoints:
@@ -206,11 +206,11 @@ class RunStore:
         if engine.steps_lost:
             logger.warning("Steps lost in crashes, which are paid for and not repeated: %d.", engine.steps_lost)
 
-    def forfeit(self, engine: Engine) -> None:
+    def charge_remaining(self, engine: Engine) -> None:
         """End the run here. When it stops may follow from the data, so only the ε of all its steps holds."""
         assert self.mechanism is not None
         with engine.updating, writing(self._folder):
-            self.mechanism.forfeit()
+            self.mechanism.charge_remaining()
             engine.steps_done = engine.method.steps
             self.save(engine)
 
@@ -281,7 +281,7 @@ class RunStore:
             public_set = public_set | {"dataset": source if is_hub_id(source) else None}
         result = TrainResult(folder.model, privacy, base, tuned, config.eval_public, engine.steps_lost, scored_on)
         result = replace(result, private_scores=self._private_scores, assessment=assessment, public_set=public_set)
-        engine.tuning.require_nothing_stored("Then --resume gives the export, at no further cost.")
+        engine.tuning.require_frozen_unchanged("Then --resume gives the export, at no further cost.")
         shutil.rmtree(folder.room, ignore_errors=True)
         with writing(folder), folder.staging_model() as draft:
             export(engine.tuning, privacy, draft, config.license, result.published())

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from dpclip.config import DPConfig
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.assessment import Assessment, assess
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.models.embedder import Embedder
 from dpclip.models.tuning import Tuning
 from dpclip.training.engine import Engine
 
@@ -36,9 +36,9 @@ class Scorer:
     def embeddings(self) -> Embeddings:
         """By the model as it stands."""
         tuning = self._engine.tuning
-        if tuning.in_towers or not (tuning.head_maps and self._below_maps):
+        if tuning.tower_parameters or not (tuning.head_maps and self._below_maps):
             self._below_maps = self.data.embed(self._embedder(tuning))
-        return self._below_maps.mapped(tuning.through_head) if tuning.head_maps else self._below_maps
+        return self._below_maps.mapped(tuning.apply_head) if tuning.head_maps else self._below_maps
 
     def note_base(self) -> None:
         """Before training. Data that cannot be scored is refused now."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.private import MAIN_SCORES, Sample, ScoredUnits, main_task, public_tasks
-from dpclip.models.blend import Blend
-from dpclip.models.embedder import Embedder
+from dpclip.models.tuning import Blend
 from dpclip.privacy.events import Gaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.randomness import RandomStream
@@ -120,7 +120,13 @@ class Settlement:
             settings = World(engine.world.device), engine.micro_batch, config, self._folder.layer_cache
             models.append(
                 sample.embed(
-                    Embedder(engine.tuning, *settings, steady=True, workers=config.workers, long_text=config.long_text)
+                    Embedder(
+                        engine.tuning,
+                        *settings,
+                        batch_invariant=True,
+                        workers=config.workers,
+                        long_text=config.long_text,
+                    )
                 )
             )
         sample.units.records.require_reachable()  # or the budget would go to empty units

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dpclip.methods.sketch_file import SketchFile
+from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.privacy.events import Event, PlanError, Steps, event_from_json, shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record

@@ -16,19 +16,19 @@ from peft import LoraConfig
 
 from dpclip.config import DPConfig
 from dpclip.config.file import read_run_settings
-from dpclip.config.model import as_before
-from dpclip.data.checks import spent_on
-from dpclip.data.notes import Notes
+from dpclip.config.model import pinned_loading
+from dpclip.data.checks import charged_data
+from dpclip.data.hashing import StartupCache
+from dpclip.data.overlap import record_units
 from dpclip.data.sources import Data
-from dpclip.data.unit_record import record_units
 from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.sets import public_set
+from dpclip.evaluation.report import Evaluation, write_report
+from dpclip.evaluation.tasks import public_set
 from dpclip.models import adapters, calibration
-from dpclip.models.loading import load_encoder, pinned
+from dpclip.models.loading import load_encoder, with_pinned_revision
 from dpclip.privacy.count import Count
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed, check_destination, push
-from dpclip.report import Evaluation, write_report
 from dpclip.training import auto, identity
 from dpclip.training.announcements import announce_plan, announce_steps
 from dpclip.training.callbacks import Callbacks
@@ -108,7 +108,7 @@ class DPTrainer:
 
         model = args.model if model is None else model
         earlier = world.on_main(lambda: read_run_settings(folder.config, DPConfig) if folder.ledger.exists() else {})
-        how = as_before(args, model, earlier)
+        how = pinned_loading(args, model, earlier)
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=how)
         ancestors = lineage.ancestors_of(encoder)
         args = lineage.with_image_key(_resuming(args, earlier) if earlier else args, ancestors)
@@ -118,7 +118,7 @@ class DPTrainer:
         may_refuse = args.method == "auto" and encoder.has_text and not earlier
         args = self.args = auto.resolved(args, encoder, earlier, has_peft_config=peft_config is not None)
         require_fitting(args, encoder, has_peft_config=peft_config is not None)
-        self._store = RunStore(pinned(args, model, encoder), folder, trackers)
+        self._store = RunStore(with_pinned_revision(args, model, encoder), folder, trackers)
         is_local_main = self.accelerator.is_local_main_process
         self._callbacks = Callbacks(callbacks or (), args, is_main=world.is_main, is_local_main=is_local_main)
         self._given_model = encoder.model
@@ -126,7 +126,7 @@ class DPTrainer:
         self._store.ancestors, self._base_run = ancestors, lineage.run_of(encoder)
         world.on_main(lambda: lineage.check_base(encoder, args))
         cache_dir = args.cache_folder or folder.scratch
-        notes = self._notes = Notes(cache_dir)
+        notes = self._notes = StartupCache(cache_dir)
         eval_data = args.eval_data if eval_dataset is None else eval_dataset
         self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
         if args.public_eval_data and not encoder.has_text:
@@ -150,7 +150,7 @@ class DPTrainer:
                 "--disjoint-units speaks for --data, and the base model may have seen the units of --eval-data. "
                 "Drop it, or hold out a part of --data with --eval-fraction."
             )
-        self._spent_on = spent_on(records, eval_set.records if eval_set else None, args)
+        self._spent_on = charged_data(records, eval_set.records if eval_set else None, args)
         self._settlement = Settlement(self._engine, eval_set.records if eval_set else None, args, folder)
         fingerprints = identity.fingerprints(self._engine, ancestors)
         identity.require_one_run(self._engine, args, fingerprints)
@@ -213,7 +213,7 @@ class DPTrainer:
             announce_steps(engine, args)
             world.on_main(lambda: store.start(engine))
             if args.tune != "head":  # the weights change in place, and no ledger goes with them until the end
-                lineage.stamp(self.model, [*store.ancestors, record.own_run(args, {"private": False})])
+                lineage.stamp(self.model, [*store.ancestors, record.run_record(args, {"private": False})])
                 adapters.mark(engine.tuning.encoder.peft_model)
             self._run_steps()
             world.on_main(lambda: store.settle(self._settlement))
@@ -326,7 +326,7 @@ class DPTrainer:
             self._call("on_save")
         if must_stop and log.step < engine.method.steps:
             logger.warning("A callback stopped the run after step %d. Its other steps are charged too.", log.step)
-            world.on_main(lambda: store.forfeit(engine))
+            world.on_main(lambda: store.charge_remaining(engine))
             engine.follow_main()
         if signal:
             raise Interrupted(signal, f"Saved after step {log.step}. To go on, repeat the command with --resume.")

@@ -26,7 +26,7 @@ def make_private_folder(path: Path) -> Path:
     return path
 
 
-def private_part(folder: Path) -> Path:
+def private_subfolder(folder: Path) -> Path:
     """Where private files go in a folder that the user named. One that others may enter must stay as it is."""
     try:
         return folder if _is_closed(folder) or not folder.is_dir() else folder / f"dpclip-{_USER}"
@@ -52,7 +52,7 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a draft to write. After any crash, `path` is the whole old file or the whole new one."""
     draft = path.with_suffix(".draft")
     try:
@@ -63,7 +63,7 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """For a JSON object. Of a name that is given twice, a person would read the first, and a program the last."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
@@ -71,5 +71,5 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

@@ -24,14 +24,14 @@ class _Lines(tqdm):
         super().close()
 
 
-def is_watched() -> bool:
+def is_interactive() -> bool:
     """Whether a terminal or a notebook shows the bars."""
     return "ipykernel" in sys.modules or sys.stderr.isatty()
 
 
 def bar(*arguments: Any, **options: Any) -> Any:
     """Takes tqdm's arguments. A bar that would not `leave` a trace has no line unless its work takes a while."""
-    if is_watched():
+    if is_interactive():
         return drawn(*arguments, **options)
     sparse = {"mininterval": _SECONDS_A_LINE, "maxinterval": 10 * _SECONDS_A_LINE}
     sparse["delay"] = 0 if options.get("leave", True) else _SECONDS_A_LINE

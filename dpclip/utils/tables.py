@@ -28,7 +28,7 @@ def comparison(base: Mapping[str, float | None], tuned: Mapping[str, float | Non
     return table(["score (%)", "base", "tuned", "change"], rows)
 
 
-def with_intervals(columns: Mapping[str, Mapping[str, float]], intervals: Mapping[str, Any]) -> str:
+def noisy_score_table(columns: Mapping[str, Mapping[str, float]], intervals: Mapping[str, Any]) -> str:
     """`intervals` has a low and a high end for each score of each column."""
     rows = [
         [name, *(with_interval(scores[name], intervals[title][name]) for title, scores in columns.items())]

@@ -50,7 +50,7 @@ def load(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     return tensors, metadata
 
 
-def first_whole(copies: Sequence[Path], what: str, restore: Callable[[Path], Restored], remedy: str) -> Restored:
+def load_first_intact(copies: Sequence[Path], what: str, restore: Callable[[Path], Restored], remedy: str) -> Restored:
     """What `restore` gives for the first of `copies` for which it does not raise `Damaged`, or fail on its contents."""
     faults: list[str] = []
     for path in copies:
@@ -67,7 +67,7 @@ def first_whole(copies: Sequence[Path], what: str, restore: Callable[[Path], Res
     raise UserError(f"Cannot read the {what} {', nor '.join(faults) or 'of this run'}. {remedy}")
 
 
-def require_own(path: Path, header: Mapping[str, Any], metadata: Mapping[str, str], run_id: str, latest: int) -> None:
+def check_header(path: Path, header: Mapping[str, Any], metadata: Mapping[str, str], run_id: str, latest: int) -> None:
     if (version := int(header["format_version"])) > latest:
         raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
     if version != 1 and CHECKSUM not in metadata:

@@ -17,7 +17,7 @@ from dpclip.audit.canaries import PlantedUnits
 from dpclip.audit.gradients import CraftedObjective, likelihood_scores
 from dpclip.audit.mismatches import mismatched
 from dpclip.data.units import Pair, Units
-from dpclip.gradients import packed, reference
+from dpclip.gradients import fast_path, reference
 from dpclip.methods import METHODS
 from dpclip.privacy import mechanism, plan
 from dpclip.privacy.audit import SIGNIFICANCE, Game, Outcome
@@ -141,12 +141,12 @@ def test_anchored_stands_and_is_refuted_with_a_tenth_of_its_noise(audit, monkeyp
 
 def test_a_crafted_gradient_takes_its_groups_clip_and_leaves_other_groups_alone(models, rows):
     engine = tiny.engine(models["siglip"], rows, clip_norm=0.5)
-    terms, weigh = tiny.terms_of(engine, [3, 4, 7]), engine.method.weights
+    terms, clip_rule = tiny.terms_of(engine, [3, 4, 7]), engine.method.weights
     crafted = CraftedObjective(engine.objective, [4, 20, 7, 13], strength=1e6)  # alone, unsampled, and two together
-    fast = packed.clipped_sum(crafted, terms, weigh, micro_batch=4)
-    torch.testing.assert_close(fast.sums, reference.clipped_sum(crafted, terms, weigh).sums)
+    fast = fast_path.clipped_sum(crafted, terms, clip_rule, micro_batch=4)
+    torch.testing.assert_close(fast.sums, reference.clipped_sum(crafted, terms, clip_rule).sums)
     torch.testing.assert_close(fast.sums[-1].flatten(), torch.tensor([0.5, 0, 0.5 / 2**0.5, 0.5 / 2**0.5]))
-    untouched = reference.clipped_sum(engine.objective, terms[:1], weigh).sums
+    untouched = reference.clipped_sum(engine.objective, terms[:1], clip_rule).sums
     torch.testing.assert_close(fast.sums[:-1], untouched, atol=1e-4, rtol=0)
 
 

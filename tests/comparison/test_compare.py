@@ -11,9 +11,9 @@ import tiny
 from dpclip import DPConfig, UserError
 from dpclip.comparison import CompareConfig, compare, sweep
 from dpclip.comparison.scores import image_scores
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.tasks import EvalSet
 from dpclip.methods import METHODS
-from dpclip.models.embedder import Embedder
 from dpclip.training.optimization import default_learning_rate
 from dpclip.training.scoring import Scorer
 

@@ -16,7 +16,7 @@ from huggingface_hub import ModelCard
 from dpclip import UserError
 from dpclip.comparison import CompareConfig, compare
 from dpclip.privacy.account import Account
-from dpclip.privacy.cap import Cap
+from dpclip.privacy.accounting import Cap
 from dpclip.training.engine import Engine
 
 hub = releases.hub  # a fixture
@@ -72,7 +72,7 @@ def test_the_manual_leads_from_an_account_to_a_pushed_card(cli, hub, models, tmp
 def test_the_defaults_leave_out_what_has_no_guarantee_and_an_epsilon_is_a_share(sweep, account):
     result = sweep(methods=CompareConfig.methods, rate_factors=[1], share=None, epsilon=2)
     assert [run["label"] for run in result.runs] == ["anchored", "gcl", "batch"]
-    assert Account(account).used == pytest.approx(Cap(8.0, 1e-5).share_like(2), rel=0.01)
+    assert Account(account).used == pytest.approx(Cap(8.0, 1e-5).share_for_epsilon(2), rel=0.01)
 
 
 def test_an_ancestor_that_the_account_did_not_pay_for_is_added(sweep, trainer):

@@ -21,7 +21,7 @@ from dpclip.data import images, labels
 from dpclip.data.readers import storage
 from dpclip.data.sources import open_source
 from dpclip.data.units import Units
-from dpclip.models.pixels import Decoder
+from dpclip.encoding.pixels import Decoder
 from dpclip.prototypes.sources import read_sources
 
 

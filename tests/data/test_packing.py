@@ -15,7 +15,7 @@ from reading import as_read, read, seen, write, write_tar
 
 from dpclip import UserError
 from dpclip.data import packing
-from dpclip.data.readers import refusals, storage
+from dpclip.data.readers import storage, text
 
 IMAGES = [tiny.png(tiny.picture(number)) + bytes([number]) * 50_000 for number in range(6)]
 ORDER = [*range(6), *(number for number in range(6) for _ in range(4))]  # repeats lie apart, and together
@@ -112,7 +112,7 @@ def test_a_small_file_that_repeats_one_image_stays_small(tmp_path, cache):
 
 
 def test_a_repeated_text_is_held_to_the_limit_on_expansion(tmp_path, monkeypatch):
-    monkeypatch.setattr(refusals, "_EXPANSION_ALLOWED_ANYWAY", 1 << 20)
+    monkeypatch.setattr(text, "_EXPANSION_ALLOWED_ANYWAY", 1 << 20)
     source = one_value_repeated(tmp_path / "a.parquet", "caption", os.urandom(5000).hex(), 2000)
     with pytest.raises(UserError, match="expands to more than the limit of 100 times"):
         read(source, tmp_path / "cache")

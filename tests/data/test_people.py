@@ -11,11 +11,11 @@ from datasets import Dataset
 from reading import read, write
 
 from dpclip import DPConfig, UserError
-from dpclip.data.key_checks import key_refusals
+from dpclip.data.checks import key_refusals
 from dpclip.data.keys import is_held_out
 from dpclip.data.splits import hold_out
 from dpclip.data.units import Pair
-from dpclip.gradients import packed
+from dpclip.gradients import fast_path
 from dpclip.training.announcements import announce_plan
 from dpclip.training.datasets import load_data
 from dpclip.utils.files import make_private_folder
@@ -53,7 +53,7 @@ def test_a_person_with_500_rows_moves_the_sum_by_at_most_the_sensitivity(models,
         terms = [list(map(Pair.from_json, term)) for term in engine._draw(mechanism)]
         own = [count for term in terms if (count := sum(pair.row >= 11 for pair in term))]
         assert (len(engine.units), own) == (12, [most_pairs] if rows is present else [])
-        return tiny.flat(packed.clipped_sum(engine.objective, terms, mechanism.weights, 128).sums), mechanism
+        return tiny.flat(fast_path.clipped_sum(engine.objective, terms, mechanism.weights, 128).sums), mechanism
 
     (with_them, mechanism), (without, _) = clipped_sum(present, "a"), clipped_sum(absent, "b")
     assert 0 < (with_them - without).norm() <= mechanism.statement()["sensitivity"] * (1 + 1e-4)
@@ -64,7 +64,7 @@ def test_control_the_same_rows_as_separate_units_break_that_bound(models, tmp_pa
     engine = tiny.engine(models["siglip"], rows, batch_size=60, group_size=3, clip_norm=C, image_size=16)
     mechanism = engine.method.mechanism(tmp_path / "ledger.json", 0)
     terms = [list(map(Pair.from_json, term)) for term in engine._draw(mechanism)]
-    assert tiny.flat(packed.clipped_sum(engine.objective, terms, mechanism.weights, 64).sums).norm() > 2 * C
+    assert tiny.flat(fast_path.clipped_sum(engine.objective, terms, mechanism.weights, 64).sums).norm() > 2 * C
 
 
 @pytest.mark.parametrize("method", ["gcl", "anchored", "batch", "nonprivate"])

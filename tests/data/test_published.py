@@ -23,8 +23,8 @@ from releases import card_of, refusal, train_on
 
 from dpclip import DPConfig, UserError
 from dpclip.data import images
-from dpclip.data.inspection.report import inspect_data
-from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE
+from dpclip.data.inspection import inspect_data
+from dpclip.data.readers.text import MAX_CELL, MAX_LINE
 from dpclip.release.verify import verify
 
 NAMES = ["1.png", "2.png", "3.png", "4.png"]

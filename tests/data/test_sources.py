@@ -30,7 +30,7 @@ from reading import (
 )
 
 from dpclip import UserError
-from dpclip.data.readers import refusals, shards, storage
+from dpclip.data.readers import shards, storage, text
 from dpclip.data.sources import open_source
 
 WORDS = ["NA", "None", "007", "1e5", "null", "café", "5 €", "猫", '12"', '"a, b"', "a;b", "a\tb", "=1+1", "image", "\\"]
@@ -213,7 +213,7 @@ def test_a_shard_never_loses_samples_silently(tmp_path, fault):
 
 
 def test_archives_that_expand_too_far_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(refusals, "_EXPANSION_ALLOWED_ANYWAY", 0)
+    monkeypatch.setattr(text, "_EXPANSION_ALLOWED_ANYWAY", 0)
     zeros = bytes(4 << 20)
     write_tar(tmp_path / "member.tar.gz", [("0.png", zeros)])
     header = io.BytesIO()

@@ -14,8 +14,7 @@ from reading import csv_text, read, texts, write
 from dpclip import UserError
 from dpclip.data.readers import storage
 from dpclip.data.units import Pair
-from dpclip.models.feed import PixelFeed
-from dpclip.models.pixels import Decoder
+from dpclip.encoding.pixels import Decoder, PixelFeed
 
 PNG = tiny.png(tiny.picture(0))
 

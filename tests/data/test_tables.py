@@ -13,7 +13,7 @@ from openpyxl.utils.datetime import MAC_EPOCH
 from reading import cells, csv_text, read, texts, write, write_raw_xlsx, write_xlsx
 
 from dpclip import DPConfig, UserError
-from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE
+from dpclip.data.readers.text import MAX_CELL, MAX_LINE
 from dpclip.data.readers.xlsx import open_grid
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits

@@ -11,10 +11,10 @@ import torch
 from torch.nn import functional
 
 from dpclip import DPConfig
+from dpclip.data.captions import MOST_CHARACTERS, Windows
 from dpclip.data.units import Units
-from dpclip.data.windows import MOST_CHARACTERS, Windows
-from dpclip.evaluation.ranking import ALONE
-from dpclip.models.embedder import Embedder
+from dpclip.encoding.embedder import Embedder
+from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 
@@ -82,7 +82,7 @@ def test_the_choice_of_window_is_secret_unless_seeded(rows):
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_a_pooled_text_has_the_same_bits_in_any_company(models, rows, tmp_path, family):
     def embedded(texts, cache):
-        embedder = Embedder(Tuning(load_encoder(models[family])), ALONE, 4, DPConfig(cache_dir=tmp_path / cache))
+        embedder = Embedder(Tuning(load_encoder(models[family])), ONE_PROCESS, 4, DPConfig(cache_dir=tmp_path / cache))
         return embedder.texts(tiny.records(rows), texts)
 
     alone, among = embedded([FILLER, "red"], "a"), embedded(["a b", 3 * FILLER + "blue", FILLER, "red"], "b")

@@ -6,8 +6,8 @@ import torch
 from scipy.stats import norm
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from dpclip.evaluation.estimates import Cohort
-from dpclip.evaluation.outcomes import Classification, Retrieval, Tagging
+from dpclip.evaluation.intervals import Cohort
+from dpclip.evaluation.outcomes import Classification, MultiLabel, Retrieval
 from dpclip.evaluation.ranking import first_hit_ranks
 
 TRIALS = 2000
@@ -78,7 +78,7 @@ def test_auroc_and_average_precision(people, copies):
         return truth[:, None], (truth + noise(random, people, copies))[:, None]
 
     random, (cohort, images) = np.random.default_rng(0), cohort_of(people, copies)
-    found = [Tagging(images, *draw(people, copies)).of_class(cohort, 0) for _ in range(1000)]
+    found = [MultiLabel(images, *draw(people, copies)).of_class(cohort, 0) for _ in range(1000)]
     assert_covers([one["auroc"].interval for one in found], norm.cdf(0.5**0.5))
     assert_covers([one["average_precision"].interval for one in found], average_precision_score(*draw(300_000, 1)))
 
@@ -88,7 +88,7 @@ def test_several_labels_score_as_in_scikit_learn(seed):
     random, (cohort, images) = np.random.default_rng(seed), cohort_of(40, 1)
     truth, cosines = random.random((40, 4)) < 0.4, random.integers(0, 6, (40, 4)) / 6  # with ties
     truth[:, 3] = False
-    found = Tagging(images, truth, cosines).estimates(cohort)
+    found = MultiLabel(images, truth, cosines).estimates(cohort)
     assert found["mean_auroc"].value == pytest.approx(roc_auc_score(truth[:, :3], cosines[:, :3]))
     assert found["mean_average_precision"].value == pytest.approx(average_precision_score(truth[:, :3], cosines[:, :3]))
 

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from dpclip.data.splits import hold_out
-from dpclip.evaluation import classifiers, probe
-from dpclip.evaluation.estimates import Cohort
+from dpclip.evaluation import probe
+from dpclip.evaluation.intervals import Cohort
 from dpclip.evaluation.outcomes import estimates_of, values_of
 from dpclip.evaluation.probe import Examples, ProbeSet, probe_outcomes
 from dpclip.evaluation.tasks import Embeddings
@@ -29,7 +29,7 @@ def blobs(count, width=12):
 @pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("penalty", [0.1, 100.0])
 def test_the_regression_reaches_the_optimum_of_the_penalised_cross_entropy(monkeypatch, penalty, classes):
-    monkeypatch.setattr(classifiers, "_PENALTIES", (penalty,))
+    monkeypatch.setattr(probe, "_PENALTIES", (penalty,))
     features, labels = blobs(400)
     rows, labels = (features - features.mean(0)).double() / features.std(0, correction=0), labels % classes
     layer = torch.nn.Linear(12, classes).double()
@@ -42,14 +42,14 @@ def test_the_regression_reaches_the_optimum_of_the_penalised_cross_entropy(monke
         return total.detach()
 
     search.step(loss)
-    chances = classifiers.linear_probe(features, labels, features)
+    chances = probe.linear_probe(features, labels, features)
     torch.testing.assert_close(chances, layer(rows).softmax(1).float(), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(("count", "neighbours"), [(5, 2), (250, 15), (400, 20), (900, 20)])
 def test_the_nearest_by_cosine_vote_by_the_inverse_of_their_distance(count, neighbours):
     features, labels = blobs(count + 50)
-    votes = classifiers.nearest_neighbours(features[:count], labels[:count], features[count:])
+    votes = probe.nearest_neighbours(features[:count], labels[:count], features[count:])
     directions = normalize(features.double())
     distances, places = torch.cdist(directions[count:], directions[:count]).topk(neighbours, largest=False)
     expected = (one_hot(labels[places], 5) / distances[..., None]).sum(1)
@@ -60,7 +60,7 @@ def test_the_nearest_by_cosine_vote_by_the_inverse_of_their_distance(count, neig
 def test_a_probe_fits_whichever_classes_its_set_aside_fifth_takes(count):
     for rare in range(count):
         labels = (torch.arange(count) == rare).long()
-        chances = classifiers.linear_probe(torch.eye(2)[labels], labels, torch.eye(2))
+        chances = probe.linear_probe(torch.eye(2)[labels], labels, torch.eye(2))
         assert chances[1, 1] > chances[0, 1]
 
 
@@ -69,13 +69,13 @@ def test_the_largest_class_does_not_outvote_the_others_among_few_images():
     labels = torch.tensor([0] * 24 + [1, 2, 3] * 4)
     noise = torch.randn(2, len(labels), 256, generator=torch.Generator().manual_seed(0))
     fitted, queries = torch.eye(256)[labels] + noise / 16
-    assert torch.equal(classifiers.nearest_neighbours(fitted, labels, queries).argmax(1), labels)
+    assert torch.equal(probe.nearest_neighbours(fitted, labels, queries).argmax(1), labels)
 
 
 def test_the_penalty_is_weak_enough_to_use_faint_directions():
     features, labels = blobs(3000)
     features = torch.cat([1e3 * features, torch.ones(3000, 1)], dim=1)
-    found = classifiers.linear_probe(features[:2000], labels[:2000], features[2000:]).argmax(1)
+    found = probe.linear_probe(features[:2000], labels[:2000], features[2000:]).argmax(1)
     free = LogisticRegression(C=1e6, solver="newton-cholesky").fit(features[:2000, :-1].double() / 1e3, labels[:2000])
     best = free.score(features[2000:, :-1].double() / 1e3, labels[2000:])
     assert (found == labels[2000:]).float().mean() > best - 0.03

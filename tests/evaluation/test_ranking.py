@@ -26,7 +26,7 @@ def test_any_tile_gives_the_full_matrixs_answers(monkeypatch, tile):
     scores, order = full.nan_to_num(-torch.inf).sort(dim=1, descending=True, stable=True)
     has_hit, ranks = ((gallery_ids[order] == query_ids[:, None]) & scores.isfinite()).max(1)
     assert 0 < has_hit.sum() < 22
-    for gallery in (distinct[copies], ranking.Chosen(distinct, copies)):
+    for gallery in (distinct[copies], ranking.SelectedRows(distinct, copies)):
         found = ranking.first_hit_ranks(queries, gallery, query_ids, gallery_ids)
         assert torch.equal(found, ranks.double().where(has_hit, torch.inf))
         assert torch.equal(ranking.nearest(queries, gallery), order[:, 0])
@@ -44,7 +44,7 @@ def test_no_tensor_outgrows_a_tile_or_a_list_of_the_queries(monkeypatch):
             return result
 
     with Measuring():
-        ranking.retrieval_ranks(ranking.Chosen(texts, owners), images, owners)
+        ranking.retrieval_ranks(ranking.SelectedRows(texts, owners), images, owners)
         ranking.nearest(texts, images)
     assert max(sizes) == 32 * 32
 

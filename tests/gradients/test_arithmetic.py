@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
-from dpclip.gradients import shared
+from dpclip.gradients import parallel
 from dpclip.training.engine import Engine
 
 C, UNITS, GROUP = 1e-3, 44, 4
@@ -360,16 +360,18 @@ def test_the_callers_tf32_and_autocast_do_not_reach_a_step(trainer, monkeypatch)
 def test_a_running_sum_of_very_many_terms_does_not_round_by_their_order(models, rows, monkeypatch, tune):
     """Every other term stands for a million."""
     engine = tiny.engine(models["clip"], rows, tune=tune, clip_norm=C)
-    monkeypatch.setattr(shared, "_MOST_TERMS_IN_FLOAT32", 4)
+    monkeypatch.setattr(parallel, "_MOST_TERMS_IN_FLOAT32", 4)
     terms = tiny.terms_of(engine, [2] * 8)
 
     def total(order):
         sizes = (2.0**20 if i % 2 else 1.0 for i in order)
 
-        def weigh(norms):
+        def clip_rule(norms):
             return next(sizes) * engine.method.weights(norms)
 
-        return tiny.flat(shared.clipped_sum(engine.objective, [terms[i] for i in order], weigh, 2, engine.world).sums)
+        return tiny.flat(
+            parallel.clipped_sum(engine.objective, [terms[i] for i in order], clip_rule, 2, engine.world).sums
+        )
 
     assert (total(range(8)) - total(range(7, -1, -1))).norm() <= 0.01 * C
 
@@ -377,7 +379,7 @@ def test_a_running_sum_of_very_many_terms_does_not_round_by_their_order(models, 
 def test_a_sum_in_float64_gives_the_same_step(weights_after, long_models, monkeypatch):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "fp32", "tune": "full", "freeze": "image"}
     narrow = weights_after(long_models["clip"], ordinary(8), **settings)
-    monkeypatch.setattr(shared, "_MOST_TERMS_IN_FLOAT32", 4)
+    monkeypatch.setattr(parallel, "_MOST_TERMS_IN_FLOAT32", 4)
     torch.testing.assert_close(weights_after(long_models["clip"], ordinary(8), **settings), narrow, rtol=0, atol=1e-5)
 
 

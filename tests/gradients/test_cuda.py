@@ -6,7 +6,7 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip.gradients import packed
+from dpclip.gradients import fast_path
 from dpclip.privacy.randomness import RandomStream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -26,7 +26,7 @@ def test_in_bf16_a_unit_moves_the_sum_by_at_most_the_sensitivity(models, rows, t
     terms = tiny.terms_of(engine, [4, 3, 5, 2, 4, 3, 6, 5])
 
     def clipped_sum(terms):
-        return flat(packed.clipped_sum(engine.objective, terms, engine.method.weights, 12).sums)
+        return flat(fast_path.clipped_sum(engine.objective, terms, engine.method.weights, 12).sums)
 
     for shrunk in range(len(terms)):
         without = [term[1:] if i == shrunk else term for i, term in enumerate(terms)]

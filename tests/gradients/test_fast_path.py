@@ -9,11 +9,11 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip.gradients import forms, packed, shared
+from dpclip.gradients import fast_path, parallel, term_gradients
 from dpclip.gradients.tape import Tape
-from dpclip.methods import contrastive
+from dpclip.methods.base import contrastive
 from dpclip.models import towers
-from dpclip.privacy.clipping import clip_weights
+from dpclip.privacy.plan import clip_weights
 from dpclip.utils.processes import World
 
 TUNES = ("lora", "head", "full")
@@ -57,8 +57,12 @@ def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
 def test_every_form_of_gradient_is_compared(models, rows, family):
     engine = tiny.engine(models[family], rows, tune="full", image_size=16)
     terms = tiny.terms_of(engine, [2, 1, 2, 3])
-    tape, _, _ = packed.record(engine.objective, terms, 32, lambda rows: None)
-    assert {type(form) for form in tape.gradients.values()} == {forms.Dense, forms.Factored, forms.Sparse}
+    tape, _, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
+    assert {type(form) for form in tape.gradients.values()} == {
+        term_gradients.Dense,
+        term_gradients.Factored,
+        term_gradients.Sparse,
+    }
     assert_same_as_reference(engine, terms, micro_batch=32)
 
 
@@ -94,11 +98,13 @@ def test_clip_checkpoints_with_the_old_end_token(models, rows):
 def test_bf16_stays_near_fp32_and_within_the_clip(models, rows, family, tune):
     """On a GPU, where there is one."""
     engines = [tiny.engine(models[family], rows, tune=tune, precision=precision) for precision in ("fp32", "bf16")]
-    weigh = partial(clip_weights, clip_norm=0.01)
-    exact, rough = (packed.clipped_sum(one.objective, tiny.terms_of(one, [4, 3, 9]), weigh, 8) for one in engines)
+    clip_rule = partial(clip_weights, clip_norm=0.01)
+    exact, rough = (
+        fast_path.clipped_sum(one.objective, tiny.terms_of(one, [4, 3, 9]), clip_rule, 8) for one in engines
+    )
     assert {total.dtype for total in rough.sums} == {torch.float32}
     assert 0 < (flat(rough.sums) - flat(exact.sums)).norm() < 0.2 * flat(exact.sums).norm()
-    alone = packed.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), weigh, 8)
+    alone = fast_path.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), clip_rule, 8)
     assert flat(alone.sums).norm() == pytest.approx(0.01, rel=1e-5)
 
 
@@ -110,19 +116,19 @@ def test_small_terms_share_one_pass_and_no_pass_exceeds_the_micro_batch(models, 
         "encode",
         lambda rows, tape: passes.append((len(rows), torch.is_grad_enabled())) or encode(rows, tape),
     )
-    packed.clipped_sum(engine.objective, tiny.terms_of(engine, [1, 4, 3]), torch.ones_like, 8)
+    fast_path.clipped_sum(engine.objective, tiny.terms_of(engine, [1, 4, 3]), torch.ones_like, 8)
     assert passes == [(8, True)]
     passes.clear()
-    packed.clipped_sum(engine.objective, tiny.terms_of(engine, [19]), torch.ones_like, 8)
+    fast_path.clipped_sum(engine.objective, tiny.terms_of(engine, [19]), torch.ones_like, 8)
     assert passes == [(8, False), (3, False), (8, True), (8, True), (3, True)]
 
 
 def test_a_loss_in_chunks_equals_the_whole(models, rows, monkeypatch):
     engine = tiny.engine(models["clip"], rows, tune="full", views=1)
     terms = tiny.terms_of(engine, [11, 5])
-    whole = packed.clipped_sum(engine.objective, terms, torch.ones_like, 32)
+    whole = fast_path.clipped_sum(engine.objective, terms, torch.ones_like, 32)
     monkeypatch.setattr(contrastive, "MAX_LOGITS", 100)
-    chunked = packed.clipped_sum(engine.objective, terms, torch.ones_like, 32)
+    chunked = fast_path.clipped_sum(engine.objective, terms, torch.ones_like, 32)
     torch.testing.assert_close(flat(chunked.sums), flat(whole.sums), rtol=1e-3, atol=1e-5)
 
 
@@ -130,7 +136,7 @@ def test_a_loss_in_chunks_equals_the_whole(models, rows, monkeypatch):
 def test_packing_keeps_terms_whole_and_passes_within_capacity(seed):
     random = np.random.default_rng(seed)
     sizes, capacity = random.integers(0, 20, random.integers(0, 40)).tolist(), int(random.integers(1, 33))
-    packs = packed.pack(sizes, capacity)
+    packs = fast_path.pack(sizes, capacity)
     assert sorted(term for members in packs for term in members) == [i for i, size in enumerate(sizes) if size]
     loads = sorted(sum(sizes[term] for term in members) for members in packs)
     assert all(len(members) == 1 or sum(sizes[term] for term in members) <= capacity for members in packs)
@@ -146,7 +152,7 @@ def test_in_bf16_a_gradient_is_the_same_in_either_form(terms):
     with torch.autocast("cpu", torch.bfloat16):
         output = tape.linear(inputs, weight)
     tape.backward([output], [grad], torch.arange(6) % terms, torch.ones(6, dtype=torch.bool))
-    assert isinstance(tape.gradients[weight], forms.Dense if terms == 1 else forms.Factored)
+    assert isinstance(tape.gradients[weight], term_gradients.Dense if terms == 1 else term_gradients.Factored)
     tape.gradients[weight].add_weighted(total, torch.ones(terms), any_left_out=False)
     torch.testing.assert_close(total, grad.float().T @ inputs.float())
 
@@ -180,8 +186,8 @@ def test_in_bf16_the_loss_sends_a_term_the_same_bits_in_any_company(models, rows
     with torch.no_grad():
         outputs = engine.objective.encode(pairs, Tape())
     own = slice(29 - seed, None)
-    beside = packed.loss_gradient(engine.objective, pairs, terms, outputs).grads
-    alone = packed.loss_gradient(engine.objective, pairs[own], terms[own], [output[own] for output in outputs]).grads
+    beside = fast_path.loss_gradient(engine.objective, pairs, terms, outputs).grads
+    alone = fast_path.loss_gradient(engine.objective, pairs[own], terms[own], [output[own] for output in outputs]).grads
     assert all(torch.equal(alone[side], beside[side][own]) for side in (0, 1))
 
 
@@ -202,5 +208,5 @@ def test_a_lone_group_keeps_its_shapes_among_several_processes(models, rows, mon
     for name, alone in {"gather": lambda rows: rows, "sum_on_main_": lambda sums: None}.items():
         monkeypatch.setattr(world, name, alone)
     terms = tiny.terms_of(engine, [4])
-    shared.clipped_sum(engine.objective, terms, torch.ones_like, 8, world)
+    parallel.clipped_sum(engine.objective, terms, torch.ones_like, 8, world)
     assert sizes == [set(terms[0])]

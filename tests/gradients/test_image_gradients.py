@@ -13,12 +13,11 @@ from tiny import flat
 from torch.nn.functional import cross_entropy, normalize
 
 from dpclip import DPConfig
-from dpclip.data.units import ViewUnits
-from dpclip.data.views import PAIRED_VIEW_DRAWS, paired_views
-from dpclip.gradients import forms, packed
+from dpclip.data.units import PAIRED_VIEW_DRAWS, ViewUnits, paired_views
+from dpclip.encoding.pixels import ViewDecoder
+from dpclip.gradients import fast_path, term_gradients
 from dpclip.gradients.tape import Tape
-from dpclip.models.pixels import ViewDecoder
-from dpclip.privacy.clipping import clip_weights
+from dpclip.privacy.plan import clip_weights
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
 HOSTILE_PIXELS = {31: 1.0, 30: 1e4, 29: 1e18, 28: 1e30, 27: math.inf, 26: math.nan, 25: 0.0}
@@ -54,9 +53,9 @@ def test_equals_the_reference_loop_for_other_settings(vision_models, rows, famil
 def test_both_forms_of_a_convolutions_gradient_are_compared(rows):
     engine = tiny.engine("small-resnet", rows, tune="full", image_size=16)
     terms = tiny.terms_of(engine, [2, 2, 3, 2])
-    tape, _, _ = packed.record(engine.objective, terms, 32, lambda rows: None)
+    tape, _, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
     wide_kernels = {type(form) for weight, form in tape.gradients.items() if weight.dim() == 4 and weight.shape[3] > 1}
-    assert wide_kernels == {forms.Dense, forms.Factored}
+    assert wide_kernels == {term_gradients.Dense, term_gradients.Factored}
     assert_same_as_reference(engine, terms, micro_batch=32)
 
 
@@ -75,7 +74,7 @@ def test_the_loss_pairs_the_two_views_of_each_image(vision_models, rows):
     pixels = engine.feed.take(tuple(term))["pixel_values"]
     embedded = engine.tuning.encoder.model(pixels).last_hidden_state[:, 0] @ engine.tuning.projector.T
     logits, own = normalize(embedded[0::2]) @ normalize(embedded[1::2]).T / 0.3, torch.arange(5)
-    result = packed.clipped_sum(engine.objective, [term], torch.ones_like, 8)
+    result = fast_path.clipped_sum(engine.objective, [term], torch.ones_like, 8)
     torch.testing.assert_close(result.loss, (cross_entropy(logits, own) + cross_entropy(logits.T, own)).detach() / 2)
 
 
@@ -87,8 +86,8 @@ def test_logit_equals_brute_force(vision_models, rows, family, settings):
     """Both sides of a cosine go through the same weights, and are clipped together."""
     engine = tiny.engine(vision_models[family], rows, method="logit", **settings)
     (batch,) = tiny.terms_of(engine, [4])
-    expected, weigh, own_norms, _ = brute_force_logit_sum(engine, batch)
-    result = logit_sum(engine, batch, weigh, micro_batch=3)
+    expected, clip_rule, own_norms, _ = brute_force_logit_sum(engine, batch)
+    result = logit_sum(engine, batch, clip_rule, micro_batch=3)
     assert (flat(result.sums) - expected).norm() < 1e-3 * expected.norm()
     torch.testing.assert_close(result.norms, own_norms, rtol=1e-3, atol=0)
 
@@ -132,11 +131,13 @@ def test_a_unit_moves_a_step_by_at_most_the_sensitivity(hostile_engine, tmp_path
 
 @pytest.mark.parametrize("family", ["resnet", "dinov2"])
 def test_a_unit_leaves_the_other_terms_of_its_pass_unchanged(hostile_engine, family):
-    engine, weigh = hostile_engine(family, tune="full", views=1), partial(clip_weights, clip_norm=C)
+    engine, clip_rule = hostile_engine(family, tune="full", views=1), partial(clip_weights, clip_norm=C)
     joined, *others = tiny.terms_of(engine, [2, 3, 4])
-    alone = packed.clipped_sum(engine.objective, others, weigh, 32)
+    alone = fast_path.clipped_sum(engine.objective, others, clip_rule, 32)
     for unit in HOSTILE_PIXELS:
-        result = packed.clipped_sum(engine.objective, [joined + engine.units.draw_pairs(unit), *others], weigh, 32)
+        result = fast_path.clipped_sum(
+            engine.objective, [joined + engine.units.draw_pairs(unit), *others], clip_rule, 32
+        )
         torch.testing.assert_close(result.norms[1:], alone.norms, rtol=1e-4, atol=0)
         assert (flat(result.sums) - flat(alone.sums)).norm() <= C * (1 + 1e-4)
 
@@ -147,7 +148,7 @@ def test_an_unreadable_image_is_dropped_and_its_group_goes_on(vision_models, fam
     rows = tiny.Dataset.from_list([*tiny.dataset(4).select_columns("image").data.to_pylist(), broken])
     engine = tiny.engine(vision_models[family], rows, tune="full")
     (term,) = tiny.terms_of(engine, [5])
-    whole, readable = (packed.clipped_sum(engine.objective, [some], torch.ones_like, 8) for some in (term, term[:4]))
+    whole, readable = (fast_path.clipped_sum(engine.objective, [some], torch.ones_like, 8) for some in (term, term[:4]))
     assert whole.dropped_rows == 1 and engine.feed.unreadable_rows == {4}
     assert (flat(whole.sums) - flat(readable.sums)).norm() < 1e-4 * flat(readable.sums).norm()
 
@@ -157,8 +158,8 @@ def test_bf16_stays_near_fp32_and_is_clipped_in_fp32(vision_models, rows, family
     engines = [tiny.engine(vision_models[family], rows, tune="full", precision=name) for name in ("fp32", "bf16")]
     exact, rough = (one.objective.encode(tiny.terms_of(one, [4])[0], Tape())[0] for one in engines)
     assert 0 < (exact - rough).norm() < 0.05 * exact.norm()
-    weigh = partial(clip_weights, clip_norm=C)
-    result = packed.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), weigh, 8)
+    clip_rule = partial(clip_weights, clip_norm=C)
+    result = fast_path.clipped_sum(engines[1].objective, tiny.terms_of(engines[1], [5]), clip_rule, 8)
     assert flat(result.sums).norm() == pytest.approx(C, rel=1e-5)
 
 

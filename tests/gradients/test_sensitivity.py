@@ -10,12 +10,10 @@ import torch
 from datasets import concatenate_datasets
 from tiny import flat
 
-from dpclip.gradients import forms, packed, reference
-from dpclip.privacy.clipping import clip_weights
+from dpclip.gradients import fast_path, reference, term_gradients
 from dpclip.privacy.mechanism import ClippingMechanism
-from dpclip.privacy.plan import GroupPlan
-from dpclip.privacy.randomness import RandomStream
-from dpclip.privacy.sampling import independent_groups, poisson_sample
+from dpclip.privacy.plan import GroupPlan, clip_weights
+from dpclip.privacy.randomness import RandomStream, independent_groups, poisson_sample
 
 C = 0.01  # far below every norm, so that the bound is at its tightest
 WEIGH = partial(clip_weights, clip_norm=C)
@@ -49,12 +47,12 @@ def test_a_unit_moves_the_sum_by_at_most_the_sensitivity(hostile_engine, tmp_pat
     engine = hostile_engine(family, tune=tune, loss=loss, views=1, clip_norm=C)
     mechanism = engine.method.mechanism(tmp_path / "ledger.json", 0)
     terms = tiny.terms_of(engine, [3, 1, 0, 6])
-    without = flat(packed.clipped_sum(engine.objective, terms, mechanism.weights, 6).sums)
+    without = flat(fast_path.clipped_sum(engine.objective, terms, mechanism.weights, 6).sums)
     moves = []
     for unit in (ORDINARY, COPY, *HOSTILE_PIXELS):
         for joined in range(4):  # the last group then needs gradient caching
             grown = [term + engine.units.draw_pairs(unit) * (i == joined) for i, term in enumerate(terms)]
-            result = packed.clipped_sum(engine.objective, grown, mechanism.weights, 6)
+            result = fast_path.clipped_sum(engine.objective, grown, mechanism.weights, 6)
             moves.append(float((flat(result.sums) - without).norm()))
     assert mechanism.statement()["sensitivity"] == 2 * C
     assert all(move <= 2 * C * (1 + 1e-4) for move in moves)  # a NaN fails too
@@ -66,7 +64,7 @@ def test_a_unit_moves_the_sum_by_at_most_the_sensitivity(hostile_engine, tmp_pat
 def test_a_term_is_clipped_as_a_whole_to_exactly_the_clip(models, rows, family, tune):
     engine = tiny.engine(models[family], rows, tune=tune, loss="sigmoid", views=2)
     for micro_batch in (2, 8):
-        result = packed.clipped_sum(engine.objective, tiny.terms_of(engine, [5]), WEIGH, micro_batch)
+        result = fast_path.clipped_sum(engine.objective, tiny.terms_of(engine, [5]), WEIGH, micro_batch)
         assert flat(result.sums).norm() == pytest.approx(C, rel=1e-5)
 
 
@@ -74,11 +72,11 @@ def test_a_term_is_clipped_as_a_whole_to_exactly_the_clip(models, rows, family, 
 def test_a_non_finite_pair_is_dropped_and_its_group_goes_on(hostile_engine, family, tune):
     engine = hostile_engine(family, tune=tune)
     terms = tiny.terms_of(engine, [3, 4])
-    expected = packed.clipped_sum(engine.objective, terms, WEIGH, 16)
+    expected = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
     poisoned = [engine.units.draw_pairs(26) + terms[0], terms[1] + engine.units.draw_pairs(27)]
     for run in (
-        partial(packed.clipped_sum, micro_batch=16),
-        partial(packed.clipped_sum, micro_batch=1),
+        partial(fast_path.clipped_sum, micro_batch=16),
+        partial(fast_path.clipped_sum, micro_batch=1),
         reference.clipped_sum,
     ):
         result = run(engine.objective, [*poisoned, engine.units.draw_pairs(26)], WEIGH)
@@ -91,7 +89,7 @@ def test_a_non_finite_pair_is_dropped_and_its_group_goes_on(hostile_engine, fami
 def test_a_wild_gradient_leaves_the_other_terms_of_its_pass_unchanged(models, rows, monkeypatch, family, tune, factor):
     engine = tiny.engine(models[family], rows, tune=tune, image_size=16)
     terms = tiny.terms_of(engine, [2, 3, 2, 2])
-    others = packed.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
+    others = fast_path.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
     encode = engine.objective.encode
 
     def wild_backward_for_unit_zero(pairs, tape):
@@ -101,7 +99,7 @@ def test_a_wild_gradient_leaves_the_other_terms_of_its_pass_unchanged(models, ro
         return outputs
 
     monkeypatch.setattr(engine.objective, "encode", wild_backward_for_unit_zero)
-    result = packed.clipped_sum(engine.objective, terms, WEIGH, 16)
+    result = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
     torch.testing.assert_close(result.norms[1:], others.norms, rtol=1e-4, atol=0)
     assert result.norms[0].isfinite() or factor > 1e12 or math.isnan(factor)
     own_share = C if result.norms[0].isfinite() else 0
@@ -114,7 +112,7 @@ def test_huge_outer_products_that_cancel_cannot_hide_from_the_clip(seed):
     inputs, grads = torch.randn(2, 3, 64, generator=generator)
     inputs[1], grads[0] = inputs[0], grads[0] * 10 ** (3 + seed / 2)
     grads[1] = -grads[0]
-    form, total = forms.Factored(inputs, grads, [3]), torch.zeros(64, 64)
+    form, total = term_gradients.Factored(inputs, grads, [3]), torch.zeros(64, 64)
     form.add_weighted(total, WEIGH(form.squared_norms().sqrt()), any_left_out=False)
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
@@ -142,7 +140,7 @@ def test_control_per_example_clipping_breaks_its_bound(models, rows, family, tun
         return total
 
     def group_sum(pairs):
-        return flat(packed.clipped_sum(objective, [pairs], WEIGH, 16).sums)
+        return flat(fast_path.clipped_sum(objective, [pairs], WEIGH, 16).sums)
 
     def largest_move(clipped_sum):
         wholes = [(batch, clipped_sum(batch)) for batch in batches]

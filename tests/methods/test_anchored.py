@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tiny import flat
 
 from dpclip import UserError
-from dpclip.gradients import banked, packed
-from dpclip.privacy.clipping import clip_weights
+from dpclip.gradients import bank_cosines, fast_path
+from dpclip.privacy.plan import clip_weights
 from dpclip.release.verify import verify
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
@@ -68,7 +68,7 @@ def test_the_gradient_flows_through_class_prompts_as_the_loss_itself_does(ready)
     """Against a change in the loss, since the reference loop shares the way that the bank is mapped."""
     engine, _ = ready("clip", precondition=False, **CLASSES)
     objective, terms = engine.objective, tiny.terms_of(engine, [1])
-    result = packed.clipped_sum(objective, terms, partial(clip_weights, clip_norm=math.inf), 8)
+    result = fast_path.clipped_sum(objective, terms, partial(clip_weights, clip_norm=math.inf), 8)
     losses = []
     for step in (0.002, -0.004):
         for parameter, gradient in zip(objective.parameters, result.sums, strict=True):
@@ -84,10 +84,10 @@ def test_a_unit_moves_a_step_by_at_most_the_clip_and_changes_no_other_unit(ready
     factors = {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
     tiny.scale_pixels(monkeypatch, engine, factors)
     terms = tiny.terms_of(engine, [1, 1, 2, 1])
-    without, moves = packed.clipped_sum(engine.objective, terms, mechanism.weights, 16), []
+    without, moves = fast_path.clipped_sum(engine.objective, terms, mechanism.weights, 16), []
     for units in ([31], [0], [30], [29], [28], [27], [28, 26, 25], [24] * 20):
         own = [pair for unit in units for pair in engine.units.draw_pairs(unit)]
-        result = packed.clipped_sum(engine.objective, [*terms, own], mechanism.weights, 16)
+        result = fast_path.clipped_sum(engine.objective, [*terms, own], mechanism.weights, 16)
         torch.testing.assert_close(result.norms[:4], without.norms, rtol=1e-4, atol=0)
         moves.append(float((flat(result.sums) - flat(without.sums)).norm()))
     assert mechanism.statement()["sensitivity"] == C
@@ -98,7 +98,7 @@ def test_a_unit_moves_a_step_by_at_most_the_clip_and_changes_no_other_unit(ready
 def test_a_wild_gradient_leaves_the_other_units_unchanged(ready, monkeypatch, factor):
     engine, _ = ready("clip")
     terms, encode = tiny.terms_of(engine, [1, 1, 2]), engine.objective.encode
-    others = packed.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
+    others = fast_path.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
 
     def wild_for_unit_zero(pairs, tape):
         outputs, is_wild = encode(pairs, tape), torch.tensor([[pair.unit == 0] for pair in pairs])
@@ -106,7 +106,7 @@ def test_a_wild_gradient_leaves_the_other_units_unchanged(ready, monkeypatch, fa
         return outputs
 
     monkeypatch.setattr(engine.objective, "encode", wild_for_unit_zero)
-    result = packed.clipped_sum(engine.objective, terms, WEIGH, 16)
+    result = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
     own_share = C if result.norms[0].isfinite() else 0
     assert (flat(result.sums) - flat(others.sums)).norm() == pytest.approx(own_share, abs=1e-3 * C)
 
@@ -116,9 +116,9 @@ def test_own_and_bank_parts_that_cancel_cannot_hide_from_the_clip(seed):
     inputs, outputs = torch.randn(2, 2, 32, generator=torch.Generator().manual_seed(seed))
     size = 2.0 ** (10 + 3 * seed)
     own_outputs = outputs * torch.tensor([[size], [1.0]])
-    basis = banked._Basis(outputs[:1], inputs[:1])
+    basis = bank_cosines._Basis(outputs[:1], inputs[:1])
     form, total = (
-        banked.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, [1]),
+        bank_cosines.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, [1]),
         torch.zeros(32, 32),
     )
     form.add_weighted(total, WEIGH(form.squared_norms().sqrt()), any_left_out=False)
@@ -268,7 +268,7 @@ def test_giving_up_on_a_second_sketch_and_restoring_the_first_loses_no_step(trai
     kept = sketch.rename(folder / "kept")
     (folder / "private/sketch.spare.safetensors").unlink()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("dpclip.models.pairs.PairEncoder.survey", lambda *_: 1 / 0)
+        patch.setattr("dpclip.encoding.pairs.PairEncoder.survey", lambda *_: 1 / 0)
         trainer(output=folder, resume=True, **settings).train()
     kept.rename(sketch)
     assert trainer(output=folder, resume=True, **settings).train().steps_lost == 1

@@ -47,7 +47,7 @@ def test_the_loss_is_infonce_plus_the_weighted_mean_field_term(models, rows, tmp
 @pytest.mark.parametrize("cache", [True, False])
 def test_at_rest_the_head_alone_trains_on_the_tuned_towers_embeddings(models, rows, tmp_path, cache):
     engine = prepared(models["naflex"], rows, tmp_path, 4, last_layers=1, cache=cache)
-    assert engine.objective.pairs.is_looked_up == cache and len(engine.objective.parameters) == 1
+    assert engine.objective.pairs.is_fully_cached == cache and len(engine.objective.parameters) == 1
     assert_same_as_reference(engine, tiny.terms_of(engine, [1, 3, 0, 2]), 8)
 
 
@@ -56,7 +56,7 @@ def test_each_part_moves_in_its_own_steps_and_the_second_sketch_is_of_the_tuned_
     tuning = run._engine.tuning
 
     def watched(engine, releases):
-        parts = (tuning.in_towers, tuning.head_maps)
+        parts = (tuning.tower_parameters, tuning.head_maps)
         before = [tiny.flat(part.values()) for part in parts]
         update(engine, releases)
         moved.append([not torch.equal(tiny.flat(part.values()), old) for part, old in zip(parts, before, strict=True)])

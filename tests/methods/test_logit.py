@@ -16,8 +16,7 @@ from dpclip import DPConfig, UserError
 from dpclip.gradients import pairwise
 from dpclip.methods import METHODS
 from dpclip.methods.logit import LogitObjective
-from dpclip.privacy.clipping import clip_weights
-from dpclip.privacy.plan import LogitPlan
+from dpclip.privacy.plan import LogitPlan, clip_weights
 from dpclip.release.verify import verify
 from dpclip.utils.processes import World
 
@@ -44,8 +43,8 @@ def test_the_sum_equals_brute_force(models, rows, tmp_path, monkeypatch, family,
     engine = tiny.engine(models[family], rows, tmp_path, method="logit", **settings)
     (batch,) = tiny.terms_of(engine, [4])
     batch.append(batch[0])  # a copy stays a negative: the bound allows no masking
-    expected, weigh, own_norms, loss = brute_force_logit_sum(engine, batch)
-    result = logit_sum(engine, batch, weigh, micro_batch=3)
+    expected, clip_rule, own_norms, loss = brute_force_logit_sum(engine, batch)
+    result = logit_sum(engine, batch, clip_rule, micro_batch=3)
     assert (flat(result.sums) - expected).norm() < 2e-4 * expected.norm()
     torch.testing.assert_close(result.norms, own_norms, rtol=2e-4, atol=0)
     assert float(result.loss) == pytest.approx(loss / len(batch), rel=1e-4)
@@ -106,8 +105,8 @@ def head_sum(inputs, maps):
     sides = [pairwise.Side(rows + rows @ weight.T, rows, weight) for rows, weight in zip(inputs, maps, strict=True)]
     crossed = SimpleNamespace(parameters=maps)
     objective = SimpleNamespace(temperature=1.0, spread_out=1.0, crossed=crossed, sides=lambda *_: sides)
-    weigh = partial(clip_weights, clip_norm=B)
-    return flat(pairwise.clipped_sum(objective, range(inputs.shape[1]), weigh, 8, World(inputs.device)).sums)
+    clip_rule = partial(clip_weights, clip_norm=B)
+    return flat(pairwise.clipped_sum(objective, range(inputs.shape[1]), clip_rule, 8, World(inputs.device)).sums)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,15 +126,15 @@ def test_a_hostile_image_stays_within_the_sensitivity_and_an_unusable_one_change
     engine = tiny.engine(models["clip"], rows, method="logit", tune=tune, clip_norm=B)
     factors = {30: 1e4, 29: 1e30, 28: math.nan, 27: 0.0}
     tiny.scale_pixels(monkeypatch, engine, factors)
-    (batch,), weigh = tiny.terms_of(engine, [3]), engine.method.weights
-    without = flat(logit_sum(engine, batch, weigh).sums)
+    (batch,), clip_rule = tiny.terms_of(engine, [3]), engine.method.weights
+    without = flat(logit_sum(engine, batch, clip_rule).sums)
     for unit in (0, 31, *factors):
-        result = logit_sum(engine, [*engine.units.draw_pairs(unit), *batch], weigh)
+        result = logit_sum(engine, [*engine.units.draw_pairs(unit), *batch], clip_rule)
         move = (flat(result.sums) - without).norm()
         assert move <= (1e-4 * B if result.dropped_rows else engine.method.plan.sensitivity)
         assert result.dropped_rows or unit != 28
     for nothing in ([], engine.units.draw_pairs(28), batch[:1]):
-        assert flat(logit_sum(engine, nothing, weigh).sums).norm() < 1e-6 * B
+        assert flat(logit_sum(engine, nothing, clip_rule).sums).norm() < 1e-6 * B
 
 
 def test_the_noise_follows_the_sensitivity_and_the_divisor_is_public(tmp_path):

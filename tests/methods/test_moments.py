@@ -16,10 +16,10 @@ from transformers import AutoModel
 
 from dpclip import Interrupted, UserError
 from dpclip.comparison import CompareConfig, compare
+from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.methods.moments import closed_form, maps
 from dpclip.methods.moments.score import released_score
 from dpclip.methods.moments.towers import released_tower
-from dpclip.methods.sketch_file import SketchFile
 from dpclip.privacy import moments
 from dpclip.privacy.ledger import Ledger
 from dpclip.release.verify import verify
@@ -155,7 +155,7 @@ def test_an_images_texts_are_those_of_its_own_unit(trainer):
         train=Dataset.from_list(rows), unit_column="who", accept=["shared-image"], method="moments"
     )._engine.units
     pair = next(pair for pair in units.all_pairs(0) if pair.row == 0)
-    assert sorted(units.texts_beside(pair, 8)) == ["shared", "thing 0"] and len(units.texts_beside(pair, 1)) == 1
+    assert sorted(units.texts_of_image(pair, 8)) == ["shared", "thing 0"] and len(units.texts_of_image(pair, 1)) == 1
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

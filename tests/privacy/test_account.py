@@ -17,8 +17,7 @@ from scipy import integrate, stats
 from scipy.special import logsumexp, softmax
 
 from dpclip.privacy.account import Account, Book, Entry
-from dpclip.privacy.accounting import Room, least_noise
-from dpclip.privacy.cap import Cap
+from dpclip.privacy.accounting import Cap, Room, least_noise
 from dpclip.privacy.composition import Run, overdrawn, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
@@ -125,13 +124,13 @@ def test_equal_shares_fill_an_account_exactly(account):
 
 @pytest.mark.parametrize("share", [0.01, 0.3, 1.0])
 def test_the_epsilon_that_is_shown_for_a_share_fits_in_it(share):
-    assert 0.9 * share < CAP.share_like(CAP.epsilon_like(share)) <= share
+    assert 0.9 * share < CAP.share_for_epsilon(CAP.epsilon_for_share(share)) <= share
 
 
 def test_a_job_is_charged_within_its_reservation_and_gives_back_the_rest(account, tmp_path):
     account.reserve(Entry("job", 0.1, Count(100, "laplace", 0.2), {}))
     ledger = Ledger(tmp_path / "ledger.json")
-    ledger.pay_from(Book(str(account.folder), "job", "run"))
+    ledger.link_account(Book(str(account.folder), "job", "run"))
     with pytest.raises(PlanError, match="would pass the job's reservation"):
         for _ in range(100):
             Ledger(tmp_path / "ledger.json", resume=True).charge(STEP)  # whoever opens it
@@ -150,14 +149,14 @@ def test_a_ledger_and_its_book_each_catch_up_with_the_other(account, tmp_path):
     older, book = (account.folder / "account.json").read_bytes(), Book(str(account.folder), "job", "run")
     first, copy = (Ledger(tmp_path / f"{name}.json") for name in ("first", "copy"))
     for ledger in (first, copy):
-        ledger.pay_from(book)
+        ledger.link_account(book)
     first.charge(STEP)
     with pytest.raises(PlanError, match="A copy of this run"):
         copy.charge(STEP)
-    copy.pay_from(book)
+    copy.link_account(book)
     assert copy.events == (STEP,)
     (account.folder / "account.json").write_bytes(older)
-    first.pay_from(book)
+    first.link_account(book)
     assert book.events() == (STEP,)
 
 

@@ -154,8 +154,8 @@ def test_a_forfeit_charges_the_whole_plan_at_once_and_ends_the_run(ledger_path, 
         mechanism.draw()
     monkeypatch.setattr(Ledger, "_write", lambda *given: written.append(write(*given)))
     monkeypatch.delattr(RandomStream, "_words")
-    mechanism.forfeit()
-    mechanism.forfeit()
+    mechanism.charge_remaining()
+    mechanism.charge_remaining()
     assert len(written) == writes and Ledger(ledger_path, resume=True).events == (plan().event(5),)
     assert mechanism.statement()["epsilon"] == plan().spent_after(5).epsilon
     with pytest.raises(RuntimeError, match="not paid for"):
@@ -170,7 +170,7 @@ def test_a_forfeit_after_a_rejected_batch_allows_no_further_attempt(ledger_path,
     mechanism = ClippingMechanism(plan(selection=Selection()), ledger_path)
     mechanism.draw()
     assert not mechanism.accepts(torch.ones(3))
-    mechanism.forfeit()
+    mechanism.charge_remaining()
     with pytest.raises(RuntimeError, match="spent"):
         mechanism.draw()
 
@@ -200,7 +200,7 @@ def test_logit_dp_cannot_be_planned_with_selective_release():
 
 def test_non_private_batches_are_whole_and_cover_an_epoch():
     mechanism = NoMechanism(units=12, batch_size=4)
-    mechanism.forfeit()
+    mechanism.charge_remaining()
     epoch = [mechanism.draw() for _ in range(3)]
     assert [[len(term) for term in terms] for terms in epoch] == [[4]] * 3
     assert sorted(np.concatenate(epoch, axis=None)) == list(range(12))

@@ -128,7 +128,7 @@ def test_each_unit_draws_its_own_gallery():
     tasks = {"retrieval": Task([rows], [rows], np.arange(6))}
     alone = [release_scores(tasks, 3, None, None, random)[0][scores.MEAN_RECALL].hits for _ in range(400)]
     assert np.mean(alone) == pytest.approx(6 * (2 / 3) ** 5, abs=0.12)
-    assert [scores.galleries_for(units) for units in (-30, 1000, 7000, 50_000)] == [1, 1, 1, 10]
+    assert [scores.gallery_count(units) for units in (-30, 1000, 7000, 50_000)] == [1, 1, 1, 10]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

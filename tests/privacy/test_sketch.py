@@ -138,7 +138,7 @@ def test_a_forfeit_pays_for_the_sketch_and_not_for_steps_that_were_given_up(tmp_
     if sketched:
         release(mechanism)
         mechanism.draw()
-    mechanism.forfeit()
+    mechanism.charge_remaining()
     events, target = events_of(mechanism), planned.spent_after(10).epsilon
     assert sum(isinstance(event, Gaussian) for event in events) == 4 * (1 + lost)
     assert mechanism.statement()["epsilon"] <= target < compose([*events, planned.event(1)], 1e-5).epsilon
@@ -194,7 +194,7 @@ def test_a_crash_or_a_stop_changes_no_total_while_a_renewal_is_left(tmp_path, en
     second = AnchoredMechanism(planned, path, resume=True, has_sketch=ending != "lost")
     assert second.needs_sketch == (ending == "lost")
     if ending == "forfeited":
-        second.forfeit()
+        second.charge_remaining()
     events = run_out(second)
     assert (sum(isinstance(event, Gaussian) for event in events), sum(event.steps for event in events)) == (8, 18)
 

@@ -14,9 +14,8 @@ from test_prototypes import CLASSES, snippet_of
 from torch.nn import functional
 
 from dpclip import PrototypeConfig
-from dpclip.privacy import probe
-from dpclip.privacy.probe import Examples, ProbePlan, inputs_of
-from dpclip.privacy.prototypes import MeanPlan, release
+from dpclip.privacy import prototypes
+from dpclip.privacy.prototypes import Examples, MeanPlan, ProbePlan, probe_inputs, release
 from dpclip.privacy.randomness import RandomStream
 from dpclip.prototypes.classifier import Probe
 from dpclip.prototypes.sources import read_sources
@@ -71,18 +70,18 @@ def test_one_unit_moves_every_sum_by_at_most_1_and_nothing_else(multi_label, see
 
 @either_loss
 def test_the_closed_form_is_the_sum_of_autograds_clipped_gradients(multi_label, monkeypatch):
-    monkeypatch.setattr(probe, "_LOGITS_AT_ONCE", 7 * LABELS)
+    monkeypatch.setattr(prototypes, "_LOGITS_AT_ONCE", 7 * LABELS)
     embeddings, owners, targets = made_up(20, multi_label, 0)
     embeddings[3, 0] = torch.nan
     examples, offsets = Examples.of_rows(embeddings, owners, targets), torch.linspace(-2, 1, LABELS).double()
-    inputs = inputs_of(examples.vectors, examples.vectors.mean(0))
+    inputs = probe_inputs(examples.vectors, examples.vectors.mean(0))
     weights = (3 * inputs[:LABELS]).requires_grad_()
     expected, owners = torch.zeros_like(weights), owners[:3] + owners[4:]
     for row, target, owner in zip(inputs, examples.targets.double(), owners, strict=True):
         logits = weights @ row + offsets
         loss = functional.binary_cross_entropy_with_logits if multi_label else functional.cross_entropy
         [gradient] = torch.autograd.grad(loss(logits, target, reduction="sum"), weights)
-        expected += gradient / gradient.norm().clamp(min=probe._CLIP) / owners.count(owner)
+        expected += gradient / gradient.norm().clamp(min=prototypes._CLIP) / owners.count(owner)
     plan = ProbePlan(8, 1e-5, 1.0, weights[:, 1:], multi_label)
     assert torch.allclose(plan.clipped_sum(examples, inputs, weights.detach(), offsets), expected)
 

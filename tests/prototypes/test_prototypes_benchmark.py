@@ -8,8 +8,7 @@ import torch
 from torch.nn import functional
 
 from dpclip import PrototypeConfig
-from dpclip.privacy.probe import Examples
-from dpclip.privacy.prototypes import Members
+from dpclip.privacy.prototypes import Examples, Members
 
 
 def test_the_probes_closed_form_is_the_sum_of_clipped_gradients(monkeypatch):

@@ -18,8 +18,7 @@ from transformers import TrainerCallback
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.methods import METHODS
 from dpclip.privacy.account import Account
-from dpclip.privacy.accounting import compose
-from dpclip.privacy.cap import Cap
+from dpclip.privacy.accounting import Cap, compose
 from dpclip.privacy.events import event_from_json
 from dpclip.release.verify import verify
 from dpclip.training import run_store

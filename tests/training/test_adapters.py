@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoProcessor, TrainerCallback
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder
-from dpclip.models.made_up import WORDS, made_up_inputs
+from dpclip.models.synthetic import WORDS, synthetic_inputs
 from dpclip.training.engine import Engine
 from dpclip.utils.devices import start_accelerator
 
@@ -65,7 +65,7 @@ class Crash(TrainerCallback):
 def test_each_covered_option_equals_the_reference_loop(models, rows, tmp_path, options):
     config, lora = DPConfig(method="gcl", noise_multiplier=1, precision="fp32"), adapters.checked(LoraConfig(**options))
     engine = Engine(tiny.load(models["siglip"]), tiny.records(rows), config, start_accelerator(), tmp_path, lora)
-    with engine.tuning.away_from_zero():
+    with engine.tuning.nonzero_weights():
         assert_same_as_reference(engine, tiny.terms_of(engine, [3, 1, 6]), micro_batch=4)
 
 
@@ -194,7 +194,7 @@ def test_frozen_parts_of_two_adapters_do_not_share_a_cache(models, rows, tmp_pat
         table = model.text_model.embeddings.token_embedding.modules_to_save["default"].weight.data
         unseen = torch.ones(len(table), dtype=torch.bool)
         for words in WORDS:
-            unseen[made_up_inputs(encoder, "text", 40, words)["input_ids"]] = False
+            unseen[synthetic_inputs(encoder, "text", 40, words)["input_ids"]] = False
         table[unseen] += shift * torch.randn(table.shape)[unseen]
         engine = tiny.engine(model, rows, cache_dir=tmp_path, freeze="text")
         assert_same_as_reference(engine, tiny.terms_of(engine, [3, 4]), micro_batch=8)

@@ -15,7 +15,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from dpclip.gradients.shared import deal
+from dpclip.gradients.parallel import assign_terms
 from dpclip.utils.processes import World
 
 ROOT = Path(__file__).parents[2]
@@ -82,7 +82,7 @@ def test_noise_is_added_once(runs, models, count):
 def test_dealing_keeps_terms_whole_and_loads_level(seed):
     random = np.random.default_rng(seed)
     sizes = random.integers(0, 30, random.integers(0, 40)).tolist()
-    hands = deal(sizes, int(random.integers(1, 9)), micro_batch=32)
+    hands = assign_terms(sizes, int(random.integers(1, 9)), micro_batch=32)
     assert sorted(term for hand in hands for term in hand) == list(range(len(sizes)))
     loads = [sum(sizes[term] for term in hand) for hand in hands]
     assert max(loads) - min(loads) <= max(sizes, default=0)

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 from dpclip import DPConfig, DPTrainer, UserError
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.private import ScoredUnits
-from dpclip.models.embedder import Embedder
 from dpclip.privacy.events import event_from_json
 from dpclip.privacy.randomness import RandomStream
 from dpclip.release.verify import verify
@@ -134,7 +134,7 @@ def test_an_embedding_has_the_same_bits_in_any_company(models, rows, family, tun
     long = rows.select([0]).map(lambda row: {"caption": "a very long caption " * 9})
 
     def embedded(data):
-        embedder = Embedder(engine.tuning, World(engine.world.device), 8, engine.config, steady=True)
+        embedder = Embedder(engine.tuning, World(engine.world.device), 8, engine.config, batch_invariant=True)
         sample = ScoredUnits(tiny.records(data), ["retrieval"]).draw(["retrieval"], 9, None, RandomStream("test"))
         return torch.cat(sample.embed(embedder)["retrieval"], 1)
 

@@ -14,7 +14,7 @@ from tiny import flat
 from transformers import AutoModel, AutoProcessor
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.gradients import reference, shared
+from dpclip.gradients import parallel, reference
 from dpclip.models.encoder import Encoder
 from dpclip.training.optimization import rate_factor
 
@@ -111,7 +111,7 @@ def test_the_micro_batch_changes_neither_gradient_nor_noise(models, rows, tmp_pa
 
 
 def test_a_crash_is_neither_retried_nor_refunded(trainer, monkeypatch):
-    run, calls, clipped_sum = trainer(steps=5), [], shared.clipped_sum
+    run, calls, clipped_sum = trainer(steps=5), [], parallel.clipped_sum
 
     def crash_in_the_second_step(*arguments):
         calls.append(1)
@@ -119,7 +119,7 @@ def test_a_crash_is_neither_retried_nor_refunded(trainer, monkeypatch):
             raise MemoryError
         return clipped_sum(*arguments)
 
-    monkeypatch.setattr(shared, "clipped_sum", crash_in_the_second_step)
+    monkeypatch.setattr(parallel, "clipped_sum", crash_in_the_second_step)
     with pytest.raises(MemoryError):
         run.train()
     with pytest.raises(UserError):
@@ -217,7 +217,7 @@ def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
 def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, unrehearsed):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
     monkeypatch.setattr("dpclip.release.export._require_sound", lambda *_: None)  # these two embed made-up inputs
-    monkeypatch.setattr("dpclip.models.calibration.of_made_up_inputs", lambda *_: None)
+    monkeypatch.setattr("dpclip.models.calibration.of_synthetic_inputs", lambda *_: None)
     monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
     encoded, embed = Counter(), Encoder.embed
 

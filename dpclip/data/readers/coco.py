@@ -13,8 +13,7 @@ import pyarrow as pa
 from dpclip.data.keys import key_text
 from dpclip.data.names import CAPTION_COLUMNS, COCO_ID_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, canonical_split, folded
 from dpclip.data.readers.fields import Fields, tabulate
-from dpclip.data.readers.refusals import reading
-from dpclip.data.readers.text import Text, storable
+from dpclip.data.readers.text import Text, reading, storable
 from dpclip.data.table import Source, Table, in_memory, sharing
 from dpclip.utils.errors import UserError, first_line
 

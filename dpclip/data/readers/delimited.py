@@ -15,8 +15,7 @@ from dpclip.config.data import DELIMITERS, SourceSettings
 from dpclip.data.images.files import ImageFiles, image_parts, search_path
 from dpclip.data.names import CAPTION_COLUMNS, LESSER_CAPTION_COLUMNS, folded, is_image_name
 from dpclip.data.readers.grids import Cells, Grid, Header, Row, find_header, given_header, read_grids
-from dpclip.data.readers.refusals import MAX_CELL
-from dpclip.data.readers.text import Line, Text, unpacked_name
+from dpclip.data.readers.text import MAX_CELL, Line, Text, unpacked_name
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError, listing
 

@@ -13,11 +13,10 @@ from pyarrow import compute
 
 from dpclip.data.captions import TEXT_FIELDS, text_of
 from dpclip.data.names import DOWNLOAD_STATUS, IMAGE_COLUMNS, folded
-from dpclip.data.readers.refusals import MAX_CELL, MAX_LINE, long_cell
-from dpclip.data.readers.text import Text, storable
+from dpclip.data.readers.text import MAX_CELL, MAX_LINE, Text, long_cell, storable
 from dpclip.data.table import Table, in_memory
 from dpclip.utils.errors import UserError, first_line
-from dpclip.utils.files import without_repeats
+from dpclip.utils.files import refuse_repeated_keys
 
 Fields = dict[str, Any]
 SIDECAR_SUFFIXES = (".txt", ".cls", ".json")
@@ -29,7 +28,7 @@ _NESTED = pa.struct({"nested JSON": pa.null()})  # fits no role, so choosing suc
 
 # Numbers stay text: a float would round a long id into another person's.
 DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=without_repeats, strict=False
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=refuse_repeated_keys, strict=False
 )
 
 

@@ -21,8 +21,7 @@ from dpclip.data.names import (
     is_litter,
 )
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
-from dpclip.data.readers.refusals import opened
-from dpclip.data.readers.text import Text, storable
+from dpclip.data.readers.text import Text, opened, storable
 from dpclip.data.table import Deferred, Finder, Source, Table, sharing
 from dpclip.utils.errors import UserError, listing
 

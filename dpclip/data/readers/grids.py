@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dpclip.config.data import SourceSettings
 from dpclip.data.names import IMAGE_COLUMNS, folded, is_image_name
-from dpclip.data.readers.refusals import MAX_CELL, long_cell
+from dpclip.data.readers.text import MAX_CELL, long_cell
 from dpclip.data.table import Places, Table, in_memory
 from dpclip.utils.errors import UserError, listing
 

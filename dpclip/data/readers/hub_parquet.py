@@ -18,7 +18,7 @@ from pyarrow import parquet
 from dpclip.data.packing import Packer
 from dpclip.data.readers import storage
 from dpclip.data.readers.parquet import are_alike, packed_batches
-from dpclip.data.readers.refusals import reading
+from dpclip.data.readers.text import reading
 from dpclip.data.table import Table
 from dpclip.utils import progress
 from dpclip.utils.errors import UNREADABLE

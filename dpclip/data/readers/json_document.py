@@ -10,8 +10,7 @@ from typing import Any
 
 from dpclip.data.names import is_image_name, split_of_value
 from dpclip.data.readers.fields import DECODER, Fields, require_short_cells
-from dpclip.data.readers.refusals import MAX_LINE
-from dpclip.data.readers.text import Text
+from dpclip.data.readers.text import MAX_LINE, Text
 from dpclip.utils.errors import UserError, first_line
 
 _RECORD_LISTS = ("data", "annotations", "records", "items", "samples", "rows")

@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 from dpclip.data.names import DOWNLOAD_COLUMNS, IMAGE_COLUMNS, folded
 from dpclip.data.packing import Packer
-from dpclip.data.readers.refusals import most_expanded, reading, require_modest_expansion
 from dpclip.data.readers.storage import stored
+from dpclip.data.readers.text import most_expanded, reading, require_modest_expansion
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError
 

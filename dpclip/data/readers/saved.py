@@ -6,7 +6,7 @@ from pathlib import Path
 import datasets
 
 from dpclip.data.names import split_named_in
-from dpclip.data.readers.refusals import reading
+from dpclip.data.readers.text import reading
 from dpclip.data.table import Source, Table
 
 

@@ -16,10 +16,9 @@ from datasets import concatenate_datasets
 from dpclip.config.data import SourceSettings
 from dpclip.data.names import CLASS_INDEX, is_image_name, is_litter
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
-from dpclip.data.readers.refusals import opened, require_modest_expansion
 from dpclip.data.readers.samples import is_picture, sample_of, stem_of
 from dpclip.data.readers.storage import stored
-from dpclip.data.readers.text import Text, storable
+from dpclip.data.readers.text import Text, opened, require_modest_expansion, storable
 from dpclip.data.table import Places, Table, sharing
 from dpclip.utils.errors import UserError, first_line
 

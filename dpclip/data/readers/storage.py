@@ -13,10 +13,10 @@ from datasets import Dataset
 from filelock import FileLock
 
 from dpclip.data.packing import Pack, Packer
-from dpclip.data.readers.refusals import opened
+from dpclip.data.readers.text import opened
 from dpclip.data.table import Table, in_memory
 from dpclip.utils.errors import UserError, explaining
-from dpclip.utils.files import make_private_folder, replacing, stamp
+from dpclip.utils.files import atomic_write, make_private_folder, stamp
 
 FORMAT_VERSION = 3  # in each copy's name
 MEMORY_LIMIT = 1 << 30  # larger tables are kept in the cache, where there is one
@@ -59,8 +59,8 @@ def cached(batches: Batches, schema: pa.Schema, identity: str, cache_dir: Path) 
                 if old.suffix != ".lock":
                     old.unlink()
             with (
-                replacing(rows) as rows_draft,
-                replacing(images) as images_draft,
+                atomic_write(rows) as rows_draft,
+                atomic_write(images) as images_draft,
                 images_draft.open("wb") as file,
                 pa.ipc.new_stream(str(rows_draft), schema) as writer,
             ):

@@ -9,13 +9,12 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from dpclip.data.readers.refusals import MAX_LINE, opened, reading, require_modest_expansion
-from dpclip.utils.errors import UserError
+from dpclip.utils.errors import Faults, UserError, explaining
 
 Line = tuple[int, str]  # its number from 1, and its text with no line ending
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -104,3 +103,39 @@ def _not_text(name: str, line: int, encoding: str) -> UserError:
 def storable(text: str) -> str:
     """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+MAX_CELL = 100_000  # characters
+MAX_LINE = 1_000_000  # characters
+MAX_EXPANSION = 100
+_EXPANSION_ALLOWED_ANYWAY = 64 << 20
+
+
+def long_cell(place: str) -> UserError:
+    return UserError(f"A cell in {place} is longer than the limit of {MAX_CELL:,} characters. Shorten it.")
+
+
+def most_expanded(archive_size: int) -> int:
+    return _EXPANSION_ALLOWED_ANYWAY + MAX_EXPANSION * archive_size
+
+
+def require_modest_expansion(archive: Path | str, archive_size: int, expanded_size: int) -> None:
+    if expanded_size > most_expanded(archive_size):
+        raise UserError(
+            f"{str(archive)!r} expands to more than the limit of {MAX_EXPANSION} times its size. "
+            "Check where it came from. If it is sound, save it without compression."
+        )
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot read {str(path)!r}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def reading(path: Path | str, form: str, remedy: str, faults: Faults = Exception) -> AbstractContextManager[None]:
+    """Blames the file for a library's `faults`, which often share no narrower base class."""
+    return explaining(faults, f"Cannot read {str(path)!r} as {form}", f"{remedy}.")

@@ -28,8 +28,7 @@ from openpyxl.xml.functions import fromstring
 from dpclip.config.data import SourceSettings
 from dpclip.data.names import SPLIT_WORDS, canonical_split
 from dpclip.data.readers.grids import Cells, Grid, NoHeader, Row, find_header, given_header, read_grids
-from dpclip.data.readers.refusals import reading, require_modest_expansion
-from dpclip.data.readers.text import storable
+from dpclip.data.readers.text import reading, require_modest_expansion, storable
 from dpclip.data.table import Deferred, Source, Table
 from dpclip.utils.errors import UserError, listing
 

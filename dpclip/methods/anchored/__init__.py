@@ -6,11 +6,11 @@ from typing import Any, cast
 
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Units
+from dpclip.encoding.pairs import PairEncoder
 from dpclip.methods.anchored.banks import bank_of, banked_sides, kind_of_negatives, sketched_sides
 from dpclip.methods.anchored.loss import AnchoredObjective
-from dpclip.methods.clipped import LARGEST_BATCH, ClippedMethod
-from dpclip.methods.sketch_file import SketchFile
-from dpclip.models.pairs import PairEncoder
+from dpclip.methods.base import LARGEST_BATCH, PrivateMethod
+from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.plan import UnitPlan
 from dpclip.utils.errors import UserError
@@ -21,8 +21,8 @@ _LEAST_HEAD_STEPS, _MOST_HEAD_STEPS = 40, 400
 _BUDGET_A_HEAD_STEP = 140  # in N × ε
 
 
-class Anchored(ClippedMethod):
-    takes_negatives, units_a_term = True, 1
+class Anchored(PrivateMethod):
+    takes_negatives, units_per_term = True, 1
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:

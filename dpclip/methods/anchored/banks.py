@@ -14,8 +14,8 @@ from dpclip.data.labels import prompts
 from dpclip.data.records import Records
 from dpclip.data.splits import read_negatives
 from dpclip.data.units import Pair, Units
-from dpclip.methods.sketch_file import SketchFile, parts_of
-from dpclip.models.pairs import PairEncoder
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.methods.base.sketch_file import SketchFile, parts_of
 from dpclip.privacy import sketch
 from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.mechanism import Mechanism
@@ -51,7 +51,7 @@ class Bank(ABC):
         self.sketches: dict[str, Sketch] = {}  # from `prepare` on
 
     def prepare(
-        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
+        self, frozen_towers: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
     ) -> None:
         """For a phase: release the private sketch if one is due, or else reload the last."""
         if not self._sketched:
@@ -61,7 +61,7 @@ class Bank(ABC):
         own = {side: Sketch(*(torch.zeros(shape, device=world.device) for shape in shapes)) for side in self._sketched}
         if world.on_main(lambda: _anchored(mechanism).needs_sketch):
             pairs = _shared_pairs(world, units, lambda: _anchored(mechanism).units_to_sketch().tolist())
-            embeddings = at_rest.survey(pairs, self._sketched, world, "Sketching")
+            embeddings = frozen_towers.survey(pairs, self._sketched, world, "Sketching")
             owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=world.device)
             world.on_each(units.records.require_reachable)
             world.on_main(lambda: file.require_room(sum(part.nbytes for part in parts_of(own).values())))
@@ -107,7 +107,7 @@ class _FixedBank(Bank):
             raise UserError("--negatives has no readable image with a caption. Check its columns.")
         meanings = [pair.meaning for pair, kept in zip(pairs, usable.tolist(), strict=True) if kept]
         self._all = Negatives({side: rows[usable] for side, rows in embeddings.items()}, meanings)
-        self.sketches |= {side: sketch.of_public(rows) for side, rows in self._all.embeddings.items()}
+        self.sketches |= {side: sketch.fit_public(rows) for side, rows in self._all.embeddings.items()}
 
     def draw(self, world: World) -> Negatives:
         """Which ones depends on no unit. A step's work grows with the square of their number."""
@@ -133,10 +133,10 @@ class PublicBank(_FixedBank):
         return [*self._units.texts, *records.image_digests()]
 
     def prepare(
-        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
+        self, frozen_towers: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
     ) -> None:
         pairs = _shared_pairs(world, self._units, lambda: self._some(len(self._units), _MOST_PUBLIC_PAIRS))
-        self._fill(at_rest.reading(self._units.records), pairs, world)
+        self._fill(frozen_towers.reading(self._units.records), pairs, world)
 
 
 class ClassBank(_FixedBank):
@@ -156,10 +156,10 @@ class ClassBank(_FixedBank):
         return self._prompts
 
     def prepare(
-        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
+        self, frozen_towers: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, file: SketchFile
     ) -> None:
-        self._fill(at_rest, self._prompts, world)
-        super().prepare(at_rest, units, mechanism, world, file)
+        self._fill(frozen_towers, self._prompts, world)
+        super().prepare(frozen_towers, units, mechanism, world, file)
 
 
 def kind_of_negatives(config: BudgetConfig) -> str:

@@ -9,15 +9,15 @@ from torch.nn import functional
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.gradients import banked
-from dpclip.gradients.banked import OTHER, SIDES, Coordinates, Side
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.gradients import bank_cosines
+from dpclip.gradients.bank_cosines import OTHER, SIDES, Coordinates, Side
 from dpclip.gradients.objective import Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.methods.anchored import preconditioning
 from dpclip.methods.anchored.banks import Bank, Negatives
-from dpclip.methods.contrastive import ContrastiveObjective, Meanings
-from dpclip.methods.sketch_file import SketchFile
-from dpclip.models.pairs import PairEncoder
+from dpclip.methods.base.contrastive import ContrastiveObjective, Meanings
+from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.sketch import Sketch
 from dpclip.utils.processes import World
@@ -48,9 +48,15 @@ class AnchoredObjective(ContrastiveObjective):
         return self._bank.contents()
 
     def prepare(
-        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
+        self,
+        frozen_towers: PairEncoder,
+        units: Units,
+        mechanism: Mechanism | None,
+        world: World,
+        folder: Path,
+        run_id: str,
     ) -> None:
-        self._bank.prepare(at_rest, units, mechanism, world, SketchFile(folder, run_id))
+        self._bank.prepare(frozen_towers, units, mechanism, world, SketchFile(folder, run_id))
         if not (self._preconditions and self._maps):
             return
         damping, gain = preconditioning.damping(self._bank.sketches, self.pairs.tuning.encoder.width, world)
@@ -79,7 +85,7 @@ class AnchoredObjective(ContrastiveObjective):
             logits = self._to_log_scale(self._scale.detach()).exp() * cosines
             self._log_partitions = {"image": logits.logsumexp(1), "text": logits.logsumexp(0)}
 
-    def gradient_from(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    def optimizer_gradient(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         for side, coordinates in self._stepped_in.items():
             if parameter is self._maps[side]:
                 return coordinates.scale(release)
@@ -88,8 +94,8 @@ class AnchoredObjective(ContrastiveObjective):
     def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
         embeddings = {side: self.pairs.tower(side, rows, tape) for side in SIDES}
         if self._maps and tape:
-            return banked.cosines(self._sides, embeddings, tape), *self._scalars(len(rows), tape)
-        return banked.plain_cosines(self._sides, embeddings), *self._scalars(len(rows), tape)
+            return bank_cosines.cosines(self._sides, embeddings, tape), *self._scalars(len(rows), tape)
+        return bank_cosines.plain_cosines(self._sides, embeddings), *self._scalars(len(rows), tape)
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         cosines, log_scale, bias = outputs

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from dpclip.gradients.banked import SIDES
+from dpclip.gradients.bank_cosines import SIDES
 from dpclip.privacy.sketch import Sketch
 from dpclip.utils.processes import World
 

@@ -5,23 +5,22 @@ from typing import Any
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.data.units import Units
-from dpclip.methods.base import settings_of_steps
-from dpclip.methods.clipped import ClippedMethod
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.methods.base import PrivateMethod, given_step_settings
 from dpclip.methods.moments.closed_form import ClosedForm
-from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.moments import MomentsMechanism, MomentsPlan
 from dpclip.utils.errors import UserError
 
 
-class Moments(ClippedMethod):
-    takes_steps, can_select, units_a_term = False, False, 1
+class Moments(PrivateMethod):
+    takes_steps, can_select, units_per_term = False, False, 1
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
         super().check(config)
         if config.tune != "head":
             raise UserError(f"--method moments changes the head alone. Drop --tune {config.tune}, or use --method gcl.")
-        for name in settings_of_steps(config):
+        for name in given_step_settings(config):
             raise UserError(f"--method moments takes no steps, and so no {flag(name)}. Drop one of them.")
 
     def default_batch_size(self) -> int:

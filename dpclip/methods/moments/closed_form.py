@@ -12,15 +12,15 @@ from torch.nn import functional
 
 from dpclip.config import DPConfig
 from dpclip.data.units import Pair, Units
-from dpclip.gradients.banked import OTHER, SIDES
-from dpclip.methods.contrastive import ContrastiveObjective
+from dpclip.encoding.cache import pieces
+from dpclip.encoding.pairs import PairEncoder
+from dpclip.gradients.bank_cosines import OTHER, SIDES
+from dpclip.methods.base.contrastive import ContrastiveObjective
+from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.methods.moments import maps
 from dpclip.methods.moments.score import released_score
 from dpclip.methods.moments.towers import Factors, released_tower
-from dpclip.methods.sketch_file import SketchFile
 from dpclip.models import calibration
-from dpclip.models.cache import pieces
-from dpclip.models.pairs import PairEncoder
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.moments import MomentsMechanism
 from dpclip.privacy.plan import USEFUL_SIGNAL
@@ -30,7 +30,7 @@ from dpclip.utils.processes import World
 
 _PAIRS_AT_ONCE = 1024
 _MATRICES = 5  # among the releases
-MOST_TEXTS = 8  # for one image
+MAX_TEXTS_PER_IMAGE = 8  # for one image
 
 
 class ClosedForm(ContrastiveObjective):
@@ -44,7 +44,13 @@ class ClosedForm(ContrastiveObjective):
         self._units_at_once = max(1, _PAIRS_AT_ONCE // config.pairs_per_unit)
 
     def prepare(
-        self, at_rest: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
+        self,
+        frozen_towers: PairEncoder,
+        units: Units,
+        mechanism: Mechanism | None,
+        world: World,
+        folder: Path,
+        run_id: str,
     ) -> None:
         """Embed every unit. This spends nothing."""
         self._folder, self._pieces, self._stored = folder, 0, SketchFile(folder, run_id)
@@ -54,10 +60,10 @@ class ClosedForm(ContrastiveObjective):
             drawn = world.on_main(partial(_drawn, units, chunk))
             pairs, counts = [Pair.from_json(pair) for pair, _ in drawn], [len(texts) for _, texts in drawn]
             captions = [Pair(0, 0, text, 0) for _, texts in drawn for text in texts]
-            images = at_rest.survey(pairs, ["image"], world, "Encoding images")["image"]
-            texts = at_rest.survey(captions, ["text"], world, "Encoding texts")["text"]
+            images = frozen_towers.survey(pairs, ["image"], world, "Encoding images")["image"]
+            texts = frozen_towers.survey(captions, ["text"], world, "Encoding texts")["text"]
             world.on_main(partial(self._keep, pairs, images.cpu(), _means(texts.cpu(), counts)))
-            at_rest.forget()
+            frozen_towers.forget()
 
     def _open_files(self, mechanism: Mechanism | None) -> None:
         assert isinstance(mechanism, MomentsMechanism)
@@ -115,7 +121,11 @@ class ClosedForm(ContrastiveObjective):
 
 
 def _drawn(units: Units, chunk: Sequence[int]) -> list[tuple[object, list[str]]]:
-    return [(pair.to_json(), units.texts_beside(pair, MOST_TEXTS)) for pairs in units.draw(chunk) for pair in pairs]
+    return [
+        (pair.to_json(), units.texts_of_image(pair, MAX_TEXTS_PER_IMAGE))
+        for pairs in units.draw(chunk)
+        for pair in pairs
+    ]
 
 
 def _means(embeddings: torch.Tensor, counts: list[int]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from dpclip.gradients.banked import OTHER, SIDES
+from dpclip.gradients.bank_cosines import OTHER, SIDES
 from dpclip.methods.moments.score import Score
 from dpclip.methods.moments.towers import Tower
 

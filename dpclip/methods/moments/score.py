@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
-from dpclip.gradients.banked import OTHER, SIDES
+from dpclip.gradients.bank_cosines import OTHER, SIDES
 from dpclip.methods.moments.towers import Embeddings, Release, Tower
 
 _SURPRISE = 0.01  # the expected size of a correlation that the base model does not predict

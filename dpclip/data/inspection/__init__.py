@@ -1,1 +1,0 @@
-"""`dpclip inspect`: what training would see, for the data's owner."""
