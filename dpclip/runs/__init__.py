@@ -1,0 +1,1 @@
+"""The life cycle of whatever spends privacy."""
