@@ -1,5 +1,10 @@
-"""From events to ε, and from a target ε to noise, with Opacus's accountants."""
+"""The accountant: from events to ε, from a target ε to a noise multiplier, and the Rényi costs that an account caps.
 
+Two analyses give upper bounds on ε, both Opacus's: Rényi DP (RDP), which covers every event, and the tighter privacy
+random variables (PRV; Gopi, Lee and Wutschitz, arXiv 2106.02848), which cover plain Gaussian events.
+"""
+
+import logging
 import math
 import warnings
 from bisect import bisect_left
@@ -8,44 +13,181 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpclip.privacy.events import Event, Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
-from dpclip.privacy.opacus_parts import PRVAccountant, RDPAccountant, compute_rdp, get_privacy_spent
 from dpclip.privacy.selective import as_gaussian_and_range
 
-EventsAt = Callable[[float], Sequence[Event]]  # at a noise multiplier
-_DECIMALS = 3
-_NOISE_RATIO = 1.001  # calibrated noise is a whole power of this
-_LEAST_POWER, _MOST_POWER = -4_855, 13_870  # 2⁻⁷ and 2²⁰
-_GUIDED_TRIES = 8
+# Importing Opacus calls `logging.basicConfig`, which would set up the user's logging unless there is a handler.
+logging.root.addHandler(_placeholder := logging.NullHandler())
+try:
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis import prv
+    from opacus.accountants.analysis.rdp import compute_rdp
+finally:
+    logging.root.removeHandler(_placeholder)
+
+EventsAt = Callable[[float], Sequence[Event]]  # a plan's events, given its noise multiplier
+_OPACUS_ORDERS = RDPAccountant.DEFAULT_ALPHAS
+_RDP_ORDERS = (*_OPACUS_ORDERS, 128, 256, 512, 1024)  # Opacus stops at 63, which cannot certify an ε below about 0.1
 # PRV's grid grows with ε and with the root of the steps. Past these it overflows or takes gigabytes.
 _PRV_MAX_EPSILON = 300.0
 _PRV_MAX_STEPS = 2_000_000
 # PRV's rounding error grows with the steps. Once it nears δ, PRV gives too low an ε and raises nothing.
-_PRV_MIN_DELTA_A_STEP = 1e-13
-# Opacus's default orders stop at 63, which cannot certify an ε below about 0.1.
-_RDP_ORDERS = (*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512, 1024)
+_PRV_MIN_DELTA_PER_STEP = 1e-13
+_NOISE_RATIO = 1.001  # a calibrated noise multiplier is a whole power of this
+_NOISE_POWERS = range(-4_855, 13_871)  # from 2⁻⁷ to 2²⁰
+_SECANT_TRIES = 8
+_SHARE_SLACK = 1e-9  # rounding may take shares that add up to 1 past it by this much, so each buys that much less
 
 
 @dataclass(frozen=True)
 class Spent:
-    """An upper bound on ε, and the analysis that gave it."""
+    """An upper bound on ε, and the name of the analysis that gave it."""
 
     epsilon: float
     accountant: str
 
     def plus(self, count_epsilon: float) -> "Spent":
+        """Return this bound with the ε of a noisy count added."""
         if not count_epsilon or self.epsilon == math.inf:
             return self
-        return Spent(_rounded_up(round(self.epsilon + count_epsilon, 9)), self.accountant)
+        return Spent(_round_up(round(self.epsilon + count_epsilon, 9)), self.accountant)
+
+
+def compose(events: Sequence[Event], delta: float) -> Spent:
+    """Return the ε of all `events` together.
+
+    Args:
+        events: Releases whose parameters were all fixed beforehand.
+        delta: The δ at which ε is stated.
+
+    Returns:
+        The smaller of the PRV and RDP bounds, rounded up to three decimals. It is infinite if an event has no noise.
+    """
+    return _compose(tuple(event for event in events if event.steps), delta)
+
+
+@lru_cache(maxsize=4096)
+def _compose(events: tuple[Event, ...], delta: float) -> Spent:
+    if not events:
+        return Spent(0.0, "prv")
+    rdp = rdp_epsilon(events, delta)
+    if rdp == math.inf:
+        return Spent(math.inf, "none")
+    others, pure = split_pure(events)
+    if others:
+        name = "prv+pure" if pure else "prv"
+        epsilon = _prv_epsilon(others, delta, rdp) + pure
+    else:
+        name, epsilon = "pure", pure
+    if epsilon <= rdp:  # false for a NaN from PRV
+        return Spent(_round_up(epsilon), name)
+    return Spent(_round_up(rdp), "rdp")
+
+
+def _round_up(epsilon: float) -> float:
+    return epsilon if 0 < round(epsilon, 3) == epsilon else max(1, math.ceil(epsilon * 1000)) / 1000
+
+
+def split_pure(events: Sequence[Event]) -> tuple[tuple[Event, ...], float]:
+    """Return the events that need a δ, and the sum of ε over those that do not.
+
+    That sum may be added to any (ε, δ) of the others, wherever its events came among them: the guarantee of events
+    with fixed parameters does not depend on their order (Dong, Roth and Su, arXiv 1905.02383).
+    """
+    pure = math.fsum(event.epsilon for event in events if isinstance(event, Exponential))
+    return tuple(event for event in events if not isinstance(event, Exponential)), pure
+
+
+@np.errstate(all="ignore")
+def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) -> float:
+    """PRV's upper bound, or infinity where PRV does not apply or cannot be trusted."""
+    steps = sum(event.steps for event in events)
+    if rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS or delta < _PRV_MIN_DELTA_PER_STEP * steps:
+        return math.inf
+    epsilon_error = max(0.005, rough_epsilon / 500)
+    delta_error = delta / 1000
+    try:
+        loss = privacy_loss(events, epsilon_error, delta_error)
+        _, _, upper = loss.compute_epsilon(delta, delta_error, epsilon_error)
+    except (RuntimeError, ValueError):
+        return math.inf
+    return float(upper)
+
+
+def privacy_loss(events: Sequence[Event], epsilon_error: float, delta_error: float) -> prv.DiscretePRV:
+    """Return the distribution of the events' total privacy loss, on a grid that keeps it within the two errors.
+
+    The grid is that of Opacus's `PRVAccountant`, which takes ten times as long because it sizes it at every RDP order.
+
+    Raises:
+        ValueError: If an event is not plain Gaussian. Opacus raises this or RuntimeError if rounding errors grow.
+    """
+    plain = [event for event in events if isinstance(event, PoissonGaussian | Gaussian)]
+    if len(plain) < len(events):
+        raise ValueError("PRV covers plain Gaussian events only.")
+    steps = [event.steps for event in plain]
+    singles = [PoissonGaussian(event.sampling_rate, event.noise_multiplier, 1) for event in plain]
+    reach = 3 + max(  # Remark 5.6 of the paper
+        epsilon_error,
+        rdp_epsilon(plain, delta_error / 4, _OPACUS_ORDERS),
+        *(rdp_epsilon([single], delta_error / (8 * sum(steps)), _OPACUS_ORDERS) for single in set(singles)),
+    )
+    mesh = epsilon_error / np.sqrt(sum(steps) * np.log(12 / delta_error) / 2)
+    grid = prv.Domain.create_aligned(-reach, reach, mesh)
+    losses = {}
+    with warnings.catch_warnings(action="ignore"):  # log(0) at q = 1, and hints about the integration
+        for single in set(singles):
+            loss = prv.PoissonSubsampledGaussianPRV(single.sampling_rate, single.noise_multiplier)
+            losses[single] = prv.discretize(prv.TruncatedPrivacyRandomVariable(loss, grid.t_min, grid.t_max), grid)
+    return prv.compose_heterogeneous([losses[single] for single in singles], steps)
+
+
+def rdp_epsilon(
+    events: Sequence[Event], delta: float, orders: Sequence[float] = _RDP_ORDERS, rooms: Sequence["Room"] = ()
+) -> float:
+    """Return the least ε that RDP gives at any of the rising `orders`, for the events and full `rooms`, unrounded."""
+    least = math.inf
+    for order in reversed(orders):
+        at_no_cost = -_room_size(0.0, delta, order)
+        if at_no_cost < least:  # otherwise this order cannot win, and the lowest take nearly all of the time
+            cost = renyi_cost(events, order) + math.fsum(room.size_at(order) for room in rooms)
+            least = min(least, at_no_cost + cost)
+    return least
+
+
+def _room_size(epsilon: float, delta: float, order: float) -> float:
+    """The largest Rényi cost at this order that is (ε, δ)-DP (Balle et al., arXiv 1905.09982, Theorem 21)."""
+    return epsilon - math.log1p(-1 / order) + math.log(delta * order) / (order - 1)
+
+
+def renyi_cost(events: Sequence[Event], order: float, count_epsilon: float = 0.0) -> float:
+    """Return the Rényi DP, at one order, of the events and of a noisy count."""
+    of_count = min(count_epsilon, order * count_epsilon**2 / 2)
+    return math.fsum([of_count, *(_event_cost(event, order) for event in events)])
+
+
+def _event_cost(event: Event, order: float) -> float:
+    if isinstance(event, Exponential):
+        return min(event.epsilon, order * event.epsilon * event.epsilon / 8)
+    if isinstance(event, SelectiveGaussian):
+        gaussian, loss_range = as_gaussian_and_range(event)
+        return _event_cost(gaussian, order) + event.steps * order * loss_range * loss_range / 8
+    if event.noise_multiplier == 0:
+        return math.inf
+    return event.steps * _step_cost(event.sampling_rate, event.noise_multiplier, order)
+
+
+@lru_cache(maxsize=1 << 16)
+def _step_cost(sampling_rate: float, noise_multiplier: float, order: float) -> float:
+    return float(compute_rdp(q=sampling_rate, noise_multiplier=noise_multiplier, steps=1, orders=float(order)))
 
 
 @dataclass(frozen=True)
 class Room:
-    """An amount of Rényi DP at one order, in which an account keeps its books.
+    """A budget of Rényi DP: `size` at `order` and, with `caps_order_2`, also 2 × `size` / `order` at order 2.
 
-    If it `caps_order_2`, it has 2 × `size` / `order` there as well. A plain Gaussian event fills both alike.
+    A plain Gaussian event fills both alike.
     """
 
     order: int
@@ -56,182 +198,47 @@ class Room:
     def orders(self) -> list[int]:
         return sorted({2, self.order}) if self.caps_order_2 else [self.order]
 
+    @property
+    def exponential_epsilon(self) -> float:
+        """The ε of the one `Exponential` event that fills the room."""
+        return max(self.size_at(2), math.sqrt(8 * self.size / self.order))
+
     def size_at(self, order: float) -> float:
-        """The most that the events in it can cost at any order up to its own: a cost never falls with the order."""
+        """Return the most that events which fit can cost at a lower order. A cost never falls as the order rises."""
         return 2 * self.size / self.order if self.caps_order_2 and order <= 2 else self.size
 
     def costs(self, events: Sequence[Event], count_epsilon: float = 0.0) -> list[float]:
-        """Of the events and of a count, at each of the `orders`. Each is scaled to be compared with `size`."""
+        """Return the cost of the events and of a count at each of the `orders`, scaled to compare with `size`."""
         return [renyi_cost(events, order, count_epsilon) * (self.order / order) for order in self.orders]
 
     def cost(self, events: Sequence[Event], count_epsilon: float = 0.0) -> float:
+        """Return the largest of the `costs`."""
         return max(self.costs(events, count_epsilon))
 
     def holds(self, events: Sequence[Event]) -> bool:
+        """Return whether the events fit at every order."""
         return self.cost(events) <= self.size
 
     def part(self, share: float) -> "Room":
+        """Return a share of the room."""
         return replace(self, size=self.size * share)
 
     def after(self, count_epsilon: float) -> "Room":
+        """Return what is left once a noisy count is paid for."""
         return replace(self, size=self.size - self.cost((), count_epsilon))
-
-    @property
-    def exponential_epsilon(self) -> float:
-        """Of the `Exponential` event that fills it."""
-        return max(self.size_at(2), math.sqrt(8 * self.size / self.order))
-
-
-def renyi_cost(events: Sequence[Event], order: int, count_epsilon: float = 0.0) -> float:
-    of_count = min(count_epsilon, order * count_epsilon**2 / 2)
-    return math.fsum([of_count, *(_renyi_costs(event, (order,))[0] for event in events)])
-
-
-def default_delta(units: int) -> float:
-    return min(1e-5, units**-1.1)
-
-
-def checked_delta(units: int, delta: float | None) -> float:
-    """`delta`, or the default for None."""
-    if delta is not None and not 0 < delta < 1 / units:
-        raise PlanError(
-            f"--delta must be above 0 and below 1/N = {1 / units:.3g}, but is {delta:g}. A δ that large "
-            f"allows publishing whole records. Leave --delta out to get {default_delta(units):.3g}."
-        )
-    return delta or default_delta(units)
-
-
-def compose(events: Sequence[Event], delta: float) -> Spent:
-    """The ε of all `events` together at `delta`, rounded up."""
-    return _compose(tuple(event for event in events if event.steps), delta)
 
 
 def compose_with_rooms(events: Sequence[Event], rooms: Sequence[Room], delta: float) -> Spent:
-    """The same, beside whatever accounts may ever pay for."""
+    """Return the ε, at `delta`, of the events together with whatever may ever fill the `rooms` of accounts."""
     highest = min(room.order for room in rooms)
-    orders = (*(order for order in _RDP_ORDERS if order < highest), highest)
-    paid = np.array([sum(room.size_at(order) for room in rooms) for order in orders])
-    costs = sum((_renyi_costs(event, orders) for event in events), paid)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # hints about the orders
-        epsilon = float(get_privacy_spent(orders=list(orders), rdp=costs, delta=delta)[0])
-    return Spent(_rounded_up(epsilon), "filter") if math.isfinite(epsilon) else Spent(math.inf, "none")
-
-
-@lru_cache(maxsize=256)
-def _compose(events: tuple[Event, ...], delta: float) -> Spent:
-    if not events:
-        return Spent(0.0, "prv")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # log(0) at q = 1, and hints about RDP orders
-        rdp = rdp_epsilon(events, delta)
-        if rdp == math.inf:
-            return Spent(math.inf, "none")
-        gaussians, pure = without_pure(events)
-        if gaussians:
-            bounds = {"prv+pure" if pure else "prv": _prv_epsilon(gaussians, delta, rdp) + pure, "rdp": rdp}
-        else:
-            bounds = {"pure": pure, "rdp": rdp}
-    # All are upper bounds. A NaN from PRV fails the comparison.
-    name = min((name for name, epsilon in bounds.items() if epsilon <= rdp), key=bounds.__getitem__)
-    return Spent(_rounded_up(bounds[name]), name)
-
-
-def _rounded_up(epsilon: float) -> float:
-    scale = 10**_DECIMALS
-    return epsilon if 0 < round(epsilon, _DECIMALS) == epsilon else max(1, math.ceil(epsilon * scale)) / scale
-
-
-def rdp_epsilon(events: Sequence[Event], delta: float) -> float:
-    """Not rounded. Infinite if an event has no noise."""
-    costs = np.sum([_renyi_costs(event) for event in events], axis=0)
-    if not np.isfinite(costs).any():
-        return math.inf
-    return float(get_privacy_spent(orders=list(_RDP_ORDERS), rdp=costs, delta=delta)[0])
-
-
-@lru_cache(maxsize=4096)
-def _renyi_costs(event: Event, at: tuple[float, ...] = _RDP_ORDERS) -> NDArray[np.float64]:
-    orders = np.array(at)
-    if isinstance(event, Exponential):
-        return np.minimum(event.epsilon, orders * event.epsilon * event.epsilon / 8)
-    if isinstance(event, SelectiveGaussian):
-        given_the_rest, revealing_range = as_gaussian_and_range(event)
-        return _renyi_costs(given_the_rest, at) + event.steps * orders * revealing_range * revealing_range / 8
-    if event.noise_multiplier == 0:
-        return np.full(len(orders), math.inf)
-    rate, noise = event.sampling_rate, event.noise_multiplier
-    return compute_rdp(q=rate, noise_multiplier=noise, steps=event.steps, orders=list(at))
-
-
-def without_pure(events: Sequence[Event]) -> tuple[tuple[Event, ...], float]:
-    """The events that are not ε-DP with a δ of 0, and the sum of ε over those that are.
-
-    That sum may be added to any (ε, δ) of the others, wherever its events came among them: the guarantee of events
-    with fixed parameters does not depend on their order (Dong, Roth and Su, arXiv 1905.02383).
-    """
-    pure = math.fsum(event.epsilon for event in events if isinstance(event, Exponential))
-    return tuple(event for event in events if not isinstance(event, Exponential)), pure
-
-
-def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) -> float:
-    plain = [event for event in events if isinstance(event, PoissonGaussian | Gaussian)]
-    steps = sum(event.steps for event in events)
-    too_large = rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS
-    if len(plain) < len(events) or too_large or delta < _PRV_MIN_DELTA_A_STEP * steps:
-        return math.inf
-    accountant = PRVAccountant()
-    accountant.history = [(event.noise_multiplier, event.sampling_rate, event.steps) for event in plain]
-    try:
-        return float(accountant.get_epsilon(delta, eps_error=max(0.005, rough_epsilon / 500)))
-    except (RuntimeError, ValueError):  # its own checks on rounding error
-        return math.inf
-
-
-def least_noise(epsilon: float | None, delta: float, events_at: EventsAt, room: Room | None = None) -> float:
-    """The least noise, to 0.1%, at which `events_at(noise)` are stated within `epsilon`, and fit in `room`."""
-    if epsilon is None and room is None:
-        raise PlanError("A plan needs an ε or a noise multiplier.")
-    for_epsilon = 0.0 if epsilon is None else _least_for_epsilon(epsilon, delta, events_at)
-    return max(for_epsilon, _least_for_room(room, events_at) if room else 0.0)
-
-
-def _least_for_room(room: Room, events_at: EventsAt) -> float:
-    powers = range(_LEAST_POWER, _MOST_POWER + 1)
-    place = bisect_left(powers, True, key=lambda power: room.holds(events_at(_NOISE_RATIO**power)))
-    if place == len(powers):
-        raise PlanError("No amount of noise fits in so small a part of the account. Raise --share.")
-    return _NOISE_RATIO ** powers[place]
-
-
-def _least_for_epsilon(epsilon: float, delta: float, events_at: EventsAt) -> float:
-    too_little, enough = _LEAST_POWER - 1, _MOST_POWER + 1
-    power, tried = 700, list[tuple[int, float]]()
-    while enough - too_little > 1:
-        spent = compose(events_at(_NOISE_RATIO**power), delta).epsilon
-        too_little, enough = (too_little, power) if spent <= epsilon else (power, enough)
-        tried.append((power, math.log(spent / epsilon, _NOISE_RATIO)))
-        guess = _next_power(tried) if len(tried) < _GUIDED_TRIES else None
-        power = min(max((too_little + enough) // 2 if guess is None else guess, too_little + 1), enough - 1)
-    if enough > _MOST_POWER:
-        raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
-    return _NOISE_RATIO**enough
-
-
-def _next_power(tried: Sequence[tuple[int, float]]) -> int | None:
-    """By the secant: log ε is nearly linear in log noise, and each try takes up to a second."""
-    power, excess = tried[-1]
-    slope = (excess - tried[-2][1]) / (power - tried[-2][0]) if len(tried) > 1 else -2.0
-    return math.ceil(power - excess / slope) if math.isfinite(excess) and -math.inf < slope < 0 else None
-
-
-_ORDERS = range(2, 257)
-_ROUNDING = 1e-9  # shares that add up to 1 may pass it by this much, so each is worth that much less
+    orders = [*(order for order in _RDP_ORDERS if order < highest), highest]
+    epsilon = rdp_epsilon(events, delta, orders, rooms)
+    return Spent(_round_up(epsilon), "filter") if math.isfinite(epsilon) else Spent(math.inf, "none")
 
 
 @dataclass(frozen=True)
 class Cap:
-    """An (ε, δ) for everything together.
+    """An account's (ε, δ) for all releases from a data set: a Rényi filter (Feldman and Zrnic, arXiv 2008.11193).
 
     Guarantee:
         The order α follows from ε and δ alone. If the Rényi costs at α of all releases add up to at most `room`, they
@@ -252,39 +259,98 @@ class Cap:
 
     @cached_property
     def room(self) -> Room:
-        """At the order where Gaussian releases get the least noise."""
-        rooms = (
-            Room(order, self.epsilon - math.log1p(-1 / order) + math.log(self.delta * order) / (order - 1))
-            for order in _ORDERS
-        )
-        return replace(max(rooms, key=lambda room: room.size / room.order), caps_order_2=self.caps_order_2)
+        """The Rényi budget, at the whole order from 2 to 256 where Gaussian releases get the least noise."""
+        order = max(range(2, 257), key=lambda order: _room_size(self.epsilon, self.delta, order) / order)
+        return Room(order, _room_size(self.epsilon, self.delta, order), self.caps_order_2)
 
     def to_json(self) -> dict[str, float]:
         return {"epsilon": self.epsilon, "delta": self.delta}
 
     def part(self, share: float) -> Room:
-        return self.room.part(share * (1 - 2 * _ROUNDING))
+        """Return the room that a share of the cap buys."""
+        return self.room.part(share * (1 - 2 * _SHARE_SLACK))
 
     def share_of(self, cost: float) -> float:
-        """A share whose `part` holds this cost."""
-        return cost / self.room.size * (1 + 4 * _ROUNDING)
+        """Return a share whose `part` holds this Rényi cost."""
+        return cost / self.room.size * (1 + 4 * _SHARE_SLACK)
 
     def share_for_epsilon(self, epsilon: float) -> float:
-        """What one Gaussian release of this ε takes. It is public, which the cost of a plan is only once N is."""
+        """Return the share that one Gaussian release of this ε takes. Unlike a plan's cost, it needs no N."""
         noise = least_noise(epsilon, self.delta, lambda tried: [Gaussian(tried)])
         return self.share_of(self.room.cost([Gaussian(noise)]))
 
     def epsilon_for_share(self, share: float) -> float:
-        """An ε, to two decimals, whose `share_for_epsilon` is a little under `share`."""
-        if share < _ROUNDING:
+        """Return an ε, to two decimals, whose `share_for_epsilon` is a little under `share`."""
+        if share < _SHARE_SLACK:
             return 0.0
         noise = 1.005 * math.sqrt(self.room.order / (2 * self.part(share).size))
         return math.floor(100 * compose([Gaussian(noise)], self.delta).epsilon) / 100
 
     def share_used(self, jobs: Iterable[Sequence[float]]) -> float:
-        """The larger of the orders' sums. Each job has its `Room.costs`."""
+        """Return the share that jobs with these `Room.costs` take together, at the order where it is largest."""
         return max(map(math.fsum, zip(*jobs, strict=True)), default=0.0) / self.room.size
 
     @staticmethod
     def holds(shares: float) -> bool:
-        return shares <= 1 + _ROUNDING
+        """Return whether a sum of shares is within the cap."""
+        return shares <= 1 + _SHARE_SLACK
+
+
+def default_delta(units: int) -> float:
+    """Return the δ for N units where the user names none."""
+    return min(1e-5, units**-1.1)
+
+
+def checked_delta(units: int, delta: float | None) -> float:
+    """Return `delta`, or the default for None. Refuse one that is not below 1/N."""
+    if delta is not None and not 0 < delta < 1 / units:
+        raise PlanError(
+            f"--delta must be above 0 and below 1/N = {1 / units:.3g}, but is {delta:g}. A δ that large "
+            f"allows publishing whole records. Leave --delta out to get {default_delta(units):.3g}."
+        )
+    return delta or default_delta(units)
+
+
+def least_noise(epsilon: float | None, delta: float, events_at: EventsAt, room: Room | None = None) -> float:
+    """Calibrate the noise: return the least noise multiplier, to 0.1%, that meets `epsilon` and fits in `room`.
+
+    Args:
+        epsilon: The most that `compose` may give for the events, or None for no such limit.
+        delta: The δ at which `epsilon` is meant.
+        events_at: Gives the events that a noise multiplier would be charged as.
+        room: What an account has reserved, if one pays.
+    """
+    if epsilon is None and room is None:
+        raise PlanError("A plan needs an ε or a noise multiplier.")
+    for_epsilon = 0.0 if epsilon is None else _least_for_epsilon(epsilon, delta, events_at)
+    return max(for_epsilon, _least_for_room(room, events_at) if room else 0.0)
+
+
+def _least_for_room(room: Room, events_at: EventsAt) -> float:
+    place = bisect_left(_NOISE_POWERS, True, key=lambda power: room.holds(events_at(_NOISE_RATIO**power)))
+    if place == len(_NOISE_POWERS):
+        raise PlanError("No amount of noise fits in so small a part of the account. Raise --share.")
+    return _NOISE_RATIO ** _NOISE_POWERS[place]
+
+
+def _least_for_epsilon(epsilon: float, delta: float, events_at: EventsAt) -> float:
+    """A bisection whose first tries follow the secant, since log ε is nearly linear in log noise."""
+    too_little, enough = _NOISE_POWERS.start - 1, _NOISE_POWERS.stop
+    power = 700  # a noise multiplier of 2
+    tried: list[tuple[int, float]] = []
+    while enough - too_little > 1:
+        spent = compose(events_at(_NOISE_RATIO**power), delta).epsilon
+        if spent <= epsilon:
+            enough = power
+        else:
+            too_little = power
+        excess = math.log(spent / epsilon, _NOISE_RATIO)
+        slope = (excess - tried[-1][1]) / (power - tried[-1][0]) if tried else -2.0
+        tried.append((power, excess))
+        if len(tried) < _SECANT_TRIES and math.isfinite(excess) and -math.inf < slope < 0:
+            power = min(max(math.ceil(power - excess / slope), too_little + 1), enough - 1)
+        else:
+            power = (too_little + enough) // 2
+    if enough not in _NOISE_POWERS:
+        raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
+    return _NOISE_RATIO**enough

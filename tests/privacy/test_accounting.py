@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 from google_accountant import assert_true_and_tight, google_epsilon
+from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import optimize, stats
 
-from dpclip.privacy.accounting import compose, default_delta, least_noise
+from dpclip.privacy.accounting import compose, default_delta, least_noise, privacy_loss, rdp_epsilon
 from dpclip.privacy.events import PlanError, PoissonGaussian
 
 
@@ -93,3 +94,14 @@ def test_a_target_that_cannot_be_certified_is_refused():
 def test_default_delta():
     assert default_delta(7000) == 1e-5
     assert default_delta(10**6) == pytest.approx(10**-6.6)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("history", [[(1.0, 0.01, 300)], [(3.0, 1.0, 1), (0.8, 0.1, 20), (3.0, 1.0, 1)]])
+def test_skipping_orders_changes_neither_of_opacus_accountants(history):
+    events = [PoissonGaussian(rate, noise, steps) for noise, rate, steps in history]
+    rdp, prv = RDPAccountant(), PRVAccountant()
+    rdp.history = prv.history = history
+    assert rdp_epsilon(events, 1e-5) == pytest.approx(rdp.get_epsilon(1e-5), abs=1e-12)
+    _, _, upper = privacy_loss(events, 0.005, 1e-8).compute_epsilon(1e-5, 1e-8, 0.005)
+    assert upper == pytest.approx(prv.get_epsilon(1e-5, eps_error=0.005), abs=1e-12)
