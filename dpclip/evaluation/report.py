@@ -1,4 +1,4 @@
-"""The report's charts of the steps."""
+"""The run report: one HTML file for the data's owner, which holds private values and makes no request."""
 
 import base64
 import io
@@ -13,228 +13,250 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image, ImageOps
 
-from dpclip.config import DPConfig
 from dpclip.evaluation.ranking import cosines
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.evaluation.wording import Assessment, part_rows, verdict
-from dpclip.methods import Method
-from dpclip.release.record import guarantee
+from dpclip.evaluation.wording import part_rows, verdict
+from dpclip.release.record import describe_guarantee
 from dpclip.runs.step_log import logged_steps
+from dpclip.utils import tables
 from dpclip.utils.errors import first_line
 from dpclip.utils.files import atomic_write
-from dpclip.utils.tables import comparison, score_rows
 from dpclip.version import __version__
 
-MOST_POINTS = 400
+logger = logging.getLogger(__name__)
 Series = Mapping[int, float]  # by step
-_EPSILON_POINTS = 10  # the progress bar's own, which the accountant still remembers
-_STYLE = {  # readable on a light page and on a dark one
-    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], "#7b8695"),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.3,
-    "savefig.transparent": True,
-    "svg.fonttype": "none",
-}
-
-
-@dataclass(frozen=True)
-class Chart:
-    """A line breaks at missing steps, unless it is `joined`."""
-
-    title: str
-    note: str
-    lines: Mapping[str, Series]
-    top: float | None = None
-    logarithmic: bool = False
-    joined: bool = False
-
-    def image(self, steps: int) -> str:
-        """An SVG, as a data URL."""
-        from matplotlib import style  # slow to import, and most commands draw nothing
-        from matplotlib.figure import Figure
-
-        with style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
-            figure, file = Figure(figsize=(5.6, 2.8)), io.BytesIO()
-            axes = figure.add_axes((0.12, 0.17, 0.84, 0.72), yscale="log" if self.logarithmic else "linear")
-            for place, (name, line) in enumerate(self.lines.items()):
-                for number, piece in enumerate(pieces(line, steps, joined=self.joined)):
-                    marker, label = "." if len(piece) == 1 else "", None if number else name
-                    axes.plot(*zip(*piece, strict=True), color=f"C{place}", marker=marker, label=label, clip_on=False)
-            low, high = axes.get_ylim()
-            if self.logarithmic:
-                axes.set_ylim(10.0 ** math.floor(math.log10(low)), 10.0 ** math.ceil(math.log10(high)))
-            else:
-                axes.set_ylim(min(0, axes.dataLim.ymin), self.top or high)
-            axes.set(xlim=(0, steps), xlabel="step")
-            axes.locator_params("x", integer=True, nbins=6)
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.minorticks_off()
-            if len(self.lines) > 1:
-                figure.legend(loc="upper right", ncols=2, frameon=False)
-            figure.savefig(file, format="svg")
-        return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def pieces(line: Series, steps: int, *, joined: bool = False) -> list[list[tuple[float, float]]]:
-    """The unbroken runs of points. In a long run, each point is the mean of several steps."""
-    width = math.ceil(steps / MOST_POINTS)
-    result: list[list[tuple[float, float]]] = []
-    last_place = None
-    for place, members in groupby(sorted(line), lambda step: step // width):
-        if last_place is None or (place > last_place + 1 and not joined):
-            result.append([])
-        together = list(members)
-        result[-1].append((fmean(together), fmean(line[step] for step in together)))
-        last_place = place
-    return result
-
-
-def read_steps(path: Path) -> dict[str, Series]:
-    """Each logged number by step."""
-    series: dict[str, dict[int, float]] = defaultdict(dict)
-    for log in logged_steps(path):
-        with suppress(ValueError, KeyError, TypeError):
-            for name, value in log.items():
-                if type(value) in (int, float) and math.isfinite(value):
-                    series[name][int(log["step"])] = value
-    return dict(series)
-
-
-def step_charts(logs: dict[str, Series], method: Method, parameters: int, *, private: bool) -> Iterator[Chart]:
-    """Those that have something to show."""
-    plan = method.describe()
-    if loss := logs.get("loss"):
-        yield Chart("Loss", "The mean over a step's clipped terms, on the training data. It should fall.", {"": loss})
-    if "clip_norm" in plan and (shares := logs.get("clipped_share")):
-        note = (
-            "Terms whose gradient was longer than the clip. Most should be. "
-            "If few are, a lower --clip-norm gives the same signal with less noise."
-        )
-        yield Chart("Clipped share (%)", note, {"": {step: 100 * share for step, share in shares.items()}}, top=100)
-    signal, noise = logs.get("signal_norm", {}), plan.get("noise_std", 0) * math.sqrt(parameters)
-    lengths = {
-        "signal": {step: length for step, length in signal.items() if length > 0},
-        "noise": dict.fromkeys(signal if noise else (), noise),
-    }
-    if any(lengths.values()):
-        note = (
-            "The length of a step's summed gradient, and of the noise added to it. The noise is usually far longer: "
-            "it cancels over steps, and the signal does not. A larger batch narrows the gap."
-        )
-        yield Chart("Signal against noise", note, lengths, logarithmic=True)
-    if private:
-        steps, stride = plan["steps"], math.ceil(plan["steps"] / _EPSILON_POINTS)
-        spent = {step: method.epsilon_after(step) for step in [*range(stride, steps, stride), steps]}
-        yield Chart(
-            "ε spent", "By this run, up to each step. Steps lost in a crash count too.", {"": spent}, joined=True
-        )
-
-
-_MOST_CONFUSED = 20
-
-
-@dataclass(frozen=True)
-class Confusion:
-    names: list[str]
-    rows: list[tuple[str, list[int]]]  # a count for each of `names`, and one for all other classes
-
-
-def part_tables(found: Assessment, column: str | None) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """A title, the header and rows, and each row's difference by its first cell."""
-    for key, title, noun in (("groups", f"Groups by {column}", "group"), ("classes", "Zero-shot by class", "class")):
-        if parts := found.get(key):
-            header, rows = part_rows(parts)
-            mains = (own["main"] for own in parts.values())
-            differences = {
-                row[0]: own["difference"] for row, own in zip(rows, mains, strict=True) if "difference" in own
-            }
-            yield title, ([noun, *header], rows), differences
-
-
-def confusion_matrix(counts: Mapping[str, Mapping[str, int]]) -> Confusion | None:
-    mistakes = Counter(dict.fromkeys(counts, 0))
-    for name, given in counts.items():
-        for other in given.keys() - {name}:
-            mistakes.update({name: given[other], other: given[other]})
-    names = sorted(mistakes, key=lambda name: (-mistakes[name], name))[:_MOST_CONFUSED]
-    rows = []
-    for name in names:
-        shown = [counts.get(name, {}).get(other, 0) for other in names]
-        rows.append((name, [*shown, sum(counts.get(name, {}).values()) - sum(shown)]))
-    return Confusion(names, rows) if names else None
-
-
+Points = list[tuple[float, float]]
+FORMAT_VERSION = 1
+MOST_POINTS = 400  # of a line
 QUERIES = 6  # for each task
-_SHOWN = {"retrieval": 4, "zeroshot": 3}
+_EPSILON_POINTS = 10  # the progress bar's own, which the accountant still remembers
+_MOST_CONFUSED = 20
 _THUMBNAIL = (112, 112)
 _LONGEST_TEXT = 300
+_TEMPLATES = Environment(
+    loader=PackageLoader("dpclip.evaluation", ""),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"tables": tables, "part_rows": part_rows, "verdict": verdict}
+_TEMPLATES.globals["differences_of"] = lambda found: [found["difference"].get(name) for name in found["metrics"]]
+
+
+@dataclass(frozen=True)
+class TrainingSummary:
+    """What the report shows of how a model was trained."""
+
+    base_model: str
+    plan: Mapping[str, Any]  # what the method's `describe` returns
+    epsilon_after: Callable[[int], float]  # a number of steps
+    weights: int  # how many were trained
+    optimizer: str
+    peak_rate: float
+    by: str | None  # the column that groups the scores
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The embeddings that the base and tuned scores came from.
-
-    Args:
-        data: The images and texts that were scored.
-        base: Their embeddings before training.
-        tuned: Their embeddings after it.
-
-    Example:
-        Evaluation(data, base=before, tuned=after)
-    """
+    """The data that a run was scored on, and its embeddings before and after training."""
 
     data: EvalSet
     base: Embeddings
     tuned: Embeddings
 
 
-@dataclass(frozen=True)
-class Item:
-    text: str = ""
-    image: str = ""  # a data URL
+def write_report(private: Path, training: Any, result: Any, evaluation: Evaluation | None = None) -> None:
+    """Write `report.html`. A full disk is only a warning: the model is safe by now.
+
+    Args:
+        private: The run's private folder, which holds the log of the steps and gets the report.
+        training: How the model was trained.
+        result: What `DPTrainer.train` returns.
+        evaluation: The embeddings to answer sample queries with, if the run was scored.
+    """
+    if not isinstance(training, TrainingSummary):
+        engine, config = training, training.config
+        how = engine.tuning.encoder.name, engine.method.describe(), engine.method.epsilon_after
+        training = TrainingSummary(*how, engine.parameter_count, config.optimizer, engine.peak_rate, config.by)
+    path = private / "report.html"
+    try:
+        with atomic_write(path) as draft:
+            draft.write_text(_render(private, training, result, evaluation), encoding="utf-8", errors="replace")
+    except OSError as error:
+        logger.warning("Cannot write %s (%s). The model is whole.", path, first_line(error))
+    else:
+        logger.info("The private report is in %s", path)
 
 
-@dataclass(frozen=True)
-class Answer:
-    best: list[tuple[Item, bool]]  # each with whether it is right
-    rank: int  # of the first right one, from 1
+def _render(private: Path, training: TrainingSummary, result: Any, evaluation: Evaluation | None) -> str:
+    logs = read_steps(private / "steps.jsonl")
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        format_version=FORMAT_VERSION,
+        version=__version__,
+        name=private.resolve().parent.name,
+        result=result,
+        guarantee=describe_guarantee(result.privacy),
+        facts=_facts(training, result.steps_lost, logs),
+        by=training.by,
+        confusion=_confusion_matrix((result.assessment or {}).get("confusion", {})),
+        missing_steps=training.plan["steps"] - len(logs["step"]),
+        charts=step_charts(logs, training, is_private=result.privacy["private"]),
+        queries=sample_queries(evaluation) if evaluation else {},
+    )
 
 
-@dataclass(frozen=True)
-class Query:
-    asked: Item
-    expected: Item
-    answers: list[Answer]  # base, then tuned
+def read_steps(path: Path) -> dict[str, dict[int, float]]:
+    """Return each number in a run's log, by name and step. A name that it lacks has no steps."""
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for log in logged_steps(path):
+        with suppress(ValueError, KeyError, TypeError):
+            for name, value in log.items():
+                if type(value) in (int, float) and math.isfinite(value):
+                    series[name][int(log["step"])] = value
+    return series
 
 
-def sample_queries(evaluation: Evaluation) -> dict[str, list[Query]]:
-    """By task. They are evenly spaced through the data, so that how a model fares has no say in the choice."""
-    data, models = evaluation.data, (evaluation.base, evaluation.tuned)
+def _facts(training: TrainingSummary, steps_lost: int, logs: Mapping[str, Series]) -> dict[str, str]:
+    plan = training.plan
+    facts = {
+        "Base model": training.base_model,
+        "Method": plan["method"],
+        "Tuned": f"{plan['tune']}, {training.weights:,} weights",
+        "Units": f"{plan['units']:,}",
+        "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
+        "Optimizer": f"{training.optimizer}, peak rate {training.peak_rate:.3g}",
+        "Time in steps": str(timedelta(seconds=round(sum(logs["seconds"].values())))),
+    }
+    optional = {
+        "Clip": plan.get("clip_norm"),
+        "Noise multiplier": plan.get("noise_multiplier"),
+        "Steps lost in crashes": steps_lost or None,
+        "Unusable pairs left out": sum(logs["dropped_pairs"].values()) or None,
+        "Non-finite terms left out": sum(logs["zeroed_terms"].values()) or None,
+    }
+    return facts | {name: f"{value:,.6g}" for name, value in optional.items() if value is not None}
+
+
+def _confusion_matrix(counts: Mapping[str, Mapping[str, int]]) -> dict[str, list[int]]:
+    """Return a row for each of the most confused classes, with a count for each of those and one for all others."""
+    mistakes = Counter(dict.fromkeys(counts, 0))
+    for name, given in counts.items():
+        for other in given.keys() - {name}:
+            mistakes.update({name: given[other], other: given[other]})
+    names = sorted(mistakes, key=lambda name: (-mistakes[name], name))[:_MOST_CONFUSED]
+    rows = {}
+    for name in names:
+        given = counts.get(name, {})
+        shown = [given.get(other, 0) for other in names]
+        rows[name] = [*shown, sum(given.values()) - sum(shown)]
+    return rows
+
+
+class Chart:
+    """Lines by step, laid out for the page's SVG: each point's x and y go from 0 at the first tick to 1 at the last.
+
+    A line breaks at missing steps, unless it is `joined`.
+    """
+
+    def __init__(
+        self, title: str, note: str, lines: Mapping[str, Series], steps: int, *, log: bool = False, joined: bool = False
+    ) -> None:
+        self.title = title
+        self.note = note
+        pieces = {name: _pieces(line, steps, joined) for name, line in lines.items()}
+        scale = math.log10 if log else float
+        heights = [scale(y) for line in pieces.values() for piece in line for _, y in piece]
+        across = _ticks(0, steps, finest=1)
+        up = _ticks(min(heights), max(heights), finest=1) if log else _ticks(min(0, *heights), max(heights))
+        self.x_labels = [f"{tick:g}" for tick in across]
+        self.y_labels = [f"{10.0**tick if log else tick:g}" for tick in up]
+        self.lines = {
+            name: [[(x / across[-1], (scale(y) - up[0]) / (up[-1] - up[0])) for x, y in piece] for piece in line]
+            for name, line in pieces.items()
+        }
+
+
+def _ticks(low: float, high: float, finest: float = 0.0) -> list[float]:
+    """Return two to seven evenly spaced round numbers that enclose `low` and `high`."""
+    least_gap = (high - low) / 5 or 1
+    power = 10.0 ** math.floor(math.log10(least_gap))
+    gap = max(finest, min(power * digit for digit in (1, 2, 5, 10) if power * digit >= least_gap))
+    first = math.floor(low / gap)
+    last = max(first + 1, math.ceil(high / gap))
+    return [gap * number for number in range(first, last + 1)]
+
+
+def _pieces(line: Series, steps: int, joined: bool) -> list[Points]:
+    """Return the unbroken parts of a line. In a long run, each point is the mean of several steps."""
+    width = math.ceil(steps / MOST_POINTS)
+    pieces: list[Points] = []
+    previous = None
+    for place, members in groupby(sorted(line), lambda step: step // width):
+        if previous is None or (place > previous + 1 and not joined):
+            pieces.append([])
+        together = list(members)
+        pieces[-1].append((fmean(together), fmean(line[step] for step in together)))
+        previous = place
+    return pieces
+
+
+def step_charts(logs: Mapping[str, Series], training: TrainingSummary, *, is_private: bool) -> Iterator[Chart]:
+    """Yield the charts that have something to show."""
+    plan = training.plan
+    steps = plan["steps"]
+    if logs["loss"]:
+        note = "The mean over a step's clipped terms, on the training data. It should fall."
+        yield Chart("Loss", note, {"": logs["loss"]}, steps)
+    if "clip_norm" in plan and logs["clipped_share"]:
+        note = (
+            "Terms whose gradient was longer than the clip. Most should be. "
+            "If few are, a lower --clip-norm gives the same signal with less noise."
+        )
+        percentages = {step: 100 * share for step, share in logs["clipped_share"].items()}
+        yield Chart("Clipped share (%)", note, {"": percentages}, steps)
+    lengths = {"signal": {step: length for step, length in logs["signal_norm"].items() if length > 0}}
+    if plan.get("noise_std"):
+        lengths["noise"] = dict.fromkeys(logs["signal_norm"], plan["noise_std"] * math.sqrt(training.weights))
+    if any(lengths.values()):
+        note = (
+            "The length of a step's summed gradient, and of the noise added to it. The noise is usually far longer: "
+            "it cancels over steps, and the signal does not. A larger batch narrows the gap."
+        )
+        yield Chart("Signal against noise", note, lengths, steps, log=True)
+    if is_private:
+        note = "By this run, up to each step. Steps lost in a crash count too."
+        stride = math.ceil(steps / _EPSILON_POINTS)
+        spent = {step: training.epsilon_after(step) for step in [*range(stride, steps, stride), steps]}
+        yield Chart("ε spent", note, {"": spent}, steps, joined=True)
+
+
+def sample_queries(evaluation: Evaluation) -> dict[str, list[dict[str, Any]]]:
+    """Return a few queries for each task, with the base's answer and then the tuned model's.
+
+    They are evenly spaced through the data, so that how a model fares has no say in the choice.
+    """
+    data = evaluation.data
+    models = [evaluation.base, evaluation.tuned]
     if not torch.equal(evaluation.base.readable, evaluation.tuned.readable):
         return {}  # a file came or went during the run, so the two do not line up
-    rows, texts = data.readable_rows(evaluation.base), data.texts
-
-    @cache
-    def picture(place: int) -> Item:
-        return _thumbnail(data.records.image(rows[place]))
-
+    rows = data.readable_rows(evaluation.base)
+    picture = cache(lambda place: _thumbnail(data.records.image(rows[place])))
+    texts = data.texts
     queries = {}
     for task, (images, targets) in data.links(evaluation.base).items():
         if task == "retrieval":
             sides = [(model.texts, model.images) for model in models]
-            found = _queries(targets, images, sides, lambda place: _text(texts[place]), picture, _SHOWN[task])
+            queries[task] = _queries(targets, images, sides, lambda place: _text(texts[place]), picture, shown=4)
         else:
             sides = [(model.images, data.class_embeddings(model)) for model in models]
-            found = _queries(images, targets, sides, picture, lambda x: _text(data.class_names[x]), _SHOWN[task])
-        queries[task] = list(found)
+            queries[task] = _queries(images, targets, sides, picture, lambda x: _text(data.class_names[x]), shown=3)
     return queries
 
 
@@ -242,110 +264,35 @@ def _queries(
     asked: torch.Tensor,
     expected: torch.Tensor,
     sides: list[tuple[torch.Tensor, torch.Tensor]],
-    show_query: Callable[[int], Item],
-    show_result: Callable[[int], Item],
+    show_query: Callable[[int], dict[str, str]],
+    show_result: Callable[[int], dict[str, str]],
     shown: int,
-) -> Iterator[Query]:
+) -> list[dict[str, Any]]:
     """`asked[i]` belongs with `expected[i]`. `sides` has each model's embeddings of the queries and of the results."""
     distinct = asked.unique()
     spaced = torch.linspace(0, len(distinct) - 1, min(QUERIES, len(distinct))).round().long()
+    found = []
     for query in distinct[spaced].tolist():
-        right, answers = expected[asked == query], []
+        right = expected[asked == query]
+        answers = []
         for queries, results in sides:
             similarities = cosines(queries[query, None], results)[0].nan_to_num(nan=-torch.inf)
             order = similarities.argsort(descending=True, stable=True)
-            hits = torch.isin(order, right)
-            best = [(show_result(int(order[place])), bool(hits[place])) for place in range(min(shown, len(order)))]
-            answers.append(Answer(best, 1 + int(hits.int().argmax())))
-        yield Query(show_query(query), show_result(int(right[0])), answers)
+            best = [(show_result(place), place in right) for place in order[:shown].tolist()]
+            answers.append({"best": best, "rank": 1 + int(torch.isin(order, right).int().argmax())})
+        found.append({"asked": show_query(query), "expected": show_result(int(right[0])), "answers": answers})
+    return found
 
 
-def _text(text: str) -> Item:
-    return Item(text=text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…")
+def _text(text: str) -> dict[str, str]:
+    return {"text": text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"}
 
 
-def _thumbnail(image: Image.Image | None) -> Item:
+def _thumbnail(image: Image.Image | None) -> dict[str, str]:
     if image is None:
-        return Item(text="(unreadable)")
-    small, file = Image.new("RGB", _THUMBNAIL), io.BytesIO()
-    small.paste(ImageOps.pad(image, _THUMBNAIL, color="white"))  # pixels alone, without the file's metadata
+        return _text("(unreadable)")
+    small = Image.new("RGB", _THUMBNAIL)  # for the pixels alone, without the file's metadata
+    small.paste(ImageOps.pad(image, _THUMBNAIL, color="white"))
+    file = io.BytesIO()
     small.save(file, "JPEG", quality=80)
-    return Item(image="data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode())
-
-
-logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__, ""),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.globals |= {"comparison": comparison, "score_rows": score_rows, "verdict": verdict}
-
-
-class TrainedEngine(Protocol):
-    """What the report reads of a run's engine."""
-
-    config: DPConfig
-    tuning: Any  # for `encoder.name`
-    method: Method
-    parameter_count: int
-    peak_rate: float
-
-
-def write_report(private: Path, engine: TrainedEngine, result: Any, evaluation: Evaluation | None = None) -> None:
-    """Write `report.html` in the run's `private` folder. A full disk is only a warning: the model is safe by now.
-
-    Args:
-        private: `OUTPUT/private`, which holds the log of the steps.
-        engine: The engine that trained the model.
-        result: What `DPTrainer.train` returns.
-        evaluation: The embeddings to answer sample queries with, if the run was scored.
-    """
-    path = private / "report.html"
-    try:
-        logs = read_steps(private / "steps.jsonl")
-        page = _TEMPLATES.get_template("report.html.jinja").render(
-            format_version=FORMAT_VERSION,
-            version=__version__,
-            name=private.resolve().parent.name,
-            result=result,
-            guarantee=guarantee(result.privacy),
-            facts=_facts(engine, result, logs),
-            parts=list(part_tables(result.assessment or {}, engine.config.by)),
-            confusion=confusion_matrix((result.assessment or {}).get("confusion", {})),
-            steps=engine.method.steps,
-            logged=len(logs.get("step", {})),
-            charts=step_charts(logs, engine.method, engine.parameter_count, private=result.privacy["private"]),
-            queries=sample_queries(evaluation) if evaluation else {},
-        )
-        with atomic_write(path) as draft:
-            draft.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        logger.warning("Cannot write %s (%s). The model is whole.", path, first_line(error))
-    else:
-        logger.info("The private report is in %s", path)
-
-
-def _facts(engine: TrainedEngine, result: Any, logs: dict[str, Series]) -> dict[str, str]:
-    totals = {name: sum(logs.get(name, {}).values()) for name in ("seconds", "dropped_pairs", "zeroed_terms")}
-    config, plan = engine.config, engine.method.describe()
-    facts = {
-        "Base model": engine.tuning.encoder.name,
-        "Method": config.method,
-        "Tuned": f"{config.tune}, {engine.parameter_count:,} weights",
-        "Units": f"{plan['units']:,}",
-        "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
-        "Optimizer": f"{config.optimizer}, peak rate {engine.peak_rate:.3g}",
-        "Time in steps": str(timedelta(seconds=round(totals["seconds"]))),
-    }
-    optional = {
-        "Clip": plan.get("clip_norm"),
-        "Noise multiplier": plan.get("noise_multiplier"),
-        "Steps lost in crashes": result.to_json()["steps_lost"] or None,
-        "Unusable pairs left out": totals["dropped_pairs"] or None,
-        "Non-finite terms left out": totals["zeroed_terms"] or None,
-    }
-    return facts | {name: f"{value:,.6g}" for name, value in optional.items() if value is not None}
+    return {"image": "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()}

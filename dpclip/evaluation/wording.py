@@ -35,7 +35,7 @@ def _moved(metric: str, difference: Mapping[str, float]) -> str:
     return f"{value} points of {metric} (95% interval {low} to {high})"
 
 
-def part_rows(parts: Mapping[str, Assessment]) -> tuple[list[str], list[list[str]]]:
+def part_rows(parts: Mapping[str, Assessment], heading: str) -> tuple[list[str], list[list[str]]]:
     """A header, and the main score of each group or class."""
     mains = [own["main"] for own in parts.values()]
     is_paired, metrics = all("difference" in main for main in mains), {main["metric"] for main in mains}
@@ -45,7 +45,7 @@ def part_rows(parts: Mapping[str, Assessment]) -> tuple[list[str], list[list[str
         cells = [percent(main["baseline"]), score, change(main["difference"])] if is_paired else [score]
         rows.append([name if len(metrics) == 1 else f"{name} [{main['metric']}]", str(own["n"]), *cells])
     title = f"{min(metrics) if len(metrics) == 1 else 'score'} (%)"
-    return ["images", *([f"base {title}", "tuned", "change"] if is_paired else [title])], rows
+    return [heading, "images", *([f"base {title}", "tuned", "change"] if is_paired else [title])], rows
 
 
 def describe(found: Assessment, title: str = "tuned") -> str:
@@ -57,8 +57,8 @@ def _paragraphs(found: Assessment, title: str) -> Iterator[str]:
     yield f"Of {found['n']} images in {found['units']} units. Brackets have 95% intervals."
     for key, noun in (("groups", "group"), ("classes", "class")):
         if parts := found.get(key):
-            header, rows = part_rows(parts)
+            header, rows = part_rows(parts, f"{noun}, worst first ({min(_PARTS_SHOWN, len(parts))} of {len(parts)})")
             shown = [[printable(name), *cells] for name, *cells in rows[:_PARTS_SHOWN]]
-            yield table([f"{noun}, worst first ({len(shown)} of {len(rows)})", *header], shown)
+            yield table(header, shown)
     if public := found.get("public_set"):
         yield f"On the public set:\n\n{describe(public, 'model')}"

@@ -1,1 +1,1 @@
-"""What leaves a run: the files of `RUN/model`, their check, and their way to the Hub."""
+"""What leaves a run: the exported model with its card and privacy record, its verification, and its push to the Hub."""

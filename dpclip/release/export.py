@@ -8,11 +8,9 @@ from typing import Any
 
 from dpclip.models import adapters, calibration, health
 from dpclip.models.encoder import Encoder
-from dpclip.models.health import require_finite
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage, record
-from dpclip.release.card import write_card
-from dpclip.release.licence import licence_metadata
+from dpclip.release.card import licence_metadata, write_card
 from dpclip.release.record import Record
 from dpclip.utils.files import write_json
 from dpclip.utils.hub import is_hub_id
@@ -37,115 +35,133 @@ def export(
     kind: str | None = None,
     **card_details: object,
 ) -> None:
-    """Merges `tuning`, and adds the model, a card of its `kind`, and `privacy.json`, which vouches for all of `folder`.
+    """Merge the tuning into the model, and write a release. Every argument is published, so each must be public.
 
-    Every argument must be public: all of it gets published. `scores` has those fields of `privacy.json`.
+    Args:
+        tuning: The model and what was trained in it.
+        statement: What `record.statement` returns.
+        folder: Where to write. `privacy.json` gets the digest of every file there.
+        licence: The card's, if not the base model's.
+        scores: The `scores` and `public_set_scores` of `privacy.json`.
+        checkpoint_step: The step that an unfinished run has reached.
+        kind: The card's template in `kinds/`, if not that of the encoder.
+        card_details: Further values for that template.
     """
-    encoder, divergence = tuning.encoder, tuning.divergence()
+    encoder = tuning.encoder
+    runs = record.runs_of(statement)
+    divergence = tuning.divergence()
     with tuning.adapter() as peft_model:
         if peft_model is not None:
             _save_adapter(peft_model, encoder, folder / "adapter")
     calibration.apply(encoder.model, statement)
     if tuning.trained:
         _require_sound(tuning, divergence)
-    _state_the_width_in_each_tower(encoder.model.config)
-    lineage.stamp(encoder.model, record.runs_of(statement))
-    encoder.model.save_pretrained(folder)
-    if encoder.has_text:  # a tokenizer saves the settings of its last call, which private captions may have chosen
-        encoder.tokenised([""])
-    encoder.processor.save_pretrained(folder)
-    if encoder.has_text:
-        _write_for_sentence_transformers(encoder, folder)
+    lineage.stamp(encoder.model, runs)
+    _save_model(encoder, folder)
+
     privacy = {
         "format_version": record.FORMAT_VERSION,
         **statement,
         "checkpoint_step": checkpoint_step,
         "scores": None,
         **(scores or {}),
-        **_base_on_the_hub(encoder),
+        **_base_model_fields(encoder),
         "dpclip": __version__,
-        "libraries": library_versions(),
+        "libraries": _library_versions(),
     }
-    lower_case, kind = encoder.needs_lower_case, kind or ("dual" if encoder.has_text else "image")
-    details: Record = {"lower_case": lower_case, "is_resized": encoder.at_own_size is not None, **card_details}
-    details["has_bias"] = hasattr(encoder.model, "logit_bias")
-    details["is_continued"] = len(record.runs_of(statement)) > 1 and _hub_id(encoder) is None
-    details["adapter_lacks_base"] = peft_model is not None and _base_of_adapter(encoder) is None
-    write_card(folder, privacy, licence_metadata(licence, encoder.name, encoder.commit), kind, **details)
+    write_card(
+        folder,
+        privacy,
+        licence_metadata(licence, encoder.name, encoder.commit),
+        kind or ("dual" if encoder.has_text else "image"),
+        lower_case=encoder.needs_lower_case,
+        is_resized=encoder.at_own_size is not None,
+        has_bias=hasattr(encoder.model, "logit_bias"),
+        is_continued=len(runs) > 1 and not is_hub_id(encoder.name),
+        adapter_lacks_base=peft_model is not None and _adapter_base(encoder) is None,
+        **card_details,
+    )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:  # safetensors ignores the umask, so that no other account could serve the weights
         shutil.copymode(folder / "config.json", path)
-    hashes = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
-    write_json(folder / record.FILE_NAME, privacy | {"files": hashes})
+    digests = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
+    write_json(folder / record.FILE_NAME, privacy | {"files": digests})
 
 
 def _require_sound(tuning: Tuning, divergence: str | None) -> None:
-    """Of the merged model, as it would be published."""
+    """Refuse a merged model that is not finite, has collapsed or has diverged."""
     embeddings = health.embeddings_of(tuning.encoder)
-    require_finite(tuning.encoder.model, _NOT_EXPORTED, embeddings)
+    health.require_finite(tuning.encoder.model, _NOT_EXPORTED, embeddings)
     faults = [
         f"The tuned {side} tower has collapsed: it gives different inputs the same embedding."
         for side in health.collapsed_sides(tuning.at_start, embeddings)
     ]
-    faults += [f"Training has diverged: {divergence}."] if divergence else []
+    if divergence:
+        faults.append(f"Training has diverged: {divergence}.")
     if faults:
         refuse([Refusal(health.CODE, " ".join([*faults, _NOT_EXPORTED]))], tuning.accepted)
 
 
-def _state_the_width_in_each_tower(config: Any) -> None:
-    """A tower that is loaded alone, as by CLIPVisionModelWithProjection, reads it from its own part of the config."""
+def _save_model(encoder: Encoder, folder: Path) -> None:
+    config = encoder.model.config
     for tower in (getattr(config, name) for name in config.sub_configs):
+        # A tower that is loaded alone, as by CLIPVisionModelWithProjection, reads its own part of the config.
         if hasattr(tower, "projection_dim") and hasattr(config, "projection_dim"):
             tower.projection_dim = config.projection_dim
+    encoder.model.save_pretrained(folder)
+    if encoder.has_text:
+        encoder.tokenised([""])  # a tokenizer saves its last call's settings, which private captions may have chosen
+        _write_sentence_transformers_files(encoder, folder)
+    encoder.processor.save_pretrained(folder)
 
 
-def _write_for_sentence_transformers(encoder: Encoder, folder: Path) -> None:
-    """Left alone, it pads to the longest text, which ruins a tower that pools its last position."""
+def _write_sentence_transformers_files(encoder: Encoder, folder: Path) -> None:
+    """Without these, it pads to the longest text, which ruins a tower that pools its last position."""
     module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}
     write_json(folder / "modules.json", [module])
-    methods = {
-        side: {"method": f"get_{side}_features", "method_output_name": "pooler_output"} for side in encoder.sides
+    settings = {
+        "modality_config": {
+            side: {"method": f"get_{side}_features", "method_output_name": "pooler_output"} for side in encoder.sides
+        },
+        "module_output_name": "sentence_embedding",
+        "do_lower_case": encoder.needs_lower_case,
     }
-    settings: Record = {"modality_config": methods, "module_output_name": "sentence_embedding"}
-    settings["do_lower_case"] = encoder.needs_lower_case
     if encoder.family.text == "padded":
         text = {"padding": "max_length", "max_length": encoder.processor.tokenizer.model_max_length, "truncation": True}
         settings["processing_kwargs"] = {"text": text}
     write_json(folder / "sentence_bert_config.json", settings)
 
 
-@cache
-def library_versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
-
-
-def _hub_id(encoder: Encoder) -> str | None:
-    return encoder.name if is_hub_id(encoder.name) else None  # a local path says who and where
-
-
-def _base_on_the_hub(encoder: Encoder) -> Record:
-    """For a local dpclip export, the one that its own record names."""
-    file = Path(encoder.name, record.FILE_NAME)
-    if encoder.name and file.is_file():
-        earlier = record.read(file)
-        return {name: earlier.get(name) for name in ("base_model", "base_model_commit")}
-    return {"base_model": _hub_id(encoder), "base_model_commit": encoder.commit}
-
-
-def _base_of_adapter(encoder: Encoder) -> str | None:
-    """Only a repository that AutoModel opens as the very model that the adapter was trained on."""
-    return None if encoder.is_converted else _hub_id(encoder)
-
-
 def _save_adapter(peft_model: Any, encoder: Encoder, folder: Path) -> None:
+    """Save the adapter without the base model's local path, which peft writes into its card and its config."""
     adapters.mark(peft_model)
+    folder.mkdir(parents=True, exist_ok=True)
+    card = folder / "README.md"
+    card.write_text("---\n{}\n---\n")  # with no card to update, peft compiles a long template
     peft_model.save_pretrained(folder, save_embedding_layers=False)
-    # peft writes the base model's path into its card and its config.
-    (folder / "README.md").unlink(missing_ok=True)
+    card.unlink()
     config = peft_model.peft_config["default"]
-    config.base_model_name_or_path, config.inference_mode = _base_of_adapter(encoder), True
+    config.base_model_name_or_path = _adapter_base(encoder)
     config.revision = (encoder.commit or config.revision) if config.base_model_name_or_path else None
-    kind = type(peft_model.get_base_model())
+    config.inference_mode = True
     config.task_type = None
-    config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    base_class = type(peft_model.get_base_model())
+    config.auto_mapping = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
     config.save_pretrained(folder)
+
+
+def _adapter_base(encoder: Encoder) -> str | None:
+    """Return the Hub id that AutoModel opens as the very model that the adapter was trained on, if there is one."""
+    return encoder.name if is_hub_id(encoder.name) and not encoder.is_converted else None
+
+
+def _base_model_fields(encoder: Encoder) -> Record:
+    """Name the base by its Hub id, or a local dpclip model by its own base. A local path would say who and where."""
+    if earlier := lineage.record_beside(encoder):
+        return {name: earlier.get(name) for name in ("base_model", "base_model_commit")}
+    return {"base_model": encoder.name if is_hub_id(encoder.name) else None, "base_model_commit": encoder.commit}
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}

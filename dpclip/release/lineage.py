@@ -22,44 +22,51 @@ from dpclip.privacy.events import shortfall
 from dpclip.release import record
 from dpclip.release.record import Record, unit_of
 from dpclip.runs.accounts import account_that_paid, refusing
-from dpclip.utils.errors import UserError, first_line
+from dpclip.utils.errors import UserError, explaining
 
 logger = logging.getLogger(__name__)
-Config = TypeVar("Config", bound=DPConfig | PrototypeConfig | EvalConfig)
+JobConfig = DPConfig | PrototypeConfig | EvalConfig
+Config = TypeVar("Config", bound=JobConfig)
 
 
 def stamp(model: Any, runs: Sequence[Record]) -> None:
-    setattr(model.config, record.CONFIG_KEY, record.for_config(runs))
+    """Store in a model's config the runs that trained it, oldest first."""
+    setattr(model.config, record.CONFIG_KEY, {"format_version": record.FORMAT_VERSION, "runs": list(runs)})
+
+
+def record_beside(encoder: Encoder) -> Record | None:
+    """Return the `privacy.json` of the folder that a model was loaded from, if it has one."""
+    file = Path(encoder.name, record.FILE_NAME)
+    return record.read(file) if encoder.name and file.is_file() else None
 
 
 def ancestors_of(encoder: Encoder) -> list[Record]:
-    """Oldest first. Empty for a model that dpclip never trained."""
-    file = Path(encoder.name, record.FILE_NAME)
-    beside = record.runs_of(record.read(file)) if encoder.name and file.is_file() else []
+    """Return the records of the runs that trained a model, oldest first. Refuse a model whose runs are in doubt."""
+    release = record_beside(encoder)
+    beside = record.runs_of(release) if release else []
     stamped = getattr(encoder.model.config, record.CONFIG_KEY, None)
     if stamped is None:
         return beside
-    try:
-        current = record.for_config(runs := stamped["runs"])
-        if stamped not in [current | {"format_version": n} for n in range(1, record.FORMAT_VERSION + 1)]:
+    with explaining(
+        (ValueError, KeyError, TypeError),
+        f"What the base model has spent is unknown: cannot use `{record.CONFIG_KEY}` in its config.json",
+        "Restore the files that dpclip wrote, or upgrade if a later dpclip wrote them.",
+    ):
+        runs = stamped["runs"]
+        if stamped not in [{"format_version": n, "runs": runs} for n in range(1, record.FORMAT_VERSION + 1)]:
             raise ValueError("another format")
         record.check_runs(runs)
         if runs[: len(beside)] != beside:
             raise ValueError(f"it differs from {record.FILE_NAME}")
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"What the base model has spent is unknown: cannot use `{record.CONFIG_KEY}` in its config.json "
-            f"({first_line(error)}). Restore the files that dpclip wrote, or upgrade if a later dpclip wrote them."
-        ) from error
     return runs
 
 
 def run_of(encoder: Encoder) -> Path | None:
-    """The private folder of the run that made a dpclip model, if that is beside it."""
+    """Return the private folder of the run that made a dpclip model, if that is beside it."""
     return private_folder_of(encoder.name) if ancestors_of(encoder) else None
 
 
-def check_base(encoder: Encoder, config: DPConfig | PrototypeConfig | EvalConfig) -> None:
+def check_base(encoder: Encoder, config: JobConfig) -> None:
     """Before a job spends on a dpclip model, see to it that the model's record and the job's account agree with it."""
     if not (ancestors := ancestors_of(encoder)):
         return
@@ -104,9 +111,7 @@ def with_image_key(config: Config, ancestors: Sequence[Record]) -> Config:
     return replace(config, image_key=inherited or "bytes")
 
 
-def check_composition(
-    ancestors: Sequence[Record], config: DPConfig | PrototypeConfig | EvalConfig, planned: Run | None = None
-) -> bool:
+def check_composition(ancestors: Sequence[Record], config: JobConfig, planned: Run | None = None) -> bool:
     """Say what the ancestors mean for a private job, before it spends anything. False if they void its guarantee.
 
     `planned` has its events, which give the total.
@@ -133,7 +138,7 @@ def check_composition(
             f"The base model's run told images apart by their {rules[0]}, and this one does by their {image_key}. That "
             f"is another definition of a unit, so the two ε cannot be added up. Use --image-key {rules[0]}. {remedy}"
         )
-    if record.of_format_1(ancestors):
+    if record.format_1_runs(ancestors):
         logger.warning("dpclip 0.1 trained the base model. The card will say what that ε does not cover.")
     runs = [*map(Run.from_json, ancestors), planned]
     together = total(runs) if planned.events and (ancestors or planned.account) else None

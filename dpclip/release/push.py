@@ -1,4 +1,4 @@
-"""Publishing a verified release to the Hub, in one commit."""
+"""Publishing a verified release to the Hub, in one commit, without replacing an unrelated model."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,9 +13,10 @@ from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, Repo
 from huggingface_hub.utils import validate_repo_id
 
 from dpclip.config.privacy import require_known
-from dpclip.release import record, succession
-from dpclip.release.sources import Release, may_be_loaded, on_hub
-from dpclip.release.verify import Verified, verify
+from dpclip.privacy.composition import Run
+from dpclip.privacy.events import shortfall
+from dpclip.release.record import FILE_NAME, Record, runs_of
+from dpclip.release.verify import Release, loadable, verify
 from dpclip.utils.errors import UserError, explaining, listing
 from dpclip.utils.hub import status_of
 from dpclip.utils.refusals import Refusal, refuse
@@ -23,23 +24,27 @@ from dpclip.utils.tables import table
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = (1, 5)  # the client retries uploads by itself, but not the commit or the calls before it
-_CREATING = {"repo.write", "repo.content.write", "repo.contribute.write"}  # of a fine-grained token
+_CREATING = {"repo.write", "repo.content.write", "repo.contribute.write"}  # rights of a fine-grained token
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to {repo}."
 
 
 @dataclass(frozen=True)
 class Pushed:
+    """What a push sent, or would send."""
+
     repo: str
     private: bool
     files: dict[str, int]  # sizes in bytes
     commit_url: str | None  # None after a dry run
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `dpclip push --json` prints."""
         return {**asdict(self), "dry_run": self.commit_url is None}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Pushed":
-        return cls(**{name: value for name, value in values.items() if name != "dry_run"})
+        """Undo `to_json`."""
+        return cls(values["repo"], values["private"], values["files"], values["commit_url"])
 
     def __str__(self) -> str:
         visibility = "private" if self.private else "PUBLIC"
@@ -52,9 +57,17 @@ class Pushed:
 def push(
     folder: str | Path, repo: str, public: bool = False, dry_run: bool = False, accept: Sequence[str] = ()
 ) -> Pushed:
-    """Upload `privacy.json` and the files that it lists, and nothing else. It can always be repeated.
+    """Verify a release, and upload `privacy.json` and the files that it lists. A failed push can be repeated.
 
-    It replaces no other model, unless `accept` has "other-release".
+    Args:
+        folder: The release.
+        repo: A Hub id. The repository is created if it is new.
+        public: Whether to create it public, or to push to an existing public one.
+        dry_run: Whether only to verify and to list the files.
+        accept: With "other-release", the push may replace an unrelated model.
+
+    Returns:
+        The repository, the files and the commit.
     """
     require_known(tuple(accept))
     _require_repo_id(repo)
@@ -63,38 +76,55 @@ def push(
         logger.warning("Not part of the release, and not uploaded: %s.", listing(verified.unlisted))
     for gap in verified.not_covered:
         logger.warning("dpclip 0.1 did some or all of the training. %s", gap)
-    paths = {name: verified.release.path_of(name) for name in [*verified.record["files"], record.FILE_NAME]}
-    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    paths = {name: verified.release.path_of(name) for name in [*verified.record["files"], FILE_NAME]}
     if dry_run:
-        return Pushed(repo, not public, sizes, None)
+        return Pushed(repo, not public, _sizes(paths), None)
     _require_token(repo)
-    waits = iter(_RETRY_SECONDS)
-    flags = " --public" * public + " --accept other-release" * ("other-release" in accept)
+    waits = list(_RETRY_SECONDS)
     while True:
         try:
-            full_name, private, commit_url = _commit(verified, paths, repo, public, accept)
-            return Pushed(full_name, private, sizes, commit_url)
+            return _commit(verified.record, paths, repo, public, accept)
         except UserError:
             raise
         except Exception as error:  # the HTTP client's errors share no base class
-            if not _may_pass(error) or (wait := next(waits, None)) is None:
+            if not (waits and _is_transient(error)):
+                flags = " --public" * public + " --accept other-release" * ("other-release" in accept)
                 raise UserError(
                     f"The push to {repo} failed ({_gist(error)}). {_remedy(error, repo)} Nothing is lost: repeat it "
                     f"with `dpclip push {folder} --repo {repo}{flags}`."
                 ) from error
-            logger.warning("The push failed (%s). Trying again in %d s.", _gist(error), wait)
-            sleep(wait)
+            logger.warning("The push failed (%s). Trying again in %d s.", _gist(error), waits[0])
+            sleep(waits.pop(0))
+
+
+def _commit(stated: Record, paths: dict[str, Path], repo: str, public: bool, accept: Sequence[str]) -> Pushed:
+    """Add the release, and delete what only the repository's earlier release had. No other file is ever deleted."""
+    api = HfApi()
+    repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+    info = _existing(api, repo, public)  # creating leaves an existing repository's visibility as it is
+    if info is None:
+        raise ConnectionError("the Hub does not show the new repository yet")
+    remote = Release.on_hub(repo, info)
+    replaced = _replaceable_files(remote, partial(_succeeds, stated), accept)
+    others = set(remote.unlisted(stated))
+    if foreign := loadable(others - replaced):
+        raise UserError(
+            f"{repo} holds {listing(foreign)}, which could be loaded as a part of this model. Delete that "
+            "there, or name another repository."
+        )
+    additions = [CommitOperationAdd(name, path) for name, path in paths.items()]
+    deletions = [CommitOperationDelete(name) for name in sorted(others & replaced)]
+    message = f"Release at ε = {stated['epsilon']}, δ = {stated['delta']}"
+    commit = api.create_commit(repo, [*additions, *deletions], commit_message=message, parent_commit=info.sha)
+    if public and info.private:
+        logger.warning("%s stays private: opening it would publish its whole history. Do that in its settings.", repo)
+    return Pushed(repo, bool(info.private), _sizes(paths), commit.commit_url)
 
 
 def check_destination(
-    repo: str,
-    *,
-    public: bool,
-    accept: Sequence[str] = (),
-    ancestors: Sequence[record.Record] = (),
-    is_resumed: bool = False,
+    repo: str, *, public: bool, accept: Sequence[str] = (), ancestors: Sequence[Record] = (), is_resumed: bool = False
 ) -> None:
-    """Before training, refuse what would make the push fail after it. It writes nothing to the Hub.
+    """Refuse, before training, what would make the push fail after it. It writes nothing to the Hub.
 
     Args:
         repo, public, accept: As for `push`.
@@ -110,18 +140,18 @@ def check_destination(
         if token.get("role") == "read":
             raise UserError(f"The Hub token may only read. {_LOG_IN.format(repo=repo)}")
         repo = repo if "/" in repo else f"{account['name']}/{repo}"
-        exists = (info := _existing(api, repo, public)) is not None
-        if not (_may_write(api, repo) if exists else _may_create(token, repo)):
+        info = _existing(api, repo, public)
+        if not (_may_write(api, repo) if info else _may_create(token, repo)):
             raise UserError(
                 f"The Hub token may not write to {repo}. In the Hub's token settings, give it write access to the "
-                f"repositories of {repo.partition('/')[0]}{' or to that one' * exists}. {_LOG_IN.format(repo=repo)}"
+                f"repositories of {repo.split('/')[0]}{' or to that one' if info else ''}. {_LOG_IN.format(repo=repo)}"
             )
         if info and not is_resumed:
-            _earlier_release(on_hub(api, repo, info), partial(succession.includes, ancestors), accept)
+            _replaceable_files(Release.on_hub(repo, info), partial(_includes, ancestors), accept)
     except UserError:
         raise
     except Exception as error:
-        if status_of(error) in (401, 403):
+        if _is_denied(error):
             raise UserError(f"The Hub refuses the token ({_gist(error)}). {_LOG_IN.format(repo=repo)}") from error
         logger.warning("Cannot check %s now (%s). The push is tried after training.", repo, _gist(error))
 
@@ -130,7 +160,7 @@ def _may_write(api: HfApi, repo: str) -> bool:
     try:
         api.auth_check(repo, write=True)
     except Exception as error:
-        if status_of(error) in (401, 403):
+        if _is_denied(error):
             return False
         raise
     return True
@@ -140,7 +170,8 @@ def _may_create(token: dict[str, Any], repo: str) -> bool:
     """The Hub has no call that asks this, so it goes by a fine-grained token's scopes. Doubt lets the run go on."""
     if token.get("role") != "fineGrained":
         return True
-    rights, owner = token["fineGrained"], repo.partition("/")[0]
+    rights = token["fineGrained"]
+    owner = repo.partition("/")[0]
     covering = {"user": owner, "org": owner, "model": repo, "dataset": "", "space": ""}
     for entity in (scope["entity"] for scope in rights["scoped"] if _CREATING.intersection(scope["permissions"])):
         name = covering.get(entity["type"])
@@ -169,59 +200,60 @@ def _existing(api: HfApi, repo: str, public: bool) -> ModelInfo | None:
     return info
 
 
-def _commit(
-    verified: Verified, paths: dict[str, Path], repo: str, public: bool, accept: Sequence[str]
-) -> tuple[str, bool, str]:
-    api = HfApi()
-    repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
-    # Asked after creating, which leaves an existing repository's visibility as it is.
-    if (info := _existing(api, repo, public)) is None:
-        raise ConnectionError("the Hub does not show the new repository yet")
-    stale = _stale_files(on_hub(api, repo, info), verified.record, accept)
-    commit = api.create_commit(
-        repo,
-        [*(CommitOperationAdd(name, path) for name, path in paths.items()), *map(CommitOperationDelete, stale)],
-        commit_message=f"Release at ε = {verified.record['epsilon']}, δ = {verified.record['delta']}",
-        parent_commit=info.sha,
-    )
-    if public and info.private:
-        logger.warning("%s stays private: opening it would publish its whole history. Do that in its settings.", repo)
-    return repo, bool(info.private), commit.commit_url
-
-
-def _earlier_release(
-    remote: Release, is_continued: Callable[[record.Record], bool], accept: Sequence[str]
-) -> record.Record | None:
-    """The repository's `privacy.json`, if it has one. Refuses to replace a model that the new one does not continue."""
-    earlier, reason = None, None
-    if record.FILE_NAME in remote.files:
-        earlier = record.read(remote.path_of(record.FILE_NAME), f"{remote.name}/{record.FILE_NAME}")
-        if not is_continued(earlier):
-            reason = (
-                "a release that this one does not continue. That would stay in its history, and on the same units "
-                "its ε would add to the one on the new card"
-            )
-    elif loaded := sorted(filter(may_be_loaded, remote.files)):
+def _replaceable_files(remote: Release, is_continued: Callable[[Record], bool], accept: Sequence[str]) -> set[str]:
+    """Return the files of the repository's release. Refuse to replace a model that the new one does not continue."""
+    earlier = remote.read_record() if FILE_NAME in remote.files else None
+    reason = None
+    if earlier and not is_continued(earlier):
+        reason = (
+            "a release that this one does not continue. That would stay in its history, and on the same units "
+            "its ε would add to the one on the new card"
+        )
+    elif not earlier and (loaded := loadable(remote.files)):
         reason = f"a model that is no dpclip release ({listing(loaded[:5])}), which this one would replace"
     if reason:
         refuse([Refusal("other-release", f"{remote.name} holds {reason}. Name another repository.")], accept)
-    return earlier
+    return set(earlier["files"]) if earlier else set()
 
 
-def _stale_files(remote: Release, new: record.Record, accept: Sequence[str]) -> list[str]:
-    """Those of the repository's earlier release that this one lacks. No other file is ever deleted."""
-    earlier = _earlier_release(remote, partial(succession.succeeds, new), accept)
-    earlier_files = set(earlier["files"] if earlier else ())
-    others = {*remote.files} - {*new["files"], record.FILE_NAME}
-    if foreign := sorted(filter(may_be_loaded, others - earlier_files)):
-        raise UserError(
-            f"{remote.name} holds {listing(foreign)}, which could be loaded as a part of this model. Delete that "
-            "there, or name another repository."
-        )
-    return sorted(others & earlier_files)
+def _succeeds(new: Record, earlier: Record) -> bool:
+    """Return whether a release is a descendant of an earlier one, a later checkpoint of its run, or the same."""
+    runs = runs_of(new)
+    if _includes(runs[:-1], earlier):
+        return True
+    step = new.get("checkpoint_step")
+    earlier_step = earlier.get("checkpoint_step")
+    is_later = earlier_step is not None and (step is None or step > earlier_step)
+    return _includes(runs, earlier) and (is_later or _weights(new) == _weights(earlier))
 
 
-def _may_pass(error: Exception) -> bool:
+def _includes(runs: Sequence[Record], release: Record) -> bool:
+    """Return whether `runs` begin with those of `release`. A run has no name, so this goes by its plan and its N."""
+    *ancestors, last = runs_of(release)
+    if len(runs) <= len(ancestors) or list(runs[: len(ancestors)]) != ancestors:
+        return False
+    same = runs[len(ancestors)]
+    if any(same.get(name) != last.get(name) for name in ("method", "unit_column", "units", "delta", "account_id")):
+        return False
+    before = Run.from_json(last).events
+    after = Run.from_json(same).events
+    may_have_spent_more = release.get("checkpoint_step") is not None
+    return not shortfall(after, before) and (may_have_spent_more or not shortfall(before, after))
+
+
+def _weights(release: Record) -> dict[str, str]:
+    return {name: digest for name, digest in release["files"].items() if name.endswith(".safetensors")}
+
+
+def _sizes(paths: dict[str, Path]) -> dict[str, int]:
+    return {name: path.stat().st_size for name, path in paths.items()}
+
+
+def _is_denied(error: Exception) -> bool:
+    return status_of(error) in (401, 403)
+
+
+def _is_transient(error: Exception) -> bool:
     if (status := status_of(error)) is not None:
         return status in (412, 429) or status >= 500  # 412: the repository has moved on from `parent_commit`
     return not isinstance(error, OfflineModeIsEnabled)
@@ -232,9 +264,8 @@ def _gist(error: Exception) -> str:
 
 
 def _remedy(error: Exception, repo: str) -> str:
-    status = status_of(error)
-    if status in (401, 403):
+    if _is_denied(error):
         return _LOG_IN.format(repo=repo)
-    if status == 400:
+    if status_of(error) == 400:
         return "If the Hub refuses the licence, `dpclip export RUN --license ID --output FOLDER` names another."
     return "Check the network connection, or wait a while."

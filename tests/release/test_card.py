@@ -19,8 +19,9 @@ from dpclip import DPConfig, UserError
 from dpclip.privacy.composition import Run, total
 from dpclip.privacy.events import Gaussian, PoissonGaussian
 from dpclip.privacy.tradeoff import best_true_positive_rates
-from dpclip.release import claims, record
+from dpclip.release import record
 from dpclip.release.card import write_card
+from dpclip.release.verify import card_faults
 from dpclip.training.result import TrainResult
 
 release = releases.release  # a fixture
@@ -97,8 +98,8 @@ def test_a_licence_must_be_an_id():
 def card_for(folder, stated, **fields):
     runs = [record.runs_of(stated)[0] | fields] * 2
     changed = stated | record.statement(runs)
-    write_card(folder, changed, {}, lower_case=False)
-    assert not list(claims.disagreements(card_of(folder).encode(), changed, runs))
+    write_card(folder, changed, {}, "dual", lower_case=False, has_bias=False, adapter_lacks_base=False)
+    assert not list(card_faults(card_of(folder).encode(), changed))
     return ModelCard(card_of(folder))
 
 
@@ -121,6 +122,8 @@ def test_a_method_with_other_fields_and_events_is_shown_in_full(release):
     events = [Gaussian(9.0).to_json(), *stated["events"]]
     text = card_for(release, stated, method="novel", groups=None, negatives="sketch", events=events).text
     assert "| Mechanism | `novel` |" in text and "| Negatives | `sketch` |" in text and "Groups" not in text
-    assert text.count("on all units, once: noise multiplier 9.0.") == 2
+    assert text.count("**Another release**. Gaussian noise on all units, once: noise multiplier 9.0.") == 2
+    text = card_for(release, stated, method="novel", mechanism="Each sign gets noise.").text
+    assert "| Mechanism | `novel`: Each sign gets noise. |" in text and text.count("Each sign") == 1
     tracked = TrainResult(release, {"events": events}, None, None, False).public_values()
     assert (tracked["event_1/noise_multiplier"], tracked["event_2/noise_multiplier"]) == (9.0, 1.0)

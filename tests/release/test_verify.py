@@ -10,7 +10,7 @@ import releases
 from releases import card_of, forge, record_of, refusal, rewrite
 
 from dpclip import UserError
-from dpclip.release.claims import share
+from dpclip.release.card import share
 from dpclip.release.verify import verify
 
 release = releases.release  # a fixture
