@@ -1,4 +1,4 @@
-"""A whole run of `--method moments` against embedding the same pairs once with plain transformers.
+"""How long is a whole run of `--method moments`, against embedding the same pairs once with plain transformers?
 
 Each is a process of its own, from its imports to its end. The data has the columns `image` and `caption`.
 """
@@ -20,6 +20,7 @@ _BATCH = 32
 
 
 def stock(model: str, data: Path) -> None:
+    """Embed every pair once."""
     import torch
     from datasets import load_dataset
 
@@ -35,13 +36,14 @@ def stock(model: str, data: Path) -> None:
 
 
 def private(model: str, data: Path) -> None:
+    """Tune and export the model."""
     from dpclip import DPConfig, DPTrainer
 
     DPTrainer(model, DPConfig(method="moments", epsilon=8, output=str(data.with_suffix(""))), str(data)).train()
 
 
 def measured(job: Callable[[str, Path], None], model: str, data: Path) -> tuple[float, float]:
-    """CPU seconds, and the peak of memory in MB."""
+    """Run a job, and return its process's CPU seconds and peak memory in MB."""
     job(model, data)
     return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 

@@ -1,4 +1,4 @@
-"""The check that a run makes before it spends, at a real model's size: does rounding on this device link units?"""
+"""Does bf16 on this device pass the dry run's check of rounding, at a real model's size? gpu.sh runs this."""
 
 import argparse
 from functools import partial

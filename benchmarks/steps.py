@@ -21,13 +21,9 @@ from dpclip.utils.devices import default_workers, start_accelerator, uses_bf16
 
 
 def private(workload: Workload, config: DPConfig, folder: Path) -> Step:
-    """The trainer's own step: ledger, sampling, grouping, clipping, noise and AdamW."""
+    """Return the trainer's own step: ledger, sampling, grouping, clipping, noise and AdamW."""
     engine = Engine(workload.encoder(config), workload.records(config), config, start_accelerator(), folder)
-    return engine_step(engine, folder)
-
-
-def engine_step(engine: Engine, folder: Path) -> Step:
-    mechanism = engine.method.mechanism(folder / "ledger.json", insecure_seed=None) if engine.world.is_main else None
+    mechanism = engine.method.mechanism(folder / "ledger.json", insecure_seed=None)
     engine.prepare(mechanism, folder)
 
     def sizes() -> Iterator[int]:
@@ -39,9 +35,10 @@ def engine_step(engine: Engine, folder: Path) -> Step:
 
 
 def stock(workload: Workload, config: DPConfig, folder: Path, *, opacus: bool = False) -> Step:
-    """Transformers and peft, with gradient accumulation. Negatives come from the micro-batch, which is cheapest.
+    """Return a step of transformers and peft, with gradient accumulation.
 
-    With `opacus`, each pair's share of that gradient is clipped and noised, which gives no valid ε.
+    Negatives come from the micro-batch, which is cheapest. With `opacus`, each pair's share of that gradient is clipped
+    and noised, which gives no valid ε.
     """
     encoder, records, accelerator = workload.encoder(config), workload.records(config), start_accelerator()
     model = _trainable(encoder, config).to(accelerator.device).train()

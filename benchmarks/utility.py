@@ -1,4 +1,4 @@
-"""What each method gains over the base model, for each model, data set, N and ε.
+"""What does each method gain over the base model, for each model, data set, N and ε?
 
 Results are added to a JSON file, and a row that it has is not run again. So processes can share the work.
 """
@@ -65,11 +65,12 @@ class Task:
         self.base = self.scores(self.engine(replace(self.config, tune="head"), self.records))
 
     def engine(self, config: DPConfig, records: Records) -> Engine:
+        """Build an engine, on a copy of the model if its towers will train."""
         encoder = self.encoder if config.tune == "head" else deepcopy(self.encoder)
         return Engine(encoder, records, config, self.accelerator)
 
     def run(self, settings: dict[str, Any], units: int | None, epsilon: float | None, seed: int) -> Scores | None:
-        """Train once, on `units` that the seed picks. None if the run is refused as too small."""
+        """Train once on `units` that the seed picks, and return the scores, or None if the run is refused as small."""
         keys = list(dict.fromkeys(self.records.unit_keys))
         chosen = set(random.Random(seed).sample(keys, units or len(keys)))
         records = self.records.subset([row for row, key in enumerate(self.records.unit_keys) if key in chosen])
@@ -87,7 +88,7 @@ class Task:
         return self.scores(engine)
 
     def scores(self, engine: Engine) -> Scores:
-        """Recall and MRR are means of both directions."""
+        """Score the engine's model. Recall and MRR are means of both directions."""
         found: dict[str, list[Floats]] = {}
         for outcome in self.scored.outcomes(Scorer(engine, self.scored, engine.config).embeddings()):
             if isinstance(outcome, Retrieval):
@@ -101,7 +102,7 @@ class Task:
         return {name: np.mean(directions, axis=0) for name, directions in found.items()}
 
     def summary(self, runs: list[Scores | None]) -> dict[str, Any]:
-        """The mean gains over the base, and their standard errors over the scored images. A refusal gains nothing."""
+        """Return the mean gains, and their standard errors over the scored images. A refused run gains nothing."""
         gains = {name: np.mean([(run or self.base)[name] for run in runs], 0) - own for name, own in self.base.items()}
         found = {name: [own.mean(), own.std(ddof=1) / len(own) ** 0.5] for name, own in gains.items()}
         return {name: (np.round(pair, 2) + 0).tolist() for name, pair in found.items()} | {
@@ -111,7 +112,7 @@ class Task:
 
 
 def wanted_rows(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any], int | None, float | None, int]]:
-    """Each one's key within its task, its settings, N, ε and seeds."""
+    """Yield each row's key within its task, its settings, N, ε and number of seeds."""
     for name, units, epsilon in product(options.rows, options.units, options.epsilons):
         settings, seeds = ROWS[name]
         budget = None if settings["method"] == "nonprivate" else epsilon
@@ -120,16 +121,20 @@ def wanted_rows(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, An
 
 
 def stored(path: Path) -> dict[str, Any]:
+    """Read the results so far."""
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def add(path: Path, key: str, value: object) -> None:
+    """Add a row to the results, under a lock."""
     with FileLock(Path(tempfile.gettempdir(), "dpclip-utility.lock")):
         rows = sorted((stored(path) | {key: value}).items())
         path.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in rows) + "\n}\n")
 
 
 def shown(results: dict[str, Any]) -> str:
+    """Format the results as a table."""
+
     def cell(value: float | list[float] | None) -> str:
         return "" if value is None else f"{value[0]:+.1f} ± {value[1]:.1f}" if isinstance(value, list) else f"{value}"
 

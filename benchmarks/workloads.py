@@ -3,7 +3,6 @@
 import io
 from dataclasses import dataclass
 from itertools import cycle, islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,30 +21,38 @@ from dpclip.models.loading import load_encoder
 SIGLIP = "google/siglip-base-patch16-224"
 _TINY = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 # Changes to each tower of the default configs, which are SigLIP B/16 and CLIP B/32.
-SHAPES = {"siglip-b16": {}, "clip-b32": {}, "siglip-one-layer": {"num_hidden_layers": 1}, "siglip-tiny": _TINY}
-SHAPES["siglip-tiny-32"] = _TINY | {"patch_size": 32}
+SHAPES = {"siglip-b16": {}, "clip-b32": {}, "siglip-tiny": _TINY, "siglip-tiny-32": _TINY | {"patch_size": 32}}
+
+
+def random_model(shape: str) -> tuple[Any, Any]:
+    """Return a transformers model of one of the `SHAPES`, with random weights, and its processor."""
+    tower = SHAPES[shape]
+    towers = {"text_config": tower | {"eos_token_id": 1, "bos_token_id": 0}, "vision_config": dict(tower)}
+    if shape.startswith("clip"):
+        model = transformers.CLIPModel(transformers.CLIPConfig(**towers))
+        return model, transformers.CLIPProcessor(transformers.CLIPImageProcessorPil(), _word_tokenizer())
+    model = transformers.SiglipModel(transformers.SiglipConfig(**towers))
+    return model, transformers.SiglipProcessor(transformers.SiglipImageProcessorPil(), _word_tokenizer())
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A model and the pairs to train it on, which each contender's process loads for itself."""
+
     model: str  # a Hub id, a folder, or one of SHAPES
     pairs: int
     data: str | None = None  # real pairs, with embedded images
     captions: str | None = None  # a source of real captions, for random pixels
 
     def encoder(self, config: DPConfig) -> Encoder:
-        if self.model not in SHAPES:
-            return load_encoder(self.model, image_size=config.image_size)
-        tower, clip = SHAPES[self.model], self.model.startswith("clip")
-        towers = {"text_config": tower | {"eos_token_id": 1, "bos_token_id": 0}, "vision_config": dict(tower)}
-        model = transformers.AutoModel.from_config(
-            (transformers.CLIPConfig if clip else transformers.SiglipConfig)(**towers)
-        )
-        images = (transformers.CLIPImageProcessorPil if clip else transformers.SiglipImageProcessorPil)()
-        processor = SimpleNamespace(tokenizer=_word_tokenizer(), image_processor=images)
-        return load_encoder(model, processor, config.image_size)
+        """Load or build the model."""
+        if self.model in SHAPES:
+            model, processor = random_model(self.model)
+            return load_encoder(model, processor, config.image_size)
+        return load_encoder(self.model, image_size=config.image_size)
 
     def records(self, config: DPConfig) -> Records:
+        """Read or make up the pairs."""
         if self.data:
             return Records(_training_table(self.data), config).subset(range(self.pairs))
         if self.captions:
@@ -53,13 +60,13 @@ class Workload:
             captions = list(islice(cycle(text for texts in real for text in texts), self.pairs))
         else:
             captions = [f"a photo of item {i} on a table" for i in range(self.pairs)]
-        images = [random_jpeg(seed) for seed in range(self.pairs)]
+        images = [_random_jpeg(seed) for seed in range(self.pairs)]
         return Records(Table(Dataset.from_dict({"image": images, "caption": captions})), config)
 
 
-def random_jpeg(seed: int, height: int = 80, width: int = 60) -> bytes:
+def _random_jpeg(seed: int) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)).save(file, "JPEG")
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (80, 60, 3), np.uint8)).save(file, "JPEG")
     return file.getvalue()
 
 

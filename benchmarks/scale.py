@@ -1,0 +1,177 @@
+"""What does a large data set cost on the host? The model is tiny, so that reading and decoding show.
+
+The data is made up in COCO's shape, with five captions for each 640 × 480 JPEG. `startup` measures a run up to its
+first step, and a resumed run. `feed` measures the images a second of a whole run, against a stock DataLoader.
+"""
+
+import argparse
+import csv
+import io
+import json
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from contest import peak_host_bytes
+from PIL import Image
+from pyarrow import parquet
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+from workloads import random_model
+
+from dpclip import DPConfig, DPTrainer
+from dpclip.utils.tables import table
+
+CAPTIONS = 5  # of an image
+ORIGINALS = 1000  # a CSV table's other images are hard links to these
+HELD_OUT = 100
+STOCK_IMAGES = 320
+_WORDS = "a man woman dog cat bus red blue small large on in near the street table field with two holding"
+
+
+def jpeg(number: int) -> bytes:
+    """Return smooth shapes under grain, which compress as a photo does."""
+    random = np.random.default_rng(number)
+    coarse = Image.fromarray(random.integers(40, 216, (12, 16, 3), np.uint8))
+    shapes = np.asarray(coarse.resize((640, 480), Image.Resampling.BICUBIC))
+    grain = random.integers(0, 20, (480, 640, 1), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(shapes.clip(0, 235) + grain).save(file, "JPEG", quality=92, subsampling=0)
+    return file.getvalue()
+
+
+def captions(number: int) -> list[str]:
+    """Return an image's captions, of ten random words each."""
+    return [" ".join(words) for words in np.random.default_rng(number).choice(_WORDS.split(), (CAPTIONS, 10))]
+
+
+def write_csv(path: Path, numbers: range) -> None:
+    """Write a table and its images. dpclip finds, hashes and decodes each link as a file of its own."""
+    texts = [captions(number) for number in range(ORIGINALS)]
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["image", "cocoid", "caption"])
+        for place, number in enumerate(numbers):
+            name = f"images/{number:012d}.jpg"
+            if place < ORIGINALS:
+                (path.parent / name).write_bytes(jpeg(number))
+            else:
+                os.link(path.parent / f"images/{numbers[place % ORIGINALS]:012d}.jpg", path.parent / name)
+            writer.writerows([name, number, f"{text} {number}"] for text in texts[number % ORIGINALS])
+
+
+def write_parquet(path: Path, images: int) -> None:
+    """Write a table like `jxie/coco_captions`, in which each caption's row repeats the image."""
+    image_type = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    schema = pa.schema([("image", image_type), ("cocoid", pa.int32()), ("caption", pa.string())])
+    with parquet.ParquetWriter(path, schema) as writer:
+        for start in range(0, images, 20):  # a row group
+            rows = []
+            for number in range(start, min(images, start + 20)):
+                image = {"bytes": jpeg(number), "path": f"{number:012d}.jpg"}
+                rows += [{"image": image, "cocoid": number, "caption": caption} for caption in captions(number)]
+            writer.write_table(pa.Table.from_pylist(rows, schema))
+
+
+class _FirstStep(Exception):
+    pass
+
+
+class _StopAtFirstStep(TrainerCallback):
+    def on_step_begin(self, *arguments: object, **options: object) -> None:
+        raise _FirstStep
+
+
+def start_run(folder: Path, resume: bool) -> tuple[float, float]:
+    """Return the CPU seconds until the first step, and the peak MB beyond the imports and the model."""
+    logging.disable(logging.WARNING)
+    config = DPConfig(
+        method="gcl",
+        data=str(folder / "train.csv"),
+        eval_data=str(folder / "validation.csv"),
+        output=str(folder / "run"),
+        epsilon=8,
+        steps=100,
+        batch_size=64,
+        resume=resume,
+        accept=("shared-image",),  # the links repeat their images
+    )
+    torch.manual_seed(0)  # a resumed run needs the same base model
+    model, processor = random_model("siglip-tiny")
+    before = peak_host_bytes()
+    started = time.process_time()
+    with suppress(_FirstStep):
+        DPTrainer(model, config, processing_class=processor, callbacks=[_StopAtFirstStep()]).train()
+    return time.process_time() - started, (peak_host_bytes() - before) / 1e6
+
+
+def startup(rows: int, folder: Path) -> str:
+    """Return a table of a first and a resumed start, each in a new process."""
+    images = rows // CAPTIONS
+    (folder / "images").mkdir()
+    write_csv(folder / "train.csv", range(images))
+    write_csv(folder / "validation.csv", range(images, images + HELD_OUT))
+    time.sleep(2)  # dpclip does not remember the hash of a newer file
+    lines = []
+    multiprocessing.set_forkserver_preload(["dpclip.training.trainer", "transformers.models.siglip.modeling_siglip"])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as processes:
+        for name in ("first", "resumed"):
+            seconds, megabytes = processes.submit(start_run, folder, name == "resumed").result()
+            lines.append([name, f"{seconds:.1f}", f"{megabytes:.0f}"])
+    return table([f"start, {rows:,} rows", "CPU s", "MB"], lines)
+
+
+def _stock_seconds(images: list[bytes], processor: Any) -> float:
+    """Time a DataLoader with no model and no tokenizer. Workers would add cores, and not speed for each."""
+
+    def collate(files: list[bytes]) -> Any:
+        return processor([Image.open(io.BytesIO(file)).convert("RGB") for file in files], return_tensors="pt")
+
+    started = time.process_time()
+    for _ in DataLoader(images, 32, collate_fn=collate):  # type: ignore[arg-type]
+        pass
+    return time.process_time() - started
+
+
+def feed(rows: int, folder: Path) -> str:
+    """Return a table of the images a CPU second. The stock loader runs before the private run, and again after it."""
+    torch.set_num_threads(1)
+    write_parquet(folder / "train.parquet", rows // CAPTIONS)
+    model, processor = random_model("siglip-tiny-32")
+    images = [jpeg(number) for number in range(STOCK_IMAGES)]
+    config = DPConfig(method="gcl", output=str(folder / "run"), epsilon=8, unit_column="cocoid")
+
+    before = _stock_seconds(images, processor.image_processor)
+    started = time.process_time()
+    DPTrainer(model, config, str(folder / "train.parquet"), processing_class=processor).train()
+    seconds = time.process_time() - started
+    after = _stock_seconds(images, processor.image_processor)
+
+    log = (folder / "run/private/steps.jsonl").read_text().splitlines()
+    private = sum(json.loads(line).get("pairs", 0) for line in log) / seconds
+    stock = 2 * len(images) / (before + after)
+    lines = [["stock DataLoader alone", f"{stock:.0f}"], ["whole private run", f"{private:.0f}"]]
+    return table(["", "images a CPU second"], lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=("startup", "feed"))
+    parser.add_argument("--rows", type=int, default=20_000)
+    options = parser.parse_args()
+    measure = startup if options.measure == "startup" else feed
+    with tempfile.TemporaryDirectory() as folder:
+        print(measure(options.rows, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
