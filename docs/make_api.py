@@ -1,8 +1,4 @@
-"""Write docs/api.md from the docstrings: `python docs/make_api.py`.
-
-Signatures and docstrings are read from the source, because at run time they vary with Python's and the libraries'
-versions.
-"""
+"""Write docs/api.md from the docstrings of the public names: `python docs/make_api.py`."""
 
 import ast
 import dataclasses
@@ -14,192 +10,120 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import dpclip
+from dpclip import DPConfig
 
-MODULES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".cli", ".config")
+PACKAGES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".cli", ".config")
 UNLISTED = {"dpclip.training.result": ["TrainResult"]}  # public, but in no `__all__`
 HEADER = """# API reference
 
-Look up dpclip's public Python names. Each field of a settings class is also a flag and a YAML key: `batch_size` is
-`--batch-size`. `python docs/make_api.py` writes this page from the docstrings, so edit those.
+Each field of a settings class is also a flag and a YAML key: `batch_size` is `--batch-size`.
+`python docs/make_api.py` writes this page from the docstrings, so edit those.
 
 <!-- fmt:off -->"""  # or ruff would reformat the page's code blocks
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-Tables = dict[str, dict[str, str]]  # for each settings class so far, its rows by field
-
-_SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?|Guarantee|Note):\n((?: +.*\n|\n)*)", re.M)
-_LISTS = ("Args", "Attributes", "Raises")
+_SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Example|Guarantee):\n((?: +.*\n|\n)*)", re.M)
 
 
-def fenced(code: str) -> str:
-    return f"```python\n{code.strip()}\n```"
+def markdown(value: Any) -> str:
+    """Return the Google-style docstring of a module, class or function as Markdown."""
+    return _SECTION.sub(_section, inspect.cleandoc(value.__doc__ or "") + "\n").strip()
 
 
-def with_fences(text: str) -> str:
-    """Markdown in which doctests and indented code are fenced."""
-    parts = re.split(r"(^```.*?^```$)", text, flags=re.M | re.S)
-    code = re.compile(r"^>>> .*(?:\n.+)*|(?:(?<=\n\n)|\A) {4}.*(?:\n+ {4}.*)*", re.M)
-    parts[::2] = [code.sub(lambda found: fenced(textwrap.dedent(found[0])), part) for part in parts[::2]]
-    return "".join(parts)
+def _section(found: re.Match[str]) -> str:
+    title = found[1]
+    body = textwrap.dedent(found[2]).strip()
+    if title == "Example":
+        return f"{_fenced(body)}\n\n"
+    if title in ("Returns", "Guarantee"):
+        return f"**{title}:** {body}\n\n"
+    entries = (" ".join(entry.split()) for entry in re.split(r"\n(?=\S)", body))
+    lines = ("- " + re.sub(r"^([\w*, ]+): ", r"`\1`: ", entry) for entry in entries)
+    return f"**{title}:**\n\n" + "\n".join(lines) + "\n\n"
 
 
-def is_python(text: str) -> bool:
-    try:
-        ast.parse(text)
-    except SyntaxError:
-        return False
-    return True
+def _fenced(code: str) -> str:
+    return f"```python\n{code}\n```"
 
 
-def section(title: str, body: str) -> str:
-    body = textwrap.dedent(body).strip("\n")
-    if title in _LISTS:
-        entries = [" ".join(entry.split()) for entry in re.split(r"\n(?=\S)", body)]
-        body = "\n".join("- " + re.sub(r"^([\w*., ]+?)( \(.*?\))?: ", r"`\1`\2: ", entry) for entry in entries)
-    elif title.startswith("Example") and is_python(body):
-        body = fenced(body)
-    else:
-        body = with_fences(body)
-    return f"**{title}**\n\n{body}"
+def _signature(name: str, function: Any) -> str:
+    """Copy the signature from the source, since at run time its types vary with the libraries' versions."""
+    source = textwrap.dedent(inspect.getsource(function))
+    node: Any = ast.parse(source).body[0]
+    header = "\n".join(source.splitlines()[node.lineno - 1 : node.body[0].lineno - 1])
+    header = header.removeprefix(f"def {node.name}").removesuffix(":").removesuffix(" -> None")
+    return _fenced(name + re.sub(r"\b(self|cls)\b,?\s*", "", header, count=1))
 
 
-def markdown(docstring: str | None) -> str:
-    """A Google-style docstring as Markdown."""
-    pieces = _SECTION.split(f"{docstring or ''}\n")  # prose, then each section's title, body and following prose
-    blocks = [with_fences(pieces[0])]
-    for title, body, prose in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-        blocks += [section(title, body), with_fences(prose)]
-    return "\n\n".join(block.strip() for block in blocks if block.strip())
+def _settings_rows(config: Any) -> dict[str, str]:
+    rows = {}
+    for field in dataclasses.fields(config):
+        choices = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ()))
+        kind = inspect.formatannotation(field.type).removesuffix(" | None").replace(" | ", " or ")
+        default = "" if field.default in (None, ()) else f"`{field.default!r}`"
+        rows[field.name] = f"| `{field.name}` | {choices or kind} | {default} | {field.metadata['help']} |"
+    return rows
 
 
-def source_of(value: Any) -> Any:
-    return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+def _settings(config: type) -> Iterator[str]:
+    """Describe each setting once: other classes only name those that are as in `DPConfig`."""
+    rows = _settings_rows(config)
+    common = {} if config is DPConfig else _settings_rows(DPConfig)
+    shared = [name for name, row in rows.items() if common.get(name) == row]
+    if shared:
+        names = "all settings" if issubclass(config, DPConfig) else ", ".join(f"`{name}`" for name in shared)
+        yield f"From [`DPConfig`](#dpconfig), it has {names}."
+    if own := [row for name, row in rows.items() if name not in shared]:
+        yield "\n".join(["| Setting | Type | Default | Meaning |", "|---|---|---|---|", *own])
 
 
-def signature(name: str, function: Function) -> str:
-    given = function.args
-    positional = given.posonlyargs + given.args
-    defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults
-
-    def shown(argument: ast.arg, default: ast.expr | None) -> str:
-        return ast.unparse(argument) + (f" = {ast.unparse(default)}" if default else "")
-
-    parts = [shown(*pair) for pair in zip(positional, defaults, strict=True) if pair[0].arg not in ("self", "cls")]
-    if given.vararg or given.kwonlyargs:
-        parts.append("*" + (ast.unparse(given.vararg) if given.vararg else ""))
-    parts += [shown(*pair) for pair in zip(given.kwonlyargs, given.kw_defaults, strict=True)]
-    if given.kwarg:
-        parts.append("**" + ast.unparse(given.kwarg))
-    result = f" -> {ast.unparse(function.returns)}" if function.returns and function.name != "__init__" else ""
-    if len(line := f"{name}({', '.join(parts)}){result}") <= 100:
-        return line
-    return f"{name}(\n" + "".join(f"    {part},\n" for part in parts) + f"){result}"
+def _members(cls: type) -> Iterator[str]:
+    """Describe the documented methods and properties that dpclip's own classes give `cls`."""
+    owners = [owner for owner in reversed(cls.__mro__) if owner.__module__.startswith("dpclip.")]
+    members = {name: member for owner in owners for name, member in vars(owner).items() if not name.startswith("_")}
+    for name, member in members.items():
+        if isinstance(member, property):
+            yield f"`{cls.__name__}.{name}`: {markdown(member)}".removesuffix(": ")
+        elif inspect.isroutine(member):
+            function = inspect.unwrap(member)
+            yield _signature(f"{cls.__name__}.{name}", function)
+            yield markdown(function)
 
 
-def members(cls: type) -> dict[str, Any]:
-    """The source of the fields and methods that dpclip's own classes give `cls`."""
-    found: dict[str, Any] = {}
-    for owner in reversed(cls.__mro__):
-        if owner.__module__.partition(".")[0] == "dpclip":
-            for node in source_of(owner).body:
-                if isinstance(node, ast.AnnAssign):
-                    found[ast.unparse(node.target)] = node
-                elif isinstance(node, Function) and not any("setter" in ast.unparse(d) for d in node.decorator_list):
-                    found[node.name] = node
-    return found
-
-
-def settings_table(name: str, rows: dict[str, str], earlier: Tables) -> Iterator[str]:
-    """Fields that an earlier table has are only named."""
-    own = dict(rows)
-    for other, theirs in earlier.items():
-        if shared := [field for field, row in own.items() if theirs.get(field) == row]:
-            link, names = f"[`{other}`](#{other.lower()})", ", ".join(f"`{field}`" for field in shared)
-            has_all = theirs.keys() <= rows.keys()
-            yield f"It has every field of {link}." if has_all else f"These fields are as in {link}: {names}."
-            own = {field: row for field, row in own.items() if field not in shared}
-    earlier[name] = rows
-    if own:
-        yield "\n".join(["| Field | Type | Default | Meaning |", "|---|---|---|---|", *own.values()])
-
-
-def settings_row(field: dataclasses.Field[Any], annotation: ast.expr) -> str:
-    kind = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ())) or f"`{ast.unparse(annotation)}`"
-    cells = (f"`{field.name}`", kind, f"`{field.default!r}`", field.metadata["help"])
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-
-
-def describe_class(name: str, cls: type, tables: Tables) -> Iterator[str]:
-    found = members(cls)
-    fields = [f for f in dataclasses.fields(cls) if f.name[0] != "_"] if dataclasses.is_dataclass(cls) else []
-    is_settings = any("help" in field.metadata for field in fields)
-    if "__init__" in found:
-        yield fenced(signature(f"class {name}", found["__init__"]))
-    elif fields and not is_settings:
-        yield fenced(f"class {name}:\n" + "\n".join(f"    {ast.unparse(found[field.name])}" for field in fields))
-    else:
-        yield fenced(f"class {name}({', '.join(map(ast.unparse, source_of(cls).bases))})".removesuffix("()"))
-    yield markdown(ast.get_docstring(source_of(cls)))
-    if "__init__" in found:
-        yield markdown(ast.get_docstring(found["__init__"]))
-    if is_settings:
-        yield from settings_table(name, {f.name: settings_row(f, found[f.name].annotation) for f in fields}, tables)
-    for member, node in found.items():
-        if isinstance(node, Function) and not member.startswith("_") and (member in vars(cls) or not is_settings):
-            if node.returns and any("property" in ast.unparse(decorator) for decorator in node.decorator_list):
-                yield fenced(f"{name}.{member}: {ast.unparse(node.returns)}")
-            else:
-                yield fenced(signature(f"{name}.{member}", node))
-            yield markdown(ast.get_docstring(node))
-
-
-def describe(name: str, value: Any, tables: Tables) -> Iterator[str]:
+def _describe(name: str, value: Any) -> Iterator[str]:
     yield f"### `{name}`"
-    if inspect.isclass(value):
-        yield from describe_class(name, value, tables)
-    elif inspect.isfunction(inspect.unwrap(value)):
-        yield fenced(signature(name, source_of(value)))
-        yield markdown(ast.get_docstring(source_of(value)))
+    if inspect.isfunction(value):
+        yield _signature(name, value)
+        yield markdown(value)
+    elif not inspect.isclass(value):
+        yield _fenced(f"{name} = {value!r}")
+    elif not dataclasses.is_dataclass(value):
+        if "__init__" in vars(value):
+            yield _signature(name, value.__init__)
+        yield markdown(value)
+        yield from _members(value)
+    elif name.endswith("Config"):
+        yield markdown(value)
+        yield from _settings(value)
     else:
-        yield fenced(f"{name} = {value!r}")
-
-
-def guarantees(name: str, node: ast.Module | ast.ClassDef | Function) -> Iterator[str]:
-    """Each docstring at or below `node` that states a guarantee."""
-    if re.search(r"^Guarantee:", docstring := ast.get_docstring(node) or "", re.M):
-        yield f"### `{name}`"
-        if isinstance(node, Function):
-            yield fenced(signature(node.name, node))
-        yield markdown(docstring)
-    for child in node.body:
-        if isinstance(child, ast.ClassDef | Function):
-            yield from guarantees(f"{name}.{child.name}", child)
-
-
-def blocks() -> Iterator[str]:
-    yield HEADER
-    modules = [importlib.import_module(f"dpclip{suffix}") for suffix in MODULES]
-    seen: set[str] = set()
-    tables: Tables = {}
-    for module_name, names in ({module.__name__: module.__all__ for module in modules} | UNLISTED).items():
-        module = importlib.import_module(module_name)
-        yield f"## `{module_name}`"
-        yield markdown(inspect.getdoc(module))
-        for name in names:
-            if name not in seen:
-                seen.add(name)
-                yield from describe(name, getattr(module, name), tables)
-    yield "## Formal guarantees"
-    yield "The code in `dpclip/privacy/` states these. [The guarantee](privacy.md) explains them in plain words."
-    package = Path(dpclip.__file__).parent
-    for path in sorted((package / "privacy").rglob("*.py")):
-        name = ".".join(path.relative_to(package).with_suffix("").parts).removesuffix(".__init__")
-        yield from guarantees(name, ast.parse(path.read_text(encoding="utf-8")))
+        fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        yield _fenced(f"{name}({', '.join(fields)})")
+        yield markdown(value)
+        yield from _members(value)
 
 
 def page() -> str:
-    return "\n\n".join(filter(None, blocks())) + "\n"
+    """Return the text of docs/api.md."""
+    public = {f"dpclip{suffix}": importlib.import_module(f"dpclip{suffix}").__all__ for suffix in PACKAGES}
+    blocks = [HEADER]
+    seen: set[str] = set()
+    for module_name, names in (public | UNLISTED).items():
+        module = importlib.import_module(module_name)
+        blocks.append(f"## `{module_name}`")
+        for name in names:
+            if name not in seen:
+                seen.add(name)
+                blocks += _describe(name, getattr(module, name))
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 if __name__ == "__main__":

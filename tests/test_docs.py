@@ -1,7 +1,5 @@
 """The manual's links, flags and API reference match the repository."""
 
-import ast
-import inspect
 import io
 import json
 import re
@@ -80,7 +78,7 @@ def help_of(function, *arguments, **options):
 
 @pytest.fixture(scope="module")
 def flags():
-    """The flags in the usage of each command and script."""
+    """The flags that each command and script lists in its help."""
     helps = {"dpclip": help_of(main, ["--help"])}
     for name in re.findall(r"^ {4}([a-z]+)\b", helps["dpclip"], re.M):
         helps[f"dpclip {name}"] = help_of(main, [name, "--help"])
@@ -132,50 +130,36 @@ def test_the_api_reference_is_current(make_api):
     assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run `python docs/make_api.py`"
 
 
-@pytest.mark.parametrize(
-    ("example", "rendered"),
-    [
-        ("a = clip(b)\n\nprint(a)", "```python\na = clip(b)\n\nprint(a)\n```"),
-        (">>> clip(2)\n1", "```python\n>>> clip(2)\n1\n```"),
-        ("Like so:\n\n    a = 1\n\n    b = 2", "Like so:\n\n```python\na = 1\n\nb = 2\n```"),
-        ("```python\nif a:\n\n    b()\n```", "```python\nif a:\n\n    b()\n```"),
-    ],
-)
-def test_examples_become_fenced_code(make_api, example, rendered):
-    docstring = "Example:\n" + re.sub(r"^(?=.)", "    ", example, flags=re.M)
-    assert make_api["markdown"](docstring) == f"**Example**\n\n{rendered}"
+def test_the_reference_shows_a_docstrings_sections_as_markdown(make_api):
+    def clip():
+        """Clip each term.
+
+        Args:
+            terms: One row
+                for each unit.
+            norm: The clip: C.
+
+        Returns:
+            The sum.
+
+        Example:
+            clip(terms, 1)
+        """
+
+    assert make_api["markdown"](clip) == (
+        "Clip each term.\n\n**Args:**\n\n- `terms`: One row for each unit.\n- `norm`: The clip: C.\n\n"
+        "**Returns:** The sum.\n\n```python\nclip(terms, 1)\n```"
+    )
 
 
-def test_guarantees_are_collected_with_their_sections(make_api):
-    source = '''
-        class Sum:
-            """Has no guarantee."""
-
-            def release(self, terms: Tensor, *, norm: float = 1.0) -> Tensor:
-                """Add noise.
-
-                Guarantee:
-                    The sensitivity is `norm`.
-
-                Args:
-                    terms: One row
-                        for each unit.
-                    norm: The clip: C.
-
-                Closing words.
-                """
-    '''
-    assert list(make_api["guarantees"]("noise", ast.parse(inspect.cleandoc(source)))) == [
-        "### `noise.Sum.release`",
-        "```python\nrelease(terms: Tensor, *, norm: float = 1.0) -> Tensor\n```",
-        "Add noise.\n\n**Guarantee**\n\nThe sensitivity is `norm`.\n\n"
-        "**Args**\n\n- `terms`: One row for each unit.\n- `norm`: The clip: C.\n\nClosing words.",
-    ]
+def test_the_manual_is_short():
+    manual = [page for page in PAGES if page.name not in ("api.md", "CHANGELOG.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in manual) <= 18_000
 
 
 @pytest.mark.parametrize("name", ["peft_config=", "callbacks="])
 def test_the_manuals_short_scripts_run(name, models, parquet, tmp_path, monkeypatch, capsys):
-    [script] = [t.content for t in tokens(ROOT / "docs/first-run.md") if t.type == "fence" and name in t.content]
+    [script] = [t.content for t in tokens(ROOT / "docs/models.md") if t.type == "fence" and name in t.content]
     assert len(list(filter(None, script.splitlines()))) <= 10
     monkeypatch.chdir(tmp_path)
     Path("my-data").symlink_to(parquet)
