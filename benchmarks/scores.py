@@ -14,6 +14,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import ClassLabel, Dataset
 from transformers import AutoModel, AutoProcessor
@@ -62,7 +63,8 @@ def _clip_benchmark_scores(name: str, rows: Dataset) -> dict[str, float]:
     pairs = [(batch["image"], [[caption] for caption in batch["caption"]]) for batch in batches]
     labelled = _Batches((batch["image"], torch.tensor(batch[label])) for batch in batches)
     labelled.dataset = SimpleNamespace(classes=classes)
-    zeroshot_classification.float = lambda count: count.item()  # it calls float on an array, which numpy now refuses
+    # It calls float on an array, which numpy now refuses.
+    zeroshot_classification.float = lambda value: float(np.asarray(value).item())
     scores = zeroshot_retrieval.evaluate(model, pairs, model.tokenize, "cpu", amp=False, recall_k_list=[1, 5, 10])
     return scores | zeroshot_classification.evaluate(model, labelled, model.tokenize, classes, _TEMPLATES, "cpu", False)
 
@@ -72,6 +74,7 @@ def exact(model: str, data: str, count: int) -> None:
     expected = _clip_benchmark_scores(model, Dataset.from_parquet(data, keep_in_memory=True).select(range(count)))
     config = EvalConfig(model=model, data=data, eval_limit=count, templates=tuple(_TEMPLATES), long_text="cut")
     found = evaluate_model("retrieval", config)["metrics"] | evaluate_model("zeroshot", config)["metrics"]
+    expected = {name: value for name, value in expected.items() if found[name] is not None}  # acc5 needs five classes
     rows = [[name, f"{found[name]:.6f}", f"{value:.6f}"] for name, value in expected.items()]
     print(table(["score", "dpclip", "CLIP_benchmark"], rows))
     if not all(abs(found[name] - value) <= 1e-6 for name, value in expected.items()):
