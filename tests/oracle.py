@@ -15,7 +15,7 @@ def assert_same_as_reference(engine, terms, micro_batch, tolerance=2e-4):
     norms = reference.clipped_sum(engine.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
     clip_rule = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
     expected = reference.clipped_sum(engine.objective, terms, clip_rule)
-    engine.objective.pairs.expect(fast_path.passes(terms, micro_batch, engine.objective))
+    engine.objective.prefetch(terms, micro_batch)
     result = fast_path.clipped_sum(engine.objective, terms, clip_rule, micro_batch)
     scale = flat(expected.sums).norm()
     assert scale > 0

@@ -1,36 +1,34 @@
-"""Linear maps on embeddings, trained against banks of negatives that go through the same maps.
+"""Cosines of each row with banks of negatives, where both go through linear maps that train (`--method anchored`).
 
-Unless a bank is constant, a term's gradient includes what flows through it. In full that would be a matrix for every
-unit. Here it is a few outer products of the term's own, plus a combination of the bank's, whose Gram matrix all share.
+A bank holds no private row, so a row's cosines depend on that row alone. Its gradient of a map is one outer product,
+plus whatever flows through a bank that is not constant. That part is inside the row's own clip. In full it would be a
+matrix for every unit, so it is held as a combination of the bank's outer products, whose Gram matrix all terms share.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch.nn import functional
 
-from dpclip.gradients.tape import Tape
-from dpclip.gradients.term_gradients import GRAM_SLACK, Factored, TermGradients
-
-SIDES = ("image", "text")
-OTHER = {"image": "text", "text": "image"}
-_LEAST_LENGTH = 1e-12  # as in torch's `normalize`
+from dpclip.gradients.objective import MIN_LENGTH, OTHER, SIDES
+from dpclip.gradients.tape import GRAM_SLACK, Factored, Tape
 
 
 @dataclass(frozen=True)
-class Coordinates:
+class Preconditioner:
     """A map's gradient G is clipped, and gets its noise, as `outputs` @ G @ `inputs`. Both are symmetric."""
 
     outputs: torch.Tensor
     inputs: torch.Tensor
 
-    def scale(self, matrix: torch.Tensor) -> torch.Tensor:
+    def __call__(self, matrix: torch.Tensor) -> torch.Tensor:
         return self.outputs @ matrix @ self.inputs
 
 
-class _Basis:
-    """One outer product for each member of a bank, in float64."""
+class BankProducts:
+    """One outer product for each negative of a bank, and their Gram matrix, in float64."""
 
     def __init__(self, outputs: torch.Tensor, inputs: torch.Tensor) -> None:
         self.outputs, self.inputs = outputs.double(), inputs.double()
@@ -38,17 +36,17 @@ class _Basis:
 
 
 class Combined:
-    """Σ output ⊗ input over a term's own factors, plus its combination of a `_Basis`."""
+    """`TermGradients` that are Σ output ⊗ input over a term's own factors, plus its `mix` of a bank's products."""
 
     def __init__(
-        self, inputs: torch.Tensor, outputs: torch.Tensor, mix: torch.Tensor, basis: _Basis, rows_per_term: list[int]
+        self, inputs: torch.Tensor, outputs: torch.Tensor, mix: torch.Tensor, bank: BankProducts, sizes: list[int]
     ) -> None:
-        """The factors are (rows, factors a row, width), and `mix` is (rows, bank)."""
-        self._inputs, self._outputs, self._basis = inputs.double(), outputs.double(), basis
-        sizes = [count * inputs.shape[1] for count in rows_per_term]
-        self._own = Factored(self._inputs.flatten(0, 1), self._outputs.flatten(0, 1), sizes)
-        self._terms = len(rows_per_term)
-        row_terms = torch.arange(self._terms).repeat_interleave(torch.tensor(rows_per_term))
+        """The factors are (rows, factors a row, width), `mix` is (rows, bank), and `sizes` has each term's rows."""
+        self._inputs, self._outputs, self._bank = inputs.double(), outputs.double(), bank
+        factors_per_term = [count * inputs.shape[1] for count in sizes]
+        self._own = Factored(self._inputs.flatten(0, 1), self._outputs.flatten(0, 1), factors_per_term)
+        self._terms = len(sizes)
+        row_terms = torch.arange(self._terms).repeat_interleave(torch.tensor(sizes))
         self._row_terms = row_terms.to(inputs.device, non_blocking=True)
         self._mix = self._by_term(mix.double())
 
@@ -56,52 +54,54 @@ class Combined:
         return rows.new_zeros(self._terms, rows.shape[1]).index_add_(0, self._row_terms, rows)
 
     def squared_norms(self) -> torch.Tensor:
-        basis, mix = self._basis, self._mix
-        overlaps = self._by_term(((self._outputs @ basis.outputs.T) * (self._inputs @ basis.inputs.T)).sum(1))
-        squares = self._own.squared_norms() + (mix * (2 * overlaps + mix @ basis.gram)).sum(1)
+        bank, mix = self._bank, self._mix
+        overlaps = self._by_term(((self._outputs @ bank.outputs.T) * (self._inputs @ bank.inputs.T)).sum(1))
+        squares = self._own.squared_norms() + (mix * (2 * overlaps + mix @ bank.gram)).sum(1)
         # Rounding is bounded as in `Factored`, which adds the own part's share.
-        return squares.clamp(min=0) + GRAM_SLACK * (mix.abs() @ basis.gram.diagonal().sqrt()).square()
+        return squares.clamp(min=0) + GRAM_SLACK * (mix.abs() @ bank.gram.diagonal().sqrt()).square()
 
     def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
         mix = weights.double() @ torch.where(weights[:, None] > 0, self._mix, 0.0)
-        both = (self._basis.outputs.T * mix) @ self._basis.inputs  # the parts may cancel, so they meet in float64
+        both = (self._bank.outputs.T * mix) @ self._bank.inputs  # the parts may cancel, so they meet in float64
         self._own.add_weighted(both, weights, any_left_out)
         total += both.to(total.dtype)
 
     def add_to(self, dense: torch.Tensor) -> None:
-        both = (self._basis.outputs.T * self._mix[:, None]) @ self._basis.inputs
+        both = (self._bank.outputs.T * self._mix[:, None]) @ self._bank.inputs
         self._own.add_to(both)
         dense += both.to(dense.dtype)
 
 
 @dataclass(frozen=True)
 class Side:
-    """A tower's bank, (negatives, width), and its map: embedding + `weight` @ embedding. Good for one step."""
+    """A tower's bank and map, for one step. The map takes an embedding to embedding + `weight` @ embedding."""
 
-    bank: torch.Tensor
+    bank: torch.Tensor  # (negatives, width), before the map
     weight: torch.Tensor | None = None
-    coordinates: Coordinates | None = None
+    preconditioner: Preconditioner | None = None
     is_constant: bool = False  # whether no gradient flows through the bank
 
     def directions(self, embeddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mapped embeddings at length 1, and the lengths that they had."""
+        """Return the mapped embeddings at length 1, and the lengths that they had. `weight` is not in the graph."""
         mapped = embeddings if self.weight is None else embeddings.addmm(embeddings, self.weight.detach().T)
-        lengths = mapped.norm(dim=1, keepdim=True).clamp(min=_LEAST_LENGTH)
+        lengths = mapped.norm(dim=1, keepdim=True).clamp(min=MIN_LENGTH)
         return mapped / lengths, lengths
 
     def plain_directions(self, embeddings: torch.Tensor) -> torch.Tensor:
-        """The same directions, of which ordinary autograd gives the gradient in `coordinates`."""
+        """Return the same directions, of which plain autograd gives the preconditioned gradient of `weight`."""
         if self.weight is not None:
             change = self.weight - self.weight.detach()
-            weight = self.weight.detach() + (self.coordinates.scale(change) if self.coordinates else change)
+            weight = self.weight.detach() + (self.preconditioner(change) if self.preconditioner else change)
             embeddings = embeddings + embeddings @ weight.T
-        return torch.nn.functional.normalize(embeddings, dim=1)
+        return functional.normalize(embeddings, dim=1)
 
     def as_inputs(self, vectors: torch.Tensor) -> torch.Tensor:
-        return vectors @ self.coordinates.inputs if self.coordinates else vectors
+        """Precondition the input factors of a gradient."""
+        return vectors @ self.preconditioner.inputs if self.preconditioner else vectors
 
     def as_outputs(self, vectors: torch.Tensor) -> torch.Tensor:
-        return vectors @ self.coordinates.outputs if self.coordinates else vectors
+        """Precondition the output factors of a gradient."""
+        return vectors @ self.preconditioner.outputs if self.preconditioner else vectors
 
     @cached_property
     def negatives(self) -> torch.Tensor:
@@ -112,45 +112,48 @@ class Side:
         return self.as_inputs(self.bank / self.directions(self.bank)[1])
 
     @cached_property
-    def basis(self) -> _Basis:
-        return _Basis(self.as_outputs(self.negatives), self.bank_inputs)
+    def bank_products(self) -> BankProducts:
+        return BankProducts(self.as_outputs(self.negatives), self.bank_inputs)
 
 
 def cosines(sides: Mapping[str, Side], embeddings: Mapping[str, torch.Tensor], tape: Tape) -> torch.Tensor:
-    """For each row: of its own pair, of its text with the image bank, and of its image with the text bank.
+    """Return each row's cosines: of its own pair, of its text with the image bank, and of its image with the text bank.
 
-    Ordinary autograd carries the gradient on to `embeddings`.
+    The maps' gradients are recorded on `tape`, and autograd carries the rest on to `embeddings`.
     """
     mapped = {name: sides[name].directions(embeddings[name]) for name in SIDES}
     output = _cosines({name: mapped[name][0] for name in SIDES}, {name: sides[name].negatives for name in SIDES})
     widths = [1, *(len(sides[name].bank) for name in SIDES)]
 
-    def gradients(
-        grad: torch.Tensor, saved: Sequence[torch.Tensor], rows_per_term: list[int]
-    ) -> dict[torch.Tensor, TermGradients]:
-        kept = {name: saved[1 + 3 * place : 4 + 3 * place] for place, name in enumerate(SIDES)}
-        (own_grad, *bank_grads), (_, *bank_cosines) = grad.split(widths, 1), saved[0].split(widths, 1)
-        by_bank, forms = dict(zip(SIDES, bank_grads, strict=True)), dict[torch.Tensor, TermGradients]()
-        for name, bank_cosine in zip(SIDES, bank_cosines, strict=True):
-            side, (embedding, direction, length), partner = sides[name], kept[name], kept[OTHER[name]][1]
+    def record(*tensors: torch.Tensor) -> None:
+        grad, values, *saved = (tape.by_row(tensor)[:, 0] for tensor in tensors)
+        own_grad, *grads = grad.split(widths, 1)
+        bank_grads = dict(zip(SIDES, grads, strict=True))
+        by_side = {"image": saved[:3], "text": saved[3:]}
+        for name, bank_cosines in zip(SIDES, values.split(widths, 1)[1:], strict=True):
+            side, other = sides[name], OTHER[name]
             if side.weight is None:
                 continue
-            pull = own_grad * partner + by_bank[OTHER[name]] @ sides[OTHER[name]].negatives
-            pull = (pull - (pull * direction).sum(1, keepdim=True) * direction) / length
+            embedding, direction, length = by_side[name]
+            _, partner, _ = by_side[other]
+            by_direction = own_grad * partner + bank_grads[other] @ sides[other].negatives
+            by_mapped = (by_direction - (by_direction * direction).sum(1, keepdim=True) * direction) / length
+            inputs = side.as_inputs(embedding)
             if side.is_constant:
-                forms[side.weight] = Factored(side.as_inputs(embedding), side.as_outputs(pull), rows_per_term)
+                tape.add(side.weight, Factored(inputs, side.as_outputs(by_mapped), tape.rows_per_term))
                 continue
             # By a negative's mapped embedding, a cosine's gradient is (partner - cosine × direction) / length.
-            inputs = torch.stack([side.as_inputs(embedding), by_bank[name] @ side.bank_inputs], dim=1)
-            outputs = side.as_outputs(torch.stack([pull, partner], dim=1))
-            forms[side.weight] = Combined(inputs, outputs, -by_bank[name] * bank_cosine, side.basis, rows_per_term)
-        return forms
+            inputs = torch.stack([inputs, bank_grads[name] @ side.bank_inputs], dim=1)
+            outputs = side.as_outputs(torch.stack([by_mapped, partner], dim=1))
+            mix = -bank_grads[name] * bank_cosines
+            tape.add(side.weight, Combined(inputs, outputs, mix, side.bank_products, tape.rows_per_term))
 
-    saved = [output, *(tensor for name in SIDES for tensor in (embeddings[name], *mapped[name]))]
-    return tape.by_hand(output, saved, gradients)
+    saved = [tensor for name in SIDES for tensor in (embeddings[name], *mapped[name])]
+    return tape.tap(output, record, output, *saved)
 
 
 def plain_cosines(sides: Mapping[str, Side], embeddings: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return what `cosines` does, for plain autograd."""
     directions = {name: sides[name].plain_directions(embeddings[name]) for name in SIDES}
     banks = {
         name: side.negatives if side.is_constant else side.plain_directions(side.bank) for name, side in sides.items()

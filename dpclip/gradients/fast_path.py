@@ -1,23 +1,30 @@
-"""The fast path: many terms share one forward and one backward pass."""
+"""The clipped sum, with many terms in one forward and one backward pass.
+
+A kernel's rounding follows the shape of its pass, so one unit could change the low bits of many other terms. Where an
+objective has `fixed_shapes`, a pass therefore holds terms of one kind, is padded with dummy rows to the micro-batch,
+and has its loss computed in float64.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
-from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, finite_rows
-from dpclip.gradients.tape import Tape
+from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row, finite_rows
+from dpclip.gradients.tape import Tape, total_norms
 
-Row = TypeVar("Row")
 OnRowsDone = Callable[[int], object]
 
 
 class LossGradient(NamedTuple):
-    grads: dict[int, torch.Tensor]  # by output, with an entry for every row
-    kept: torch.Tensor  # on the CPU: whether each row is finite
+    """The loss of some rows, and its gradient by their outputs."""
+
+    grads: dict[int, torch.Tensor]  # by the output's index, with an entry for every row
+    kept: torch.Tensor  # on the CPU: whether each row is finite, and no dummy
     loss: torch.Tensor
+    dropped_rows: int
 
 
 def clipped_sum(
@@ -28,83 +35,78 @@ def clipped_sum(
     on_rows_done: OnRowsDone = lambda rows: None,
     dtype: torch.dtype | None = None,
 ) -> ClippedSum:
-    """Σ weigh(‖g‖) × g over the terms' gradients g, with activations held for `micro_batch` rows at most."""
+    """Compute what `reference.clipped_sum` does. The norm and the sum come from the same recorded gradient.
+
+    Args:
+        objective: The loss.
+        terms: The rows of each term.
+        clip_rule: Is called once for each pass, with the norms of its terms.
+        micro_batch: The most rows whose activations are held at once.
+        on_rows_done: Is told how many rows each backward pass has finished.
+        dtype: Of the sums, if not the parameters' own.
+
+    Returns:
+        Σ clip_rule(‖g‖) × g over the terms' gradients g.
+    """
     parameters = objective.parameters
     sums = zero_sums(parameters, dtype)
     norms = parameters[0].new_zeros(len(terms), dtype=torch.float64)
     loss, dropped_rows = parameters[0].new_zeros(()), 0
-    for members in packs(terms, micro_batch, objective):
-        tape, pack_loss, dropped = record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
-        loss += pack_loss
-        dropped_rows += dropped
+    for members in terms_by_pass(terms, micro_batch, objective):
+        tape, result = record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
+        loss += result.loss
+        dropped_rows += result.dropped_rows
         if not tape.gradients:
             continue
-        pack_norms = torch.stack([form.squared_norms() for form in tape.gradients.values()]).sum(0).sqrt()
-        norms[torch.tensor(members).to(norms.device, non_blocking=True)] = pack_norms
-        weights = clip_rule(pack_norms)
+        pass_norms = total_norms(tape.gradients.values())
+        norms[torch.tensor(members).to(norms.device, non_blocking=True)] = pass_norms
+        weights = clip_rule(pass_norms)
         # Asking a GPU would stall the host, so there every term goes through the selection.
         any_left_out = weights.device.type != "cpu" or not bool((weights > 0).all())
-        while tape.gradients:
-            parameter, form = tape.gradients.popitem()
-            form.add_weighted(sums[parameter], weights, any_left_out)
+        while tape.gradients:  # each is freed once it is added
+            parameter, gradients = tape.gradients.popitem()
+            gradients.add_weighted(sums[parameter], weights, any_left_out)
     return ClippedSum(list(sums.values()), norms, loss, dropped_rows)
 
 
-def zero_sums(parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> dict[torch.Tensor, torch.Tensor]:
-    return {parameter: parameter.new_zeros(parameter.shape, dtype=dtype) for parameter in parameters}
+def record(
+    objective: Objective[Row],
+    terms: Sequence[Sequence[Row]],
+    micro_batch: int,
+    on_rows_done: OnRowsDone,
+    differentiate: Callable[[Outputs], LossGradient] | None = None,
+) -> tuple[Tape, LossGradient]:
+    """Record the gradients of the terms of one pass on a new tape. `differentiate` replaces `loss_gradient`.
 
-
-def packs(terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objective[Row] | None) -> list[list[int]]:
-    """The places of the terms that go through the model together."""
-    if objective is None or not objective.fixed_shapes:
-        return pack([len(term) for term in terms], micro_batch)
-    kinds = alike(range(len(terms)), list(map(objective.kind_of, terms)).__getitem__)
-    return [[kind[i] for i in some] for kind in kinds for some in pack([len(terms[i]) for i in kind], micro_batch)]
-
-
-def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Deal whole terms into passes, best fit first. A term over `capacity` goes alone; empty ones nowhere."""
-    if set(sizes) == {1}:
-        return [list(range(len(sizes))[chunk]) for chunk in _chunks(len(sizes), capacity)]
-    packs: list[list[int]] = []
-    with_room: dict[int, list[list[int]]] = {}
-    for term in sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i]):
-        room = min((room for room in with_room if room >= sizes[term]), default=None)
-        if room is None:
-            room, members = capacity, list[int]()
-            packs.append(members)
-        else:
-            members = with_room[room].pop()
-            if not with_room[room]:
-                del with_room[room]
-        members.append(term)
-        with_room.setdefault(room - sizes[term], []).append(members)
-    return packs
-
-
-def passes(
-    terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objective[Row] | None = None
-) -> Iterator[list[Row]]:
-    """The rows of each call that `clipped_sum` makes to `encode`, in order."""
-    for members in packs(terms, micro_batch, objective):
-        rows = _with_dummies(objective, [row for i in members for row in terms[i]], micro_batch)
-        first, *overflow = _chunks(len(rows), micro_batch)
-        yield from (rows[chunk] for chunk in (*overflow, first, *overflow))
-
-
-def _with_dummies(objective: Objective[Row] | None, rows: list[Row], micro_batch: int) -> list[Row]:
-    """A term that overflows a pass shares none, so its shapes are its own."""
-    return filled(rows, micro_batch) if objective and objective.fixed_shapes else rows
-
-
-def _chunks(rows: int, micro_batch: int) -> list[slice]:
-    return [slice(start, start + micro_batch) for start in range(0, rows, micro_batch)]
+    Rows past the first micro-batch use gradient caching (Gao et al., arXiv 2101.06983): they are encoded without a
+    graph for the loss, and then once more to carry its gradient back.
+    """
+    real_rows = [row for term in terms for row in term]
+    rows = pad_with_dummies(real_rows, micro_batch) if objective.fixed_shapes else real_rows
+    row_terms = torch.tensor(pad_with_dummies([i for i, term in enumerate(terms) for _ in term], len(rows)))
+    differentiate = differentiate or partial(loss_gradient, objective, real_rows, row_terms)
+    first, *overflow = _chunks(len(rows), micro_batch)
+    tape = Tape(len(terms))
+    with torch.no_grad():
+        cached = [objective.encode(rows[chunk], tape) for chunk in overflow]
+    with objective.taps.recording(tape):
+        traced = objective.encode(rows[first], tape)
+        outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
+        result = differentiate(outputs)
+        for chunk in (first, *overflow):
+            if chunk is not first:
+                traced = objective.encode(rows[chunk], tape)
+            grads = [grad[chunk] for grad in result.grads.values()]
+            tape.backward([traced[i] for i in result.grads], grads, row_terms[chunk], result.kept[chunk])
+            del traced  # a pass whose rows were all dropped still holds its graph
+            on_rows_done(len(real_rows[chunk]))
+    return tape, result
 
 
 def loss_gradient(
     objective: Objective[Row], rows: Sequence[Row], row_terms: torch.Tensor, outputs: Outputs
 ) -> LossGradient:
-    """The gradient of the terms' losses by the outputs. Those not finite, and dummies past `rows`, take no part."""
+    """Differentiate the terms' losses by `outputs`. The loss sees no row that is not finite, and no dummy."""
     kept = finite_rows(outputs).cpu()  # a pass's one wait for the device
     kept[len(rows) :] = False
     places = kept.nonzero()[:, 0].to(outputs[0].device, non_blocking=True)
@@ -121,52 +123,67 @@ def loss_gradient(
         for i, leaf in enumerate(leaves)
         if leaf.grad is not None
     }
-    return LossGradient(grads, kept, loss)
+    return LossGradient(grads, kept, loss, len(rows) - len(places))
 
 
-def record(
-    objective: Objective[Row],
-    terms: Sequence[Sequence[Row]],
-    micro_batch: int,
-    on_rows_done: OnRowsDone,
-    differentiate: Callable[[Outputs], LossGradient] | None = None,
-) -> tuple[Tape, torch.Tensor, int]:
-    """The terms' gradients, their summed loss, and the number of rows dropped as not finite.
-
-    Rows past the first micro-batch use gradient caching (Gao et al., arXiv 2101.06983): they are encoded
-    without a graph for the loss, then once more to carry its gradient back.
-    """
-    real = [row for term in terms for row in term]
-    rows = _with_dummies(objective, real, micro_batch)
-    row_terms = torch.tensor(filled([i for i, term in enumerate(terms) for _ in term], len(rows)))
-    first, *overflow = _chunks(len(rows), micro_batch)
-    tape = Tape(len(terms))
-    with torch.no_grad():
-        cached = [objective.encode(rows[chunk], tape) for chunk in overflow]
-    with objective.taps.recording(tape):
-        traced = objective.encode(rows[first], tape)
-        outputs = [torch.cat([part.detach() for part in parts]) for parts in zip(traced, *cached, strict=True)]
-        grads, kept, loss = (differentiate or partial(loss_gradient, objective, real, row_terms))(outputs)
-        for chunk in (first, *overflow):
-            if chunk is not first:
-                traced = objective.encode(rows[chunk], tape)
-            tape.backward([traced[i] for i in grads], [g[chunk] for g in grads.values()], row_terms[chunk], kept[chunk])
-            del traced  # a pass whose rows were all dropped still holds its graph
-            on_rows_done(len(real[chunk]))
-    return tape, loss, len(real) - int(kept.sum())
+def zero_sums(parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> dict[torch.Tensor, torch.Tensor]:
+    """Return zeros of each parameter's shape, by parameter."""
+    return {parameter: parameter.new_zeros(parameter.shape, dtype=dtype) for parameter in parameters}
 
 
-Item = TypeVar("Item")
+def terms_by_pass(terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objective[Row]) -> Iterator[list[int]]:
+    """Yield the indices of the terms that go through the model together."""
+    indices = range(len(terms))
+    kinds = group_by(indices, lambda i: objective.kind_of(terms[i])) if objective.fixed_shapes else [list(indices)]
+    for kind in kinds:
+        for members in pack([len(terms[i]) for i in kind], micro_batch):
+            yield [kind[i] for i in members]
 
 
-def alike(items: Iterable[Item], kind_of: Callable[[Item], Hashable]) -> list[list[Item]]:
-    """The items of each kind, which may share passes."""
-    kinds: dict[Hashable, list[Item]] = {}
+def passes(terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objective[Row]) -> Iterator[list[Row]]:
+    """Yield the rows of each call that `clipped_sum` will make to `encode`, in order."""
+    for members in terms_by_pass(terms, micro_batch, objective):
+        rows = [row for i in members for row in terms[i]]
+        rows = pad_with_dummies(rows, micro_batch) if objective.fixed_shapes else rows
+        first, *overflow = _chunks(len(rows), micro_batch)
+        yield from (rows[chunk] for chunk in (*overflow, first, *overflow))
+
+
+def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Pack indices into bins, largest first and by best fit. A size over `capacity` goes alone, and 0 nowhere."""
+    if set(sizes) == {1}:  # the same result, sooner
+        return [list(range(len(sizes))[chunk]) for chunk in _chunks(len(sizes), capacity)]
+    bins: list[list[int]] = []
+    by_room: dict[int, list[list[int]]] = {}
+    for index in sorted((i for i, size in enumerate(sizes) if size), key=lambda i: -sizes[i]):
+        room = min((room for room in by_room if room >= sizes[index]), default=None)
+        if room is None:
+            room, members = capacity, list[int]()
+            bins.append(members)
+        else:
+            members = by_room[room].pop()
+            if not by_room[room]:
+                del by_room[room]
+        members.append(index)
+        by_room.setdefault(room - sizes[index], []).append(members)
+    return bins
+
+
+def group_by(items: Iterable[Row], kind_of: Callable[[Row], Hashable]) -> list[list[Row]]:
+    """Return the items of each kind, in their order."""
+    kinds: dict[Hashable, list[Row]] = {}
     for item in items:
         kinds.setdefault(kind_of(item), []).append(item)
     return list(kinds.values())
 
 
-def filled(rows: Sequence[Item], size: int) -> list[Item]:
-    """`rows`, and then copies of the first as dummies. The caller discards what becomes of those."""
+def pad_with_dummies(rows: Sequence[Row], size: int) -> list[Row]:
+    """Return `rows`, and then copies of the first until there are `size`. The caller discards the copies' results."""
     return [*rows, *[rows[0]] * (size - len(rows))]
+
+
+def _chunks(rows: int, micro_batch: int) -> list[slice]:
+    return [slice(start, start + micro_batch) for start in range(0, rows, micro_batch)]
+
+
+alike, filled = group_by, pad_with_dummies

@@ -1,22 +1,24 @@
-"""The clipped sum over several processes. It is whole in the main process only."""
+"""The clipped sum over several processes."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
 from dpclip.gradients import fast_path
-from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs
-from dpclip.gradients.term_gradients import Dense
+from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row
+from dpclip.gradients.tape import Dense, total_norms
 
-Row = TypeVar("Row")
+OnProgress = Callable[[float], object]  # is told each further share of a process's work that is done
 _CACHING_COST = 0.5  # of a row that is encoded twice, beyond that of any row
 # A running sum's rounding grows with it, and one more unit changes all of it: by 0.25% of a clip at 8,192 terms.
 _MOST_TERMS_IN_FLOAT32 = 4096
 
 
 class World(Protocol):
+    """The part of `dpclip.utils.processes.World` that a sum needs."""
+
     rank: int
     size: int
 
@@ -33,22 +35,19 @@ def clipped_sum(
     clip_rule: ClipRule,
     micro_batch: int,
     world: World,
-    announce: Callable[[Iterable[Sequence[Row]]], object] = lambda passes: None,
-    on_progress: Callable[[float], object] = lambda share: None,
-    preload: Callable[[Iterable[Row]], object] = lambda rows: None,
+    on_progress: OnProgress = lambda share: None,
 ) -> ClippedSum:
-    """Every process gives the same `terms`. `preload` is told this one's rows, and then `announce` its passes.
+    """Share the work of `fast_path.clipped_sum`. Every process gives the same terms, and the main one gets the sums.
 
-    Whole terms are dealt out. A lone term is split instead, and clipped once its parts are summed, unless its
-    shapes are fixed: they would then depend on whether it had company.
+    Each term goes whole to one process. A lone term is split instead, and is clipped once its parts are summed. With
+    fixed shapes it is not, since its shapes would then depend on whether there is another term.
     """
-    split = world.size > 1 and len(terms) == 1 and not objective.fixed_shapes
+    split = world.size > 1 and len(terms) == 1 and len(terms[0]) > 0 and not objective.fixed_shapes
     if split:
         own = [terms[0][world.share(len(terms[0]))]]
     else:
         own = [terms[i] for i in assign_terms([len(term) for term in terms], world.size, micro_batch)[world.rank]]
-    preload(row for term in own for row in term)
-    announce(fast_path.passes(own, micro_batch, objective))
+    objective.prefetch(own, micro_batch)
     own_rows = sum(map(len, own))
 
     def on_rows_done(rows: int) -> None:
@@ -61,21 +60,21 @@ def clipped_sum(
     if world.size == 1:
         return result
     world.sum_on_main_(result.sums)
-    loss, dropped = world.gather(torch.tensor([[float(result.loss), result.dropped_rows]])).sum(0)
-    return ClippedSum(result.sums, world.gather(result.norms), loss, int(dropped))
+    loss, dropped_rows = world.gather(torch.tensor([[float(result.loss), result.dropped_rows]])).sum(0)
+    return ClippedSum(result.sums, world.gather(result.norms), loss, int(dropped_rows))
 
 
 def assign_terms(sizes: Sequence[int], processes: int, micro_batch: int) -> list[list[int]]:
-    """Each process's terms, in ascending order: the costliest term goes to whoever has least to do."""
+    """Return the indices of each process's terms, ascending. The costliest term goes to whoever has least to do."""
     if processes == 1:
         return [list(range(len(sizes)))]
-    hands: list[list[int]] = [[] for _ in range(processes)]
+    assigned: list[list[int]] = [[] for _ in range(processes)]
     loads = [(0.0, rank) for rank in range(processes)]
     for term in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         load, rank = loads[0]
-        hands[rank].append(term)
+        assigned[rank].append(term)
         heapq.heapreplace(loads, (load + sizes[term] + _CACHING_COST * max(0, sizes[term] - micro_batch), rank))
-    return [sorted(hand) for hand in hands]
+    return [sorted(own) for own in assigned]
 
 
 def _split_term(
@@ -89,27 +88,24 @@ def _split_term(
     """Each process encodes a share of the rows. All see all the outputs, so every row is a negative."""
     parameters, own = objective.parameters, world.share(len(rows))
     sums = fast_path.zero_sums(parameters)
-    loss, dropped = parameters[0].new_zeros(()), 0
 
     def differentiate(own_outputs: Outputs) -> fast_path.LossGradient:
-        nonlocal loss, dropped
         count = int(world.gather(torch.tensor([len(own_outputs)])).max())
         outputs = [world.gather(output) for output in own_outputs or [parameters[0].new_zeros(0)] * count]
-        grads, kept, loss = fast_path.loss_gradient(objective, rows, torch.zeros(len(rows), dtype=torch.long), outputs)
-        dropped = int((~kept).sum())
-        return fast_path.LossGradient({i: grad[own] for i, grad in grads.items()}, kept[own], loss)
+        whole = fast_path.loss_gradient(objective, rows, torch.zeros(len(rows), dtype=torch.long), outputs)
+        return whole._replace(grads={i: grad[own] for i, grad in whole.grads.items()}, kept=whole.kept[own])
 
     if rows[own]:
-        tape, _, _ = fast_path.record(objective, [rows[own]], micro_batch, on_rows_done, differentiate)
+        tape, result = fast_path.record(objective, [rows[own]], micro_batch, on_rows_done, differentiate)
         while tape.gradients:
-            parameter, form = tape.gradients.popitem()
-            form.add_to(sums[parameter][None])
-    elif rows:
-        differentiate([])
+            parameter, gradients = tape.gradients.popitem()
+            gradients.add_to(sums[parameter][None])
+    else:  # a process with no rows still joins the collectives
+        result = differentiate([])
     totals = list(sums.values())
     world.sum_on_main_(totals)
-    norm = torch.stack([Dense(total[None]).squared_norms() for total in totals]).sum(0).sqrt()
+    norm = total_norms(Dense(total[None]) for total in totals)
     weight = float(clip_rule(norm))
     for total in totals:
         total.mul_(weight) if weight > 0 else total.zero_()
-    return ClippedSum(totals, norm, loss, dropped)
+    return ClippedSum(totals, norm, result.loss, result.dropped_rows)

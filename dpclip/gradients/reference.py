@@ -1,20 +1,19 @@
-"""The plain loop that defines the right answer: one term at a time, by ordinary autograd."""
+"""The plain loop that defines the right answer, and a check of the taps against plain autograd."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from typing import TypeVar
 
 import torch
 
-from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, finite_rows
+from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row, finite_rows
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
 
-Row = TypeVar("Row")
-_MOST_ERROR = 1e-2  # far above float32's rounding in a deep tower, and far below a path that the taps miss
+_TOLERANCE = 1e-2  # far above float32's rounding in a deep tower, and far below a path that the taps miss
 
 
 def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_rule: ClipRule) -> ClippedSum:
+    """Return Σ clip_rule(‖g‖) × g over the terms' gradients g. Each term has its own forward and backward pass."""
     parameters = objective.parameters
     sums = [torch.zeros_like(parameter) for parameter in parameters]
     norms = parameters[0].new_zeros(len(terms), dtype=torch.float64)
@@ -31,7 +30,7 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_
         total_loss += loss.detach()
         norms[index] = torch.cat([grad.flatten() for grad in grads]).double().norm()
         weight = float(clip_rule(norms[index]))
-        if weight > 0:
+        if weight > 0:  # 0 × NaN would be NaN
             for total, grad in zip(sums, grads, strict=True):
                 total += weight * grad
     return ClippedSum(sums, norms, total_loss, dropped_rows)
@@ -39,23 +38,29 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_
 
 @torch.enable_grad()
 def wrongly_tapped(taps: Taps, forward: Callable[[slice], Outputs], tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    """The names of the tensors for which `taps` gives one row of a pass another gradient than autograd gives it alone.
+    """Find the tensors for which the taps give the middle one of three rows another gradient than autograd does.
 
-    `forward` gives the outputs of some of a few made-up rows.
+    Args:
+        taps: Those of the user's model.
+        forward: Runs the model on a slice of three synthetic rows.
+        tensors: The tensors that train, by name.
+
+    Returns:
+        The names of the tensors that cannot be clipped.
     """
-    own, public = slice(1, 2), torch.Generator().manual_seed(0)
-    alone = forward(own)
-    pulls = [torch.randn(output.shape, generator=public).to(output) for output in alone]
-    expected = torch.autograd.grad(alone, list(tensors.values()), pulls, materialize_grads=True)
+    generator = torch.Generator().manual_seed(0)
+    alone = forward(slice(1, 2))
+    output_grads = [torch.randn(output.shape, generator=generator).to(output) for output in alone]
+    expected = torch.autograd.grad(alone, list(tensors.values()), output_grads, materialize_grads=True)
     with taps.recording(tape := Tape(terms=3)):
-        outputs = forward(slice(3))
-        tape.backward(outputs, [pull.expand(3, -1) for pull in pulls], torch.arange(3), torch.ones(3, dtype=torch.bool))
-    # Some gradients are zero but for rounding, as that of a key's bias.
-    floor, faulty = _MOST_ERROR * torch.nn.utils.get_total_norm(expected), []
+        repeated = [grad.expand(3, -1) for grad in output_grads]
+        tape.backward(forward(slice(3)), repeated, torch.arange(3), torch.ones(3, dtype=torch.bool))
+    floor = _TOLERANCE * torch.nn.utils.get_total_norm(expected)  # a key's bias has a gradient of rounding alone
+    faulty = []
     for (name, tensor), plain in zip(tensors.items(), expected, strict=True):
         tapped = torch.zeros_like(tensor)
-        if form := tape.gradients.pop(tensor, None):
-            form.add_weighted(tapped, tapped.new_tensor([0, 1, 0]), any_left_out=True)
-        if not (form and (tapped - plain).norm() <= _MOST_ERROR * (plain.norm() + floor)):
+        if recorded := tape.gradients.pop(tensor, None):
+            recorded.add_weighted(tapped, tapped.new_tensor([0, 1, 0]), any_left_out=True)
+        if not (recorded and (tapped - plain).norm() <= _TOLERANCE * (plain.norm() + floor)):
             faulty.append(name)
     return faulty

@@ -1,7 +1,8 @@
 """Forward hooks that make a stock model record each term's gradient on a `Tape`.
 
-The common layers have a rule that forms it from the layer's input and its output's gradient. Any other tensor, such as
-a class token or a table of positions, takes the slow path: the module round it is run again for each term alone.
+Linear layers, convolutions, layer norms and embeddings have a rule, which forms it from the layer's input and its
+output's gradient. Any other tensor, such as a class token, a table of positions or SigLIP's pooling head, takes the
+slow path: the nearest module round it that works row by row is run again for each term alone, in float32.
 """
 
 from collections import defaultdict
@@ -14,8 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from dpclip.gradients.tape import Tape
-from dpclip.gradients.term_gradients import Dense
+from dpclip.gradients.tape import Dense, Tape
 
 Rule = Callable[[Tape, Any, torch.Tensor, torch.Tensor], None]
 
@@ -38,7 +38,7 @@ def _embedding(tape: Tape, layer: nn.Embedding, grad: torch.Tensor, ids: torch.T
 
 
 def _convolution(tape: Tape, layer: Any, grad: torch.Tensor, inputs: torch.Tensor) -> None:
-    """It is a linear layer whose tokens are the patches under the kernel."""
+    """A convolution is a linear layer whose tokens are the patches under the kernel."""
     rows, columns = (0, 0) if isinstance(layer.padding, str) else layer.padding
     grad, windows = grad.movedim(1, -1), functional.pad(inputs.movedim(1, -1), (0, 0, columns, columns, rows, rows))
     for axis in (0, 1):
@@ -65,10 +65,10 @@ RULES: dict[type, tuple[Rule, Callable[[Any], bool]]] = {
 
 
 class Taps:
-    """Where the gradient of each trainable tensor of `model` is taken.
+    """Finds the module at which each trainable tensor of `model` has its gradient recorded.
 
-    `trial` runs the model on `rows` inputs. It shows which modules take and give an entry for each input: only there
-    can the terms be told apart. A tensor with no such module round it gets no tap, and `reference.wrongly_tapped` names it.
+    Terms can be told apart only where a module takes and gives one entry a row. `trial` runs the model on `rows`
+    inputs, to find those. A tensor with no such module round it gets no tap, and `reference.wrongly_tapped` names it.
     """
 
     def __init__(self, model: nn.Module, trial: Callable[[], object], rows: int) -> None:
@@ -90,16 +90,16 @@ class Taps:
 
     @contextmanager
     def recording(self, tape: Tape) -> Iterator[None]:
-        """Round both passes: with gradient checkpointing, the backward pass runs layers again."""
+        """Hook the modules. Keep this open in the backward pass too, where gradient checkpointing runs them again."""
         with _hooked({*self.by_rule, *self.replayed}, partial(self._tap, tape)):
             yield
 
     def _tap(self, tape: Tape, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if self._is_replaying:
             return output
-        inputs, main = dict(enumerate(args)) | kwargs, first_of(output)
+        inputs, main = dict(enumerate(args)) | kwargs, _first_of(output)
         if module in self.by_rule:
-            return tape.tap(output, partial(self.by_rule[module], tape, module), first_of(inputs))
+            return tape.tap(output, partial(self.by_rule[module], tape, module), _first_of(inputs))
         by_row = {key: x for key, x in inputs.items() if torch.is_tensor(x) and x.shape[:1] == main.shape[:1]}
         if isinstance(module, nn.MultiheadAttention) and getattr(inputs.get("attn_mask"), "ndim", 0) == 3:
             by_row["attn_mask"] = inputs["attn_mask"]  # an entry for each head of each row
@@ -111,7 +111,7 @@ class Taps:
         return (tapped, *output[1:]) if isinstance(output, tuple) else tapped
 
     def _replay(self, tape: Tape, module: nn.Module, shared: dict[Any, Any], keys: list[Any], *by_row: Any) -> None:
-        """Plain autograd in float32, once a term. `by_row` has the output's gradient, and then the inputs by `keys`."""
+        """The slow path. `by_row` has the output's gradient, and then the inputs that `keys` name."""
         tensors = self.replayed[module]
         totals = [tensor.new_zeros(tape.terms, *tensor.shape) for tensor in tensors]
         self._is_replaying = True
@@ -120,7 +120,7 @@ class Taps:
                 inputs = shared | dict(zip(keys, own, strict=True))
                 args = [inputs.pop(key) for key in list(inputs) if isinstance(key, int)]
                 with torch.enable_grad():
-                    output = first_of(module.forward(*args, **inputs))
+                    output = _first_of(module.forward(*args, **inputs))
                 parts = torch.autograd.grad(output, tensors, grad, materialize_grads=True)
                 torch._foreach_copy_([total[term] for total in totals], parts)
         finally:
@@ -129,8 +129,8 @@ class Taps:
             tape.add(tensor, Dense(total))
 
 
-def first_of(values: Any) -> Any:
-    """A module's main input or output, whether that comes alone, in a tuple or in a mapping."""
+def _first_of(values: Any) -> Any:
+    """Return a module's main input or output, whether that comes alone, in a tuple or in a mapping."""
     if isinstance(values, Mapping):
         values = tuple(values.values())
     return values[0] if isinstance(values, tuple) and values else values
@@ -138,7 +138,7 @@ def first_of(values: Any) -> Any:
 
 @contextmanager
 def _hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
-    """Ahead of the user's hooks, which are part of the model that is differentiated."""
+    """Run `hook` ahead of the user's hooks, which are part of the model that is differentiated."""
     with ExitStack() as handles:
         for module in modules:
             handles.enter_context(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
@@ -153,7 +153,7 @@ def _working_by_row(model: nn.Module, trial: Callable[[], object], rows: int) ->
         return torch.is_tensor(value) and value.shape[:1] == (rows,)
 
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        calls[module].append(any(map(is_by_row, (*args, *kwargs.values()))) and is_by_row(first_of(output)))
+        calls[module].append(any(map(is_by_row, (*args, *kwargs.values()))) and is_by_row(_first_of(output)))
 
     with _hooked(model.modules(), note):
         trial()

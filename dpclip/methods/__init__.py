@@ -1,18 +1,40 @@
-"""One file a method. Each says how a run is planned and which mechanism carries it out."""
+'''The training methods. Each module or folder here, except `base`, is the `--method` of its name.
 
-from dpclip.methods.anchored import Anchored
+To add one, add a file with one subclass of `PrivateMethod`, and edit nothing else. As `pairs.py`, this is
+`--method pairs`:
+
+    from typing import Any
+
+    from dpclip.methods.base import PrivateMethod
+    from dpclip.privacy.plan import GroupPlan
+
+
+    class Pairs(PrivateMethod):
+        """DP-GCL in groups of about two units."""
+
+        units_per_term = 2
+
+        def create_plan(self, **sizes_and_budget: Any) -> GroupPlan:
+            return GroupPlan.create(group_size=2, **sizes_and_budget)
+
+The plan, from `dpclip.privacy`, says what a clipped term is, and so fixes the sensitivity and ε. A term's loss is the
+contrastive loss among its own pairs. For another, return a subclass of `ContrastiveObjective` from `objective`.
+'''
+
+import importlib
+import inspect
+import pkgutil
+
 from dpclip.methods.base import Method
-from dpclip.methods.batch import BatchClipping
-from dpclip.methods.gcl import GroupClipping
-from dpclip.methods.logit import LogitClipping
-from dpclip.methods.moments import Moments
-from dpclip.methods.nonprivate import NonPrivate
 
-METHODS: dict[str, type[Method]] = {
-    "moments": Moments,
-    "gcl": GroupClipping,
-    "anchored": Anchored,
-    "batch": BatchClipping,
-    "logit": LogitClipping,
-    "nonprivate": NonPrivate,
-}
+
+def _method_in(name: str) -> type[Method]:
+    module = importlib.import_module(f"{__name__}.{name}")
+    classes = [own for _, own in inspect.getmembers(module, inspect.isclass) if own.__module__ == module.__name__]
+    methods = [own for own in classes if issubclass(own, Method)]
+    if len(methods) != 1:
+        raise ImportError(f"{module.__name__} must define exactly one subclass of Method. Put helpers in base/.")
+    return methods[0]
+
+
+METHODS = {module.name: _method_in(module.name) for module in pkgutil.iter_modules(__path__) if module.name != "base"}

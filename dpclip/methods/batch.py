@@ -1,10 +1,15 @@
-"""Batch clipping (DP-CLIP, Huang et al., arXiv 2306.08173): DP-GCL with one group, so also 2C."""
+"""Batch clipping (DP-CLIP, Huang et al., arXiv 2306.08173)."""
 
-from dpclip.methods.gcl import GroupClipping
+from typing import Any
+
+from dpclip.methods.base import PrivateMethod
+from dpclip.privacy.plan import GroupPlan
 
 
-class BatchClipping(GroupClipping):
-    least_temperature, units_per_term = 0.0, None
+class BatchClipping(PrivateMethod):
+    """The whole sample is one term. That is DP-GCL with one group, so the sensitivity is 2C here too."""
 
-    def group_size(self) -> int:
-        return self.batch_size
+    units_per_term = None
+
+    def create_plan(self, **sizes_and_budget: Any) -> GroupPlan:
+        return GroupPlan.create(group_size=self.batch_size, **sizes_and_budget)

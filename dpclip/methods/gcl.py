@@ -1,4 +1,4 @@
-"""DP-GCL: negatives come from a small random group, whose gradient is clipped as a whole."""
+"""DP-GCL (Li et al., arXiv 2604.26467): negatives come from a small random group, which is clipped as a whole."""
 
 from typing import Any
 
@@ -7,15 +7,14 @@ from dpclip.privacy.plan import GroupPlan
 
 
 class GroupClipping(PrivateMethod):
-    # At a pretrained model's own, most small groups are solved already, and one pair takes the others' clip.
-    least_temperature = 1 / 30
+    """A term is a group of about --group-size units."""
 
-    def create_plan(self, **sizes_and_budget: Any) -> GroupPlan:
-        return GroupPlan.create(group_size=self.group_size(), **sizes_and_budget)
+    # At a pretrained model's own, most small groups are solved already, and one pair takes the others' clip.
+    min_temperature = 1 / 30
 
     @property
-    def units_per_term(self) -> int | None:
+    def units_per_term(self) -> int:
         return self.config.group_size
 
-    def group_size(self) -> int:
-        return self.config.group_size
+    def create_plan(self, **sizes_and_budget: Any) -> GroupPlan:
+        return GroupPlan.create(group_size=self.config.group_size, **sizes_and_budget)

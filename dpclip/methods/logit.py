@@ -1,6 +1,6 @@
-"""Logit-DP: the gradient of each pairwise cosine is clipped, and the loss's own weights recombine them."""
+"""Logit-DP (Kong, Muñoz Medina and Ribero, arXiv 2310.03104). `gradients/pairwise.py` has its sum."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,10 +10,10 @@ from torch.nn import functional
 from dpclip.config import BudgetConfig, DPConfig
 from dpclip.data.units import Pair, Units
 from dpclip.encoding.pairs import PairEncoder
-from dpclip.gradients import pairwise
-from dpclip.gradients.bank_cosines import SIDES
-from dpclip.gradients.objective import ClippedSum, ClipRule, Outputs
-from dpclip.gradients.pairwise import Crossing, Side
+from dpclip.gradients import fast_path, pairwise
+from dpclip.gradients.objective import SIDES, ClippedSum, ClipRule, Outputs
+from dpclip.gradients.pairwise import CrossPair, Side
+from dpclip.gradients.parallel import OnProgress
 from dpclip.gradients.tape import Tape
 from dpclip.methods.base import PrivateMethod
 from dpclip.methods.base.contrastive import ContrastiveObjective, Terms
@@ -21,26 +21,26 @@ from dpclip.privacy.plan import LogitPlan
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
 
-_NOT_COVERED = {
-    "pairs_per_unit": (1, "several pairs of one unit. Drop --pairs-per-unit"),
-    "views": (0, "extra views. Drop --views"),
-    "loss": ("infonce", "the sigmoid loss. Drop --loss"),
-}
-
 
 class LogitClipping(PrivateMethod):
-    clips_cosines, can_select, units_per_term = True, False, 1
+    """The gradient of each of a batch's cosines is clipped, and the loss's own weights recombine them."""
+
+    clips_cosines = True
+    takes_selective_release = False
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
         super().check(config)
-        for name, (covered, what) in _NOT_COVERED.items():
-            if getattr(config, name, covered) != covered:
-                raise UserError(f"The bound of --method logit does not cover {what}, or use --method gcl.")
+        refusal = "The bound of --method logit does not cover {}, or use --method gcl."
+        if config.pairs_per_unit != 1:
+            raise UserError(refusal.format("several pairs of one unit. Drop --pairs-per-unit"))
+        if config.views:
+            raise UserError(refusal.format("extra views. Drop --views"))
+        if config.loss != "infonce":
+            raise UserError(refusal.format("the sigmoid loss. Drop --loss"))
 
     def default_batch_size(self) -> int:
-        """A step's cost grows with its square."""
-        return 1024 if self.config.tune == "head" else 32
+        return 1024 if self.config.tune == "head" else 32  # a step's cost grows with its square
 
     @property
     def max_units_per_step(self) -> int:
@@ -51,60 +51,62 @@ class LogitClipping(PrivateMethod):
         return 1 if self.config.tune == "head" else self.batch_size + 1
 
     def create_plan(self, **sizes_and_budget: Any) -> LogitPlan:
-        temperature = cast(float, self.config.fixed_temperature)
-        return LogitPlan.create(temperature=temperature, spread_out=self.config.spread_out, **sizes_and_budget)
+        config = self.config
+        return LogitPlan.create(temperature=config.fixed_temperature, spread_out=config.spread_out, **sizes_and_budget)
 
     def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> "LogitObjective":
         return LogitObjective(pairs, config, cast(LogitPlan, self.plan))
 
 
 class LogitObjective(ContrastiveObjective):
-    """Takes the temperature and the regulariser from the plan, whose sensitivity rests on them."""
+    """Sums over the whole batch's cosines, at the temperature and regulariser on which the plan's sensitivity rests."""
 
-    def __init__(self, pairs: PairEncoder, config: DPConfig, plan: LogitPlan) -> None:
+    def __init__(self, pairs: PairEncoder, config: BudgetConfig, plan: LogitPlan) -> None:
         super().__init__(pairs, config)
         if pairs.tuning.encoder.scale.requires_grad:
             raise UserError("The bound of --method logit does not cover a trained temperature. Freeze logit_scale.")
-        self.temperature, self.spread_out = plan.temperature, plan.spread_out
-        self.crossed = _Cosines(pairs, self.parameters)
+        self._plan = plan
 
     def clipped_sum(
-        self, terms: Terms, clip_rule: ClipRule, micro_batch: int, world: World, on_progress: Callable[[float], object]
+        self, terms: Terms, clip_rule: ClipRule, micro_batch: int, world: World, on_progress: OnProgress
     ) -> ClippedSum:
-        rows = [pair for term in terms for pair in term]
-        return pairwise.clipped_sum(self, rows, clip_rule, micro_batch, world, on_progress)
+        cosines, rows = _Cosines(self.pairs, self.parameters, self._plan), [pair for term in terms for pair in term]
+        return pairwise.clipped_sum(cosines, rows, clip_rule, micro_batch, world, on_progress)
 
     def stand_in(self, pairs: PairEncoder) -> "_Cosines":
-        return _Cosines(pairs, self.parameters)
+        return _Cosines(pairs, self.parameters, self._plan)
 
-    def dry_run_row(self, pair: Pair) -> Crossing:
-        return Crossing(pair, pair, 1.0)
-
-    @torch.no_grad()
-    def sides(self, rows: Sequence[Pair], world: World) -> list[Side]:
-        tuning, inputs = self.pairs.tuning, self.pairs.survey(rows, SIDES, world, "Encoding the batch")
-        return [Side(tuning.apply_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES]
-
-    def expect(self, passes: Iterable[Sequence[Crossing]]) -> None:
-        self.pairs.expect([crossing.first for crossing in some] for some in passes)
+    def dry_run_row(self, pair: Pair) -> CrossPair:
+        return CrossPair(pair, pair, 1.0)
 
 
 class _Cosines:
-    """A row is a `Crossing`, and its output is its loss."""
+    """A `pairwise.CosineObjective`. A row's one output is its loss."""
 
-    def __init__(self, pairs: PairEncoder, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._pairs, self.parameters, self.fixed_shapes = pairs, parameters, pairs.fixed_shapes
-        self.taps = pairs.tuning.taps
+    def __init__(self, pairs: PairEncoder, parameters: Sequence[torch.nn.Parameter], plan: LogitPlan) -> None:
+        self._pairs, self.parameters = pairs, parameters
+        self.taps, self.fixed_shapes = pairs.tuning.taps, pairs.fixed_shapes
+        self.temperature, self.spread_out = plan.temperature, plan.spread_out
 
-    def kind_of(self, term: Sequence[Crossing]) -> Hashable:
+    @torch.no_grad()
+    def sides(self, rows: Sequence[Pair], world: World) -> list[Side]:
+        tuning, inputs = self._pairs.tuning, self._pairs.survey(rows, SIDES, world, "Encoding the batch")
+        return [Side(tuning.apply_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES]
+
+    def kind_of(self, term: Sequence[CrossPair]) -> Hashable:
         return self._pairs.kind_of([row.second for row in term])
 
-    def encode(self, rows: Sequence[Crossing], tape: Tape | None) -> Outputs:
-        by_side = zip(SIDES, ([row.first for row in rows], [row.second for row in rows]), strict=True)
-        head, tower = self._pairs.tuning.apply_head, self._pairs.tower
-        first, second = (functional.normalize(head(side, tower(side, pairs, tape), tape)) for side, pairs in by_side)
+    def prefetch(self, terms: Sequence[Sequence[CrossPair]], micro_batch: int) -> None:
+        self._pairs.expect([row.first for row in rows] for rows in fast_path.passes(terms, micro_batch, self))
+
+    def encode(self, rows: Sequence[CrossPair], tape: Tape | None) -> Outputs:
+        def directions(side: str, pairs: list[Pair]) -> torch.Tensor:
+            return functional.normalize(self._pairs.tuning.apply_head(side, self._pairs.tower(side, pairs, tape), tape))
+
+        first = directions("image", [row.first for row in rows])
+        second = directions("text", [row.second for row in rows])
         signs = torch.tensor([row.sign for row in rows]).to(first.device, non_blocking=True)
         return [signs * (first * second).sum(1)]
 
-    def losses(self, outputs: Outputs, rows: Sequence[Crossing], terms: torch.Tensor) -> Iterator[torch.Tensor]:
+    def losses(self, outputs: Outputs, rows: Sequence[CrossPair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
         yield outputs[0].sum()

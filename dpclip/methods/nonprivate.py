@@ -1,10 +1,7 @@
-"""Ordinary fine-tuning, with the whole batch as negatives: the ceiling that private runs are held to."""
+"""Ordinary fine-tuning, which shows what privacy costs."""
 
 import logging
-import math
 from pathlib import Path
-
-import torch
 
 from dpclip.config import BudgetConfig
 from dpclip.methods.base import Method
@@ -15,7 +12,9 @@ logger = logging.getLogger(__name__)
 
 
 class NonPrivate(Method):
-    takes_budget = False
+    """Shuffled batches, each of which is one term, with no clip and no noise."""
+
+    units_per_term = None
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
@@ -29,9 +28,3 @@ class NonPrivate(Method):
     def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> NoMechanism:
         Ledger(ledger_path, resume=resume)  # it stays empty, and marks the run as started
         return NoMechanism(self.units, self.batch_size, insecure_seed)
-
-    def weights(self, norms: torch.Tensor) -> torch.Tensor:
-        return NoMechanism.weights(norms)
-
-    def epsilon_after(self, steps: int) -> float:
-        return math.inf

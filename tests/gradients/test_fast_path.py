@@ -9,8 +9,8 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip.gradients import fast_path, parallel, term_gradients
-from dpclip.gradients.tape import Tape
+from dpclip.gradients import fast_path, parallel
+from dpclip.gradients.tape import Dense, Factored, Sparse, Tape
 from dpclip.methods.base import contrastive
 from dpclip.models import towers
 from dpclip.privacy.plan import clip_weights
@@ -57,11 +57,11 @@ def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
 def test_every_form_of_gradient_is_compared(models, rows, family):
     engine = tiny.engine(models[family], rows, tune="full", image_size=16)
     terms = tiny.terms_of(engine, [2, 1, 2, 3])
-    tape, _, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
+    tape, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
     assert {type(form) for form in tape.gradients.values()} == {
-        term_gradients.Dense,
-        term_gradients.Factored,
-        term_gradients.Sparse,
+        Dense,
+        Factored,
+        Sparse,
     }
     assert_same_as_reference(engine, terms, micro_batch=32)
 
@@ -152,7 +152,7 @@ def test_in_bf16_a_gradient_is_the_same_in_either_form(terms):
     with torch.autocast("cpu", torch.bfloat16):
         output = tape.linear(inputs, weight)
     tape.backward([output], [grad], torch.arange(6) % terms, torch.ones(6, dtype=torch.bool))
-    assert isinstance(tape.gradients[weight], term_gradients.Dense if terms == 1 else term_gradients.Factored)
+    assert isinstance(tape.gradients[weight], Dense if terms == 1 else Factored)
     tape.gradients[weight].add_weighted(total, torch.ones(terms), any_left_out=False)
     torch.testing.assert_close(total, grad.float().T @ inputs.float())
 

@@ -15,8 +15,8 @@ from torch.nn.functional import cross_entropy, normalize
 from dpclip import DPConfig
 from dpclip.data.units import PAIRED_VIEW_DRAWS, ViewUnits, paired_views
 from dpclip.encoding.pixels import ViewDecoder
-from dpclip.gradients import fast_path, term_gradients
-from dpclip.gradients.tape import Tape
+from dpclip.gradients import fast_path
+from dpclip.gradients.tape import Dense, Factored, Tape
 from dpclip.privacy.plan import clip_weights
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
@@ -53,9 +53,9 @@ def test_equals_the_reference_loop_for_other_settings(vision_models, rows, famil
 def test_both_forms_of_a_convolutions_gradient_are_compared(rows):
     engine = tiny.engine("small-resnet", rows, tune="full", image_size=16)
     terms = tiny.terms_of(engine, [2, 2, 3, 2])
-    tape, _, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
+    tape, _ = fast_path.record(engine.objective, terms, 32, lambda rows: None)
     wide_kernels = {type(form) for weight, form in tape.gradients.items() if weight.dim() == 4 and weight.shape[3] > 1}
-    assert wide_kernels == {term_gradients.Dense, term_gradients.Factored}
+    assert wide_kernels == {Dense, Factored}
     assert_same_as_reference(engine, terms, micro_batch=32)
 
 

@@ -116,7 +116,7 @@ def test_own_and_bank_parts_that_cancel_cannot_hide_from_the_clip(seed):
     inputs, outputs = torch.randn(2, 2, 32, generator=torch.Generator().manual_seed(seed))
     size = 2.0 ** (10 + 3 * seed)
     own_outputs = outputs * torch.tensor([[size], [1.0]])
-    basis = bank_cosines._Basis(outputs[:1], inputs[:1])
+    basis = bank_cosines.BankProducts(outputs[:1], inputs[:1])
     form, total = (
         bank_cosines.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, [1]),
         torch.zeros(32, 32),
@@ -171,7 +171,7 @@ def test_a_step_meets_a_bounded_draw_of_the_prompts_whatever_the_data(
         places = torch.cdist(prompts.double(), every.double()).argmin(1).tolist()
         assert len(set(places)) == size and [bank._all.meanings[place] for place in places] == drawn.meanings
         seen.update(places)
-    assert len(seen) == 4 * templates and len(bank.made_up().meanings) == size
+    assert len(seen) == 4 * templates and len(bank.synthetic().meanings) == size
 
 
 @pytest.mark.parametrize("precondition", [None, True])

@@ -39,7 +39,7 @@ def plan_of(units, temperature=1.0, spread_out=0.0):
     ],
 )
 def test_the_sum_equals_brute_force(models, rows, tmp_path, monkeypatch, family, settings):
-    monkeypatch.setattr(pairwise, "MAX_CROSSINGS", 10)
+    monkeypatch.setattr(pairwise, "MAX_COSINES", 10)
     engine = tiny.engine(models[family], rows, tmp_path, method="logit", **settings)
     (batch,) = tiny.terms_of(engine, [4])
     batch.append(batch[0])  # a copy stays a negative: the bound allows no masking
@@ -103,8 +103,7 @@ def test_the_sensitivity_is_the_bound_at_an_endless_batch():
 
 def head_sum(inputs, maps):
     sides = [pairwise.Side(rows + rows @ weight.T, rows, weight) for rows, weight in zip(inputs, maps, strict=True)]
-    crossed = SimpleNamespace(parameters=maps)
-    objective = SimpleNamespace(temperature=1.0, spread_out=1.0, crossed=crossed, sides=lambda *_: sides)
+    objective = SimpleNamespace(temperature=1.0, spread_out=1.0, parameters=maps, sides=lambda *_: sides)
     clip_rule = partial(clip_weights, clip_norm=B)
     return flat(pairwise.clipped_sum(objective, range(inputs.shape[1]), clip_rule, 8, World(inputs.device)).sums)
 
@@ -180,6 +179,11 @@ def test_a_run_learns_resumes_and_verifies(stop, trainer):
     quiet = trainer(**settings | {"noise_multiplier": 0.0}).train().model_folder.parent
     losses = [json.loads(line)["loss"] for line in (quiet / "private/steps.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] - 0.02
+
+
+def test_an_adapter_and_then_the_head_train(trainer):
+    result = trainer(method="logit", tune="lora+head", batch_size=4).train()
+    assert result.privacy["events"][0]["steps"] == 2
 
 
 def test_the_audit_takes_pair_canaries_only(cli, models, parquet, tmp_path):

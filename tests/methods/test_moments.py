@@ -2,6 +2,7 @@
 
 import json
 import signal
+import tempfile
 from itertools import count
 from unittest import mock
 
@@ -17,9 +18,8 @@ from transformers import AutoModel
 from dpclip import Interrupted, UserError
 from dpclip.comparison import CompareConfig, compare
 from dpclip.methods.base.sketch_file import SketchFile
-from dpclip.methods.moments import closed_form, maps
-from dpclip.methods.moments.score import released_score
-from dpclip.methods.moments.towers import released_tower
+from dpclip.methods.moments import ClosedForm, estimation
+from dpclip.methods.moments.estimation import maps_for_both_towers, maps_for_one_tower, released_score, released_tower
 from dpclip.privacy import moments
 from dpclip.privacy.ledger import Ledger
 from dpclip.release.verify import verify
@@ -65,7 +65,7 @@ def test_it_learns_what_the_towers_disagree_on_even_with_a_wrong_n(unmapped, dec
     score, hubness = fitted(made_up_pairs(4000, 0), 1.0, unmapped, declared)
     side = "image" if unmapped == "text" else "text"
     found, held_out = (
-        maps.for_one_tower(score, side, hubness) if unmapped else maps.for_both_towers(score),
+        maps_for_one_tower(score, side, hubness) if unmapped else maps_for_both_towers(score),
         made_up_pairs(400, 1),
     )
     assert recall(cosines(held_out, found)) > recall(cosines(held_out, {})) + 0.2
@@ -78,7 +78,7 @@ def test_the_maps_cosines_follow_the_score():
     whole = bilinear - (x.square() @ score.hub_weights)[:, None] / 2 - y.square() @ score.hub_weights / 2
     # A cosine divides by the lengths, which subtracts the squares only near the top of a ranking.
     top = whole > whole.quantile(0.99)
-    found = cosines(rows, maps.for_both_towers(score))
+    found = cosines(rows, maps_for_both_towers(score))
     like_whole, like_bilinear = torch.corrcoef(torch.stack([own[top] for own in (found, whole, bilinear)]))[0, 1:]
     assert like_whole > max(0.8, like_bilinear)
 
@@ -86,13 +86,13 @@ def test_the_maps_cosines_follow_the_score():
 @pytest.fixture
 def sums(monkeypatch):
     """What each release would be without its noise, and the factors that it was made of."""
-    seen, read = [], closed_form.ClosedForm._read
+    seen, read = [], ClosedForm._read
 
     def reading(form, factors):
         seen.append({"factors": factors, "pieces": (pieces := list(read(form, factors)))})
         return pieces
 
-    monkeypatch.setattr(closed_form.ClosedForm, "_read", reading)
+    monkeypatch.setattr(ClosedForm, "_read", reading)
     return seen
 
 
@@ -109,15 +109,15 @@ def person(name, seeds, caption):
 def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkeypatch, family, precision):
     """The second run gets the first one's releases, as the proof by composition has it."""
     others = [row for seed in range(40) for row in person(f"p{seed}x", [seed], "a cat")]
-    monkeypatch.setattr(closed_form, "_PAIRS_AT_ONCE", 2 * 16)
+    monkeypatch.setattr("dpclip.methods.moments._PAIRS_AT_ONCE", 2 * 16)
     settings = {"method": "moments", "unit_column": "who", "pairs_per_unit": 2, "precision": precision}
     settings |= {"noise_multiplier": 0.02, "declared_units": 40}
     trainer(family, Dataset.from_list(others), **settings).train()
-    first, read = list(sums), closed_form.ClosedForm._read
+    first, read = list(sums), ClosedForm._read
     earlier = iter(first)
-    monkeypatch.setattr(closed_form.ClosedForm, "_read", lambda form, _: read(form, next(earlier)["factors"]))
-    monkeypatch.setattr(closed_form, "released_score", lambda *given: (given[3](None), 1 / 0))
-    monkeypatch.setattr(closed_form, "released_tower", lambda side, release: [release(None) for _ in range(4)])
+    monkeypatch.setattr(ClosedForm, "_read", lambda form, _: read(form, next(earlier)["factors"]))
+    monkeypatch.setattr(estimation, "released_score", lambda *given: (given[3](None), 1 / 0))
+    monkeypatch.setattr(estimation, "released_tower", lambda side, release: [release(None) for _ in range(4)])
     with pytest.raises(ZeroDivisionError):
         trainer(family, Dataset.from_list([*person("new", range(100, 105), "x" * 20), *others]), **settings).train()
     assert len(first) == 9 and len(sums) == 18
@@ -144,7 +144,7 @@ def test_the_export_follows_from_the_sums_and_the_published_n_alone(trainer, mon
 
 def test_the_embeddings_wait_in_the_private_folder(trainer):
     run = trainer("clip", method="moments")
-    with mock.patch.object(closed_form.tempfile, "TemporaryFile", wraps=closed_form.tempfile.TemporaryFile) as opened:
+    with mock.patch.object(tempfile, "TemporaryFile", wraps=tempfile.TemporaryFile) as opened:
         run.train()
     assert [call.kwargs.get("dir") for call in opened.call_args_list] == [run._folder.private]
 
@@ -225,7 +225,7 @@ def crash(trainer, monkeypatch, folder, owner, name, call=1):
 
 @pytest.mark.parametrize(
     ("place", "charged"),
-    [((closed_form, "_means"), 0), ((moments, "product_sum", 6), 5), ((maps, "for_both_towers"), 9)],
+    [((ClosedForm, "_write"), 0), ((moments, "product_sum", 6), 5), ((estimation, "maps_for_both_towers"), 9)],
 )
 def test_a_crash_costs_nothing_and_repeats_no_release(trainer, tmp_path, monkeypatch, place, charged):
     settings, file = crash(trainer, monkeypatch, tmp_path / "run", *place), tmp_path / "run/private/sketch.safetensors"
@@ -245,9 +245,9 @@ def test_a_release_that_was_lost_is_not_repeated(trainer, tmp_path, monkeypatch)
 
 def test_a_restored_ledger_is_charged_again_and_its_events_keep_their_names(trainer, tmp_path, monkeypatch):
     ledger = tmp_path / "run/private/ledger.json"
-    crash(trainer, monkeypatch, tmp_path / "run", closed_form, "_means")
+    crash(trainer, monkeypatch, tmp_path / "run", ClosedForm, "_write")
     empty = ledger.read_bytes()
-    settings = crash(trainer, monkeypatch, tmp_path / "run", maps, "for_both_towers")
+    settings = crash(trainer, monkeypatch, tmp_path / "run", estimation, "maps_for_both_towers")
     ledger.write_bytes(empty)
     restored, plain = trainer(**settings).train(), trainer(**settings | {"output": tmp_path / "other"}).train()
     cards = [(own.model_folder / "README.md").read_text().splitlines() for own in (restored, plain)]
@@ -258,9 +258,11 @@ def test_a_restored_ledger_is_charged_again_and_its_events_keep_their_names(trai
 def test_a_signal_or_a_full_disk_after_the_charge_loses_nothing(trainer, tmp_path, monkeypatch):
     settings = {"family": "clip", "method": "moments", "noise_multiplier": 1e-2, "insecure_seed": 0}
     (whole := trainer(**settings)).train()
-    solve = maps.for_both_towers
+    solve = maps_for_both_towers
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(maps, "for_both_towers", lambda score: (signal.raise_signal(signal.SIGTERM), solve(score))[1])
+        patch.setattr(
+            estimation, "maps_for_both_towers", lambda score: (signal.raise_signal(signal.SIGTERM), solve(score))[1]
+        )
         patch.setattr("dpclip.training.refit.write_json", mock.Mock(side_effect=OSError("No space left")))
         trainer(output=tmp_path / "run", **settings).train()
     (resumed := trainer(output=tmp_path / "run", resume=True, **settings)).train()

@@ -1,4 +1,4 @@
-"""What a method provides. All of it follows from the settings and N, which are public."""
+"""What all methods share: `Method` sizes a run, and `PrivateMethod` adds its privacy plan."""
 
 import logging
 import math
@@ -20,14 +20,15 @@ from dpclip.methods.base.contrastive import ContrastiveObjective
 from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Gaussian
-from dpclip.privacy.mechanism import ClippingMechanism, Mechanism
+from dpclip.privacy.mechanism import ClippingMechanism, Mechanism, NoMechanism
 from dpclip.privacy.plan import Plan, SelectionTooCostly, usable_delta
 from dpclip.privacy.selective import Selection
 from dpclip.runs.accounts import Payment, refusing
 from dpclip.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-_DEFAULT_EPOCHS = {"head": 10, "lora": 5, "lora+head": 5, "full": 5}
+LARGEST_BATCH = 8192
+_MIN_SELECTED_BATCHES = 8  # an epoch; the cost of selective release's test grows with the sampling rate
 SELECTION_SETTINGS = {  # and their fields in `Selection`
     "selective_threshold": "threshold",
     "selective_noise": "test_noise",
@@ -42,51 +43,111 @@ STEP_SETTINGS = (
 
 
 def given_step_settings(config: BudgetConfig) -> list[str]:
-    """Those of the `STEP_SETTINGS` that are not at their defaults."""
-    return [name for name in STEP_SETTINGS if hasattr(config, name) and vars(config)[name] != getattr(DPConfig, name)]
+    """Return the names of the `STEP_SETTINGS` that are not at their defaults."""
+    return [name for name in STEP_SETTINGS if getattr(config, name) != getattr(BudgetConfig, name)]
 
 
-def _least_steps(config: BudgetConfig) -> int:
+def _min_steps(config: BudgetConfig) -> int:
     return (config.adapter_steps or 1) + 1 if config.tune == "lora+head" else 1
 
 
 class Method(ABC):
-    takes_budget, takes_negatives, can_select, clips_cosines = True, False, False, False
-    takes_steps = True
-    least_temperature = 0.0  # of InfoNCE, unless one is given or trained
-    share = 0.0  # of the cap of the account that pays
-    ancestors: Sequence[Run] = ()  # the runs that made the base model
+    """A run's sizes, its loss and its mechanism. The defaults here are those of a run with no guarantee.
 
-    def __init__(self, config: BudgetConfig, units: int, count: Count | None = None) -> None:
-        """`units` is the exact number. With no `count` this is a forecast, which may still be refused."""
-        self.config, self.population, self.payment = config, units, Payment.of(config)
-        self.count = count or self.planned_count()
-        units = self.units = self.count.units
-        self.batch_size = min(units, config.batch_size or self.default_batch_size())
-        if (config.batch_size or 0) > units and count is None:
-            has = "--declared-units is" if self.count.kind == "declared" else "the data has only"
-            raise UserError(
-                f"--batch-size is {config.batch_size}, but {has} {units} units. Use {units} or fewer, or leave it out."
-            )
-        if (config.batch_size or 0) > units:
+    The class's attributes, `check`, `units_per_term` and `max_units_per_step` follow from the settings alone. All else
+    follows from the settings and N, which is `units`. So a run builds its method twice: as a forecast, which may be
+    refused and must not be published, and then from the count that it paid for, which is never refused.
+
+    Args:
+        config: The settings.
+        population: The exact number of units, which is private. The sampler draws from all of them.
+        count: The published count. With none, this is a forecast, and N is `population` unless it is declared.
+        ancestors: The runs that made the base model, whose ε is part of this one's.
+    """
+
+    takes_budget = False
+    takes_steps = True  # or its objective is a `ClosedForm`
+    takes_negatives = False  # from --negatives
+    takes_selective_release = False
+    clips_cosines = False  # and no unit's or group's gradient
+    min_temperature = 0.0  # of InfoNCE, unless one is given or trained
+    texts_per_image = 1  # the most that are encoded for one pair
+    share = 0.0  # of the cap of the account that pays
+
+    def __init__(
+        self, config: BudgetConfig, population: int, count: Count | None = None, ancestors: Sequence[Run] = ()
+    ) -> None:
+        self.config, self.population, self.ancestors = config, population, ancestors
+        self.payment = Payment.of(config)
+        self.count = count or self._planned_count()
+        self.units = self.count.units
+        if (config.batch_size or 0) > self.units:
+            if count is None:
+                has = "--declared-units is" if self.count.kind == "declared" else "the data has only"
+                raise UserError(
+                    f"--batch-size is {config.batch_size}, but {has} {self.units} units. "
+                    f"Use {self.units} or fewer, or leave it out."
+                )
             logger.warning("N came out below --batch-size, so every unit is in every step.")
+        self.batch_size = min(self.units, config.batch_size or self.default_batch_size())
         wanted = self.steps_for(config.epochs) if config.epochs else self.default_steps()
-        self.steps = config.steps or max(wanted, _least_steps(config))
+        self.steps = config.steps or max(wanted, _min_steps(config))
+
+    def _planned_count(self) -> Count:
+        return Count(self.population)
+
+    @classmethod
+    def check(cls, config: BudgetConfig) -> None:
+        """Refuse settings that this method would ignore or cannot cover, before any data is read."""
+        for name in () if cls.takes_negatives else ("negatives", "bank_size", "precondition"):
+            if getattr(config, name):
+                raise UserError(f"{flag(name)} is for --method anchored, not {config.method}. Drop one of them.")
+        if config.adapter_steps and config.tune != "lora+head":
+            raise UserError(f"--adapter-steps is for --tune lora+head, not {config.tune}. Drop one of them.")
+        if config.steps and config.steps < _min_steps(config):
+            raise UserError(
+                f"--tune lora+head needs --steps {_min_steps(config)} or more, as the head trains after the adapter."
+            )
+        if config.spread_out and not cls.clips_cosines:
+            raise UserError(f"--spread-out is for --method logit, not {config.method}. Drop one of them.")
+        if config.selective_release and not cls.takes_selective_release:
+            raise UserError(
+                f"--selective-release is for gcl, batch and anchored, not {config.method}. Drop it, or change --method."
+            )
+        for name in () if config.selective_release else SELECTION_SETTINGS:
+            if getattr(config, name) is not None:
+                raise UserError(f"{flag(name)} is a setting of --selective-release. Add that, or drop it.")
 
     @property
-    def rough_epsilon(self) -> float | None:
-        """For defaults. A Rényi cost grows with the square of ε."""
-        config = self.config
-        return self.payment.account.cap.epsilon * config.share**0.5 if self.payment and config.share else config.epsilon
+    def units_per_term(self) -> int | None:
+        """The expected number. None says that a step is one term, which then needs no passes of a fixed shape."""
+        return 1
 
-    def steps_for(self, epochs: float) -> int:
-        return math.ceil(epochs * self.units / self.batch_size)
+    @property
+    def max_units_per_step(self) -> int:
+        """A bound on the expected batch, whatever N is."""
+        return self.config.batch_size or sys.maxsize
+
+    @property
+    def passes_per_pair(self) -> float:
+        """About how often the trained layers are run for each pair of a step."""
+        return 1
+
+    @abstractmethod
+    def default_batch_size(self) -> int:
+        """Return the expected batch if --batch-size is not given. It is then capped at N."""
 
     def default_steps(self) -> int:
-        return self.steps_for(_DEFAULT_EPOCHS[self.config.tune])
+        """Return the number of steps if neither --steps nor --epochs is given."""
+        return self.steps_for(10 if self.config.tune == "head" else 5)
 
     def default_adapter_steps(self) -> int:
+        """Return the adapter's part of the steps of --tune lora+head, if --adapter-steps is not given."""
         return self.steps // 2
+
+    def steps_for(self, epochs: float) -> int:
+        """Return the steps in which a unit is expected to be sampled `epochs` times."""
+        return math.ceil(epochs * self.units / self.batch_size)
 
     @property
     def tower_steps(self) -> range:
@@ -97,7 +158,7 @@ class Method(ABC):
 
     @property
     def head_steps(self) -> range:
-        """The others, which read stored embeddings."""
+        """The other steps, in which the head trains on cached embeddings."""
         return range(self.tower_steps.stop, self.steps)
 
     @property
@@ -105,79 +166,44 @@ class Method(ABC):
         """The steps before which the objective is prepared anew."""
         return {0, self.head_steps.start}
 
-    def planned_count(self) -> Count:
-        return Count(self.population)
-
-    @property
-    def units_per_term(self) -> int | None:
-        """Expected, and from the settings alone. None where a step is one term."""
-        return None
-
-    @property
-    def max_units_per_step(self) -> int:
-        """Expected, and from the settings alone."""
-        return self.config.batch_size or sys.maxsize
-
-    @classmethod
-    def check(cls, config: BudgetConfig) -> None:
-        """Whatever can be said about the settings before any data is read."""
-        for name in () if cls.takes_negatives else ("negatives", "bank_size", "precondition"):
-            if getattr(config, name, None):
-                raise UserError(f"{flag(name)} is for --method anchored, not {config.method}. Drop one of them.")
-        if config.adapter_steps and config.tune != "lora+head":
-            raise UserError(f"--adapter-steps is for --tune lora+head, not {config.tune}. Drop one of them.")
-        if config.steps and config.steps < _least_steps(config):
-            raise UserError(
-                f"--tune lora+head needs --steps {_least_steps(config)} or more, as the head trains after the adapter."
-            )
-        if config.spread_out and not cls.clips_cosines:
-            raise UserError(f"--spread-out is for --method logit, not {config.method}. Drop one of them.")
-        if config.selective_release and not cls.can_select:
-            raise UserError(
-                f"--selective-release is for gcl, batch and anchored, not {config.method}. Drop it, or change --method."
-            )
-        for name in () if config.selective_release else SELECTION_SETTINGS:
-            if getattr(config, name) is not None:
-                raise UserError(f"{flag(name)} is a setting of --selective-release. Add that, or drop it.")
-
     def objective(
         self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None
     ) -> ContrastiveObjective:
-        """`scratch` is a private folder for copies of data."""
-        return ContrastiveObjective(pairs, config, self.least_temperature)
+        """Build the loss. It is built from the forecast, so it must not keep anything that follows from N.
 
-    @property
-    def passes_per_pair(self) -> float:
-        """About how often the trained layers are run for each pair of a step."""
-        return 1
-
-    @abstractmethod
-    def default_batch_size(self) -> int: ...
-
-    @abstractmethod
-    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> Mechanism: ...
+        Args:
+            pairs: Embeds the training pairs.
+            config: All settings of the run.
+            units: The training data.
+            scratch: A private folder for copies of data.
+        """
+        return ContrastiveObjective(pairs, config, self.min_temperature)
 
     @abstractmethod
+    def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> Mechanism:
+        """Build what samples, charges the ledger and adds the noise. With `resume`, the ledger may already exist."""
+
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
-        """The mechanism's weights, for the processes that have no mechanism."""
+        """Return each term's weight in the clipped sum, as the mechanism does. Only the main process has that."""
+        return NoMechanism.weights(norms)
 
-    @abstractmethod
     def epsilon_after(self, steps: int) -> float:
-        """The model's, with its `ancestors` and its account's cap. Infinite where there is no guarantee."""
+        """Return the model's ε, with its ancestors and any account's cap. It is infinite with no guarantee."""
+        return math.inf
+
+    def planned_run(self) -> Run:
+        """Return all that the run will spend."""
+        return Run(False, None, False)
 
     @property
     def score_events(self) -> dict[str, Gaussian]:
-        """By stage. None has any where there is no guarantee."""
+        """The noisy scores after the last step, by stage."""
         return {}
 
     @property
-    def releases(self) -> dict[str, list[str]]:
-        """What its events are of besides the steps, so that the card can name them."""
+    def releases(self) -> dict[str, Any]:
+        """Further public fields of the run's record. The card quotes a sentence under "mechanism", if there is one."""
         return {"score_stages": list(self.score_events)} if self.score_events else {}
-
-    def planned_run(self) -> Run:
-        """All that it will spend."""
-        return Run(False, None, False)
 
     @property
     def release_noise(self) -> float:
@@ -190,6 +216,7 @@ class Method(ABC):
         return self.config.clip_norm * math.sqrt(self.steps) / self.release_noise if self.release_noise else math.inf
 
     def describe(self) -> dict[str, Any]:
+        """Return the plan's figures, as `dpclip plan --json` has them."""
         epsilon = self.epsilon_after(self.steps)
         return {
             "method": self.config.method,
@@ -205,56 +232,61 @@ class Method(ABC):
         }
 
 
-LARGEST_BATCH = 8192
-_LEAST_SELECTED_BATCHES = 8  # an epoch; over one, the test's own cost grows with the sampling rate
-
-
 class PrivateMethod(Method):
-    can_select = True
+    """A method with a guarantee, which follows from its `plan`. A subclass need only provide `create_plan`."""
 
-    def __init__(self, config: BudgetConfig, units: int, count: Count | None = None) -> None:
+    takes_budget = True
+    takes_selective_release = True
+
+    def __init__(
+        self, config: BudgetConfig, population: int, count: Count | None = None, ancestors: Sequence[Run] = ()
+    ) -> None:
         with refusing():
-            super().__init__(config, units, count)
+            super().__init__(config, population, count, ancestors)
             if self.payment and count is None:
-                self.payment.require_small_delta(units)
-            self.plan = self._plan(paid=count is not None)
+                self.payment.require_small_delta(population)
+            self.plan = self._plan(is_paid=count is not None)
             if self.payment:
                 self.share = self.payment.share_for(None if self.plan.room else self.plan.events(self.steps))
                 self.plan = replace(self.plan, room=self.plan.room or self.payment.account.cap.part(self.share))
 
-    def planned_count(self) -> Count:
-        config = self.config
-        epsilon = self.payment.nominal_epsilon if self.payment else config.epsilon
-        return Count.planned(self.population, config.declared_units, epsilon, config.noise_multiplier)
+    @abstractmethod
+    def create_plan(self, **sizes_and_budget: Any) -> Plan:
+        """Return the plan. Hand `sizes_and_budget` on to a `Plan`'s `create`, which finds the noise."""
 
-    def _plan(self, *, paid: bool) -> Plan:
-        """Once its count is `paid`, a run gives way and is never refused."""
+    def _planned_count(self) -> Count:
+        epsilon = self.payment.nominal_epsilon if self.payment else self.config.epsilon
+        return Count.planned(self.population, self.config.declared_units, epsilon, self.config.noise_multiplier)
+
+    def _plan(self, *, is_paid: bool) -> Plan:
+        """Once the count is paid, a setting that does not fit N gives way, so that the run is never refused."""
         config = self.config
-        settings = {"units": self.units, "batch_size": self.batch_size, "steps": self.steps}
-        delta = usable_delta(self.units, config.delta) if paid else config.delta
+        delta = usable_delta(self.units, config.delta) if is_paid else config.delta
         if delta != config.delta:
             logger.warning("--delta is not below 1/N for the N that came out, so the default takes its place.")
-        budget: dict[str, Any] = {
-            "epsilon": self.count.epsilon_left(config.epsilon),
-            "noise_multiplier": config.noise_multiplier,
-            "room": self.payment and self.payment.room(self.count.epsilon, is_public=not self.count.epsilon),
-            "score_stages": config.score_stages,
-            "scores_apart": config.private_scores and not self.payment,
-        }
-        create = partial(self.create_plan, clip_norm=config.clip_norm, delta=delta, **settings, **budget)
+        create = partial(
+            self.create_plan,
+            units=self.units,
+            batch_size=self.batch_size,
+            steps=self.steps,
+            clip_norm=config.clip_norm,
+            epsilon=self.count.epsilon_left(config.epsilon),
+            delta=delta,
+            noise_multiplier=config.noise_multiplier,
+            room=self.payment and self.payment.room(self.count.epsilon, is_public=not self.count.epsilon),
+            score_stages=config.score_stages,
+            scores_apart=config.private_scores and not self.payment,
+        )
         if not config.selective_release:
             return create()
         given = {field: getattr(config, name) for name, field in SELECTION_SETTINGS.items()}
         try:
             return create(selection=Selection(**{field: value for field, value in given.items() if value is not None}))
         except SelectionTooCostly:
-            if not paid:
+            if not is_paid:
                 raise
             logger.warning("At the N that came out, ε cannot pay for selective release, so every batch is accepted.")
             return create()
-
-    @abstractmethod
-    def create_plan(self, **sizes_and_budget: Any) -> Plan: ...
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
@@ -263,13 +295,14 @@ class PrivateMethod(Method):
 
     @staticmethod
     def require_budget(config: BudgetConfig) -> None:
+        """Refuse settings that have no budget."""
         if not config.has_budget:
             raise UserError("Set a privacy budget: --epsilon (8 is a usual start) or --noise-multiplier.")
 
     def default_batch_size(self) -> int:
-        """A step's terms share its noise, so batches must be large. On cached embeddings they cost little."""
+        # A step's terms share its noise, so batches must be large. On cached embeddings they cost little.
         size = LARGEST_BATCH if self.config.tune == "head" else min(LARGEST_BATCH, max(1024, self.units // 32))
-        return min(size, max(1, self.units // _LEAST_SELECTED_BATCHES)) if self.config.selective_release else size
+        return min(size, max(1, self.units // _MIN_SELECTED_BATCHES)) if self.config.selective_release else size
 
     @property
     def passes_per_pair(self) -> float:
@@ -288,26 +321,36 @@ class PrivateMethod(Method):
     def _guarantee_after(self, steps: int) -> Guarantee | None:
         own = self.planned_run()
         if steps < self.steps:
-            own = replace(own, events=(*self.plan.events(steps),), held_out_events=())
+            own = replace(own, events=tuple(self.plan.events(steps)), held_out_events=())
         return total([*self.ancestors, own])
+
+    def planned_run(self) -> Run:
+        return Run(
+            private=True,
+            unit_column=defined_unit(self.config),
+            image_key=image_key_of(self.config),
+            disjoint=self.config.disjoint_units,
+            delta=self.plan.delta,
+            count=self.count,
+            events=tuple(self.plan.events(self.steps)),
+            held_out_events=tuple(self.score_events.values()) if self.plan.scores_apart else (),
+            account=self.payment.name if self.payment else None,
+        )
 
     @property
     def score_events(self) -> dict[str, Gaussian]:
         return self.plan.score_events
-
-    def planned_run(self) -> Run:
-        plan, given = self.plan, vars(self.config).get
-        held_out = tuple(plan.score_events.values()) if plan.scores_apart else ()
-        spent = (*plan.events(self.steps),), self.count, held_out, self.payment.name if self.payment else None
-        column, disjoint = defined_unit(self.config), given("disjoint_units", False)
-        return Run(True, column, disjoint, plan.delta, *spent, image_key_of(self.config))
 
     @property
     def release_noise(self) -> float:
         return self.plan.noise_std / self.plan.divisor
 
     def describe(self) -> dict[str, Any]:
-        names = ("delta", "noise_multiplier", "sampling_rate", "noise_std")
-        own = {name: value for name, value in self.plan.describe().items() if value is not None}
-        own |= {"delta": guarantee.delta} if (guarantee := self._guarantee_after(self.steps)) else {}
-        return super().describe() | {name: getattr(self.plan, name) for name in names} | own
+        plan, guarantee = self.plan, self._guarantee_after(self.steps)
+        return super().describe() | {
+            "delta": guarantee.delta if guarantee else plan.delta,
+            "noise_multiplier": plan.noise_multiplier,
+            "sampling_rate": plan.sampling_rate,
+            "noise_std": plan.noise_std,
+            **{name: value for name, value in plan.describe().items() if value is not None},
+        }

@@ -1,9 +1,9 @@
-"""The contrastive loss of each term: symmetric InfoNCE or SigLIP's sigmoid loss, averaged over its pairs."""
+"""The contrastive loss of each term: symmetric InfoNCE or SigLIP's sigmoid loss, averaged over the term's pairs."""
 
 import copy
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import chain
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from dpclip.config import DPConfig
+from dpclip.config import BudgetConfig
 from dpclip.data.units import Pair, Units
 from dpclip.encoding.pairs import PairEncoder
-from dpclip.gradients import parallel
+from dpclip.gradients import fast_path, parallel
 from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs
 from dpclip.gradients.tape import Tape
 from dpclip.privacy.mechanism import Mechanism
@@ -28,18 +28,23 @@ _CLIP_MATCH_COSINE = 0.25  # CLIP has no bias for the sigmoid loss; a fixed one 
 
 
 class ContrastiveObjective:
-    """Negatives come from the term itself. A row's outputs: images, caption, log of the scale, and bias."""
+    """A `gradients.objective.Objective` whose negatives come from the term itself, and the hooks that the loop calls.
 
-    def __init__(self, pairs: PairEncoder, config: DPConfig, least_temperature: float = 0.0) -> None:
-        self.pairs, self.taps, encoder = pairs, pairs.tuning.taps, pairs.tuning.encoder
+    Before each phase the loop calls `set_encoder` and `prepare`. In each step it calls `begin_step`, `clipped_sum`
+    and, on the release, `optimizer_gradient`. A subclass with another loss overrides `losses`.
+    """
+
+    def __init__(self, pairs: PairEncoder, config: BudgetConfig, min_temperature: float = 0.0) -> None:
+        encoder = pairs.tuning.encoder
+        self.pairs, self.taps = pairs, pairs.tuning.taps
         self.parameters = list(pairs.tuning.trained.values())
         self._sigmoid = config.loss == "sigmoid"
         self._scale, self._to_log_scale = encoder.scale, encoder.family.log_scale
         own = used = self._to_log_scale(self._scale.detach())
         if config.fixed_temperature is not None:
             used = torch.full_like(own, -math.log(config.fixed_temperature))
-        elif least_temperature and not self._sigmoid and not self._scale.requires_grad:
-            used = own.clamp(max=-math.log(least_temperature))
+        elif min_temperature and not self._sigmoid and not self._scale.requires_grad:
+            used = own.clamp(max=-math.log(min_temperature))
         if not self._scale.requires_grad:
             self._scale, self._to_log_scale = used, torch.clone
         # The bias moves with a changed scale, so that the cosine of even odds stays put.
@@ -53,118 +58,125 @@ class ContrastiveObjective:
     def kind_of(self, term: Sequence[Pair]) -> Hashable:
         return self.pairs.kind_of(term)
 
-    def stand_in(self, pairs: PairEncoder) -> Objective[Any]:
-        """What a step differentiates, at its real size, but reading `pairs` and no private or released value."""
-        other = copy.copy(self)
-        other.pairs = pairs
-        return other
+    def prefetch(self, terms: Terms, micro_batch: int) -> None:
+        self.pairs.preload(pair for term in terms for pair in term)
+        self.pairs.expect(fast_path.passes(terms, micro_batch, self))
 
-    def dry_run_row(self, pair: Pair) -> object:
-        """For `stand_in`."""
-        return pair
+    def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
+        """Return each row's images (the original, then its views) and text at length 1, log of the scale, and bias."""
+        images, texts = (functional.normalize(side, dim=-1) for side in self.pairs.embed(rows, tape))
+        return images, texts, *self._scale_and_bias(len(rows), tape)
 
-    def public_inputs(self) -> Iterable[object]:
-        """Whatever the loss reads besides the model and the training data."""
-        return ()
+    def _scale_and_bias(self, rows: int, tape: Tape | None) -> Outputs:
+        scale, bias = (tape.repeat(x, rows) if tape else x.expand(rows, *x.shape) for x in (self._scale, self._bias))
+        return self._to_log_scale(scale).reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
 
-    @property
-    def sketches(self) -> Mapping[str, Sketch]:
-        """By side: what is public or released of the towers' embeddings, as the phase began."""
-        return {}
+    def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield the terms' losses in parts. A negative is of the same term, of another unit, and no match."""
+        images, texts, log_scale, bias = outputs
+        count, views, _ = images.shape
+        share = (1 / terms.bincount()[terms]).to(images.device, non_blocking=True)
+        terms = terms.to(images.device, non_blocking=True)
+        units = _numbered((row.unit for row in rows), images.device)
+        matches = Matches(rows, (), images.device)
+        everyone = torch.arange(count, device=images.device)
+
+        for queries in everyone.split(max(1, MAX_LOGITS // (count * views))):
+            own = queries[:, None] == everyone
+            others = (terms[queries, None] == terms) & (units[queries, None] != units)
+            # A caption meets every view of its negatives, and only the original of its own image.
+            own_image = functional.pad(own[..., None], (0, views - 1)).flatten(1)
+            negative_image = (others & ~matches.between(everyone, queries).T).repeat_interleave(views, dim=1)
+            scale = log_scale[queries].exp()
+            by_caption = scale * (texts[queries] @ images.flatten(0, 1).T)
+            if self._sigmoid:
+                loss = _sigmoid_loss(by_caption + bias[queries], own_image, negative_image)
+            else:
+                by_image = scale * (images[queries, 0] @ texts.T)
+                negative_caption = others & ~matches.between(queries, everyone)
+                loss = (_infonce(by_caption, own_image, negative_image) + _infonce(by_image, own, negative_caption)) / 2
+            yield (loss * share[queries]).sum()
 
     def set_encoder(self, pairs: PairEncoder) -> None:
-        """From now on. A head trains only while the towers are at rest, and they only while it is."""
+        """Embed with `pairs` from now on. The head trains if its towers are frozen, and otherwise they do."""
         self.pairs, tuning = pairs, pairs.tuning
         head_trains = pairs.has_frozen_towers or not tuning.tower_parameters
         tuning.head_maps.requires_grad_(head_trains)
         self.parameters = list((tuning.head_maps if head_trains else tuning.tower_parameters).values())
 
     def prepare(
-        self,
-        frozen_towers: PairEncoder,
-        units: Units,
-        mechanism: Mechanism | None,
-        world: World,
-        folder: Path,
-        run_id: str,
+        self, frozen: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
     ) -> None:
-        """Before a sitting's or a phase's first step, in every process. `frozen_towers` embeds by the released weights."""
+        """Get ready for a phase, or for the rest of one after --resume. This may spend budget. All processes call it.
+
+        Args:
+            frozen: Embeds with the towers as they stand, and no gradient.
+            units: The training data.
+            mechanism: The method's own in the main process, and otherwise None.
+            world: The processes.
+            folder: The run's private folder, which has its ledger.
+            run_id: Marks the files that are written there.
+        """
 
     def begin_step(self, world: World) -> None:
-        """In every process, once the step is charged."""
-
-    def optimizer_gradient(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        """What the optimizer sees of a release."""
-        return release
+        """Draw whatever a step needs besides its pairs. All processes call it, once the step is charged."""
 
     def clipped_sum(
-        self, terms: Terms, clip_rule: ClipRule, micro_batch: int, world: World, on_progress: Callable[[float], object]
+        self, terms: Terms, clip_rule: ClipRule, micro_batch: int, world: World, on_progress: parallel.OnProgress
     ) -> ClippedSum:
-        pairs = self.pairs
-        return parallel.clipped_sum(
-            self, terms, clip_rule, micro_batch, world, pairs.expect, on_progress, pairs.preload
-        )
+        """Return a step's clipped sum, as `gradients.parallel.clipped_sum` does."""
+        return parallel.clipped_sum(self, terms, clip_rule, micro_batch, world, on_progress)
 
-    def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
-        embeddings = self.pairs.embed(rows, tape)
-        return *(functional.normalize(side, dim=-1) for side in embeddings), *self._scalars(len(rows), tape)
+    def optimizer_gradient(self, release: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        """Return what the optimizer gets for a parameter's noisy release. This must read no private value."""
+        return release
 
-    def _scalars(self, rows: int, tape: Tape | None) -> Outputs:
-        scale, bias = (tape.repeat(x, rows) if tape else x.expand(rows, *x.shape) for x in (self._scale, self._bias))
-        return self._to_log_scale(scale).reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
+    def stand_in(self, pairs: PairEncoder) -> Objective[Any]:
+        """Return what a step differentiates, for a dry run. It reads `pairs`, and no private or released value."""
+        other = copy.copy(self)
+        other.pairs = pairs
+        return other
 
-    def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
-        images, texts, log_scale, bias = outputs
-        count, slots, _ = images.shape
-        share = (1 / terms.bincount()[terms]).to(images.device, non_blocking=True)
-        terms = terms.to(images.device, non_blocking=True)
-        units = codes((row.unit for row in rows), images.device)
-        meanings = Meanings(rows, (), images.device)
-        everyone = torch.arange(count, device=images.device)
+    def dry_run_row(self, pair: Pair) -> object:
+        """Return the row that a dry run's objective takes for `pair`."""
+        return pair
 
-        for queries in everyone.split(max(1, MAX_LOGITS // (count * slots))):
-            own = queries[:, None] == everyone
-            strangers = (terms[queries, None] == terms) & (units[queries, None] != units)
-            negative = strangers & ~meanings.shown(everyone, queries).T
-            # A caption meets every view of its negatives, and only the original of its own image.
-            own_image = functional.pad(own[..., None], (0, slots - 1)).flatten(1)
-            negative_image = negative.repeat_interleave(slots, dim=1)
-            scale = log_scale[queries].exp()
-            by_caption = scale * (texts[queries] @ images.flatten(0, 1).T)
-            if self._sigmoid:
-                loss = sigmoid_loss(by_caption + bias[queries], own_image, negative_image)
-            else:
-                by_image = scale * (images[queries, 0] @ texts.T)
-                negative_caption = strangers & ~meanings.shown(queries, everyone)
-                loss = (infonce(by_caption, own_image, negative_image) + infonce(by_image, own, negative_caption)) / 2
-            yield (loss * share[queries]).sum()
+    def public_inputs(self) -> Iterable[object]:
+        """Return whatever the loss reads besides the model and the training data. It must not change on --resume."""
+        return ()
+
+    @property
+    def sketches(self) -> Mapping[str, Sketch]:
+        """By side: the public or released moments of the towers' embeddings, as the phase began."""
+        return {}
 
 
-class Meanings:
-    """Of the rows' captions, and then of a bank's."""
+class Matches:
+    """Which of the rows' images match which texts. The texts are the rows' own, and then those of a bank."""
 
-    def __init__(self, rows: Sequence[Pair], banked: Sequence[Hashable], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[Pair], bank: Sequence[Hashable], device: torch.device) -> None:
         most = max((len(row.other_labels) for row in rows), default=0)
         others = (row.other_labels[turn : turn + 1] or (row.meaning,) for turn in range(most) for row in rows)
-        every = codes(chain((row.meaning for row in rows), banked, *others), device)
-        self._of_captions, of_others = every.split([len(rows) + len(banked), most * len(rows)])
-        self._of_images = [self._of_captions[: len(rows)], *of_others.view(most, len(rows))]
+        numbers = _numbered(chain((row.meaning for row in rows), bank, *others), device)
+        self._texts, other_labels = numbers.split([len(rows) + len(bank), most * len(rows)])
+        self._labels = [self._texts[: len(rows)], *other_labels.view(most, len(rows))]
 
-    def shown(self, images: torch.Tensor | slice, captions: torch.Tensor | slice) -> torch.Tensor:
-        """Whether each image shows what each caption says, by any label of its row."""
-        return reduce(operator.or_, (own[images, None] == self._of_captions[captions] for own in self._of_images))
+    def between(self, images: torch.Tensor | slice, texts: torch.Tensor | slice) -> torch.Tensor:
+        """Return, as (images, texts), whether the text means the image's own caption or any label of its row."""
+        return reduce(operator.or_, (labels[images, None] == self._texts[texts] for labels in self._labels))
 
 
-def codes(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
+def _numbered(values: Iterable[Hashable], device: torch.device) -> torch.Tensor:
+    """Equal values get the same number."""
     seen: dict[Hashable, int] = {}
     return torch.tensor([seen.setdefault(value, len(seen)) for value in values]).to(device, non_blocking=True)
 
 
-def infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+def _infonce(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
     candidates = torch.where(positive | negative, logits, -math.inf)
     return functional.cross_entropy(candidates, positive.int().argmax(1), reduction="none")
 
 
-def sigmoid_loss(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
+def _sigmoid_loss(logits: torch.Tensor, positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
     margins = torch.where(positive, logits, torch.where(negative, -logits, math.inf))
     return functional.softplus(-margins).sum(1)

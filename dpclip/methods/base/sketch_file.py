@@ -17,7 +17,7 @@ _HEADER_BYTES = 1 << 14
 
 
 class SketchFile:
-    """`folder` has the ledger."""
+    """The two copies in a run's private `folder`. Each carries the ledger as it was, in case that is rolled back."""
 
     def __init__(self, folder: Path, run_id: str = "") -> None:
         self.path, self._spare = folder / "sketch.safetensors", folder / "sketch.spare.safetensors"
@@ -25,10 +25,11 @@ class SketchFile:
 
     @property
     def copies(self) -> list[Path]:
+        """Those that exist."""
         return [path for path in (self.path, self._spare) if path.exists()]
 
     def require_room(self, size: int) -> None:
-        """For tensors of `size` bytes in all."""
+        """Raise OSError unless tensors of `size` bytes in all can be saved. Call it before they are paid for."""
         draft = self.path.with_suffix(".draft")
         try:
             tensor_files.save_filler(2 * (size + _HEADER_BYTES), draft)
@@ -36,14 +37,15 @@ class SketchFile:
             draft.unlink(missing_ok=True)
 
     def save(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        receipt = ledger_copies.of_ledger(self.path.with_name("ledger.json"), self._run_id)
-        metadata = {"format_version": str(FORMAT_VERSION), "run_id": self._run_id, ledger_copies.KEY: receipt}
+        """Replace both copies."""
+        ledger = ledger_copies.of_ledger(self.path.with_name("ledger.json"), self._run_id)
+        metadata = {"format_version": str(FORMAT_VERSION), "run_id": self._run_id, ledger_copies.KEY: ledger}
         for path in (self.path, self._spare):
             with atomic_write(path) as draft:
                 tensor_files.save(dict(tensors), draft, metadata)
 
     def load(self, take: Callable[[dict[str, torch.Tensor]], Taken], remedy: str) -> Taken:
-        """What `take` makes of the first copy that is whole."""
+        """Return what `take` makes of the first intact copy. If there is none, refuse with `remedy`."""
 
         def restore(path: Path) -> Taken:
             tensors, metadata = tensor_files.load(path)
@@ -53,6 +55,8 @@ class SketchFile:
         return tensor_files.load_first_intact(self.copies, "sketch", restore, remedy)
 
     def load_into(self, sketches: Mapping[str, Sketch]) -> None:
+        """Overwrite the tensors of `sketches`, which are by side, with the stored ones."""
+
         def fill(tensors: dict[str, torch.Tensor]) -> None:
             for name, part in parts_of(sketches).items():
                 part.copy_(tensors[name if name in tensors else name.replace("measured", "variances")])  # as in 0.1
@@ -61,4 +65,5 @@ class SketchFile:
 
 
 def parts_of(sketches: Mapping[str, Sketch]) -> dict[str, torch.Tensor]:
+    """Return the sketches' tensors, by the names that they have in the file."""
     return {f"{side}/{name}": part for side, sketch in sketches.items() for name, part in vars(sketch).items()}
