@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from dpclip.cli import run_script
-from dpclip.cli.evaluate import score
+from dpclip.cli import run_script, score
 from dpclip.config import EvalConfig
 
 if __name__ == "__main__":

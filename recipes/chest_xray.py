@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dpclip import DPConfig
-from dpclip.cli import run_script
-from dpclip.cli.command import Report
+from dpclip.cli import Report, run_script
 
 
 def train(config: DPConfig) -> Report:

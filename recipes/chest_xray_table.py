@@ -4,6 +4,7 @@ The layout is MIMIC-CXR's: images in PATIENT/STUDY/, at any depth, and each repo
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -26,15 +27,15 @@ _PRESENT, _NOT_PRESENT = "1", ("0", "-1", "")  # CheXpert's labeller: absent, un
 
 
 def study_of(patient: str, study: str) -> Study:
-    """Folders are named p10 and s50, where the table has 10 and 50."""
+    """Return the ids with no prefix: folders are named p10 and s50, where the table has 10 and 50."""
     return patient.removeprefix("p"), study.removeprefix("s")
 
 
 def read_findings(path: Path, settings: SourceSettings) -> tuple[list[str], dict[Study, list[int]]]:
-    """The names in the header, and the places among them of each study's findings."""
-    source = open_source(path)
+    """Return the names in the header, and the places among them of each study's findings."""
     try:
-        table = source.splits[source.training_split(None)]().resolved(settings)
+        source = open_source(path, None, replace(settings, split_column="none"))
+        table = source.splits[source.training_split(None)]()
     except UserError as error:
         raise UserError(f"Cannot read --findings, which needs an id in {_STUDY_COLUMN} on each row. {error}") from error
     header = table.rows.column_names
@@ -61,6 +62,7 @@ def read_findings(path: Path, settings: SourceSettings) -> tuple[list[str], dict
 
 
 def image_rows(images: Path, reports: Path, encoding: str | None) -> list[dict[str, Any]]:
+    """Return a row for each image, with its patient, its study and that study's report."""
     rows, text = [], Text(encoding)
     for image in map(PurePosixPath, images_among(images, files_below(images))):
         if len(image.parts) < 3:
@@ -78,6 +80,7 @@ def image_rows(images: Path, reports: Path, encoding: str | None) -> list[dict[s
 
 
 def join(images: Path, reports: Path | None, findings: Path | None, encoding: str | None, output: Path) -> TextReport:
+    """Write the table to `output`, with the findings' names beside it, and report the counts."""
     settings = SourceSettings(image_column=_STUDY_COLUMN, encoding=encoding)  # that column marks a table's header
     if output.suffix != ".parquet":
         raise UserError(f"--output is {str(output)!r}. Give a name that ends in .parquet.")

@@ -1,8 +1,7 @@
 """Fine-tune SigLIP on COCO's captions with differential privacy. Swap in your own data with --data."""
 
 from dpclip import DPConfig
-from dpclip.cli import run_script
-from dpclip.cli.command import Report
+from dpclip.cli import Report, run_script
 
 # Karpathy's splits, one row a caption. The run trains on `train` and is scored on `validation`.
 COCO = "jxie/coco_captions"

@@ -1,8 +1,7 @@
 """Compare methods and budgets on your data. A sweep on private data spends privacy: pay for it with --account."""
 
-from dpclip.cli import run_script
-from dpclip.cli.command import Report
-from dpclip.config.compare import CompareConfig
+from dpclip.cli import Report, run_script
+from dpclip.config import CompareConfig
 
 
 def sweep(config: CompareConfig) -> Report:

@@ -4,8 +4,7 @@ It trains a small network from scratch. To tune a ViT, DINOv2 or ResNet instead,
 """
 
 from dpclip import DPConfig
-from dpclip.cli import run_script
-from dpclip.cli.command import Report
+from dpclip.cli import Report, run_script
 from dpclip.config import SMALL_NETWORK
 
 # The run trains on `train` without its labels, and is scored by probes within `test`.

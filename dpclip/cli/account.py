@@ -1,4 +1,4 @@
-"""`dpclip account`"""
+"""`dpclip account`: open an account, show its history, or refund a job."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from dpclip.utils.tables import printable, table
 _PATH = {"path": {"metavar": "PATH", "help": "the account's folder, which the data's owners share"}}
 
 
-def open_account(path: str, config: AccountConfig) -> Report:
+def _open(path: str, config: AccountConfig) -> Report:
     if config.epsilon is None:
         raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
     from dpclip.privacy.account import Account
@@ -21,29 +21,61 @@ def open_account(path: str, config: AccountConfig) -> Report:
 
     with refusing():
         Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config), config.image_key or "bytes")
-    return show(path)
+    return _show(path)
 
 
-def show(path: str) -> Report:
+def _refund(path: str, number: int) -> Report:
+    from dpclip.privacy.account import Account
+    from dpclip.runs.accounts import refusing
+    from dpclip.training.restored_accounts import catch_up_entry
+
+    with refusing():
+        account = Account(path)
+        if not 1 <= number <= len(account.entries):
+            raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
+        entry = account.entries[number - 1]
+        catch_up_entry(account, entry)
+        account.refund(entry.id)
+    return _show(path)
+
+
+def _show(path: str) -> Report:
     from dpclip.privacy.account import Account
     from dpclip.release.record import unit_of
     from dpclip.runs.accounts import refusing
 
     with refusing():
         account = Account(path)
-    cap, entries = account.cap, []
-    for number, entry in enumerate(account.entries, start=1):
-        shares = {"share": entry.share(cap), "reserved": entry.reserved, "spent": entry.cost(cap) / cap.room.size}
-        released = {"units": entry.count and entry.count.units, "count": entry.count and entry.count.to_json()}
-        events = [event.to_json() for book in entry.books.values() for event in book]
-        entries.append({"entry": number, **entry.about, "open": entry.is_open, **shares, **released, "events": events})
-    left = math.floor(round(10_000 * account.left, 6)) / 10_000
-    values: dict[str, Any] = {
-        **{"epsilon": cap.epsilon, "delta": cap.delta, "order": cap.room.order, "orders": cap.room.orders},
-        **{"unit_column": account.unit_column, "image_key": account.image_key},
-        **{"used": account.used if account.is_overdrawn else min(1.0, account.used), "entries": entries},
-        "next": {"share": left, "epsilon": cap.epsilon_for_share(left)},
+    cap = account.cap
+    entries = [
+        {
+            "entry": number,
+            **entry.about,
+            "open": entry.is_open,
+            "share": entry.share(cap),
+            "reserved": entry.reserved,
+            "spent": entry.cost(cap) / cap.room.size,
+            "units": entry.count and entry.count.units,
+            "count": entry.count and entry.count.to_json(),
+            "events": [event.to_json() for book in entry.books.values() for event in book],
+        }
+        for number, entry in enumerate(account.entries, start=1)
+    ]
+    used = account.used if account.is_overdrawn else min(1.0, account.used)
+    left = math.floor(round(10_000 * account.left, 6)) / 10_000  # down, so that a job with this share fits
+    next_epsilon = cap.epsilon_for_share(left)
+    values = {
+        "epsilon": cap.epsilon,
+        "delta": cap.delta,
+        "order": cap.room.order,
+        "orders": cap.room.orders,
+        "unit_column": account.unit_column,
+        "image_key": account.image_key,
+        "used": used,
+        "entries": entries,
+        "next": {"share": left, "epsilon": next_epsilon},
     }
+
     unit = unit_of(account.unit_column, account.image_key)
     lines = [f"Cap: ε = {cap.epsilon:g} at δ = {cap.delta:g}. One unit is {unit}."]
     lines += [f"Jobs must fit at Rényi order {' and '.join(map(str, cap.room.orders))}.", ""]
@@ -53,10 +85,12 @@ def show(path: str) -> Report:
     meaning = "That share is no ε: the guarantee is the cap."
     if account.is_overdrawn:
         meaning = "An older copy of this account was spent from, so the cap does NOT hold."
-    lines.append(f"{values['used']:.2%} of the cap is used. {meaning}")
+    lines.append(f"{used:.2%} of the cap is used. {meaning}")
     if left:
-        lines.append(f"A next job could have --share {left:g}, or about --epsilon {values['next']['epsilon']:g}.")
-    return TextReport(values, "\n".join(lines if left else [*lines, "Nothing is left for another job."]))
+        lines.append(f"A next job could have --share {left:g}, or about --epsilon {next_epsilon:g}.")
+    else:
+        lines.append("Nothing is left for another job.")
+    return TextReport(values, "\n".join(lines))
 
 
 def _row(entry: dict[str, Any]) -> list[str]:
@@ -64,30 +98,16 @@ def _row(entry: dict[str, Any]) -> list[str]:
     return [*shown, f"{entry['spent']:.2%}", f"{entry['share'] - entry['spent']:.2%}" if entry["open"] else ""]
 
 
-def refund(path: str, number: int) -> Report:
-    from dpclip.privacy.account import Account
-    from dpclip.runs.accounts import refusing
-    from dpclip.training.restored_accounts import catch_up_entry
-
-    with refusing():
-        account = Account(path)
-        if not 1 <= number <= len(account.entries):
-            raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
-        catch_up_entry(account, entry := account.entries[number - 1])
-        account.refund(entry.id)
-    return show(path)
-
-
 COMMAND = Group(
     "account",
     "Keep one hard cap on all that is spent on a data set.",
     (
-        Command("open", "Open an account, with a cap that can never be changed.", open_account, AccountConfig, _PATH),
-        Command("show", "List who spent what, and what a next job could have.", show, arguments=_PATH),
+        Command("open", "Open an account, with a cap that can never be changed.", _open, AccountConfig, _PATH),
+        Command("show", "List who spent what, and what a next job could have.", _show, arguments=_PATH),
         Command(
             "refund",
             "Give back what a job has reserved and not spent. That ends the job for good.",
-            refund,
+            _refund,
             arguments=_PATH
             | {"--entry": {"type": int, "required": True, "metavar": "N", "help": "as `show` lists it"}},
         ),

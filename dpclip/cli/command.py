@@ -10,25 +10,25 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NoReturn, Protocol, TextIO
 
-from dpclip.cli.flags import Config, add_flags, read_flags
-from dpclip.config.base import Settings
+from dpclip.cli.flags import Parser, add_flags, read_flags
+from dpclip.config.base import Config, Settings
 from dpclip.utils.errors import Interrupted, UserError, first_line
 
 
 class Report(Protocol):
-    """A command's result. `str` gives the form for people."""
+    """A command's result. `str` gives the text to print."""
 
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
 
 
 @dataclass(frozen=True)
 class TextReport:
-    """One that `is_paid_for` cost privacy, and would cost it again if it were lost."""
+    """A `Report` of ready values and text. One that `is_paid_for` would cost privacy again if it were lost."""
 
     values: dict[str, Any]
     text: str
@@ -43,7 +43,16 @@ class TextReport:
 
 @dataclass(frozen=True)
 class Command:
-    """`job` is called with the values of `arguments`, which are argparse's options by name, and then any config."""
+    """One command, with its flags.
+
+    Args:
+        name, summary: What `--help` lists it by.
+        job: Called with the values of `arguments`, and then with the config if there is one.
+        config_class: Its fields become flags.
+        arguments: argparse's options for each argument that is no setting, by name.
+        defaults: Settings that `--config` and the flags override.
+        only_looks: It releases nothing, whatever budget it is given.
+    """
 
     name: str
     summary: str
@@ -51,17 +60,21 @@ class Command:
     config_class: type[Settings] | None = None
     arguments: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    only_looks: bool = False
 
-    def register(self, parser: argparse.ArgumentParser) -> None:
-        names = [parser.add_argument(name, **options).dest for name, options in self.arguments.items()]
+    def register(self, parser: Parser) -> None:
+        """Add the command's flags to `parser`, and make it what `execute` runs."""
+        actions = [parser.add_argument(name, **options) for name, options in self.arguments.items()]
         if self.config_class:
-            add_flags(parser, self.config_class, self.defaults, has_positionals=bool(self.arguments))
+            parser.usage = " ".join(["%(prog)s", *(str(action.metavar) for action in actions), "[options]"])
+            add_flags(parser, self.config_class, self.defaults, has_positionals=bool(actions))
         parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
 
         def run(given: argparse.Namespace) -> Report:
-            read = partial(read_flags, given, defaults=self.defaults, only_looks=self.name == "inspect")
-            config = [read(self.config_class)] if self.config_class else []
-            return self.job(*(getattr(given, name) for name in names), *config)
+            values = [getattr(given, action.dest) for action in actions]
+            if self.config_class:
+                values.append(read_flags(given, self.config_class, self.defaults, only_looks=self.only_looks))
+            return self.job(*values)
 
         parser.set_defaults(_run=run)
 
@@ -74,24 +87,17 @@ class Group:
     summary: str
     commands: Sequence["Command | Group"]
 
-    def register(self, parser: argparse.ArgumentParser) -> None:
+    def register(self, parser: Parser) -> None:
+        """Add each command to `parser`, as a subcommand."""
         below = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
         for command in self.commands:
             command.register(below.add_parser(command.name, help=command.summary, description=command.summary))
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # an abbreviation breaks when a flag is added
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
 def run_script(
     job: Callable[[Config], Report], config_class: type[Config], summary: str | None = None, **defaults: Any
 ) -> NoReturn:
-    """Be a command: call `job` with the settings from the command line, print its report and exit.
+    """Run a script as a command: call `job` with the settings from the command line, print its report and exit.
 
     Args:
         job: Takes the config, and returns something with `to_json` and `__str__`.
@@ -108,33 +114,36 @@ def run_script(
 
 
 def execute(parser: Parser, argv: Sequence[str] | None) -> int:
+    """Run the command that `argv` names, print its report or its one error, and return the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "ε"
         sys.stdout.reconfigure(errors="backslashreplace")
+    is_main = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     try:
         arguments = parser.parse_args(argv)
-        with _messages_on_stderr():
+        with _messages_on_stderr(logging.INFO if is_main else logging.ERROR):
             report = arguments._run(arguments)
     except UserError as error:
-        _show(f"error: {error}", sys.stderr)
+        _try_print(f"error: {error}", sys.stderr)
         return 2
     except OSError as error:
         cause = f"Cannot use {error.filename}: {error.strerror}" if error.filename else first_line(error)
-        _show(f"error: {cause}. Check the path, its permissions and the free space.", sys.stderr)
+        _try_print(f"error: {cause}. Check the path, its permissions and the free space.", sys.stderr)
         return 2
     except Interrupted as stop:
-        if _is_main():
-            _show(str(stop), sys.stderr)
+        if is_main:
+            _try_print(str(stop), sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
-        _show("Interrupted.", sys.stderr)
+        _try_print("Interrupted.", sys.stderr)
         return 130
-    return _deliver(report, as_json=arguments.json) if _is_main() else 0
+    return _print_report(report, as_json=arguments.json) if is_main else 0
 
 
-def _deliver(report: Report, *, as_json: bool) -> int:
-    """Print `report`, and give the exit status. What stdout cannot take goes to stderr."""
+def _print_report(report: Report, *, as_json: bool) -> int:
+    """Print `report`, and return the exit status. What stdout cannot take goes to stderr."""
     text = json.dumps(report.to_json(), allow_nan=False) if as_json else str(report)
-    fault, is_paid_for = _show(text, sys.stdout), isinstance(report, TextReport) and report.is_paid_for
+    is_paid_for = isinstance(report, TextReport) and report.is_paid_for
+    fault = _try_print(text, sys.stdout)
     if fault is None or (isinstance(fault, BrokenPipeError) and not is_paid_for):  # as after `| head`
         return 0
     remedy = "The job itself is done, and its result follows."
@@ -142,12 +151,11 @@ def _deliver(report: Report, *, as_json: bool) -> int:
         with suppress(OSError), NamedTemporaryFile("w", prefix="dpclip-scores-", suffix=".json", delete=False) as copy:
             print(json.dumps(report.to_json()), file=copy, flush=True)
             remedy += f" It is paid for, so {copy.name} has a copy."
-    _show(f"error: Cannot write to standard output ({fault.strerror}). {remedy}\n{text}", sys.stderr)
+    _try_print(f"error: Cannot write to standard output ({fault.strerror}). {remedy}\n{text}", sys.stderr)
     return 2
 
 
-def _show(text: str, stream: TextIO | None) -> OSError | None:
-    """Print `text`, or else give the reason."""
+def _try_print(text: str, stream: TextIO | None) -> OSError | None:
     if stream is None:
         return OSError(errno.EBADF, "it is closed")
     try:
@@ -159,17 +167,14 @@ def _show(text: str, stream: TextIO | None) -> OSError | None:
     return None
 
 
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
-
-
 @contextmanager
-def _messages_on_stderr() -> Iterator[None]:
+def _messages_on_stderr(level: int) -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for library in () if sys.stderr.isatty() else ("HUB", "DATASETS"):  # transformers follows the first
-        os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers follows this too
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     logger, handler = logging.getLogger("dpclip"), logging.StreamHandler()
-    logger.setLevel(logging.INFO if _is_main() else logging.ERROR)
+    logger.setLevel(level)
     logger.addHandler(handler)
     logger.propagate = False  # or a script that has set up logging would print each message twice
     try:

@@ -1,4 +1,4 @@
-"""`dpclip eval`"""
+"""`dpclip eval`: score a model, and word the result."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +9,22 @@ from dpclip.utils.tables import noisy_score_table
 
 
 def score(task: str, config: EvalConfig) -> Report:
+    """Score a model as `dpclip eval` does.
+
+    Args:
+        task: "retrieval", "zeroshot" or "probe".
+        config: The model, the data and any budget.
+
+    Returns:
+        The scores, as a table and as the JSON of `evaluate_model`.
+    """
     from dpclip.evaluation import evaluate_model
     from dpclip.evaluation.wording import describe, verdict
 
     result = evaluate_model(task, config)
     if "privacy" in result:
-        columns = ({"baseline": result["baseline"]} if "baseline" in result else {}) | {"model": result["metrics"]}
+        columns = {"baseline": result["baseline"]} if "baseline" in result else {}
+        columns["model"] = result["metrics"]
         intervals = {"baseline": result.get("baseline_intervals"), "model": result["intervals"]}
         lines = [noisy_score_table(columns, intervals), "", *_about_noise(result)]
         return TextReport(result, "\n".join(lines), is_paid_for=True)
@@ -45,8 +55,8 @@ def _about_noise(result: dict[str, Any]) -> Iterator[str]:
 
 COMMAND = Command(
     "eval",
-    "Score a model on retrieval, on zero-shot classification, or by probes on its image embeddings.",
+    "Score a model on retrieval, on zero-shot classification, or by probes.",
     score,
     EvalConfig,
-    {"task": {"choices": ("retrieval", "zeroshot", "probe")}},
+    {"task": {"metavar": "TASK", "choices": ("retrieval", "zeroshot", "probe"), "help": "one of %(choices)s"}},
 )

@@ -1,4 +1,4 @@
-"""`dpclip plan`"""
+"""`dpclip plan`: the noise, cost and recommended settings of a run, from the number of units alone."""
 
 import math
 from dataclasses import asdict
@@ -28,7 +28,7 @@ _MEANINGS = {
 
 
 @explaining(ArithmeticError, "A setting is too large or too small to plan with", "Give it a value nearer its default.")
-def plan(config: PlanConfig) -> Report:
+def _plan(config: PlanConfig) -> Report:
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units.")
     from dpclip.training import auto
@@ -41,7 +41,8 @@ def plan(config: PlanConfig) -> Report:
         raise OverflowError(f"{infinite[0]} is infinite")
     rows = [[_MEANINGS.get(name, name), _shown(value)] for name, value in values.items()]
     footprint = forecast_footprint(method)
-    values["bytes"], lines = asdict(footprint), [table(["plan", "value"], rows), "", str(footprint)]
+    values["bytes"] = asdict(footprint)
+    lines = [table(["plan", "value"], rows), "", str(footprint)]
     if payment := method.payment:
         account, fits = payment.account, payment.account.fits(method.share)
         values |= {"account": account.cap.to_json(), "share": method.share, "left": account.left, "fits": fits}
@@ -68,5 +69,9 @@ def _shown(value: object) -> str:
 
 
 COMMAND = Command(
-    "plan", "Show a run's noise and cost, and recommend settings, before any data is read.", plan, PlanConfig
+    "plan",
+    "Show a run's noise and cost, and recommend settings, before any data is read.",
+    _plan,
+    PlanConfig,
+    only_looks=True,
 )

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args
 
 from dpclip.utils.errors import UserError
 
-Part = TypeVar("Part", bound="Settings")
+Config = TypeVar("Config", bound="Settings")
 Lines = tuple[str, ...]  # a setting that takes one text or several
 Numbers = tuple[float, ...]  # a setting that takes one number or several
 # Give at most one of each pair.
@@ -21,7 +21,7 @@ ALTERNATIVES = (
     ("epsilon", "share"),
     ("noise_multiplier", "share"),
 )
-# Of a number with a lower limit, unless it is 0 or has its own `most`. Products of a few of these stay finite.
+# The range of a number with a lower limit, unless it is 0 or has its own `most`. Products of a few stay finite.
 _SMALLEST, _LARGEST = 1e-30, 1e12
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", Numbers: "a number"}
 _DEMANDS = {  # by the type of pydantic's error
@@ -33,57 +33,50 @@ _DEMANDS = {  # by the type of pydantic's error
 }
 
 
-def option(group: str, text: str, default: Any = None, *, may_change: bool = False, **limits: Any) -> Any:
-    """A field. `limits` are `choices`, `above`, `least`, `below` and `most`.
+def option(text: str, default: Any = None, *, common: bool = False, may_change: bool = False, **rules: Any) -> Any:
+    """Declare a setting: a dataclass field that is also a flag and a YAML key.
 
-    With `several`, its flag takes more texts. A `repeated` flag takes one text each time that it is given.
-
-    It `may_change` on --resume if it leaves the weights as they are, or names something that is fingerprinted.
+    Args:
+        text: What `--help-all` and the API reference say of it.
+        default: Its value unless one is given.
+        common: Most people need it, so `--help` shows it too, with the first sentence of `text`.
+        may_change: It may differ on --resume, since it leaves the weights alone or names something fingerprinted.
+        **rules: The limits `choices`, `above`, `least`, `below` and `most`. With `several`, the flag takes one text
+            or more. A `repeated` flag takes one text each time that it is given.
     """
-    return field(default=default, metadata={"group": group, "help": text, "may_change": may_change, **limits})
+    return field(default=default, metadata={"help": text, "common": common, "may_change": may_change, **rules})
 
 
 def flag(name: str) -> str:
+    """Return the flag of the setting `name`."""
     return "--" + name.replace("_", "-")
 
 
 def kinds(setting: Field[Any]) -> tuple[Any, ...]:
-    """The types that the field `setting` admits, the main one first."""
+    """Return the types that `setting` admits, the main one first."""
     return get_args(setting.type) if isinstance(setting.type, types.UnionType) else (setting.type,)
 
 
-@cache
-def _validator(setting: Field[Any]) -> Any:
-    import pydantic  # slow to import, and `--help` builds no config
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The base of every config. It raises `UserError` unless each field has its type and is within its limits."""
 
-    limits = setting.metadata
-    bounds = pydantic.Field(gt=limits.get("above"), ge=limits.get("least"), lt=limits.get("below"))
-    number: Any = Annotated[pydantic.StrictFloat, pydantic.AllowInfNan(False), bounds]
-    strict = {
-        bool: pydantic.StrictBool,
-        int: Annotated[pydantic.StrictInt, bounds],
-        float: number,
-        str: Literal[tuple(limits["choices"])] if "choices" in limits else pydantic.StrictStr,
-        Lines: Annotated[tuple[pydantic.StrictStr, ...], pydantic.Strict()],
-        Numbers: Annotated[tuple[number, ...], pydantic.Strict()],
-    }
-    admitted: Any = Union[*(strict.get(kind, kind) for kind in kinds(setting))]
-    return pydantic.TypeAdapter(admitted)
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+        for first, second in ALTERNATIVES:
+            if getattr(self, first, None) is not None and getattr(self, second, None) is not None:
+                raise UserError(f"Give {flag(first)} or {flag(second)}, not both: each fixes the other.")
 
-
-def _built_in(value: Any) -> Any:
-    """A list, or a value of numpy's, as the type that strict validation takes for it."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return tuple(map(_built_in, value))
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return value
+    def as_a(self, kind: type[Config]) -> Config:
+        """Return these settings as a `kind`. Its fields that this config lacks take their defaults."""
+        shared = {setting.name for setting in fields(kind)} & {setting.name for setting in fields(self)}
+        return kind(**{name: getattr(self, name) for name in shared})
 
 
 def _checked(setting: Field[Any], given: Any) -> Any:
-    """`given` as the setting's own type, or an error that names the flag."""
-    from pydantic import ValidationError
+    """Return `given` as the setting's own type, or raise an error that names the flag."""
+    from pydantic import ValidationError  # slow to import, and `--help` builds no config
 
     value = os.fspath(given) if isinstance(given, os.PathLike) else _built_in(given)
     kind, name = kinds(setting)[0], flag(setting.name)
@@ -105,18 +98,30 @@ def _checked(setting: Field[Any], given: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The base of every config. It raises `UserError` unless each field has its type and is within its limits."""
+def _built_in(value: Any) -> Any:
+    """Convert a list, or a value of numpy's, to the type that strict validation takes."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_built_in, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
 
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
-        for first, second in ALTERNATIVES:
-            if getattr(self, first, None) is not None and getattr(self, second, None) is not None:
-                raise UserError(f"Give {flag(first)} or {flag(second)}, not both: each fixes the other.")
 
-    def as_a(self, kind: type[Part]) -> Part:
-        """Return these settings as a `kind`. Its fields that this config lacks take their defaults."""
-        shared = {setting.name for setting in fields(kind)} & {setting.name for setting in fields(self)}
-        return kind(**{name: getattr(self, name) for name in shared})
+@cache
+def _validator(setting: Field[Any]) -> Any:
+    import pydantic
+
+    limits = setting.metadata
+    bounds = pydantic.Field(gt=limits.get("above"), ge=limits.get("least"), lt=limits.get("below"))
+    number: Any = Annotated[pydantic.StrictFloat, pydantic.AllowInfNan(False), bounds]
+    strict = {
+        bool: pydantic.StrictBool,
+        int: Annotated[pydantic.StrictInt, bounds],
+        float: number,
+        str: Literal[tuple(limits["choices"])] if "choices" in limits else pydantic.StrictStr,
+        Lines: Annotated[tuple[pydantic.StrictStr, ...], pydantic.Strict()],
+        Numbers: Annotated[tuple[number, ...], pydantic.Strict()],
+    }
+    admitted: Any = Union[*(strict.get(kind, kind) for kind in kinds(setting))]
+    return pydantic.TypeAdapter(admitted)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dpclip.config.base import Numbers, flag, option
+from dpclip.config.base import Numbers, option
 from dpclip.config.data import DataSettings, SourceSettings, UnitSettings
-from dpclip.config.method import _AUTO_TUNING, BudgetConfig
+from dpclip.config.method import AUTO_TUNING, BudgetConfig
 from dpclip.config.model import SMALL_NETWORK, LoadingSettings, ModelSettings
-from dpclip.config.output import CardSettings, OutputSettings, ReleaseSettings, checked_blend
+from dpclip.config.output import CardSettings, OutputSettings, ReleaseSettings
 from dpclip.config.privacy import AcceptSettings, PrivacySettings, SpendingSettings
 from dpclip.utils.errors import UserError
 
@@ -20,23 +20,21 @@ class PlanConfig(BudgetConfig):
         PlanConfig(units=50_000, epsilon=3)
     """
 
-    units: int | None = option("data", "N: the number of images, or of people with --unit-column", least=1)
-    images: int | None = option("data", "for the disk and memory (default: one a unit)", least=1)
-    captions: int | None = option("data", "for the disk and memory (default: one an image)", least=1)
-    image_size: int = option("model", "side in pixels, for the cache's size", 224, least=1, most=4096)
+    units: int | None = option("N: the number of images, or of people", common=True, least=1)
+    images: int | None = option("for the disk and memory (default: one a unit)", least=1)
+    captions: int | None = option("for the disk and memory (default: one an image)", least=1)
+    image_size: int = option("side in pixels, for the cache's size", 224, least=1, most=4096)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringSettings(ModelSettings, SourceSettings):
-    """What is scored besides the held-out data as a whole."""
+    """A model and data to score it on, with what is scored besides that data as a whole."""
 
-    by: str | None = option("data", "also score each group of rows that share a value in this column", may_change=True)
+    by: str | None = option("also score each group of rows that share a value in this column", may_change=True)
     public_eval_data: str | None = option(
-        "data", "a second, public set to score, which shows what tuning forgot", may_change=True
+        "a second, public set to score, which shows what tuning forgot", may_change=True
     )
-    own_size: bool = option(
-        "model", "with --image-size, score the base at its own size too (default: on)", True, may_change=True
-    )
+    own_size: bool = option("with --image-size, score the base at its own size too", True, may_change=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +45,10 @@ class EvalConfig(ScoringSettings, UnitSettings, AcceptSettings, SpendingSettings
         EvalConfig(model="runs/mine/model", data="pairs.parquet", eval_limit=1000)
     """
 
-    epsilon: float | None = option("privacy", "add noise for this budget (default: exact scores)", above=0)
-    delta: float | None = option("privacy", "below 1/N (default: the account's, or 1e-5)", above=0)
-    baseline: str | None = option("model", "a second model to score, such as the base, with the paired difference")
-    run: str | None = option("run", "a run's folder: score its model and base on its held-out units, with its flags")
+    epsilon: float | None = option("add noise for this budget (default: exact scores)", common=True, above=0)
+    delta: float | None = option("below 1/N (default: the account's, or 1e-5)", above=0)
+    baseline: str | None = option("a second model, such as the base, to compare with", common=True)
+    run: str | None = option("score this run and its base on its held-out units, with its flags", common=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +60,12 @@ class DPConfig(OutputSettings, ScoringSettings, DataSettings, BudgetConfig):
     """
 
     workers: int | None = option(
-        "run",
-        "processes that decode images (default: the spare cores; 0 on a CPU)",
-        least=0,
-        most=1024,
-        may_change=True,
+        "processes that decode images (default: the spare cores; 0 on a CPU)", least=0, most=1024, may_change=True
     )
-    reduce_jpegs: bool = option(
-        "run", "in training, decode a large JPEG at near the model's size (default: on)", True, may_change=True
-    )
+    reduce_jpegs: bool = option("in training, decode a large JPEG at near the model's size", True, may_change=True)
 
     def __post_init__(self) -> None:
-        if self.tune == "auto" and self.model == SMALL_NETWORK and self.method not in _AUTO_TUNING:
+        if self.tune == "auto" and self.model == SMALL_NETWORK and self.method not in AUTO_TUNING:
             object.__setattr__(self, "tune", "full")
         super().__post_init__()
         if self.tune == "head" and self.last_layers is not None:
@@ -83,7 +75,7 @@ class DPConfig(OutputSettings, ScoringSettings, DataSettings, BudgetConfig):
 
     @property
     def score_stages(self) -> tuple[str, ...]:
-        """A blend that public data chooses needs no noisy release."""
+        """The noisy releases that follow the last step: none if the data that is scored is public."""
         return () if self.eval_public else super().score_stages
 
 
@@ -96,25 +88,13 @@ class AuditConfig(DPConfig):
     """
 
     canary: str = option(
-        "privacy",
-        "gradient plants crafted gradients, the strong test; pair plants mismatched pairs",
+        "what to plant. Crafted gradients are the strong test; pairs have the wrong caption",
         "gradient",
+        common=True,
         choices=("gradient", "pair"),
     )
-    canaries: int | None = option(
-        "privacy", "how many, each included by a coin (default: from the plan)", least=1, most=10**6
-    )
-    guesses: int | None = option(
-        "privacy", "canaries to name as included (default: from the plan)", least=1, most=10**6
-    )
-
-
-_VARIANTS_OF = {
-    **dict.fromkeys(("noise_multiplier", "prior"), ("mean", "probe")),
-    **dict.fromkeys(("candidates", "top_k", "cosine_range"), ("public",)),
-    "centre": ("mean",),
-    "multi_label": ("probe",),
-}
+    canaries: int | None = option("how many, each included by a coin (default: from the plan)", least=1, most=10**6)
+    guesses: int | None = option("canaries to name as included (default: from the plan)", least=1, most=10**6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,37 +106,44 @@ class PrototypeConfig(ReleaseSettings, DataSettings, ModelSettings, PrivacySetti
     """
 
     model: str | None = option(
-        "model", "Hub id or folder of a dual encoder such as CLIP or SigLIP, or of a ViT, DINOv2 or ResNet"
+        "Hub id or folder of a CLIP or SigLIP. Other dual encoders work too, and a ViT, DINOv2 or ResNet", common=True
     )
-    label_column: str | None = option("data", "class labels (default: found by type or name)")
+    label_column: str | None = option("class labels (default: found by type or name)", common=True)
     variant: str = option(
-        "method",
-        "mean adds noise to each class's sum; public draws public images; probe trains a linear classifier",
+        "the classifier. mean adds noise to each class's sum; public draws public images; probe trains a linear one",
         "probe",
+        common=True,
         choices=("mean", "public", "probe"),
     )
     prior: bool | None = option(
-        "method", "for mean and probe: lean on the classes' text embeddings (default: on, if there are any)"
+        "for mean and probe: lean on the classes' text embeddings (default: on, if there are any)"
     )
-    centre: bool = option("method", "for mean: spend a tenth of the budget to remove what all images share", False)
-    multi_label: bool = option("method", "for probe: an image has any number of the classes, or none", False)
-    candidates: str | None = option("method", "for public: a SOURCE of public images")
-    top_k: int | None = option("method", "for public: candidates a class (default: 1)", least=1)
+    centre: bool = option("for mean: spend a tenth of the budget to remove what all images share", False)
+    multi_label: bool = option("for probe: an image has any number of the classes, or none", False)
+    candidates: str | None = option("for public: a SOURCE of public images")
+    top_k: int | None = option("for public: candidates a class (default: 1)", least=1)
     cosine_range: Numbers | None = option(
-        "method", "for public: the low and high cosine between which a unit's vote grows (default: from the candidates)"
+        "for public: the low and high cosine between which a unit's vote grows (default: from the candidates)"
     )
-    output: str | None = option("run", "a new folder for the run")
+    output: str | None = option("a new folder for the run", common=True)
 
-    # Not settings here: there are no steps to bring pairs to, or to track.
+    # What privacy.json states. They are no settings here.
     method: ClassVar[str] = "prototypes"
     pairs_per_unit: ClassVar[Any] = None
-    report_to: ClassVar[Any] = ()  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, variants in _VARIANTS_OF.items():
-            if self.variant not in variants and getattr(self, name) is not getattr(PrototypeConfig, name):
-                raise UserError(f"{flag(name)} is for --variant {' or '.join(variants)}. Drop it, or change --variant.")
+        for name, is_given, variants in (
+            ("--noise-multiplier", self.noise_multiplier is not None, ["mean", "probe"]),
+            ("--prior", self.prior is not None, ["mean", "probe"]),
+            ("--candidates", self.candidates, ["public"]),
+            ("--top-k", self.top_k, ["public"]),
+            ("--cosine-range", self.cosine_range is not None, ["public"]),
+            ("--centre", self.centre, ["mean"]),
+            ("--multi-label", self.multi_label, ["probe"]),
+        ):
+            if is_given and self.variant not in variants:
+                raise UserError(f"{name} is for --variant {' or '.join(variants)}. Drop it, or change --variant.")
         if self.caption_column:
             raise UserError("Prototypes read labels, and no captions. Drop --caption-column.")
         if not self.has_budget:
@@ -169,19 +156,19 @@ class PrototypeConfig(ReleaseSettings, DataSettings, ModelSettings, PrivacySetti
 class EmbedConfig(ModelSettings, SourceSettings):
     """The settings of `dpclip embed`."""
 
-    output: str | None = option("run", "a new .parquet file")
-    side: str = option("data", "embed each image, or each caption", "image", choices=("image", "text"))
-    eval_limit: int | None = option("data", "embed only this many", least=1)
+    output: str | None = option("a new .parquet file", common=True)
+    side: str = option("embed each image, or each caption", "image", common=True, choices=("image", "text"))
+    eval_limit: int | None = option("embed only this many", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchConfig(LoadingSettings):
     """The settings of `dpclip search`."""
 
-    text: str | None = option("data", "a text to search by")
-    image: str | None = option("data", "an image file to search by")
-    top_k: int = option("run", "results to show", 5, least=1)
-    model: str | None = option("model", "the model that wrote the file, if it has moved")
+    text: str | None = option("a text to search by", common=True)
+    image: str | None = option("an image file to search by", common=True)
+    top_k: int = option("results to show", 5, common=True, least=1)
+    model: str | None = option("the model that wrote the file, if it has moved")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -193,18 +180,19 @@ class SearchConfig(LoadingSettings):
 class AccountConfig(UnitSettings):
     """The settings of `dpclip account open`, which can never be changed."""
 
-    epsilon: float | None = option("privacy", "the cap on all jobs together", above=0)
-    delta: float = option("privacy", "below 1/N, for the most units that the data will have", 1e-5, above=0, below=1)
+    epsilon: float | None = option("the cap on all jobs together", common=True, above=0)
+    delta: float = option("below 1/N, for the most units that the data will have", 1e-5, common=True, above=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):
     """The settings of `dpclip export`."""
 
-    model: str | None = option("model", "the run's base model, if it has moved (default: the run's --model)")
-    output: str | None = option("run", "a new folder for the release")
-    blend: float | None = option("model", "export base + F × (tuned − base) (default: the run's own F)")
+    model: str | None = option("the run's base model, if it has moved (default: the run's --model)")
+    output: str | None = option("a new folder for the release", common=True)
+    blend: float | None = option("export base + F × (tuned − base) (default: the run's own F)", common=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checked_blend(self.blend)
+        if self.blend is not None and not 0 <= self.blend <= 1:
+            raise UserError(f"--blend must be a number from 0 to 1, but is {self.blend!r}.")

@@ -1,4 +1,4 @@
-"""The settings that say where the data is, and what its columns mean."""
+"""The settings that say where the data is, what its columns mean, and what a unit is."""
 
 import io
 import re
@@ -16,37 +16,31 @@ class SourceSettings(Settings):
     """How any source is read."""
 
     data: str | None = option(
-        "data", "a table, a folder of images, WebDataset shards, COCO captions or a Hub id", may_change=True
+        "a table, folder or Hub id. It may be images, WebDataset shards or COCO captions", common=True, may_change=True
     )
-    split: str | None = option(
-        "data", "split of --data (default: train to train; held-out to evaluate)", may_change=True
-    )
-    image_column: str | None = option(
-        "data", "images, as files or paths (default: found by type or name)", may_change=True
-    )
+    split: str | None = option("split of --data (default: train to train; held-out to evaluate)", may_change=True)
+    image_column: str | None = option("images, as files or paths (default: found by type or name)", may_change=True)
     caption_column: str | Lines | None = option(
-        "data",
-        "one or more columns of captions, or of lists of them (default: found by name)",
+        "captions, if not found by name. One or more columns of texts, or of lists of them",
+        common=True,
         may_change=True,
         several=True,
     )
-    label_column: str | None = option(
-        "data", "class labels; prompts made from them stand in for captions", may_change=True
-    )
-    labels: str | Lines | None = option("data", "file of public class names: one a line, or JSON", may_change=True)
+    label_column: str | None = option("class labels, whose prompts stand in for captions", common=True, may_change=True)
+    labels: str | Lines | None = option("file of public class names: one a line, or JSON", common=True, may_change=True)
     templates: str | Lines | None = option(
-        "data", "file of prompts with {} for the class, or the built-in set: varied", may_change=True
+        "file of prompts with {} for the class, or the built-in set: varied", may_change=True
     )
-    image_root: str | None = option("data", "folder that image paths are relative to", may_change=True)
+    image_root: str | None = option("folder that image paths are relative to", may_change=True)
     split_column: str | None = option(
-        "data", "each row's split, or none to read every row (default: found by name)", may_change=True
+        "each row's split, or none to read every row (default: found by name)", may_change=True
     )
-    columns: Lines = option("data", "names for the columns of a table that has no header", (), may_change=True)
+    columns: Lines = option("names for the columns of a table that has no header", (), may_change=True)
     delimiter: str | None = option(
-        "data", "with --columns (default: comma for .csv, else tab)", choices=DELIMITERS, may_change=True
+        "with --columns (default: comma for .csv, else tab)", choices=DELIMITERS, may_change=True
     )
-    encoding: str | None = option("data", "code page of the text files, such as cp1251 or gbk", may_change=True)
-    eval_limit: int | None = option("data", "score only this many images", least=1, may_change=True)
+    encoding: str | None = option("code page of the text files, such as cp1251 or gbk", may_change=True)
+    eval_limit: int | None = option("score only this many images", least=1, may_change=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,13 +58,14 @@ class SourceSettings(Settings):
 class UnitSettings(Settings):
     """Whom the guarantee protects."""
 
-    unit_column: str | None = option("privacy", "rows that share a value here, such as a patient, are one unit")
+    unit_column: str | None = option(
+        "whom to protect, such as a patient. Rows that share a value here are one unit", common=True
+    )
     unit_pattern: str | None = option(
-        "privacy", "in its place: a regex whose first group in an image's path is the key"
+        "in place of --unit-column: a regex whose first group in an image's path is the key"
     )
     image_key: str | None = option(
-        "privacy",
-        "with neither, what tells images apart (default: bytes, or the rule of the run, account or base model)",
+        "what tells images apart, if they are the units (default: bytes, or as in the run, account or base model)",
         choices=("bytes", "path"),
     )
 
@@ -85,28 +80,26 @@ class UnitSettings(Settings):
 
 
 def defined_unit(config: object) -> str | None:
-    """The definition of a unit as one text, which cards, accounts and ledgers hold as `unit_column`."""
+    """Return the definition of a unit as one text, which cards, accounts and ledgers hold as `unit_column`."""
     pattern = getattr(config, "unit_pattern", None)
     return f"the match of {pattern} in the image's path" if pattern else getattr(config, "unit_column", None)
 
 
 def image_key_of(config: object) -> str | None:
-    """The rest of that definition: "bytes" or "path" where a unit is an image, and otherwise None."""
+    """Return what tells images apart, "bytes" or "path", or None if a column or a pattern defines the unit."""
     return None if defined_unit(config) else getattr(config, "image_key", None) or "bytes"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(SourceSettings, UnitSettings, AcceptSettings):
-    """How a run makes units and held-out data of its sources."""
+    """A run's training data, its units and its held-out data."""
 
-    eval_data: str | None = option("data", "data to score on (default: a held-out split of --data)", may_change=True)
-    eval_split: str | None = option("data", "split to score on (default: validation, else test)", may_change=True)
+    eval_data: str | None = option("data to score on (default: a held-out split of --data)", may_change=True)
+    eval_split: str | None = option("split to score on (default: validation, else test)", may_change=True)
     eval_fraction: float | None = option(
-        "data", "share of the units to hold out for scoring, by a hash of their keys", above=0, below=1
+        "share of the units to hold out for scoring. A hash of each key picks them", common=True, above=0, below=1
     )
-    eval_public: bool = option(
-        "data", "the evaluation data is public, so its scores may be published", False, may_change=True
-    )
+    eval_public: bool = option("the evaluation data is public, so its scores may be published", False, may_change=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

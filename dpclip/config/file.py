@@ -1,4 +1,4 @@
-"""Settings as YAML."""
+"""Reading and writing settings as YAML."""
 
 import contextlib
 import re
@@ -18,25 +18,10 @@ _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, Any]:
-    """The values in a YAML file, by field name. Keys may be written with dashes or underscores."""
-    try:
-        # Every scalar stays text until its field says otherwise: YAML's own guesses make "1e-5" text
-        # and the column name "no" false.
-        document = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.BaseLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
-    except yaml.reader.ReaderError as error:
-        line = Path(path).expanduser().read_bytes().count(b"\n", 0, error.position) + 1
-        raise UserError(f"Line {line} of {path} is not text in UTF-8. Save the whole file as UTF-8.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
-        raise UserError(f"{path} must hold lines of the form `setting: value`.")
+    """Return the values in a YAML file, by field of `config_class`. Keys may be written with dashes or underscores."""
     known = {setting.name: setting for setting in fields(config_class)}
     values: dict[str, Any] = {}
-    for key, node in document.value:
+    for key, node in _entries(path):
         name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
         if name == "format_version":
             if node.value != str(FORMAT_VERSION):
@@ -52,8 +37,27 @@ def read_settings(path: str | Path, config_class: type[Settings]) -> dict[str, A
 
 
 def read_run_settings(path: Path, config_class: type[Settings]) -> dict[str, Any]:
-    """Those that a run stored. One that names no `image_key` is from when the path was the key."""
+    """Return the settings that a run stored. One with no `image_key` is from when the path was the key."""
     return {"image_key": "path"} | read_settings(path, config_class)
+
+
+def _entries(path: str | Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        # Every scalar stays text until its field says otherwise: YAML's own guesses make "1e-5" text
+        # and the column name "no" false.
+        document = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.BaseLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
+    except yaml.reader.ReaderError as error:
+        line = Path(path).expanduser().read_bytes().count(b"\n", 0, error.position) + 1
+        raise UserError(f"Line {line} of {path} is not text in UTF-8. Save the whole file as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if document is None:
+        return []
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} must hold lines of the form `setting: value`.")
+    return document.value
 
 
 def _value(node: yaml.Node, setting: Field[Any], place: str) -> Any:
@@ -77,7 +81,7 @@ def _as(kind: Any, text: str) -> Any:
 
 
 def whole_number(text: str) -> int:
-    """1e3 and 1000.0 are whole too."""
+    """Parse a whole number, which may be written as 1e3 or 1000.0."""
     with contextlib.suppress(ValueError):
         return int(text)
     if not (number := float(text)).is_integer():
@@ -86,9 +90,9 @@ def whole_number(text: str) -> int:
 
 
 def commented_out(path: str | Path) -> dict[str, str]:
-    """The settings of a valid file whose value YAML took for a comment, with a message for each."""
-    document, found = yaml.compose(Path(path).expanduser().read_bytes(), Loader=yaml.BaseLoader), {}
-    for key, node in document.value if document else ():
+    """Return a message for each setting whose value YAML took for a comment, by name."""
+    found = {}
+    for key, node in _entries(path):
         rest = (key.end_mark.buffer or "")[key.end_mark.pointer :].partition("\n")[0]
         if node.value == "" and (comment := re.match(r"\s*:\s+(#[^\0\r]*)", rest)):
             found[key.value.replace("-", "_")] = (
@@ -99,6 +103,7 @@ def commented_out(path: str | Path) -> dict[str, str]:
 
 
 def write_settings(config: Settings, path: Path) -> None:
+    """Write the fields of `config` that are set, as a file that `read_settings` reads."""
     values = {name: value for name, value in asdict(config).items() if value is not None}
     text = yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, allow_unicode=True)
     with atomic_write(path) as draft:

@@ -21,16 +21,17 @@ class LoadingSettings(Settings):
     """How --model is opened."""
 
     revision: str | None = option(
-        "model", "a branch, tag or commit of --model on the Hub (default: main, or a run's own)", may_change=True
+        "a branch, tag or commit of --model on the Hub (default: main, or a run's own)", may_change=True
     )
     allow_bin: bool = option(
-        "model", "where a model has no safetensors, read its .bin with torch's weights_only", False, may_change=True
+        "where a model has no safetensors, read its .bin with torch's weights_only", False, may_change=True
     )
 
 
 def pinned_loading(given: LoadingSettings, model: object, stored: Mapping[str, Any]) -> LoadingSettings:
-    """How to open `model` for a job that has `stored` settings. Their commit holds, wherever a branch has moved."""
-    name, earlier = (str(each).removeprefix(MODEL_PREFIX) for each in (model, stored.get("model")))
+    """Return `given`, pinned to the commit of `model` in an earlier job's `stored` settings: a branch may move."""
+    name = str(model).removeprefix(MODEL_PREFIX)
+    earlier = str(stored.get("model")).removeprefix(MODEL_PREFIX)
     commit = stored.get("revision") if name == earlier and is_hub_id(name) else None
     if commit and given.revision not in (None, commit):
         if is_commit(given.revision):
@@ -45,30 +46,29 @@ class ModelSettings(LoadingSettings):
     """A model, and how inputs go through it."""
 
     model: str | None = option(
-        "model",
-        "Hub id or folder of a dual encoder such as CLIP or SigLIP; "
-        f"for images alone, of a ViT, DINOv2 or ResNet, or {SMALL_NETWORK}",
+        "Hub id or folder of a CLIP or SigLIP. Other dual encoders work too, "
+        f"and for images alone a ViT, DINOv2, ResNet or {SMALL_NETWORK}",
+        common=True,
         may_change=True,
     )
-    image_size: int | None = option("model", "side in pixels (default: the model's own)", least=1, most=4096)
+    image_size: int | None = option("side in pixels (default: the model's own)", least=1, most=4096)
     long_text: str = option(
-        "data",
-        "past the text tower's length: train on random windows and score on their mean, or cut the end off",
+        "train on random windows of a text that is too long and score on their mean, or cut its end off",
         "windows",
         choices=("windows", "cut"),
         may_change=True,
     )
     micro_batch_size: int | None = option(
-        "run",
         "images in one forward pass, which sets memory (default: 32; 128 on a GPU)",
         least=1,
         most=2**16,
         may_change=True,
     )
-    cache_dir: str | None = option("run", "keeps data and frozen layers between runs; mode 0700", may_change=True)
+    cache_dir: str | None = option("keeps data and frozen layers between runs; mode 0700", may_change=True)
 
     @property
     def cache_folder(self) -> Path | None:
+        """The folder of --cache-dir that only this user can enter, if that flag is given."""
         return private_subfolder(Path(self.cache_dir).expanduser()) if self.cache_dir else None
 
 
@@ -77,35 +77,32 @@ class TuningSettings(Settings):
     """Which of the model's weights train, and how its passes are computed."""
 
     tune: str = option(
-        "model",
         "what trains; auto is lora, head for moments and anchored, or the choice of --method auto",
         "auto",
         choices=("auto", *TUNINGS),
     )
-    lora_rank: int = option("model", "rank of each LoRA", 8, least=1, most=4096)
-    last_layers: int | None = option("model", "train only this many top layers of each tower", least=1)
-    freeze: str | None = option("model", "a tower to leave as it is", choices=("image", "text"))
+    lora_rank: int = option("rank of each LoRA", 8, least=1, most=4096)
+    last_layers: int | None = option("train only this many top layers of each tower", least=1)
+    freeze: str | None = option("a tower to leave as it is", choices=("image", "text"))
     precision: str = option(
-        "run",
         "of forward and backward; auto is bf16 on a GPU that has it",
         "auto",
         choices=("auto", "bf16", "fp32"),
         may_change=True,
     )
     gradient_checkpointing: bool = option(
-        "run", "recompute each layer in the backward pass, to save memory", False, may_change=True
+        "recompute each layer in the backward pass, to save memory", False, may_change=True
     )
-    cache: bool = option(
-        "run", "compute frozen layers once, and keep their output on disk (default: on)", True, may_change=True
-    )
-    cache_limit: float = option("run", "the most gigabytes for that cache", 50.0, above=0, may_change=True)
+    cache: bool = option("compute frozen layers once, and keep their output on disk", True, may_change=True)
+    cache_limit: float = option("the most gigabytes for that cache", 50.0, above=0, may_change=True)
 
     @property
     def trains_head(self) -> bool:
+        """Whether a linear map on top of the towers trains."""
         return self.tune in ("head", "lora+head")
 
     @property
     def trained_towers(self) -> list[str]:
-        """Those that change below the head. lora+head adapts one: two can drift away from their banks together."""
+        """The towers whose layers train. lora+head adapts only one: two can drift from their banks together."""
         free = [side for side in ("image", "text") if side != self.freeze]
         return {"head": [], "lora+head": free[:1]}.get(self.tune, free)

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -18,22 +18,27 @@ _LONGEST_WAIT = timedelta(hours=2)  # for a process that is alive but busy, as w
 
 
 def start_accelerator() -> Accelerator:
+    """Choose the device and join the other processes, or refuse a launch that would break the guarantee."""
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower() not in ("no", "bf16"):
         raise UserError(
             "fp16 and fp8 need a loss scaler, whose skipped steps would depend on the private data. "
             "Launch with `accelerate launch --mixed_precision bf16`, or `no`."
         )
-    launched = int(os.environ.get("WORLD_SIZE") or 1)
-    if launched > 1 and "RANK" not in os.environ:
-        raise _unjoined(launched)
-    # Apple's GPUs lack float64.
+    # Only CUDA counts: Apple's GPUs lack float64.
     cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    group = InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=_LONGEST_WAIT)
-    with _joining() if launched > 1 else nullcontext():
-        accelerator = Accelerator(cpu=cpu, kwargs_handlers=[group] if launched > 1 else [])
-    if accelerator.num_processes < launched:
-        raise _unjoined(launched)
-    return accelerator
+    launched = int(os.environ.get("WORLD_SIZE") or 1)
+    if launched <= 1:
+        return Accelerator(cpu=cpu)
+    if "RANK" in os.environ:
+        group = InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=_LONGEST_WAIT)
+        with _joining():
+            accelerator = Accelerator(cpu=cpu, kwargs_handlers=[group])
+        if accelerator.num_processes >= launched:
+            return accelerator
+    raise UserError(
+        f"WORLD_SIZE is {launched}, but the processes have not joined up, and each would spend the budget. "
+        "Start them with `accelerate launch` or torchrun, or unset WORLD_SIZE."
+    )
 
 
 @contextmanager
@@ -41,7 +46,8 @@ def _joining() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        chosen, interfaces = os.environ.get("GLOO_SOCKET_IFNAME"), [name for _, name in socket.if_nameindex()]
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME")
+        interfaces = [name for _, name in socket.if_nameindex()]
         if chosen and not set(chosen.split(",")) <= set(interfaces):
             cause = f"GLOO_SOCKET_IFNAME is {chosen!r}, and this machine has no such network interface."
         else:
@@ -52,14 +58,8 @@ def _joining() -> Iterator[None]:
         ) from error
 
 
-def _unjoined(launched: int) -> UserError:
-    return UserError(
-        f"WORLD_SIZE is {launched}, but the processes have not joined up, and each would spend the budget. "
-        "Start them with `accelerate launch` or torchrun, or unset WORLD_SIZE."
-    )
-
-
 def world_of(accelerator: Accelerator) -> World:
+    """Return this process's place among those of `accelerator`."""
     size = accelerator.num_processes
     return World(accelerator.device, accelerator.process_index, size, _host_group() if size > 1 else None)
 
@@ -71,6 +71,7 @@ def _host_group() -> object:
 
 
 def uses_bf16(accelerator: Accelerator, precision: str) -> bool:
+    """Tell whether --precision means bf16 here. "auto" does on a GPU that has it, or if the launcher asks."""
     if precision != "auto":
         return precision == "bf16"
     native = accelerator.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -79,7 +80,7 @@ def uses_bf16(accelerator: Accelerator, precision: str) -> bool:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """Float32 means float32, whatever the caller has set: no TF32, and no autocast but dpclip's own."""
+    """Compute float32 in full, whatever the caller has set: no TF32, and no autocast but dpclip's own."""
     cuda, cudnn, onednn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
     kernels: list[Any] = [cuda.matmul, cudnn.conv, onednn.matmul, onednn.conv]  # type: ignore[attr-defined]
     earlier = [kernel.fp32_precision for kernel in kernels]
@@ -94,11 +95,12 @@ def exact_float32(device: torch.device) -> Iterator[None]:
 
 
 def default_micro_batch(device: torch.device) -> int:
+    """Return the images in one forward pass, unless --micro-batch-size is given."""
     return 32 if device.type == "cpu" else 128
 
 
 def default_workers(device: torch.device) -> int:
-    """None on a CPU, whose cores the model already fills."""
+    """Return how many processes decode images: the spare cores, and none where the model runs on the CPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare_cores = cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1) - 1
     return 0 if device.type == "cpu" else max(0, min(32, spare_cores))

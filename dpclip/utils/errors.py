@@ -35,13 +35,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in one of ours."""
+    """Return the first line of a library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 @contextmanager
 def explaining(faults: Faults, what: str, remedy: str) -> Iterator[None]:
-    """Turns a library's `faults` into "`what` (the cause). `remedy`". A `UserError` has its own, and passes."""
+    """Turn a library's `faults` into a `UserError` that reads "`what` (the cause). `remedy`"."""
     try:
         yield
     except UserError:
@@ -51,4 +51,5 @@ def explaining(faults: Faults, what: str, remedy: str) -> Iterator[None]:
 
 
 def listing(names: Iterable[str]) -> str:
+    """Quote `names` and join them with commas, for a message."""
     return ", ".join(map(repr, names)) or "none"

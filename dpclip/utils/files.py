@@ -1,10 +1,11 @@
-"""Folders for private files, files that are replaced whole, and JSON."""
+"""Private folders, atomic writes and JSON."""
 
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def make_private_folder(path: Path) -> Path:
 
 
 def private_subfolder(folder: Path) -> Path:
-    """Where private files go in a folder that the user named. One that others may enter must stay as it is."""
+    """Return where private files go in a folder that the user named. One that others may enter is left open."""
     try:
         return folder if _is_closed(folder) or not folder.is_dir() else folder / f"dpclip-{_USER}"
     except OSError:  # it is made when it is needed
@@ -39,21 +40,27 @@ def _is_closed(folder: Path) -> bool:
     return status.st_mode & 0o777 == 0o700 and status.st_uid == _USER
 
 
+def unused_path(prefix: str) -> str:
+    """Return the first of PREFIX-1, PREFIX-2 and so on that does not exist."""
+    return next(name for number in count(1) if not Path(name := f"{prefix}-{number}").exists())
+
+
 def stamp(file: Path | str, status: os.stat_result | None = None) -> bytes:
-    """16 bytes that change when the file does. A program can put its mtime back, but not its ctime."""
+    """Return 16 bytes that change when the file does. A program can put its mtime back, but not its ctime."""
     status = status or os.stat(file)  # noqa: PTH116
     state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
     return xxh3_128_digest(state.encode() + os.fsencode(file))
 
 
 def flush(path: Path) -> None:
+    """Wait until the file's contents are on the disk."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. After any crash, `path` is the whole old file or the whole new one."""
+    """Yield a draft to write, which then replaces `path`. After a crash, `path` is the old file or the new, whole."""
     draft = path.with_suffix(".draft")
     try:
         yield draft
@@ -64,12 +71,13 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For a JSON object. Of a name that is given twice, a person would read the first, and a program the last."""
+    """Build a JSON object, or refuse a repeated key: a person would read the first, and a program the last."""
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
     return fields
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` to `path` atomically, as JSON."""
     with atomic_write(path) as draft:
         draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

@@ -13,15 +13,18 @@ _FILE_SUFFIXES = {".parquet", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".tar"
 
 
 def is_hub_id(name: str) -> bool:
+    """Tell whether `name` has the form of a Hub id, and is no local path or file name."""
     path = Path(name)
     return bool(_HUB_ID.fullmatch(name)) and not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES
 
 
 def is_commit(revision: str | None) -> bool:
+    """Tell whether `revision` is a full commit hash, which cannot move as a branch or a tag can."""
     return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
 
 
 def download_failure(what: str, name: str, error: BaseException) -> str:
+    """Return the message for a failed download of `name`, where `what` is "model" or "data set"."""
     return (
         f"There is no local {what} {name!r}, and it could not be fetched from the Hugging Face Hub "
         f"({first_line(error)}). Check the name and the network connection, run `hf auth login` if it is "
@@ -31,6 +34,7 @@ def download_failure(what: str, name: str, error: BaseException) -> str:
 
 @contextmanager
 def fetching(what: str, name: str) -> Iterator[None]:
+    """Turn any error into a `UserError` with the message of `download_failure`."""
     try:
         yield
     except UserError:
@@ -40,7 +44,7 @@ def fetching(what: str, name: str) -> Iterator[None]:
 
 
 def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, which the Hub's client may have wrapped in others."""
+    """Return the HTTP status behind an error, which the Hub's client may have wrapped in others."""
     while error is not None:
         if (response := getattr(error, "response", None)) is not None:
             return response.status_code

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other. Alone, every call is free."""
+"""The processes of a run, and what they tell each other. With one process, every call is free."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,36 +12,37 @@ from dpclip.utils.errors import UserError, explaining, first_line
 
 
 class World:
-    """Every process must make the same calls in the same order, even one that has no work.
+    """One process's place among all, and the collectives that it joins.
 
+    Every process must make the same calls in the same order, even one that has no work.
     Each call first meets on `host_group` (gloo), where a dead process raises an error. NCCL would only wait.
     """
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
-        self.device, self.rank, self.size, self._host_group = device, rank, size, host_group
+        self.device = device
+        self.rank, self.size = rank, size
+        self._host_group = host_group
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def share(self, count: int) -> slice:
-        """This process's part of `count` items. The parts are in the order of the ranks."""
+        """Return this process's part of `count` items. The parts are in the order of the ranks."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def on_main(self, job: Callable[[], Any]) -> Any:
         """Run `job` in the main process alone. All get its result, which must suit JSON, or its `UserError`."""
         if self.size == 1:
             return job()
-        message = b""
-        if self.is_main:
-            try:
-                message = json.dumps({"result": job()}).encode()
-            except UserError as error:
-                message = json.dumps({"error": str(error)}).encode()
-            except Exception as error:  # the caller may outlive it, and the others would wait
-                self._tell(json.dumps({"error": f"The main process failed ({first_line(error)})."}).encode())
-                raise
-        answer = self._tell(message)
+        try:
+            message = json.dumps({"result": job()}) if self.is_main else ""
+        except UserError as error:
+            message = json.dumps({"error": str(error)})
+        except Exception as error:  # the caller may outlive it, and the others would wait
+            self._broadcast_json(json.dumps({"error": f"The main process failed ({first_line(error)})."}))
+            raise
+        answer = self._broadcast_json(message)
         if "error" in answer:
             raise UserError(answer["error"])
         return answer["result"]
@@ -59,17 +60,17 @@ class World:
         if messages := bytes(self.gather(torch.tensor(list(message), dtype=torch.uint8)).tolist()):
             raise UserError(messages.partition(b"\0")[0].decode())
 
-    def _tell(self, message: bytes) -> Any:
-        """The main process's JSON."""
+    def _broadcast_json(self, text: str) -> Any:
+        message = text.encode()
         size = torch.tensor(len(message))
-        with _needing_everyone():
+        with _explaining_dead_peers():
             distributed.broadcast(size, 0, self._host_group)
             data = torch.frombuffer(bytearray(message or int(size)), dtype=torch.uint8)
             distributed.broadcast(data, 0, self._host_group)
         return json.loads(data.numpy().tobytes())
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        """Everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape.
+        """Return everyone's rows, in the order of the ranks. A process may have none, in a tensor of any shape.
 
         All must give the same dtype, and all a tensor on the CPU or all one on their device.
         """
@@ -84,18 +85,19 @@ class World:
         return torch.cat(parts).view(sum(shape[0] for shape in shapes), *row_shape[: axes - 1])
 
     def sum_on_main_(self, tensors: Sequence[torch.Tensor]) -> None:
-        """The main process's tensors become the sum of everyone's. The others' are left undefined."""
-        self._as_one(tensors, distributed.reduce)
+        """Replace the main process's `tensors` by the sum of everyone's. The others' are left undefined."""
+        self._flattened(tensors, distributed.reduce)
 
     def copy_from_main_(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._as_one(tensors, distributed.broadcast)
+        """Replace everyone's `tensors` by the main process's."""
+        self._flattened(tensors, distributed.broadcast)
 
     @torch.no_grad()
-    def _as_one(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor, int], object]) -> None:
+    def _flattened(self, tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor, int], object]) -> None:
         if self.size == 1:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
-        with _needing_everyone():
+        with _explaining_dead_peers():
             distributed.barrier(self._host_group)
             collective(flat, 0)
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
@@ -103,15 +105,16 @@ class World:
 
     def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        with _needing_everyone():
+        with _explaining_dead_peers():
             distributed.all_gather(parts, tensor, self._host_group if tensor.is_cpu else None)
         return torch.stack(parts)
 
 
 def is_main() -> bool:
+    """Tell whether this is the main process, where no `World` is at hand."""
     return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
 
 
-def _needing_everyone() -> AbstractContextManager[None]:
+def _explaining_dead_peers() -> AbstractContextManager[None]:
     remedy = "See its log for the cause. Training continues from its last checkpoint with --resume."
     return explaining(RuntimeError, "Another process of this run has died or cannot be reached", remedy)

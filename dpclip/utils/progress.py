@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from tqdm import tqdm
-from tqdm.auto import tqdm as drawn
+from tqdm.auto import tqdm as auto_tqdm
 
 _SECONDS_A_LINE = 30
 _LINE = "{desc}: {percentage:.0f}%, {elapsed} done, {remaining} left{postfix}"
@@ -25,14 +25,14 @@ class _Lines(tqdm):
 
 
 def is_interactive() -> bool:
-    """Whether a terminal or a notebook shows the bars."""
+    """Tell whether a terminal or a notebook shows the bars."""
     return "ipykernel" in sys.modules or sys.stderr.isatty()
 
 
 def bar(*arguments: Any, **options: Any) -> Any:
-    """Takes tqdm's arguments. A bar that would not `leave` a trace has no line unless its work takes a while."""
+    """Return a bar, given tqdm's arguments. In a log, one with `leave=False` prints only if its work is slow."""
     if is_interactive():
-        return drawn(*arguments, **options)
-    sparse = {"mininterval": _SECONDS_A_LINE, "maxinterval": 10 * _SECONDS_A_LINE}
+        return auto_tqdm(*arguments, **options)
+    sparse = {"mininterval": _SECONDS_A_LINE, "maxinterval": 10 * _SECONDS_A_LINE, "bar_format": _LINE}
     sparse["delay"] = 0 if options.get("leave", True) else _SECONDS_A_LINE
-    return _Lines(*arguments, **options | sparse | {"bar_format": _LINE})
+    return _Lines(*arguments, **options | sparse)

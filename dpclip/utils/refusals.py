@@ -32,7 +32,7 @@ CODES = (
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a job stops. `reason` names the cause and the remedy, and may be private."""
+    """A stop that `--accept code` overrules. `reason` names the cause and the remedy, and may be private."""
 
     code: str
     reason: str

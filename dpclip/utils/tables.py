@@ -5,6 +5,7 @@ from typing import Any
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Lay out a Markdown table, with its first column on the left and the others on the right."""
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
 
@@ -16,10 +17,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def percent(value: float | None) -> str:
+    """Write a share as a percentage, without the sign."""
     return "n/a" if value is None else f"{100 * value:.1f}"
 
 
 def comparison(base: Mapping[str, float | None], tuned: Mapping[str, float | None]) -> str:
+    """Return a table of each score before and after tuning, with the change."""
     rows = []
     for name, before in base.items():
         after = tuned[name]
@@ -29,7 +32,7 @@ def comparison(base: Mapping[str, float | None], tuned: Mapping[str, float | Non
 
 
 def noisy_score_table(columns: Mapping[str, Mapping[str, float]], intervals: Mapping[str, Any]) -> str:
-    """`intervals` has a low and a high end for each score of each column."""
+    """Return a table of each column's scores. `intervals` has their low and high ends, by column and score."""
     rows = [
         [name, *(with_interval(scores[name], intervals[title][name]) for title, scores in columns.items())]
         for name in next(iter(columns.values()))
@@ -38,17 +41,19 @@ def noisy_score_table(columns: Mapping[str, Mapping[str, float]], intervals: Map
 
 
 def with_interval(value: float | None, interval: Sequence[float]) -> str:
+    """Write a share and its interval as percentages."""
     return "n/a" if value is None else f"{percent(value)} ({percent(interval[0])} to {percent(interval[1])})"
 
 
 def change(difference: Mapping[str, float] | None) -> str:
+    """Write the `value`, `low` and `high` of a difference in percentage points."""
     if difference is None:
         return "n/a"
     return "{} ({} to {})".format(*(f"{100 * difference[name]:+.1f}" for name in ("value", "low", "high")))
 
 
 def score_rows(found: Mapping[str, Any], title: str = "tuned") -> tuple[list[str], list[list[str]]]:
-    """The header and the rows for an assessment, which has the keys of `dpclip eval --json`."""
+    """Return the header and the rows of a table of `found`, which has the keys of `dpclip eval --json`."""
     columns = {"n": {name: str(count) for name, count in found["queries"].items()}}
     if own_size := found.get("baseline_at_own_size"):
         columns["base at its own size"] = {name: percent(value) for name, value in own_size["metrics"].items()}
@@ -62,12 +67,12 @@ def score_rows(found: Mapping[str, Any], title: str = "tuned") -> tuple[list[str
 
 
 def printable(text: str) -> str:
-    """A user's text for a terminal, which would obey its control characters."""
+    """Escape a user's text for a terminal, which would obey its control characters."""
     return text if text.isprintable() else repr(text)
 
 
 def side_by_side(columns: Mapping[str, Mapping[str, float | None] | None]) -> str:
-    """A column that is None is left out."""
+    """Return a table of each column's scores. A column that is None is left out."""
     shown = {title: scores for title, scores in columns.items() if scores}
     rows = [[name, *(percent(scores[name]) for scores in shown.values())] for name in next(iter(shown.values()))]
     return table(["score (%)", *shown], rows)

@@ -19,10 +19,11 @@ CHECKSUM = "checksum"  # in the metadata. Files of format 1 have none.
 
 
 class Damaged(Exception):
-    pass
+    """A file cannot be read, or does not hold what was written."""
 
 
 def save(tensors: Tensors, path: Path, metadata: Mapping[str, str]) -> None:
+    """Write `tensors` and `metadata` to `path`, with a checksum of both."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
         save_file(on_host, path, {**metadata, CHECKSUM: _checksum(on_host, metadata)})
@@ -31,12 +32,12 @@ def save(tensors: Tensors, path: Path, metadata: Mapping[str, str]) -> None:
 
 
 def save_filler(size: int, path: Path) -> None:
-    """Takes `size` bytes of the disk. Only a real write meets quotas and limits on a file's size."""
+    """Write `size` bytes, to see that there is room. Only a real write meets quotas and limits on a file's size."""
     save({"filler": torch.zeros(size, dtype=torch.uint8)}, path, {})
 
 
 def load(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The tensors and the metadata. Raises `Damaged`."""
+    """Return the tensors and the metadata, or raise `Damaged`."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -51,7 +52,7 @@ def load(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 
 
 def load_first_intact(copies: Sequence[Path], what: str, restore: Callable[[Path], Restored], remedy: str) -> Restored:
-    """What `restore` gives for the first of `copies` for which it does not raise `Damaged`, or fail on its contents."""
+    """Return what `restore` gives for the first of `copies` that is not damaged. The error names `what` they are."""
     faults: list[str] = []
     for path in copies:
         try:
@@ -68,6 +69,7 @@ def load_first_intact(copies: Sequence[Path], what: str, restore: Callable[[Path
 
 
 def check_header(path: Path, header: Mapping[str, Any], metadata: Mapping[str, str], run_id: str, latest: int) -> None:
+    """Refuse a file that has a format after `latest`, has lost its checksum, or is not of the run `run_id`."""
     if (version := int(header["format_version"])) > latest:
         raise UserError(f"{path} is from a later dpclip. Upgrade to resume it.")
     if version != 1 and CHECKSUM not in metadata:
@@ -77,6 +79,7 @@ def check_header(path: Path, header: Mapping[str, Any], metadata: Mapping[str, s
 
 
 def not_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+    """Return the names of the tensors that hold a NaN or an infinity."""
     return [name for name, tensor in named if not tensor.isfinite().all()]
 
 

@@ -13,9 +13,7 @@ from scipy import special
 from transformers import AutoModel
 
 from dpclip.audit import AuditConfig, run_audit
-from dpclip.audit.canaries import PlantedUnits
-from dpclip.audit.gradients import CraftedObjective, likelihood_scores
-from dpclip.audit.mismatches import mismatched
+from dpclip.audit.canaries import CraftedObjective, PlantedUnits, likelihood_scores, mismatched
 from dpclip.data.units import Pair, Units
 from dpclip.gradients import fast_path, reference
 from dpclip.methods import METHODS

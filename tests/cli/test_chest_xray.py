@@ -3,9 +3,7 @@
 import gzip
 import json
 import re
-import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +11,11 @@ import pandas as pd
 import pydicom
 import pytest
 import releases
+import scripts
 import tiny
 from huggingface_hub import ModelCard
 
 hub = releases.hub  # a fixture
-ROOT = Path(__file__).parents[2]
 HEADER = "subject_id,study_id,Edema,No Finding,Pleural Effusion"
 MARKS = ("1.0,,0.0", ",1.0,", "1.0,,1.0", "-1.0,,1.0", "-1.0,,")
 
@@ -44,24 +42,13 @@ def make_set(patients):
     return lines
 
 
-@pytest.fixture
-def script(tmp_path, monkeypatch, capsys):
-    def run(name, *words):
-        monkeypatch.setattr(sys, "argv", [name, *words])
-        with pytest.raises(SystemExit) as stop:
-            runpy.run_path(str(ROOT / name), run_name="__main__")
-        return stop.value.code, *capsys.readouterr()
-
+@pytest.fixture(autouse=True)
+def in_a_new_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    return run
 
 
-@pytest.fixture
-def join(script):
-    def run(*words, findings="cxr/findings.csv.gz"):
-        return script("recipes/chest_xray_table.py", "--images", "cxr/files", "--findings", findings, "--json", *words)
-
-    return run
+def join(*words, findings="cxr/findings.csv.gz"):
+    return scripts.run("recipes/chest_xray_table.py", "--images", "cxr/files", "--findings", findings, "--json", *words)
 
 
 def table():
@@ -69,14 +56,14 @@ def table():
     return [row | {"labels": None if row["labels"] is None else row["labels"].tolist()} for row in rows]
 
 
-def test_the_manual_leads_from_the_files_to_a_pushed_card(cli, hub, models, script):
+def test_the_manual_leads_from_the_files_to_a_pushed_card(cli, hub, models):
     make_set(patients=60)
-    commands = re.search(r"```bash\n(.*?)```", (ROOT / "docs/chest-xrays.md").read_text("utf-8"), re.S)[1]
+    commands = re.search(r"```bash\n(.*?)```", (scripts.ROOT / "docs/chest-xrays.md").read_text("utf-8"), re.S)[1]
     commands = commands.replace("\\\n", " ").replace("google/siglip-base-patch16-224", str(models["siglip"]))
     for program, *words in filter(None, (shlex.split(line, comments=True) for line in commands.splitlines())):
         if program == "accelerate":
             words = [*words[1:], "--model", str(models["siglip"]), "--steps", "4"]
-        status, _, err = (cli if program == "dpclip" else script)(*words)
+        status, _, err = (cli if program == "dpclip" else scripts.run)(*words)
         assert status == 0, err
     files = hub.repos["my-org/my-model"].files
     card, stated = ModelCard(files["README.md"].decode()), json.loads(files["privacy.json"])
@@ -87,7 +74,7 @@ def test_the_manual_leads_from_the_files_to_a_pushed_card(cli, hub, models, scri
     assert json.loads(Path("runs/findings/model/classes.json").read_text())["classes"] == HEADER.split(",")[2:]
 
 
-def test_each_image_has_its_own_studys_report_and_findings(join):
+def test_each_image_has_its_own_studys_report_and_findings():
     lines = make_set(patients=3)
     Path("cxr/files/p10/p1001/s5003.txt").unlink()
     Path("findings.csv").write_text("\n".join(lines[:-1]))
@@ -100,7 +87,7 @@ def test_each_image_has_its_own_studys_report_and_findings(join):
     assert [table()[row]["caption"] for row in (2, 5)] == ["FINAL REPORT FINDINGS: A thing 1. IMPRESSION: Red.", ""]
 
 
-def test_no_patient_changes_anothers_rows(join):
+def test_no_patient_changes_anothers_rows():
     lines = make_set(patients=2)
     join()
     before = table()
@@ -115,7 +102,7 @@ def test_no_patient_changes_anothers_rows(join):
 
 
 @pytest.mark.parametrize("name", ["semicolons.csv", "utf-16.txt", "floats.csv", "findings.xlsx", "findings.parquet"])
-def test_findings_as_spreadsheets_save_them(join, name):
+def test_findings_as_spreadsheets_save_them(name):
     make_set(patients=3)
     join()
     clean, frame = table(), pd.read_csv("cxr/findings.csv.gz").rename(columns={"subject_id": "Patient ID"})
@@ -137,14 +124,14 @@ def test_findings_as_spreadsheets_save_them(join, name):
         (["subject_id,exam,Edema", "1000,5000,1"], "study_id"),
     ],
 )
-def test_faulty_findings_are_refused(join, lines, cause):
+def test_faulty_findings_are_refused(lines, cause):
     make_set(patients=1)
     Path("findings.csv").write_text("\n".join(lines))
     status, _, err = join(findings="findings.csv")
     assert status == 2 and cause in err and not Path("runs").exists()
 
 
-def test_reports_may_have_a_tree_of_their_own(join):
+def test_reports_may_have_a_tree_of_their_own():
     make_set(patients=1)
     Path("reports/p10/p1000").mkdir(parents=True)
     for report in list(Path("cxr/files").rglob("*.txt")):

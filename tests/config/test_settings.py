@@ -67,7 +67,7 @@ def test_a_refusal_names_the_flag_and_what_it_takes(name, given, message):
 def test_a_config_is_a_frozen_dataclass_that_can_be_extended():
     @dataclass(frozen=True, kw_only=True)
     class Recipe(DPConfig):
-        folds: int = option("run", "parts of the data", 5, least=2)
+        folds: int = option("parts of the data", 5, least=2)
         notes: Path = Path("notes")
 
     recipe = replace(Recipe(epsilon=1), folds=np.int64(3))

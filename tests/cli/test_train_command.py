@@ -1,4 +1,4 @@
-"""The commands, their settings, and bad input."""
+"""`dpclip train` and `dpclip demo`, and their bad input."""
 
 import json
 import shutil
@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.config.file import read_settings
 from dpclip.data.digits import load_digits
 from dpclip.methods import METHODS
 from dpclip.training import forecast
@@ -132,31 +131,6 @@ def test_flags_override_the_config_file(train, tmp_path):
     assert result["events"] == [{"kind": "poisson_gaussian", "sampling_rate": 0.5, "noise_multiplier": 3, "steps": 2}]
 
 
-def test_yaml_text_stays_text(tmp_path):
-    text = "caption_column: no\nlabels: [007, NA, 'null']\nsplit: 'null'\nfreeze: null\neval_public: yes\n"
-    (tmp_path / "a.yaml").write_text(text, encoding="utf-8-sig")
-    config = DPConfig(**read_settings(tmp_path / "a.yaml", DPConfig))
-    assert config == DPConfig(caption_column="no", labels=["007", "NA", "null"], split="null", eval_public=True)
-
-
-@pytest.mark.parametrize(
-    ("text", "phrase"),
-    [
-        ("epsilom: 8", "Did you mean epsilon?"),
-        ("epsilon: 1\nepsilon: 8", "line 2: epsilon is set twice"),
-        ("epsilon: 0,5", "must be a number, but is '0,5'"),
-        ("steps: 2.5", "whole number"),
-        ("eval_public: maybe", "true or false"),
-        ("- epsilon", "setting: value"),
-        ("epsilon: [", "not valid YAML"),
-        ("format_version: 2", "Upgrade"),
-    ],
-)
-def test_a_bad_config_file_is_refused(train, tmp_path, text, phrase):
-    (tmp_path / "a.yaml").write_text(text)
-    assert_refused(train("--config", tmp_path / "a.yaml"), phrase)
-
-
 def test_python_settings_are_checked_like_flags(models, rows, tmp_path):
     for settings in ({"epsilon": True}, {"steps": 1.5}, {"tune": "all"}, {"clip_norm": None}, {"eval_public": "no"}):
         with pytest.raises(UserError, match=f"--{next(iter(settings)).replace('_', '-')} must be"):
@@ -180,23 +154,6 @@ def test_plan_gives_the_noise_that_train_uses(cli, train, tmp_path):
     assert planned["epsilon"] == trained["epsilon"]
     assert "no guarantee" in cli("plan", "--units", 32, "--method", "nonprivate")[1]
     assert_refused(cli("plan", "--epsilon", 3), "--units")
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ("--epsilon", 1e308),
-        ("--noise-multiplier", 1e-300),
-        ("--noise-multiplier", 1e200),
-        ("--noise-multiplier", 1, "--clip-norm", 1e308, "--json"),
-        ("--epsilon", 3, "--steps", 10**400),
-        ("--epsilon", 3, "--declared-units", 10**400),
-        ("--noise-multiplier", 1, "--images", 10**400),
-        ("--epsilon", 3, "--method", "auto", "--adapter-steps", 10**30),
-    ],
-)
-def test_plan_explains_extreme_flags(cli, flags):
-    assert_refused(cli("plan", "--units", 50_000, *flags), "too large or too small")
 
 
 def test_the_demo_runs_on_held_out_digits_and_never_reuses_a_folder(cli, models, tmp_path, monkeypatch):
