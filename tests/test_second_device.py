@@ -140,12 +140,12 @@ def test_the_device_refuses_numpy(elsewhere):
 
 
 def _with_the_bank_on_the_cpu(arguments):
-    draw = banks.SketchBank.draw
+    draw = banks.Bank.draw
 
     def on_cpu(bank, world):
         return banks.Negatives({side: rows.cpu() for side, rows in draw(bank, world).embeddings.items()})
 
-    with mock.patch.object(banks.SketchBank, "draw", on_cpu):
+    with mock.patch.object(banks.Bank, "draw", on_cpu):
         main(arguments)
 
 

@@ -19,7 +19,7 @@ def score(task: str, config: EvalConfig) -> Report:
         The scores, as a table and as the JSON of `evaluate_model`.
     """
     from dpclip.evaluation import evaluate_model
-    from dpclip.evaluation.wording import describe, verdict
+    from dpclip.evaluation.assessment import describe, verdict
 
     result = evaluate_model(task, config)
     if "privacy" in result:
