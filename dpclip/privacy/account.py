@@ -1,8 +1,9 @@
-"""An account: a folder that a data set's owners share, with its cap and all that was reserved and charged."""
+"""An account: a folder that a data set's owners share, with its cap and all that each job reserved and spent."""
 
 import hashlib
 import json
 import math
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,42 +15,46 @@ from filelock import FileLock, Timeout
 
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, event_from_json, extended, shortfall
-from dpclip.privacy.storage import SHARED_FILE_MODE, share_with_group, write_durably
+from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, event_from_json, shortfall, union
 
 FORMAT_VERSION = 2  # an account of format 1 stays so: it caps one order, and its images go by their paths
 _FILE_NAME, _LOCK_SECONDS = "account.json", 120
-_FOLDER_MODE = 0o2770  # its history is private, its owners may be a group, and its files get that group
+_FOLDER_MODE, _FILE_MODE = 0o2770, 0o660  # its history is private, and its owners may be a group
 
 
 @dataclass
 class Entry:
-    """One job. While it `is_open` it holds all of the share that it `reserved`, and afterwards what it spent."""
+    """One job in an account."""
 
     id: str
-    reserved: float
+    reserved: float  # a share of the cap
     count: Count | None
     about: dict[str, str]  # who, when and what, for people
-    books: dict[str, tuple[Event, ...]] = field(default_factory=dict)  # the events of each of its ledgers
-    is_open: bool = True
+    books: dict[str, tuple[Event, ...]] = field(default_factory=dict)  # the events of each of its ledgers, by name
+    is_open: bool = True  # whether it may still be charged
 
     def costs(self, cap: Cap) -> list[float]:
+        """Return the Rényi cost of the job's count and events at each of the cap's orders."""
         events = [event for book in self.books.values() for event in book]
         return cap.room.costs(events, self.count.epsilon if self.count else 0.0)
 
     def cost(self, cap: Cap) -> float:
+        """Return the largest of the `costs`."""
         return max(self.costs(cap))
 
     def share(self, cap: Cap) -> float:
+        """Return the share of the cap that the job holds: all that it reserved while open, and then what it spent."""
         return self.reserved if self.is_open else self.cost(cap) / cap.room.size
 
     def to_json(self) -> dict[str, Any]:
+        """Return the entry as the account's file stores it."""
         count = self.count and {"units": self.count.units, "count": self.count.to_json()}
         books = {name: [event.to_json() for event in events] for name, events in self.books.items()}
         return vars(self) | {"count": count, "books": books}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Entry":
+        """Return the entry that `to_json` wrote."""
         count = stored["count"] and Count.from_json(stored["count"]["count"], stored["count"]["units"])
         books = {name: tuple(map(event_from_json, events)) for name, events in stored["books"].items()}
         return cls(stored["id"], stored["reserved"], count, stored["about"], books, stored["is_open"])
@@ -70,6 +75,14 @@ class Account:
 
     @classmethod
     def create(cls, path: str | Path, cap: Cap, unit_column: str | None, image_key: str = "bytes") -> "Account":
+        """Open a new account, and return it.
+
+        Args:
+            path: A folder that is missing or empty.
+            cap: The guarantee for all jobs together. It can never be changed.
+            unit_column: The column or pattern that defines a unit, or None where a unit is an image.
+            image_key: How images are then told apart: "bytes" or "path".
+        """
         folder = Path(path).expanduser()
         taken = PlanError(f"{folder} is in use, and an account's cap is never changed or reset. Choose a new folder.")
         if folder.is_file() or any(folder.glob("*")):
@@ -77,19 +90,19 @@ class Account:
         with _locked(folder, create=True) as file:
             if file.exists():
                 raise taken
-            terms = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap), "home": str(file)}
-            _write(file, terms | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
+            header = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap), "home": str(file)}
+            _write(file, header | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
         return cls(folder)
 
     @property
     def used(self) -> float:
-        """A share of the cap, at the order where that is larger. It is no ε."""
+        """The share of the cap that is reserved or spent, at the order where it is larger. A share is not an ε."""
         reserved = math.fsum(entry.reserved for entry in self.entries if entry.is_open)
         return reserved + self.cap.share_used(entry.costs(self.cap) for entry in self.entries if not entry.is_open)
 
     @property
     def is_overdrawn(self) -> bool:
-        """Only `catch_up` can make it so."""
+        """Whether more than the cap is spent, which only `catch_up` can cause."""
         return not self.fits(0.0)
 
     @property
@@ -97,9 +110,11 @@ class Account:
         return max(0.0, 1 - self.used)
 
     def fits(self, share: float) -> bool:
+        """Return whether this share of the cap is still free."""
         return self.cap.holds(self.used + share)
 
     def require_room(self, share: float) -> None:
+        """Refuse a job whose share of the cap is not free."""
         if self.fits(share):
             return
         most = math.floor(round(10_000 * self.left, 6)) / 10_000
@@ -112,10 +127,11 @@ class Account:
         )
 
     def find(self, entry_id: str) -> Entry | None:
+        """Return the job with this id, or None."""
         return next((entry for entry in self.entries if entry.id == entry_id), None)
 
     def reserve(self, entry: Entry) -> None:
-        """This also charges its count, which must not have been used for anything yet."""
+        """Add a job and charge its count, which must not have been used yet. Refuse it if its share is not free."""
         with self._changing():
             self.require_room(entry.reserved)
             if self.find(entry.id):
@@ -124,7 +140,14 @@ class Account:
             self.entries.append(entry)
 
     def record(self, entry_id: str, book: str, before: Sequence[Event], after: Sequence[Event]) -> None:
-        """Raises unless the book is as the caller last saw it, so two copies of a run cannot both go on from there."""
+        """Store the events of one of a job's ledgers, before their release. Refuse to pass the job's reservation.
+
+        Args:
+            entry_id: The job, which must be open.
+            book: The ledger's name.
+            before: Its events as the caller last saw them. They must match, so that two copies cannot both go on.
+            after: All of its events, the new ones included.
+        """
         with self._changing():
             entry = self.open_entry(entry_id)
             if entry.books.get(book, ()) != tuple(before):
@@ -136,9 +159,9 @@ class Account:
             self._require_covered(entry)
 
     def catch_up(self, shown: Entry) -> bool:
-        """Charge what a job's own files show and this account, an older copy, lacks. True if there was any.
+        """Charge what a job's own files show and this account, an older copy, lacks. Return whether there was any.
 
-        It is spent already, so it is recorded even past the cap, and only then does this raise.
+        That is spent already, so it is recorded even past the cap, and only then does this raise.
         """
         self._read()
         own = self.find(shown.id)
@@ -149,8 +172,7 @@ class Account:
                 own = replace(shown, books={}, is_open=shown.is_open and self.fits(shown.reserved))
                 self.entries.append(own)
             for name, events in shown.books.items():
-                recorded = own.books.get(name, ())
-                own.books[name] = extended(recorded, shortfall(recorded, events))
+                own.books[name] = union(own.books.get(name, ()), events)
         if self.is_overdrawn:
             raise PlanError(
                 f"The account {self.folder} is an older copy, and has paid for other jobs since. With this one, "
@@ -159,13 +181,13 @@ class Account:
         return True
 
     def close(self, entry_id: str) -> None:
-        """Gives back what the job has not spent. It can never be charged again."""
+        """End a job for good, and free what it has not spent."""
         with self._changing():
             if entry := self.find(entry_id):
                 entry.is_open = False
 
     def refund(self, entry_id: str) -> None:
-        """`close`, at any time that its owner chooses."""
+        """Close a job at its owner's request. Refuse one that is midway through selective release."""
         with self._changing():
             entry = self.find(entry_id)
             assert entry is not None
@@ -178,6 +200,7 @@ class Account:
             entry.is_open = False
 
     def open_entry(self, entry_id: str) -> Entry:
+        """Return the job with this id. Refuse one that is unknown or closed."""
         if (entry := self.find(entry_id)) is None:
             raise PlanError(
                 f"{self.folder} has no record of this job. An account must never be rolled back: restore the latest."
@@ -195,11 +218,12 @@ class Account:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
+        """Locks and reads the file, and writes it back unless the block raises."""
         with _locked(self.folder) as file:
             self._read()
             self._require_only_copy(file)
             yield
-            _write(file, self._terms | ({"home": str(file)} if "home" in self._terms else {}), self.entries)
+            _write(file, self._header | ({"home": str(file)} if "home" in self._header else {}), self.entries)
 
     def _require_only_copy(self, file: Path) -> None:
         """Two files with one balance could each spend it. `home` is where the account was last changed."""
@@ -208,7 +232,8 @@ class Account:
                 f"{file} has a second name (a hard link), which would keep the old balance, so nothing more is spent. "
                 "Delete the other name, or make it a symbolic link."
             )
-        home, is_copy = Path(self._terms.get("home", file)), False
+        home = Path(self._header.get("home", file))
+        is_copy = False
         with suppress(OSError, ValueError, KeyError, TypeError):  # it was moved, or has another path on this machine
             is_copy = not home.samefile(file) and json.loads(home.read_bytes())["id"] == self.id
         if is_copy:
@@ -224,10 +249,11 @@ class Account:
             if stored.pop("checksum") != _checksum(stored) or stored["format_version"] not in (1, FORMAT_VERSION):
                 raise ValueError
             self.id: str = stored["id"]
-            self.cap, self.unit_column = Cap(**{"caps_order_2": False} | stored["cap"]), stored["unit_column"]
+            self.cap = Cap(**{"caps_order_2": False} | stored["cap"])
+            self.unit_column = stored["unit_column"]
             self.image_key = None if self.unit_column else stored.get("image_key", "path")
             self.entries = list(map(Entry.from_json, stored.pop("entries")))
-            self._terms: dict[str, Any] = stored
+            self._header: dict[str, Any] = stored
         except OSError as error:
             raise PlanError(
                 f"Cannot read an account at {self.folder} ({error.strerror}). Check the path and its permissions, "
@@ -242,22 +268,24 @@ class Account:
 
 @dataclass(frozen=True)
 class Book:
-    """The place in an account that pays for one ledger."""
+    """Where an account keeps one ledger's events: the account's path, the job's id, and the ledger's name."""
 
     account: str
     entry: str
     name: str
 
     def events(self) -> tuple[Event, ...]:
+        """Return the events that the account has for this ledger."""
         return Account(self.account).open_entry(self.entry).books.get(self.name, ())
 
     def record(self, before: Sequence[Event], after: Sequence[Event]) -> None:
+        """Store this ledger's events in the account, as `Account.record` does."""
         Account(self.account).record(self.entry, self.name, before, after)
 
 
 @contextmanager
 def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
-    """Gives the account's real file. The lock is beside that, so that every link to it leads to the same one."""
+    """Yields the account's real file. The lock is beside that, so that every link to it leads to the same one."""
     try:
         if create:
             folder.mkdir(parents=True, exist_ok=True)
@@ -265,8 +293,8 @@ def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
                 folder.chmod(_FOLDER_MODE)
         file = (folder / _FILE_NAME).resolve()
         lock = file.with_name("lock").resolve()
-        with FileLock(lock, timeout=_LOCK_SECONDS, mode=SHARED_FILE_MODE):
-            share_with_group(lock)
+        with FileLock(lock, timeout=_LOCK_SECONDS, mode=_FILE_MODE):
+            _share_with_group(lock)
             yield file
     except Timeout:
         raise PlanError(f"Another job keeps the account {folder} locked. Stop it or let it go on, and retry.") from None
@@ -277,10 +305,38 @@ def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
         ) from error
 
 
-def _write(file: Path, terms: dict[str, Any], entries: Sequence[Entry]) -> None:
-    stored = terms | {"entries": [entry.to_json() for entry in entries]}
+def _write(file: Path, header: dict[str, Any], entries: Sequence[Entry]) -> None:
+    stored = header | {"entries": [entry.to_json() for entry in entries]}
     write_durably(file, stored | {"checksum": _checksum(stored)}, shared=True)
 
 
 def _checksum(stored: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+
+
+def _share_with_group(path: Path) -> None:
+    """Open a file to the group of its folder, and to nobody else, whatever the umask and the writer's own group."""
+    with suppress(PermissionError):  # it is another owner's, who has done this
+        path.chmod(_FILE_MODE)
+        if os.name == "posix":
+            os.chown(path, -1, path.parent.stat().st_gid)
+
+
+def write_durably(path: Path, value: Any, *, shared: bool = False) -> None:
+    """Write JSON so that after any crash `path` is the whole old file or the whole new one. Ledgers use it too."""
+    path = path.resolve()  # or a link would be replaced, and its target would go on with the old contents
+    draft = path.with_suffix(".draft")
+    draft.unlink(missing_ok=True)  # it may be another user's
+    with draft.open("w", encoding="utf-8") as file:
+        if shared:
+            _share_with_group(draft)
+        json.dump(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    if os.name == "posix":  # the rename is durable only once its folder is
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -62,7 +62,8 @@ def compose(events: Sequence[Event], delta: float) -> Spent:
         delta: The δ at which ε is stated.
 
     Returns:
-        The smaller of the PRV and RDP bounds, rounded up to three decimals. It is infinite if an event has no noise.
+        The smaller of the PRV and RDP bounds, rounded up to three decimals, or infinity if an event has no noise. PRV
+        is left out for selective release, and past the `_PRV` limits on ε, the steps and δ.
     """
     return _compose(tuple(event for event in events if event.steps), delta)
 
@@ -162,7 +163,7 @@ def _room_size(epsilon: float, delta: float, order: float) -> float:
 
 
 def renyi_cost(events: Sequence[Event], order: float, count_epsilon: float = 0.0) -> float:
-    """Return the Rényi DP, at one order, of the events and of a noisy count."""
+    """Return the Rényi DP at one order α of the events, and of a noisy count, which costs min(ε, α ε² / 2)."""
     of_count = min(count_epsilon, order * count_epsilon**2 / 2)
     return math.fsum([of_count, *(_event_cost(event, order) for event in events)])
 
@@ -241,10 +242,10 @@ class Cap:
     """An account's (ε, δ) for all releases from a data set: a Rényi filter (Feldman and Zrnic, arXiv 2008.11193).
 
     Guarantee:
-        The order α follows from ε and δ alone. If the Rényi costs at α of all releases add up to at most `room`, they
-        are together (ε, δ)-DP, even where each job's settings were chosen from the earlier results. No smaller ε
-        follows from having used only a part. With `caps_order_2`, the costs at order 2 are held to 2 `room` / α in the
-        same way, which bounds a membership test at low false-positive rates. Accounts of format 1 lack that.
+        The order α follows from ε and δ alone, and its room is R = ε − log((α − 1) / α) + log(δα) / (α − 1). If the
+        `renyi_cost` at α of all releases is at most R, they are together (ε, δ)-DP, even where each job's settings were
+        chosen from earlier results. Using only a part gives no smaller ε. With `caps_order_2`, the cost at order 2 is
+        also held to 2R / α, which bounds a membership test at low false-positive rates. Accounts of format 1 lack that.
     """
 
     epsilon: float
@@ -264,6 +265,7 @@ class Cap:
         return Room(order, _room_size(self.epsilon, self.delta, order), self.caps_order_2)
 
     def to_json(self) -> dict[str, float]:
+        """Return ε and δ, as a release states them."""
         return {"epsilon": self.epsilon, "delta": self.delta}
 
     def part(self, share: float) -> Room:

@@ -1,6 +1,7 @@
 """The one-run audit of Steinke, Nasr and Jagielski (arXiv 2305.08846): from right guesses to a lower bound on ε."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,23 +24,19 @@ class Outcome:
     right: int
 
     def p_value(self, epsilon: float, delta: float) -> float:
-        """At most this often does an (ε, δ)-private run let any guesser do so well."""
+        """Return a bound on the chance that an (ε, δ)-private run lets any guesser do this well."""
         hits = stats.binom(self.guesses, special.expit(epsilon))
         just_below = hits.pmf(np.arange(self.right - 1, -1, -1)).cumsum()  # P[v − i ≤ X < v], for i = 1 to v
         slope = (just_below / np.arange(1, self.right + 1)).max(initial=0.0)
         return float(hits.sf(self.right - 1) + 2 * self.canaries * delta * slope)
 
     def lower_bound(self, delta: float) -> float:
-        """The largest ε that the outcome refutes, rounded down. It is 0 if there is none."""
-        refuted, possible = 0, _MOST_EPSILON * _SCALE
-        while possible - refuted > 1:
-            middle = (refuted + possible) // 2
-            is_refuted = self.p_value(middle / _SCALE, delta) <= SIGNIFICANCE
-            refuted, possible = (middle, possible) if is_refuted else (refuted, middle)
-        return refuted / _SCALE
+        """Return the largest ε that the outcome refutes at `SIGNIFICANCE`, rounded down, or 0 if there is none."""
+        tried = range(1, _MOST_EPSILON * _SCALE)
+        return bisect_left(tried, True, key=lambda scaled: self.p_value(scaled / _SCALE, delta) > SIGNIFICANCE) / _SCALE
 
     def ceiling(self, delta: float) -> float:
-        """The bound if every guess were right. A claim above it cannot be refuted, however false."""
+        """Return the bound if every guess were right. A claim above it cannot be refuted, however false."""
         return Outcome(self.canaries, self.guesses, self.guesses).lower_bound(delta)
 
 
@@ -53,9 +50,9 @@ class Game:
         self.included = RandomStream("canary coins", insecure_seed).integers(canaries, 2) == 1
 
     def play(self, scores: NDArray[np.float64]) -> Outcome:
-        """Guess that the canaries with the highest scores were included. Ties go by place, which no coin sets.
+        """Guess that the canaries with the highest scores were included, and return how many guesses were right.
 
-        No guess says "left out": an included canary that was never sampled looks just the same.
+        Ties go by place, which no coin sets. No guess says "left out": a canary that was never sampled looks the same.
         """
         ranking = np.argsort(-np.where(np.isnan(scores), -math.inf, scores), kind="stable")
         return Outcome(len(self.included), self._guesses, int(self.included[ranking[: self._guesses]].sum()))

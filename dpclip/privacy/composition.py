@@ -3,37 +3,33 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import Any
 
 from dpclip.privacy.accounting import Cap, Spent, compose, compose_with_rooms, renyi_cost
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Event, PlanError, event_from_json
 
-_MOST_CHAINS_TO_SPLIT = 4  # each costs seconds; past it, a unit counts as both trained on and held out
+_MOST_CHAINS_TO_SPLIT = 4  # each needs an ε of its own; past this, a unit counts as both trained on and held out
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One run's own spending. `disjoint` is the user's word that none of its units was in any earlier run.
+    """What one run spent, and on which kind of unit."""
 
-    `held_out_events` are on units that are in none of its `events`. `account` is the id and the cap of one that paid.
-    """
-
-    private: bool
+    private: bool  # whether it has a guarantee at all
     unit_column: str | None
-    disjoint: bool
+    disjoint: bool  # the user's word that none of its units was in any earlier run
     delta: float = 0.0
     events: tuple[Event, ...] = ()
     count: Count | None = None
-    held_out_events: tuple[Event, ...] = ()
-    account: tuple[str, Cap] | None = None
-    image_key: str | None = None  # "bytes" or "path", where a unit is an image; a job's may be left to its ancestors
+    held_out_events: tuple[Event, ...] = ()  # on units that are in none of its `events`
+    account: tuple[str, Cap] | None = None  # the id and the cap of the one that paid
+    image_key: str | None = None  # "bytes" or "path", where a unit is an image; None takes its ancestors'
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Run":
-        private, delta, units = stored.get("private"), stored.get("delta"), stored.get("units")
-        column, disjoint, events = stored.get("unit_column"), stored.get("disjoint", False), stored.get("events")
+        """Return the run that a release's record describes. Refuse values that no dpclip writes."""
+        private, disjoint, column = stored.get("private"), stored.get("disjoint", False), stored.get("unit_column")
         if not (type(private) is type(disjoint) is bool and isinstance(column, str | None)):
             raise PlanError("A run's `private` and `disjoint` must be true or false, and its `unit_column` text.")
         image_key = None if column else stored.get("image_key", "path")
@@ -41,9 +37,11 @@ class Run:
             raise PlanError("A run's `image_key` must be bytes or path.")
         if not private:
             return cls(False, column, disjoint, image_key=image_key)
-        account, held_out = _account_in(stored), stored.get("held_out_events", [])
+        account = _account_in(stored)
+        delta, units = stored.get("delta"), stored.get("units")
         if not (type(units) is int and units > 0 and type(delta) is float and (account or 0 < delta < 1 / units)):
             raise PlanError(f"δ = {delta!r:.40} is no number between 0 and 1/N, with N = {units!r:.40}.")
+        events, held_out = stored.get("events"), stored.get("held_out_events", [])
         if not (events and isinstance(events, list) and isinstance(held_out, list)):
             raise PlanError("A private run lists no events.")
         count = Count.from_json(stored["count"], units) if "count" in stored else Count(units)
@@ -67,22 +65,18 @@ def _account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
 
 @dataclass(frozen=True)
 class Exposure:
-    """The events that one unit may have been in, and their cost at δ, the counts' included.
-
-    The runs that an account paid for cost its cap, once, whatever their events.
-    With an account, `renyi` has pairs of an order and a bound on the cost there, the other runs' counts aside.
-    """
+    """The events that one unit may have been in, and what they cost it. An account's runs cost its cap, once."""
 
     events: tuple[Event, ...]
     delta: float
-    spent: Spent
-    count_epsilon: float = 0.0
-    renyi: tuple[tuple[int, float], ...] = ()
+    spent: Spent  # at `delta`, the counts included
+    count_epsilon: float = 0.0  # of the counts that no account paid for
+    renyi: tuple[tuple[int, float], ...] = ()  # with an account: orders, and bounds on the cost without those counts
 
 
 @dataclass(frozen=True)
 class Guarantee:
-    """Any one unit has one of the `exposures`, so the largest ε and the largest δ hold for all."""
+    """A model's (ε, δ). Any one unit has one of the `exposures`, so the largest ε and the largest δ hold for all."""
 
     exposures: tuple[Exposure, ...]
 
@@ -113,7 +107,7 @@ def _chains(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def overlapping(runs: Sequence[Run]) -> list[Run]:
-    """The runs, the last included, that may have seen a unit of the last."""
+    """Return the runs, the last included, that may have seen a unit of the last."""
     return list(runs[-1:] if runs[-1].disjoint else runs)
 
 
@@ -124,9 +118,14 @@ def _composable(chain: Sequence[Run], last: Run) -> bool:
 
 
 def total(runs: Sequence[Run]) -> Guarantee | None:
-    """For the last run's kind of unit, oldest run first. None if a unit of the last run has no guarantee.
+    """Compose a model's runs into one guarantee, for the last run's kind of unit.
 
-    Disjoint earlier data with no guarantee, or with another kind of unit, is left out like the base model's own.
+    Args:
+        runs: Oldest first. Runs that may share a unit compose at the δ of the last of them, and their counts are added.
+
+    Returns:
+        None if a unit of the last run has no guarantee. Disjoint earlier data with none, or with another kind of
+        unit, is left out like the base model's own.
     """
     if not _composable(overlapping(runs), runs[-1]):
         return None
@@ -135,34 +134,40 @@ def total(runs: Sequence[Run]) -> Guarantee | None:
 
 
 def _exposure(chain: Sequence[Run]) -> Exposure:
-    events, last = tuple(event for run in chain for event in run.events), chain[-1]
+    last = chain[-1]
     delta = last.account[1].delta if last.account else last.delta
-    unpaid, accounts = [run for run in chain if not run.account], {run.account for run in chain if run.account}
-    counts, caps = math.fsum(run.count.epsilon for run in unpaid if run.count), [cap for _, cap in accounts]
+    events = tuple(event for run in chain for event in run.events)
+    unpaid = [run for run in chain if not run.account]
+    counts = math.fsum(run.count.epsilon for run in unpaid if run.count)
+    caps = [cap for _, cap in {run.account for run in chain if run.account}]
     if not caps:
         return Exposure(events, delta, compose(events, delta).plus(counts), counts)
-    others, rooms = [event for run in unpaid for event in run.events], [cap.room for cap in caps]
+    others = [event for run in unpaid for event in run.events]
+    rooms = [cap.room for cap in caps]
     renyi = tuple(
         (order, renyi_cost(others, order) + math.fsum(room.size_at(order) for room in rooms))
         for order in (2, min(room.order for room in rooms))
     )
-    is_all = len(caps) == 1 and not unpaid
-    spent = Spent(caps[0].epsilon, "filter") if is_all else compose_with_rooms(others, rooms, delta)
+    one_pays_all = len(caps) == 1 and not unpaid
+    spent = Spent(caps[0].epsilon, "filter") if one_pays_all else compose_with_rooms(others, rooms, delta)
     return Exposure(events, delta, spent.plus(counts), counts, renyi)
 
 
 def overdrawn(runs: Sequence[Run]) -> bool:
-    """Whether the runs that name one account have alone spent more than its cap."""
-    for account in {run.account for run in runs if run.account}:
-        cap, own = account[1], [run for run in runs if run.account == account]
-        spent = (([*run.events, *run.held_out_events], run.count.epsilon if run.count else 0) for run in own)
-        if not cap.share_used(starmap(cap.room.costs, spent)) <= 1:
+    """Return whether the runs that name one account have by themselves spent more than its cap."""
+    for name, cap in {run.account for run in runs if run.account}:
+        costs = [
+            cap.room.costs([*run.events, *run.held_out_events], run.count.epsilon if run.count else 0)
+            for run in runs
+            if run.account == (name, cap)
+        ]
+        if not cap.share_used(costs) <= 1:
             return True
     return False
 
 
 def min_total_units(runs: Sequence[Run]) -> int:
-    """How many units the runs that `total` covers had together, by their published N, if they share all they may."""
+    """Return the fewest units that the runs which `total` covers had together, by their published N."""
     units, uncovered = 0, left_out(runs)
     for place, run in enumerate(runs):
         if run.count and place not in uncovered:
@@ -171,16 +176,13 @@ def min_total_units(runs: Sequence[Run]) -> int:
 
 
 def left_out(runs: Sequence[Run]) -> list[int]:
-    """The places of the runs whose data `total` does not cover."""
-    return [
-        place
-        for place, run in enumerate(runs)
-        if any(run in chain and not _composable(chain, runs[-1]) for chain in _chains(runs))
-    ]
+    """Return the indices of the runs whose data `total` does not cover."""
+    uncovered = {run for chain in _chains(runs) if not _composable(chain, runs[-1]) for run in chain}
+    return [place for place, run in enumerate(runs) if run in uncovered]
 
 
 def stated(guarantee: Guarantee | None) -> dict[str, Any]:
-    """The fields of a statement that follow from the events."""
+    """Return the fields of a privacy statement that follow from a guarantee, or from having none."""
     if guarantee is None:
         return {"private": False, "epsilon": None, "accountant": None}
     return {

@@ -1,4 +1,4 @@
-"""What a run can be charged for. A noise multiplier is always noise std ÷ sensitivity."""
+"""The releases that a run can be charged for. A noise multiplier is always the noise's std ÷ the sensitivity."""
 
 import math
 from collections import Counter
@@ -8,17 +8,18 @@ from typing import Any
 
 
 class PlanError(ValueError):
-    """Privacy settings that cannot give the guarantee that they ask for."""
+    """Privacy settings or records that cannot give the guarantee that they claim. The message is for the user."""
 
 
 class _Event:
     def to_json(self: Any) -> dict[str, Any]:
+        """Return the event as ledgers and `privacy.json` store it."""
         return {"kind": _NAMES[type(self)], **asdict(self)}
 
 
 @dataclass(frozen=True)
 class PoissonGaussian(_Event):
-    """`steps` Gaussian releases, each on a Poisson sample."""
+    """`steps` Gaussian releases, each on a sample that every unit joins with probability `sampling_rate`."""
 
     sampling_rate: float
     noise_multiplier: float
@@ -67,7 +68,7 @@ _ABOVE_ZERO = ("sampling_rate", "steps", "test_noise", "epsilon")
 
 
 def event_from_json(stored: Any) -> Event:
-    """Raises PlanError for anything but exactly what `to_json` writes."""
+    """Return the event that `to_json` wrote. Refuse anything else, and impossible values."""
     try:
         event = _KINDS[stored["kind"]](**{name: value for name, value in stored.items() if name != "kind"})
     except (KeyError, TypeError) as error:
@@ -84,6 +85,7 @@ def _is_possible(name: str, value: Any) -> bool:
 
 
 def extended(events: tuple[Event, ...], further: Sequence[Event]) -> tuple[Event, ...]:
+    """Return `events` and then `further`, with consecutive steps of one kind merged into one event."""
     for event in further:
         last = events[-1] if events else None
         if isinstance(last, Steps) and replace(last, steps=event.steps) == event:
@@ -94,11 +96,16 @@ def extended(events: tuple[Event, ...], further: Sequence[Event]) -> tuple[Event
 
 
 def shortfall(charged: Sequence[Event], shown: Sequence[Event]) -> list[Event]:
-    """What `charged` lacks of `shown`."""
+    """Return the events and steps that `shown` has and `charged` lacks, whatever their order."""
     missing: list[Event] = []
     for event, times in (_tally(shown) - _tally(charged)).items():
         missing += [replace(event, steps=times)] if isinstance(event, Steps) else [event] * times
     return missing
+
+
+def union(charged: tuple[Event, ...], shown: Sequence[Event]) -> tuple[Event, ...]:
+    """Return `charged`, extended by whatever it lacks of `shown`."""
+    return extended(charged, shortfall(charged, shown))
 
 
 def _tally(events: Sequence[Event]) -> Counter[Event]:

@@ -1,4 +1,4 @@
-"""The record of what a run has spent. It is on disk before the spending happens."""
+"""The record of what a run has spent. Each charge is on disk before the release that it pays for."""
 
 import json
 from collections.abc import Sequence
@@ -6,21 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dpclip.privacy.account import Book
+from dpclip.privacy.account import Book, write_durably
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, PlanError, event_from_json, extended, shortfall
-from dpclip.privacy.storage import write_durably
-
-FORMAT_VERSION = 3  # each is written in the first format that has its fields: 2 added the count, and 3 `held_out`
+from dpclip.privacy.events import Event, PlanError, event_from_json, extended, union
 
 
 class Ledger:
-    """A list of events that only grows. The caller sees to it that one process at a time has it open.
+    """A file with a run's `count` and its `events`, which only grow. One process at a time may have it open.
 
-    Without `resume`, it raises FileExistsError rather than start over another ledger. A new ledger's `count` is
-    charged by its first write. A ledger that names a `book` charges that account first, whoever opens it.
-
-    The ledger of a run's held-out units has the run's own as its `parent`, whose `held_out` gets each event first.
+    Args:
+        path: The file. Without `resume` it is created, and FileExistsError keeps another ledger from being reset.
+        resume: Open the file that is there.
+        count: A new ledger's N, which its first write charges.
+        parent: For the ledger of a run's held-out units, the run's own. Its `held_out` gets each event first, so
+            that deleting this file frees nothing.
     """
 
     def __init__(
@@ -34,16 +33,19 @@ class Ledger:
             self._write(())
 
     def link_account(self, book: Book) -> None:
-        """From now on. Each of the two takes over what only the other shows: either may be an older copy."""
+        """Charge an account first from now on, whoever opens the file.
+
+        Either of the two may be an older copy, so each takes over what only the other shows.
+        """
         recorded = book.events()
-        events = extended(recorded, shortfall(recorded, self.events))
+        events = union(recorded, self.events)
         if events != recorded:
             book.record(recorded, events)
         self.book = book
         self._write(events)
 
     def charge(self, *charged: Event) -> None:
-        """Add all of the events durably, or none. If this raises, the caller must not go on to spend them."""
+        """Add all of the events durably, or none. If this raises, the caller must not make their releases."""
         self._require_unchanged()
         events = extended(self.events, charged)
         if self._parent:
@@ -53,15 +55,14 @@ class Ledger:
         self._write(events)
 
     def note_held_out(self, events: Sequence[Event]) -> None:
-        """See to it that `held_out` has all of these."""
+        """Add to `held_out` whatever it lacks of these events."""
         self._require_unchanged()
-        if missing := shortfall(self.held_out, events):
-            self.held_out = extended(self.held_out, missing)
+        if (held_out := union(self.held_out, events)) != self.held_out:
+            self.held_out = held_out
             self._write(self.events)
 
     def _require_unchanged(self) -> None:
-        """Some network disks do not honour locks."""
-        if _read(self._path) != (self.count, self.events, self.book, self.held_out):
+        if _read(self._path) != (self.count, self.events, self.book, self.held_out):  # some network disks ignore locks
             raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
 
     def _write(self, events: tuple[Event, ...]) -> None:
@@ -72,10 +73,15 @@ class Ledger:
 def _as_json(
     count: Count | None, events: Sequence[Event], book: Book | None, held_out: Sequence[Event]
 ) -> dict[str, Any]:
-    counted = {"format_version": 2, "units": count.units, "count": count.to_json()} if count else {}
-    paid = {"format_version": 2, "book": asdict(book)} if book else {}
-    scored = {"format_version": FORMAT_VERSION, "held_out": [each.to_json() for each in held_out]} if held_out else {}
-    return {"format_version": 1, **counted, **paid, **scored, "events": [event.to_json() for event in events]}
+    """The file's contents, in the oldest format that has their fields."""
+    stored: dict[str, Any] = {"format_version": 1}
+    if count:
+        stored |= {"format_version": 2, "units": count.units, "count": count.to_json()}
+    if book:
+        stored |= {"format_version": 2, "book": asdict(book)}
+    if held_out:
+        stored |= {"format_version": 3, "held_out": [event.to_json() for event in held_out]}
+    return stored | {"events": [event.to_json() for event in events]}
 
 
 def _read(path: Path) -> tuple[Count | None, tuple[Event, ...], Book | None, tuple[Event, ...]]:

@@ -1,4 +1,4 @@
-"""One object that samples, clips, adds noise and charges, so that the four cannot disagree."""
+"""One training step's privacy: one object samples, clips, adds noise and charges, so that the four cannot disagree."""
 
 import math
 from collections.abc import Sequence
@@ -18,12 +18,17 @@ from dpclip.privacy.selective import BiasTest
 
 
 class ClippingMechanism:
-    """Carries out a `Plan`, or with `resume` what its ledger leaves of it. One process of a run has one.
+    """Carries out a plan's steps. Of a run's processes, only the main one has a mechanism.
 
     A step is `draw`, a sum of the terms' gradients under `weights`, then `release_` of that sum. Under selective
-    release, `draw` and the sum are repeated until it `accepts` one.
+    release, `draw` and the sum are repeated until the mechanism `accepts` one.
 
-    It samples from all `population` units that there are. The plan knows only N, the published figure.
+    Args:
+        plan: The sampling rate, clip, noise and number of steps.
+        ledger_path: Where the charges are written.
+        insecure_seed: Makes the draws repeatable, and voids the guarantee.
+        resume: Go on from the ledger that is there, with fresh randomness.
+        population: The true number of units, all of which are sampled from. The plan knows only N.
 
     Guarantee:
         All that `release_` has given is (ε, δ)-DP for adding or removing one unit, at the figures of `statement`:
@@ -40,8 +45,9 @@ class ClippingMechanism:
         resume: bool = False,
         population: int | None = None,
     ) -> None:
-        self.plan, self._population = plan, population or plan.units
+        self.plan = plan
         self.ledger = Ledger(ledger_path, resume=resume)
+        self._population = population or plan.units
         self._count = self.ledger.count or Count(plan.units)
         others = (*plan.sketch_events, *plan.final_events)
         planned = all(event in (plan.event(event.steps), *others) for event in self.ledger.events)
@@ -52,21 +58,21 @@ class ClippingMechanism:
             )
         self._secret = insecure_seed is None
         charges = sum(event.steps for event in self.ledger.events)
-        sitting = f" after {charges}" if charges else ""  # a seed must not replay either
-        self._coins = RandomStream(f"sampling{sitting}", insecure_seed)
-        self._noise = RandomStream(f"noise{sitting}", insecure_seed)
+        resumed = f" after {charges}" if charges else ""  # even a seeded run must not replay its draws
+        self._coins = RandomStream(f"sampling{resumed}", insecure_seed)
+        self._noise = RandomStream(f"noise{resumed}", insecure_seed)
         event = plan.event(1)
         self._test = BiasTest(event, self._noise) if isinstance(event, SelectiveGaussian) else None
         self._last_draw: Literal["none", "untested", "rejected", "accepted"] = "none"
 
     @property
     def steps_charged(self) -> int:
-        """Over all sittings, finished or not."""
+        """The steps in the ledger, those that a crash lost included."""
         return sum(event.steps for event in self.ledger.events if isinstance(event, Steps))
 
     def draw(self) -> list[Units]:
-        """The units of each term of the next step."""
-        if self._last_draw != "rejected":
+        """Charge the next step, sample its batch, and return the units of each term. A batch may be empty."""
+        if self._last_draw != "rejected":  # a step's attempts share one charge
             if self.steps_charged >= self.plan.steps:
                 raise RuntimeError("Every planned step is spent.")
             self.ledger.charge(self.plan.event(1))
@@ -75,17 +81,22 @@ class ClippingMechanism:
         return self.plan.terms(sample, self._coins)
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        """Return the factor that clips each term, given its gradient's norm over all trainable parameters."""
         return self.plan.weights(norms)
 
     def accepts(self, norms: torch.Tensor) -> bool:
-        """Whether the last draw may be released, from the norms of all of its terms. If not, keep no trace of it."""
+        """Return whether the last draw may be released, given all of its terms' norms. If not, keep no trace of it."""
         if self._last_draw == "untested" and self._test and self.plan.selection:
             passed = self._test.accepts(self.plan.selection.bias(norms, self.plan.clip_norm))
             self._last_draw = "accepted" if passed else "rejected"
         return self._last_draw == "accepted"
 
     def release_(self, sums: Sequence[torch.Tensor]) -> None:
-        """Turn the sum, in place, into what the optimizer may see."""
+        """Add the noise to the clipped sum and divide it by the plan's divisor, in place, for the optimizer to see.
+
+        Args:
+            sums: The last draw's clipped sum over all processes: a float32 or wider tensor for each parameter.
+        """
         if self._last_draw != "accepted":
             raise RuntimeError("Each drawn and accepted step is released once: any other release was not paid for.")
         if any(total.dtype not in (torch.float32, torch.float64) for total in sums):
@@ -96,7 +107,7 @@ class ClippingMechanism:
             total.div_(self.plan.divisor)
 
     def charge_remaining(self) -> None:
-        """Charge the rest of the plan, and end it: only its whole ε covers a stop chosen from released values."""
+        """Charge the rest of the plan and end it. Only its whole ε covers a stop chosen from released values."""
         if events := self._uncharged():
             self.ledger.charge(*events)
         self._last_draw = "none"
@@ -106,26 +117,22 @@ class ClippingMechanism:
         return [self.plan.event(left)] if left > 0 else []
 
     def statement(self) -> dict[str, Any]:
-        """The guarantee for all steps drawn so far. It holds public values only."""
-        plan, spent = self.plan, compose(self.ledger.events, self.plan.delta).plus(self._count.epsilon)
+        """Return the guarantee for all that is charged so far, as `privacy.json` has it. All of it is public."""
+        spent = compose(self.ledger.events, self.plan.delta).plus(self._count.epsilon)
         private = self._secret and math.isfinite(spent.epsilon)
         return {
             "private": private,
             "epsilon": spent.epsilon if private else None,
-            "delta": plan.delta,
+            "delta": self.plan.delta,
             "accountant": spent.accountant if private else None,
-            **plan.describe(),
+            **self.plan.describe(),
             "count": self._count.to_json(),
             "events": [event.to_json() for event in self.ledger.events],
         }
 
 
 class NoMechanism:
-    """Ordinary training: shuffled batches of one size, each a single term, with no clip and no noise.
-
-    Guarantee:
-        None, and nothing is charged.
-    """
+    """Ordinary training behind the same methods: shuffled batches, each one term, with no clip, noise or guarantee."""
 
     steps_charged = ledger = None
 

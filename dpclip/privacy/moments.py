@@ -12,16 +12,16 @@ from dpclip.privacy.plan import Plan
 from dpclip.privacy.randomness import RandomStream, Units
 
 Factors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # left and right, with a row for each pair, and its unit
-# Of the budget, in 1/σ², for a tower's mean, rough covariance, fine covariance and spread. Under much noise the
-# covariances limit the gain, and get more.
+# Shares of the budget, counted in 1/σ², for a tower's mean, rough covariance, fine covariance and spread. The cross
+# moment gets the rest. Under much noise the covariances limit the gain, so they get more.
 _SHARES, _SHARES_IF_NOISY = (0.02, 0.045, 0.135, 0.005), (0.02, 0.055, 0.18, 0.005)
-_NOISY, _CLEAR = 2000.0, 5000.0  # N over the noise multiplier
+_NOISY, _CLEAR = 2000.0, 5000.0  # N / σ, between which the shares are interpolated
 _TOWERS = 2
 
 
 @dataclass(frozen=True)
 class MomentsPlan(Plan):
-    """Four sums for each tower, which are its `sketch_events`, and then the cross moment, which is its one step.
+    """Nine Gaussian releases: four for each tower (the `sketch_events`), then the cross moment (the one step).
 
     Guarantee:
         Each is a sum over all units of a matrix of Frobenius norm at most 1, so its sensitivity is 1.
@@ -40,7 +40,7 @@ class MomentsPlan(Plan):
         return list(sample[:, None])
 
     def noise_for(self, ratio: float) -> float:
-        """Here the steps' cost is that of all nine releases."""
+        """Return the noise of a release that costs `ratio` times what all nine do."""
         return self.noise_multiplier * math.sqrt((1 - _TOWERS * sum(self._shares)) / ratio)
 
     @property
@@ -66,12 +66,12 @@ class MomentsMechanism(ClippingMechanism):
 
     @property
     def noise_stds(self) -> list[float]:
-        """Of an entry of each release, in their order."""
+        """The noise on an entry of each release, in their order."""
         return [event.noise_multiplier / self.plan.units for event in self._events]
 
     @property
     def releases_charged(self) -> int:
-        """Over all sittings."""
+        """The releases in the ledger, those before a crash included."""
         return sum(event in self._events for event in self.ledger.events)
 
     @property
@@ -82,21 +82,22 @@ class MomentsMechanism(ClippingMechanism):
         raise RuntimeError("The moments take no sample.")
 
     def release_products(self, pieces: Iterable[Factors]) -> torch.Tensor:
-        """Return (`product_sum` + Gaussian noise) / N, for the first event that is not yet charged.
-
-        Args:
-            pieces: At least one, which may have no rows.
-        """
+        """Charge the next release, and return (the `product_sum` of `pieces` + its Gaussian noise) / N."""
         if self.releases_charged >= len(self._events):
             raise RuntimeError("Every planned release is spent.")
-        event, total = self._events[self.releases_charged], product_sum(pieces)
+        event = self._events[self.releases_charged]
+        total = product_sum(pieces)
         self.ledger.charge(event)
         self._noise.add_gaussian_(total, event.noise_multiplier)
         return total / self.plan.units
 
 
 def product_sum(pieces: Iterable[Factors]) -> torch.Tensor:
-    """Σ over the units of the mean of left ⊗ right over their finite rows, each scaled down to a norm of at most 1."""
+    """Return Σ over the units of the mean of left ⊗ right over their finite rows, each clipped to a norm of 1.
+
+    Args:
+        pieces: At least one, which may have no rows. All of a unit's rows are in one piece.
+    """
     total: torch.Tensor | int = 0
     for left, right, owners in pieces:
         left, right = left.double(), right.double()

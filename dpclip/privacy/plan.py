@@ -1,10 +1,10 @@
-"""The public numbers that fix a run's guarantee, before any row is read."""
+"""The public numbers that fix a run's guarantee before any row is read: its sampling, clip, sensitivity and noise."""
 
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -17,42 +17,56 @@ from dpclip.privacy.randomness import RandomStream, Units, independent_groups
 from dpclip.privacy.scores import stage_events
 from dpclip.privacy.selective import Selection
 
+USEFUL_SIGNAL = 1200.0  # with a lower `Plan.signal`, the benchmark's product photos gain nothing
+_SCORES_SHARE = 0.15  # of a budget that pays for both training and scores
 _MEAN_SHARE = 0.1  # of a tower's part of the sketch; its second moment gets the rest
 _LEAST_TEMPERATURE = 0.05  # below it, the square of the noise overflows float32
-_DROWNING_NOISE = 1e5
+_HUGE_NOISE = 1e5  # at which the steps themselves cost next to nothing
 _LARGEST_EPSILON = 1000.0  # that a noise can be found for
-USEFUL_SIGNAL = 1200.0  # with less, the benchmark's product photos gain nothing
-SCORES_SHARE = 0.15  # of a budget that pays for both training and scores
 
 
 class SelectionTooCostly(PlanError):
-    pass
+    """The test of selective release would alone spend more than the budget."""
+
+
+def clip_weights(norms: torch.Tensor, clip_norm: float) -> torch.Tensor:
+    """Return the factor that scales each term's gradient to a norm of at most `clip_norm`.
+
+    Args:
+        norms: Each term's gradient norm, of shape (terms,).
+        clip_norm: The clipping norm C.
+
+    Returns:
+        min(1, C / norm), and 0 where a norm is not finite. Leave such a term out by selection, since 0 × NaN is NaN.
+    """
+    weights = torch.where(norms > clip_norm, clip_norm / norms, 1.0)
+    return torch.where(norms.isfinite(), weights, 0.0)
 
 
 @dataclass(frozen=True)
 class Plan(ABC):
-    """A step samples each unit with probability q = `batch_size` / `units`, makes terms of the sample, clips each
-    term's gradient to C = `clip_norm`, and releases (their sum + Gaussian noise) / `divisor`.
+    """The numbers of a run of DP-SGD. A subclass says what a term is, and states the sensitivity that follows.
+
+    A step samples each unit with probability q, makes terms of the sample, clips each term's gradient to C, and
+    releases (their sum + Gaussian noise) / `divisor`.
 
     Guarantee:
         Adding or removing one unit moves the clipped sum by at most `sensitivity`, in L2 norm. The noise has the
-        standard deviation σ × `sensitivity`, for σ = `noise_multiplier`, so each step is charged as
-        `PoissonGaussian(q, σ)`, or with a `selection` as its `SelectiveGaussian`. `units` must be public.
-
-        After the last step, each of the `score_stages` is one `Gaussian` event. They take `SCORES_SHARE` of the steps'
-        budget. If `scores_apart`, they are on other units than the steps, and take an ε as large as all the rest does.
+        standard deviation σ × `sensitivity`, so each step is charged as `PoissonGaussian(q, σ)`, or with a `selection`
+        as its `SelectiveGaussian`. After the last step, each of the `score_stages` is one `Gaussian` event.
     """
 
-    units: int
-    batch_size: int
+    units: int  # N, which must be public
+    batch_size: int  # expected: q = batch_size / N
     steps: int
-    clip_norm: float
-    noise_multiplier: float
+    clip_norm: float  # C
+    noise_multiplier: float  # σ
     delta: float
-    selection: Selection | None = field(default=None, kw_only=True)
-    score_stages: tuple[str, ...] = field(default=(), kw_only=True)
-    scores_apart: bool = field(default=False, kw_only=True)
-    room: Room | None = field(default=None, kw_only=True)  # what an account has reserved for the events
+    _: KW_ONLY
+    selection: Selection | None = None
+    score_stages: tuple[str, ...] = ()  # of `scores.STAGE_WEIGHTS`
+    scores_apart: bool = False  # the scores are on held-out units, which are in no step
+    room: Room | None = None  # what an account has reserved for the events
 
     def __post_init__(self) -> None:
         if not 1 <= self.batch_size <= self.units or self.steps < 1:
@@ -71,8 +85,16 @@ class Plan(ABC):
         delta: float | None = None,
         **fields: Any,
     ) -> Self:
-        """A plan with the given noise or, failing that, the least noise that meets both `epsilon` and its `room`."""
-        noise = _DROWNING_NOISE if noise_multiplier is None else noise_multiplier
+        """Return a plan with the given noise or, without one, the least noise that meets `epsilon` and its `room`.
+
+        Args:
+            units: N.
+            epsilon: What all of the events may spend, after the count's share.
+            noise_multiplier: σ, in place of a search for it.
+            delta: By default min(1e-5, N^−1.1).
+            **fields: The plan's other fields.
+        """
+        noise = _HUGE_NOISE if noise_multiplier is None else noise_multiplier
         plan = cls(units=units, noise_multiplier=noise, delta=checked_delta(units, delta), **fields)
         if noise_multiplier is not None:
             return plan
@@ -89,15 +111,18 @@ class Plan(ABC):
         return replace(plan, noise_multiplier=least_noise(epsilon, plan.delta, events_at, plan.room))
 
     def affords(self, events: Sequence[Event], epsilon: float | None) -> bool:
+        """Return whether the events fit in the plan's room and cost at most `epsilon`."""
         fits = self.room is None or self.room.holds(events)
         return fits and (epsilon is None or compose(events, self.delta).epsilon <= epsilon)
 
     @property
     @abstractmethod
-    def sensitivity(self) -> float: ...
+    def sensitivity(self) -> float:
+        """The most that adding or removing one unit can move the clipped sum."""
 
     @abstractmethod
-    def terms(self, sample: Units, coins: RandomStream) -> list[Units]: ...
+    def terms(self, sample: Units, coins: RandomStream) -> list[Units]:
+        """Split a sampled batch into terms, and return the units of each."""
 
     @property
     def divisor(self) -> int:
@@ -105,7 +130,7 @@ class Plan(ABC):
 
     @property
     def sketch_events(self) -> tuple[Gaussian, ...]:
-        """Those of one sketch."""
+        """The events of one sketch."""
         return ()
 
     @property
@@ -119,40 +144,44 @@ class Plan(ABC):
 
     @property
     def noise_std(self) -> float:
-        """Of the noise on each coordinate of the clipped sum."""
+        """The standard deviation of the noise on each coordinate of the clipped sum."""
         return self.sensitivity * self.noise_multiplier
 
     def weights(self, norms: torch.Tensor) -> torch.Tensor:
+        """Return the `clip_weights` of terms with these gradient norms."""
         return clip_weights(norms, self.clip_norm)
 
     def event(self, steps: int) -> Steps:
+        """Return what this many steps are charged as."""
         plain = PoissonGaussian(self.sampling_rate, self.noise_multiplier, steps)
         return self.selection.event(plain) if self.selection else plain
 
     def events(self, steps: int) -> list[Event]:
+        """Return all that is charged by the end of this many steps: sketches, steps and, after the last, scores."""
         phases_begun = max(1, bisect_left(self.phase_starts, steps))
         return [*self.sketch_events * phases_begun, self.event(steps), *self.final_events * (steps >= self.steps)]
 
     @cached_property
     def score_events(self) -> dict[str, Gaussian]:
-        """By stage."""
+        """Each stage's event. They take 15% of the budget or, on held-out units, an ε as large as all the rest."""
         if not (self.score_stages and self.noise_multiplier):
             return {}
         if self.scores_apart:
             return plan_scores(self.score_stages, self.spent_after(self.steps).epsilon, self.delta)
-        ratio = SCORES_SHARE / (1 - SCORES_SHARE)
+        ratio = _SCORES_SHARE / (1 - _SCORES_SHARE)
         return stage_events(self.score_stages, self.noise_for(ratio))
 
     def noise_for(self, ratio: float) -> float:
-        """The noise of a release that costs `ratio` times what the steps do, counted in 1/σ²."""
+        """Return the noise of a release that costs `ratio` times what the steps do, counted in 1/σ²."""
         return self.noise_multiplier / self.sampling_rate / (self.steps * ratio) ** 0.5
 
     @property
     def final_events(self) -> tuple[Gaussian, ...]:
-        """The scores that compose with the steps."""
+        """The score events that compose with the steps."""
         return () if self.scores_apart else tuple(self.score_events.values())
 
     def spent_after(self, steps: int) -> Spent:
+        """Return the ε of the `events` up to this step, without the count's."""
         return compose(self.events(steps), self.delta)
 
     @cached_property
@@ -160,10 +189,11 @@ class Plan(ABC):
         """N over the noise of one Gaussian release that would cost as much as the training does."""
         epsilon = compose([*self.sketch_events * len(self.phase_starts), self.event(self.steps)], self.delta).epsilon
         if not 0 < epsilon < _LARGEST_EPSILON:
-            return math.inf if epsilon else self.units / _DROWNING_NOISE
+            return math.inf if epsilon else self.units / _HUGE_NOISE
         return self.units / least_noise(epsilon, self.delta, lambda noise: [Gaussian(noise)])
 
     def describe(self) -> dict[str, Any]:
+        """Return the plan's fields of a privacy statement."""
         always = {"units": self.units, "groups": None, "clip_norm": self.clip_norm, "sensitivity": self.sensitivity}
         return always | ({"selective_release": True} if self.selection else {})
 
@@ -203,10 +233,10 @@ class UnitPlan(Plan):
     """Plain DP-SGD, for a loss in which no private unit is another's negative: a term is one unit.
 
     Guarantee:
-        Adding or removing a unit adds or removes one vector of norm at most C: the sensitivity is C. Before the
-        first step, and at each of the `renewals`, each of the `sketched_towers` is charged two `Gaussian` events of
-        sensitivity 1. All of those together take `sketch_share` of the budget, counted in 1/σ², where the steps count
-        as steps × (q/σ)².
+        Adding or removing a unit adds or removes one vector of norm at most C: the sensitivity is C. Before the first
+        step, and at each of the `renewals`, each of the `sketched_towers` is charged two `Gaussian` events of
+        sensitivity 1, a tenth for its mean and the rest for its second moment. All of those together take
+        `sketch_share` of the budget, counted in 1/σ², where the steps count as steps × (q/σ)².
     """
 
     sketched_towers: int = 0
@@ -233,10 +263,10 @@ class UnitPlan(Plan):
 
     @property
     def sketch_events(self) -> tuple[Gaussian, ...]:
-        """For each tower: of the sum of its embeddings, then of the sum of their outer products."""
         if not self.sketched_towers:
             return ()
         ratio = self.sketch_share / (1 - self.sketch_share) / (self.sketched_towers * len(self.phase_starts))
+        # This rounds differently from `noise_for`, and a resumed run's events must equal its ledger's to the last bit.
         whole = self.noise_multiplier / (self.sampling_rate * math.sqrt(self.steps * ratio))
         of_a_tower = tuple(Gaussian(whole / math.sqrt(part)) for part in (_MEAN_SHARE, 1 - _MEAN_SHARE))
         return of_a_tower * self.sketched_towers
@@ -272,8 +302,7 @@ class LogitPlan(Plan):
         return self.clip_norm * (2 * (1 + moved_rows) / self.temperature + 6 * self.spread_out)
 
     def terms(self, sample: Units, coins: RandomStream) -> list[Units]:
-        """The whole sample is one softmax."""
-        return [sample] if len(sample) else []
+        return [sample] if len(sample) else []  # the whole sample is one softmax
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"temperature": self.temperature, "spread_out": self.spread_out}
@@ -282,7 +311,11 @@ class LogitPlan(Plan):
 def plan_scores(
     stages: Sequence[str], epsilon: float | None, delta: float, room: Room | None = None
 ) -> dict[str, Gaussian]:
-    """Each stage's event, with the least noise at which all meet both `epsilon` and `room`. A stage may repeat."""
+    """Return each stage's event, with the least noise at which all together meet `epsilon` and `room`.
+
+    Args:
+        stages: Keys of `scores.STAGE_WEIGHTS`, each as many times as it will be released.
+    """
 
     def events_at(noise: float) -> list[Gaussian]:
         return [stage_events(stages, noise)[stage] for stage in stages]
@@ -291,14 +324,5 @@ def plan_scores(
 
 
 def usable_delta(units: int, delta: float | None) -> float | None:
-    """For an N that is paid for, and so must not be refused: None, for the default, if `delta` is too large for it."""
+    """Return `delta`, or None (the default) if it is too large for N. A run whose count is paid is never refused."""
     return delta if delta is None or delta < 1 / units else None
-
-
-def clip_weights(norms: torch.Tensor, clip_norm: float) -> torch.Tensor:
-    """min(1, C / norm) for each term, and 0 where the norm is not finite.
-
-    A weight of 0 means "leave this term out". Callers select by it, because 0 × NaN is NaN.
-    """
-    weights = torch.where(norms > clip_norm, clip_norm / norms, 1.0)
-    return torch.where(norms.isfinite(), weights, 0.0)

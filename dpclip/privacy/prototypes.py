@@ -1,15 +1,16 @@
-"""Private prototypes (DPPL; Wahdany et al., arXiv 2406.08039): one release for each class of a public label set.
+"""Private classifiers on fixed embeddings: prototypes (DPPL; Wahdany et al., arXiv 2406.08039) and a linear probe.
 
-A unit brings one vector of length at most 1 to one class. The other classes' releases do not depend on it, so each
-class gets the whole budget, and all of them together cost what one does.
+For prototypes, a unit brings one vector of length at most 1 to one class of a public label set. The other classes'
+releases do not depend on it, so each class gets the whole budget, and all of them together cost what one does.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,21 +20,26 @@ from torch.nn import functional
 
 from dpclip.privacy.accounting import Room, checked_delta, least_noise
 from dpclip.privacy.composition import Run, stated, total
-from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, Exponential, Gaussian, PlanError, PoissonGaussian
+from dpclip.privacy.count import Count, round_down
+from dpclip.privacy.events import Exponential, Gaussian, PlanError, PoissonGaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import clip_weights
 from dpclip.privacy.randomness import RandomStream
 
-Private = TypeVar("Private", contravariant=True)
 _COSINES_AT_ONCE = 1 << 22
 _CENTRE_NOISE = 3.0  # times that of the classes' sums, and so a tenth of the budget
 _MEAN_KEPT = 0.4  # of the units' distance from their mean: the prior tells a class's size by what is kept
+BIAS_INPUT = 0.1  # the constant input that gives a probe its bias
+_SIDE_SHARE = 0.05  # of a probe's budget, counted in 1/σ², for the centre and again for the class sizes
+_LOGITS_AT_ONCE = 1 << 22
+_CLIP, _MOMENTUM = 0.5, 0.9
+_LOGIT_NOISE = 1.1  # the std that all steps' noise leaves in a logit, which sets the learning rate
+_MOST_RATE, _LEAST_STEPS, _MOST_STEPS = 30.0, 40, 400
 
 
 @dataclass(frozen=True)
 class Members:
-    """The units that have a usable row: each one's vector, and its class."""
+    """The private input of prototypes: a vector and a class for each unit that has a usable row."""
 
     vectors: torch.Tensor  # (units, width), in float64
     labels: torch.Tensor
@@ -43,13 +49,14 @@ class Members:
     def of_rows(
         cls, embeddings: torch.Tensor, owners: Sequence[int], labels: Sequence[int | None], classes: int
     ) -> "Members":
-        """A unit takes the commonest label of its own usable rows, and the direction of the mean of those rows."""
+        """Give each unit the commonest label of its usable rows, and the direction of the mean of those rows."""
         rows_of: dict[int, list[tuple[int, int]]] = {}
         finite = embeddings.isfinite().all(1).tolist()
         for row, (owner, label, usable) in enumerate(zip(owners, labels, finite, strict=True)):
             if usable and label is not None:
                 rows_of.setdefault(owner, []).append((row, label))
-        sums, chosen = torch.zeros(len(rows_of), embeddings.shape[1], dtype=torch.float64), []
+        sums = torch.zeros(len(rows_of), embeddings.shape[1], dtype=torch.float64)
+        chosen = []
         for place, rows in enumerate(rows_of.values()):
             [(commonest, _)] = Counter(label for _, label in rows).most_common(1)
             sums[place] = _directions(embeddings[[row for row, label in rows if label == commonest]]).sum(0)
@@ -62,53 +69,26 @@ class Members:
 
     @property
     def class_sizes(self) -> torch.Tensor:
-        """Private: for the owner's scores only."""
+        """The exact counts, which are private."""
         return self.labels.bincount(minlength=self.classes)
 
     def by_class(self) -> Iterator[torch.Tensor]:
-        """Empty classes too: leaving one out would show that it is empty."""
+        """Yield each class's vectors. Empty classes come too: leaving one out would show that it is empty."""
         return (self.vectors[self.labels == label] for label in range(self.classes))
 
 
 class Drawn(NamedTuple):
-    """All that leaves a mechanism."""
+    """The noisy values that a plan releases."""
 
     by_class: torch.Tensor
     centre: torch.Tensor  # what was taken from each unit's vector first
 
 
-class Plan(Protocol[Private]):
-    """One release, which is charged whole before it is drawn."""
-
-    @property
-    def units(self) -> int: ...
-
-    @property
-    def delta(self) -> float: ...
-
-    @property
-    def events(self) -> tuple[Event, ...]: ...
-
-    def draw(self, private: Private, random: RandomStream, /) -> Drawn: ...
-
-    def describe(self) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class MeanPlan:
-    """Each class's sum of its units' vectors, with Gaussian noise.
-
-    Guarantee:
-        Adding or removing a unit moves one class's sum by at most 1 in L2 norm, so all the sums are one `Gaussian`
-        event. If `centred`, the sum of all units comes first, as another of sensitivity 1, and a unit's vector is then
-        its direction from a centre that follows from that release and N alone.
-    """
-
-    units: int
+@dataclass(frozen=True, eq=False)
+class _GaussianPlan(ABC):
+    units: int  # N
     delta: float
     noise_multiplier: float
-    centred: bool = False
-    sensitivity = 1.0
 
     @classmethod
     def create(
@@ -117,15 +97,35 @@ class MeanPlan:
         delta: float | None,
         epsilon: float | None,
         noise_multiplier: float | None = None,
-        *,
-        centred: bool = False,
+        *fields: Any,
         room: Room | None = None,
-    ) -> "MeanPlan":
-        """With the given noise or, failing that, the least noise that meets both `epsilon` and `room`."""
-        delta = checked_delta(units, delta)
-        if noise_multiplier is None:
-            noise_multiplier = least_noise(epsilon, delta, lambda noise: cls(units, delta, noise, centred).events, room)
-        return cls(units, delta, noise_multiplier, centred)
+        **named_fields: Any,
+    ) -> Self:
+        """Return a plan with the given noise or, without one, the least noise that meets `epsilon` and `room`."""
+        plan = cls(units, checked_delta(units, delta), noise_multiplier or 0.0, *fields, **named_fields)
+        if noise_multiplier is not None:
+            return plan
+        least = least_noise(epsilon, plan.delta, lambda noise: replace(plan, noise_multiplier=noise).events, room)
+        return replace(plan, noise_multiplier=least)
+
+    @property
+    @abstractmethod
+    def events(self) -> tuple[Gaussian | PoissonGaussian, ...]:
+        """What one `draw` is charged as."""
+
+
+@dataclass(frozen=True, eq=False)
+class MeanPlan(_GaussianPlan):
+    """Releases each class's sum of its units' vectors, with Gaussian noise.
+
+    Guarantee:
+        Adding or removing a unit moves one class's sum by at most 1 in L2 norm, so all the sums are one `Gaussian`
+        event. If `centred`, the sum of all units comes first, as another of sensitivity 1, and a unit's vector is then
+        its direction from a centre that follows from that release and N alone.
+    """
+
+    centred: bool = False
+    sensitivity = 1.0
 
     @property
     def events(self) -> tuple[Gaussian, ...]:
@@ -134,11 +134,10 @@ class MeanPlan:
 
     @property
     def noise_std(self) -> float:
-        """Of the classes' sums."""
         return self.sensitivity * self.noise_multiplier
 
     def draw(self, members: Members, random: RandomStream) -> Drawn:
-        """The sums, as (classes, width)."""
+        """Return the noisy sums, as (classes, width)."""
         centre = self._centre(members, random) if self.centred else members.origin
         members = replace(members, vectors=_directions(members.vectors - centre))
         sums = torch.stack([vectors.sum(0) for vectors in members.by_class()])
@@ -147,7 +146,8 @@ class MeanPlan:
 
     def _centre(self, members: Members, random: RandomStream) -> torch.Tensor:
         """Most of the way to the noisy mean, and less far the more of it is noise."""
-        total, std = members.vectors.sum(0), self.sensitivity * self.events[0].noise_multiplier
+        total = members.vectors.sum(0)
+        std = self.sensitivity * self.events[0].noise_multiplier
         random.add_gaussian_(total, std)
         mean = total / self.units
         true_square = min(1.0, float(mean @ mean) - len(mean) * (std / self.units) ** 2)
@@ -156,6 +156,7 @@ class MeanPlan:
         return mean * true_square / (mean @ mean) * max(0.0, 1 - _MEAN_KEPT * math.sqrt(1 / true_square - 1))
 
     def describe(self) -> dict[str, Any]:
+        """Return the plan's fields of a privacy statement."""
         return {"sensitivity": self.sensitivity, "centred": self.centred}
 
 
@@ -197,8 +198,9 @@ class PublicPlan:
         cosine_range: tuple[float, float],
         room: Room | None = None,
     ) -> "PublicPlan":
+        """Return a plan that spends as much as both `epsilon` and `room` allow."""
         epsilon = min(epsilon or math.inf, room.exponential_epsilon if room else math.inf)
-        spendable = math.floor(round(1000 * epsilon, 6)) / 1000  # a stated ε is rounded up to three decimals
+        spendable = round_down(epsilon)
         if room and not room.holds([Exponential(spendable)]):
             spendable = round(spendable - 0.001, 3)
         if not spendable > 0:
@@ -210,24 +212,26 @@ class PublicPlan:
         return (Exponential(self.epsilon),)
 
     def scores(self, vectors: torch.Tensor) -> NDArray[np.float64]:
-        """Of each candidate, for the class that has these units."""
-        (low, high), candidates = self.cosine_range, _directions(self.candidates)
+        """Return each candidate's score for a class with these units: the sum of their votes, each from 0 to 1."""
+        low, high = self.cosine_range
+        candidates = _directions(self.candidates)
         pieces = vectors.split(max(1, _COSINES_AT_ONCE // len(candidates)))
         votes = (((some @ candidates.T).clamp(low, high) - low) / (high - low) for some in pieces)
         return np.sum([some.sum(0).numpy() for some in votes], axis=0)
 
     def draw(self, members: Members, random: RandomStream) -> Drawn:
-        """Places among the candidates, as (classes, top_k)."""
+        """Return the indices of each class's candidates, as (classes, top_k)."""
         chosen = [draw_top(self.scores(vectors), self.top_k, self.epsilon, random) for vectors in members.by_class()]
         return Drawn(torch.from_numpy(np.stack(chosen)), members.origin)
 
     def describe(self) -> dict[str, Any]:
+        """Return the plan's fields of a privacy statement."""
         low, high = self.cosine_range
         return {"candidates": len(self.candidates), "top_k": self.top_k, "least_cosine": low, "greatest_cosine": high}
 
 
 def draw_top(scores: NDArray[np.float64], count: int, epsilon: float, random: RandomStream) -> NDArray[np.int64]:
-    """A set of `count` places, with a chance ∝ exp(ε × its least score).
+    """Return the indices of a set of `count` candidates, drawn with a chance ∝ exp(ε × its least score).
 
     The sets whose worst member has r better ones number C(r, count − 1). So draw r, by Gumbel-max, and then the rest.
     """
@@ -240,19 +244,122 @@ def draw_top(scores: NDArray[np.float64], count: int, epsilon: float, random: Ra
     return np.sort(ranked[[*others, worst]])  # the order by score is private
 
 
+@dataclass(frozen=True)
+class Examples:
+    """The private input of a probe: the usable rows. The `weights` of one unit's rows add up to 1."""
+
+    vectors: torch.Tensor  # (rows, width), of length 1, in float64
+    targets: torch.Tensor  # (rows, classes), true for each of a row's labels
+    weights: torch.Tensor
+
+    @classmethod
+    def of_rows(cls, embeddings: torch.Tensor, owners: Sequence[int], targets: torch.Tensor) -> "Examples":
+        """Keep the finite rows, and weigh each by one over its unit's number of them."""
+        usable = embeddings.isfinite().all(1)
+        kept = [owner for owner, is_usable in zip(owners, usable.tolist(), strict=True) if is_usable]
+        rows_of = Counter(kept)
+        weights = torch.tensor([1 / rows_of[owner] for owner in kept], dtype=torch.float64)
+        return cls(_directions(embeddings[usable]), targets[usable], weights)
+
+    @property
+    def class_sizes(self) -> torch.Tensor:
+        """Private. A row with k labels adds its weight ÷ √k to each, so a unit adds a vector no longer than 1."""
+        rows, labels = self.targets.nonzero().T
+        shares = self.weights[rows] / rows.bincount()[rows].double().sqrt()
+        return shares.new_zeros(self.targets.shape[1]).index_add_(0, labels, shares)
+
+
+def probe_inputs(vectors: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    """Return each vector's direction from the centre, and a constant for the bias. No row is longer than 1."""
+    directions = functional.normalize(vectors - centre, dim=1) * math.sqrt(1 - BIAS_INPUT**2)
+    return functional.pad(directions, (0, 1), value=BIAS_INPUT)
+
+
+@dataclass(frozen=True, eq=False)
+class ProbePlan(_GaussianPlan):
+    """Trains a linear classifier by DP-SGD, with every unit in every step.
+
+    Guarantee:
+        It releases the sum of all units and the class sizes, for 5% of the budget each, and then `steps` sums of
+        clipped gradients. Together they cost one `Gaussian(noise_multiplier)`. A row's part of each sum depends on that
+        row and on earlier releases alone, and its norm is at most the row's weight. So each sum has sensitivity 1.
+    """
+
+    start: torch.Tensor  # the first weights, as (classes, width), and public
+    multi_label: bool = False
+
+    @property
+    def summed_rate(self) -> float:
+        """The learning rate times the steps."""
+        wanted = _LOGIT_NOISE * self.units / self.noise_multiplier if self.noise_multiplier else math.inf
+        return min(wanted, _MOST_RATE * _MOST_STEPS)
+
+    @property
+    def steps(self) -> int:
+        return max(_LEAST_STEPS, math.ceil(self.summed_rate / _MOST_RATE))
+
+    @property
+    def events(self) -> tuple[Gaussian, Gaussian, PoissonGaussian]:
+        side = Gaussian(self.noise_multiplier / math.sqrt(_SIDE_SHARE))
+        step_noise = self.noise_multiplier * math.sqrt(self.steps / (1 - 2 * _SIDE_SHARE))
+        return side, side, PoissonGaussian(1.0, step_noise, self.steps)
+
+    def draw(self, examples: Examples, random: RandomStream) -> Drawn:
+        """Train, and return the weights for `probe_inputs`, as (classes, width + 1)."""
+        of_centre, of_sizes, of_steps = (event.noise_multiplier for event in self.events)
+
+        def noisy_mean(total: torch.Tensor, std: float) -> torch.Tensor:
+            random.add_gaussian_(total, std)
+            return total / self.units
+
+        centre = noisy_mean(examples.weights @ examples.vectors, of_centre)
+        shares = noisy_mean(examples.class_sizes, of_sizes).clamp(min=max(1.0, of_sizes) / self.units)
+        # Training adds each class's log odds, and the release leaves them out, so it treats all classes alike.
+        offsets = shares.clamp(max=0.99).logit() if self.multi_label else shares.log()
+        inputs = probe_inputs(examples.vectors, centre)
+        weights = functional.pad(self.start.double(), (0, 1))
+        velocity = torch.zeros_like(weights)
+        for _ in range(self.steps):
+            velocity.lerp_(noisy_mean(self.clipped_sum(examples, inputs, weights, offsets), of_steps), 1 - _MOMENTUM)
+            weights -= self.summed_rate / self.steps * velocity
+        return Drawn(weights, centre)
+
+    def clipped_sum(
+        self, examples: Examples, inputs: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor
+    ) -> torch.Tensor:
+        """Return Σ weight × clipped gradient ÷ clip. A row's gradient is error ⊗ input, no longer than its error."""
+        total = torch.zeros_like(weights)
+        size = max(1, _LOGITS_AT_ONCE // len(weights))
+        pieces = (part.split(size) for part in (inputs, examples.targets, examples.weights))
+        for some, targets, shares in zip(*pieces, strict=True):
+            logits = some @ weights.T + offsets
+            errors = (logits.sigmoid() if self.multi_label else logits.softmax(1)) - targets.double()
+            total.addmm_(errors.T * (shares * clip_weights(errors.norm(dim=1), _CLIP) / _CLIP), some)
+        return total
+
+    def describe(self) -> dict[str, Any]:
+        """Return the plan's fields of a privacy statement."""
+        return {"sensitivity": 1.0, "multi_label": self.multi_label}
+
+
+ClassifierPlan = MeanPlan | PublicPlan | ProbePlan
+
+
 def release(
-    plan: Plan[Private],
-    members: Private,
-    ledger_path: Path,
-    insecure_seed: int | None = None,
-    *,
-    counted: bool = False,
+    plan: ClassifierPlan, members: Any, ledger_path: Path, insecure_seed: int | None = None, *, counted: bool = False
 ) -> tuple[Drawn, dict[str, Any]]:
-    """Charge a new ledger, or one that is `counted` and no more, and return the draw and a public statement.
+    """Charge a plan's events, and return its draw and a public privacy statement.
+
+    Args:
+        plan: What to release.
+        members: Its private input: `Examples` for a probe, and otherwise `Members`.
+        ledger_path: Where the charge is written.
+        insecure_seed: Makes the draw repeatable, and voids the guarantee.
+        counted: Whether the ledger exists already, with its count and no event.
 
     Guarantee:
         The draw is (ε, δ)-DP for adding or removing one unit, at the statement's figures, which include the count's ε.
-        The plan's `events` are on disk before anything is drawn. With `insecure_seed` there is no guarantee.
+        The plan's `events` are on disk before anything is drawn.
     """
     ledger = Ledger(ledger_path, resume=counted)
     count = ledger.count or Count(plan.units)
@@ -265,133 +372,10 @@ def release(
     return released, guarantee(plan, insecure_seed, count) | statement | {"events": events}
 
 
-def guarantee(plan: Plan[Any], insecure_seed: int | None, count: Count | None = None) -> dict[str, Any]:
-    """Of this plan and its count alone, whatever the base model has spent."""
+def guarantee(plan: ClassifierPlan, insecure_seed: int | None, count: Count | None = None) -> dict[str, Any]:
+    """Return the statement's ε and δ for this plan and its count alone, whatever the base model has spent."""
     return stated(total([Run(insecure_seed is None, None, False, plan.delta, plan.events, count)]))
 
 
 def _directions(rows: torch.Tensor) -> torch.Tensor:
     return functional.normalize(rows.double(), dim=1)
-
-
-BIAS_INPUT = 0.1
-_SIDE_SHARE = 0.05  # of the budget, counted in 1/σ², for the centre and again for the class sizes
-_LOGITS_AT_ONCE = 1 << 22
-_CLIP, _MOMENTUM = 0.5, 0.9
-_LOGIT_NOISE = 1.1  # the std that all steps' noise leaves in a logit, which sets the rate
-_MOST_RATE, _LEAST_STEPS, _MOST_STEPS = 30.0, 40, 400
-
-
-@dataclass(frozen=True)
-class Examples:
-    """The usable rows. The `weights` of one unit's add up to 1."""
-
-    vectors: torch.Tensor  # (rows, width), of length 1, in float64
-    targets: torch.Tensor  # (rows, classes), true for each of a row's labels
-    weights: torch.Tensor
-
-    @classmethod
-    def of_rows(cls, embeddings: torch.Tensor, owners: Sequence[int], targets: torch.Tensor) -> "Examples":
-        usable = embeddings.isfinite().all(1)
-        kept = [owner for owner, is_usable in zip(owners, usable.tolist(), strict=True) if is_usable]
-        rows_of = Counter(kept)
-        weights = torch.tensor([1 / rows_of[owner] for owner in kept], dtype=torch.float64)
-        return cls(functional.normalize(embeddings[usable].double(), dim=1), targets[usable], weights)
-
-    @property
-    def class_sizes(self) -> torch.Tensor:
-        """Private. A row with k labels adds its weight ÷ √k to each, so a unit adds a vector no longer than 1."""
-        rows, labels = self.targets.nonzero().T
-        shares = self.weights[rows] / rows.bincount()[rows].double().sqrt()
-        return shares.new_zeros(self.targets.shape[1]).index_add_(0, labels, shares)
-
-
-def probe_inputs(vectors: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
-    """Each vector's direction from the centre, and then a constant for the bias. No row is longer than 1."""
-    directions = functional.normalize(vectors - centre, dim=1) * math.sqrt(1 - BIAS_INPUT**2)
-    return functional.pad(directions, (0, 1), value=BIAS_INPUT)
-
-
-@dataclass(frozen=True, eq=False)
-class ProbePlan:
-    """The sum of all units, the class sizes, and then `steps` sums of clipped gradients, each with Gaussian noise.
-
-    Guarantee:
-        A row's part of each sum has a norm of at most its weight, and a unit's weights add up to 1. A row's part
-        depends on that row and on earlier releases alone. So each sum has sensitivity 1.
-    """
-
-    units: int
-    delta: float
-    noise_multiplier: float  # of the one Gaussian release that costs what all of these do
-    start: torch.Tensor  # (classes, width), and public
-    multi_label: bool = False
-
-    @classmethod
-    def create(
-        cls,
-        units: int,
-        delta: float | None,
-        epsilon: float | None,
-        noise_multiplier: float | None,
-        start: torch.Tensor,
-        *,
-        multi_label: bool = False,
-        room: Room | None = None,
-    ) -> "ProbePlan":
-        """With the given noise or, failing that, the least noise that meets both `epsilon` and `room`."""
-        plan = cls(units, checked_delta(units, delta), noise_multiplier or 0.0, start, multi_label)
-        if noise_multiplier is not None:
-            return plan
-        least = least_noise(epsilon, plan.delta, lambda noise: replace(plan, noise_multiplier=noise).events, room)
-        return replace(plan, noise_multiplier=least)
-
-    @property
-    def summed_rate(self) -> float:
-        """Over all steps."""
-        wanted = _LOGIT_NOISE * self.units / self.noise_multiplier if self.noise_multiplier else math.inf
-        return min(wanted, _MOST_RATE * _MOST_STEPS)
-
-    @property
-    def steps(self) -> int:
-        return max(_LEAST_STEPS, math.ceil(self.summed_rate / _MOST_RATE))
-
-    @property
-    def events(self) -> tuple[Gaussian, Gaussian, PoissonGaussian]:
-        side, steps = Gaussian(self.noise_multiplier / math.sqrt(_SIDE_SHARE)), self.steps
-        return side, side, PoissonGaussian(1.0, self.noise_multiplier * math.sqrt(steps / (1 - 2 * _SIDE_SHARE)), steps)
-
-    def draw(self, examples: Examples, random: RandomStream) -> Drawn:
-        """The weights that `probe_inputs` meets, as (classes, width + 1)."""
-        of_centre, of_sizes, of_steps = (event.noise_multiplier for event in self.events)
-
-        def noisy_mean(total: torch.Tensor, std: float) -> torch.Tensor:
-            random.add_gaussian_(total, std)
-            return total / self.units
-
-        centre = noisy_mean(examples.weights @ examples.vectors, of_centre)
-        shares = noisy_mean(examples.class_sizes, of_sizes).clamp(min=max(1.0, of_sizes) / self.units)
-        # Training adds each class's log odds, and the release leaves them out, so it treats all classes alike.
-        offsets = shares.clamp(max=0.99).logit() if self.multi_label else shares.log()
-        inputs, weights = probe_inputs(examples.vectors, centre), functional.pad(self.start.double(), (0, 1))
-        velocity = torch.zeros_like(weights)
-        for _ in range(self.steps):
-            velocity.lerp_(noisy_mean(self.clipped_sum(examples, inputs, weights, offsets), of_steps), 1 - _MOMENTUM)
-            weights -= self.summed_rate / self.steps * velocity
-        return Drawn(weights, centre)
-
-    def clipped_sum(
-        self, examples: Examples, inputs: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor
-    ) -> torch.Tensor:
-        """Over the clip. A row's gradient is its error times its input, so its norm is at most the error's."""
-        total, size = torch.zeros_like(weights), max(1, _LOGITS_AT_ONCE // len(weights))
-        for some, targets, shares in zip(
-            *(x.split(size) for x in (inputs, examples.targets, examples.weights)), strict=True
-        ):
-            logits = some @ weights.T + offsets
-            errors = (logits.sigmoid() if self.multi_label else logits.softmax(1)) - targets.double()
-            total.addmm_(errors.T * (shares * clip_weights(errors.norm(dim=1), _CLIP) / _CLIP), some)
-        return total
-
-    def describe(self) -> dict[str, Any]:
-        return {"sensitivity": 1.0, "multi_label": self.multi_label}

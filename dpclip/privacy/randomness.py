@@ -1,4 +1,4 @@
-"""Cryptographic randomness. A `torch.Generator` on the CPU keeps 32 seed bits, which can be guessed."""
+"""Cryptographic randomness: batches, groups and noise. A CPU `torch.Generator` keeps only 32 bits of its seed."""
 
 import hashlib
 import math
@@ -12,9 +12,10 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from numpy.typing import NDArray
 
+Units = NDArray[np.int64]  # indices of units
 _NOISE_CHUNK = 1 << 18  # bounds the float64 scratch space
 _AES_BLOCK = 16
-_LANES, _LEAST_FOR_LANES, _LANE_PIECE = 8, 1 << 24, 1 << 22
+_LANES, _LEAST_FOR_LANES, _LANE_PIECE = 8, 1 << 24, 1 << 22  # threads for much noise, and sizes in entries
 
 
 def _keystream(key: bytes) -> CipherContext:
@@ -22,9 +23,11 @@ def _keystream(key: bytes) -> CipherContext:
 
 
 class RandomStream:
-    """The AES-256-CTR keystream under a key from the operating system.
+    """Random numbers from the AES-256-CTR keystream, under a key from the operating system that is never written.
 
-    With `insecure_seed` the key follows from the seed and `purpose` instead, and nothing is private.
+    Args:
+        purpose: Tells apart the streams of one `insecure_seed`.
+        insecure_seed: Derives the key from this seed instead. Nothing is private then.
     """
 
     def __init__(self, purpose: str, insecure_seed: int | None = None) -> None:
@@ -41,15 +44,15 @@ class RandomStream:
         return np.frombuffer(self._keystream.update(bytes(8 * count)), dtype="<u8")
 
     def uniform(self, count: int) -> NDArray[np.float64]:
-        """Independent draws from the 2⁵³ evenly spaced values in (0, 1]."""
+        """Return `count` independent draws from the 2⁵³ evenly spaced values in (0, 1]."""
         return ((self._words(count) >> 11).view(np.int64) + 1).astype(np.float64) / 2.0**53
 
     def integers(self, count: int, below: int | NDArray[np.int64]) -> NDArray[np.int64]:
-        """Independent draws from range(below), uniform to within below / 2⁶⁴."""
+        """Return `count` independent draws from range(below), uniform to within below / 2⁶⁴."""
         return (self._words(count) % np.asarray(below, np.uint64)).astype(np.int64)
 
     def add_gaussian_to_all_(self, tensors: Sequence[torch.Tensor], std: float) -> None:
-        """`add_gaussian_` for each. Much noise is made in threads, each with its own stream, keyed from this one."""
+        """Add N(0, std²) to every entry of each tensor. Much noise is made in threads, each keyed from this stream."""
         if sum(map(torch.numel, tensors)) < _LEAST_FOR_LANES:
             for tensor in tensors:
                 self.add_gaussian_(tensor, std)
@@ -67,10 +70,9 @@ class RandomStream:
             list(threads.map(fill, range(_LANES)))  # raises whatever a lane did
 
     def add_gaussian_(self, tensor: torch.Tensor, std: float) -> None:
-        """Add N(0, std²) to every entry of a contiguous tensor.
+        """Add N(0, std²) to every entry of a contiguous tensor, in place.
 
-        The sum is formed in float64 and rounded once, which discards the low bits where a
-        floating-point sampler's gaps would show.
+        The sum is formed in float64 and rounded once, which discards the low bits where a sampler's gaps would show.
         """
         chunks = tensor.view(-1).split(_NOISE_CHUNK)
         zeros = memoryview(bytes(8 * (len(chunks[0]) + 1)))
@@ -86,17 +88,20 @@ class RandomStream:
             angle.sin_().mul_(radius)
             chunk.copy_(noise[: len(chunk)].add_(chunk))
 
-
-Units = NDArray[np.int64]
+    def noisy(self, value: float, std: float) -> float:
+        """Return `value` + N(0, std²)."""
+        cell = torch.tensor([value], dtype=torch.float64)
+        self.add_gaussian_(cell, std)
+        return float(cell)
 
 
 def poisson_sample(units: int, rate: float, random: RandomStream) -> Units:
-    """Each unit joins by its own coin, so the batch may have any size, zero included."""
+    """Return a batch that each of range(units) joins by its own coin, with probability `rate`. It may be empty."""
     return np.flatnonzero(random.uniform(units) <= rate)
 
 
 def independent_groups(sample: Units, groups: int, random: RandomStream) -> list[Units]:
-    """Each unit draws its own group. Returns the groups that are not empty.
+    """Let each unit of `sample` draw one of `groups` groups, and return the groups that are not empty.
 
     Sizes vary, and must: capping or balancing them would let one unit move others between groups.
     """

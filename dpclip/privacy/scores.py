@@ -1,7 +1,7 @@
 """Scores that may be published: counts of hits and of units, as coordinates of one Gaussian release."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from dpclip.privacy.events import Gaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.randomness import RandomStream, independent_groups
 
-ITEM_CAPACITY = 2
+ITEM_CAPACITY = 2  # c: the most misses that one item may be blamed for
 GALLERY_UNITS = 5_000  # expected, within a half; a flow has up to the square of that many edges
 STAGE_WEIGHTS = {"count": 0.04, "choice": 0.56, "scores": 0.4}  # of a job's budget for scores, counted in 1/σ²
 DIRECTIONS = ("image_retrieval_recall@1", "text_retrieval_recall@1")
@@ -22,29 +22,26 @@ MEAN_RECALL, ACCURACY = "mean_recall@1", "acc1"
 _GRID, _DIRECTION_GRID = 2.0**18, 2.0**24  # sums of products of such whole numbers are exact in float64
 _QUERIES_AT_ONCE, _Z_OF_95 = 512, 1.959964
 Floats = NDArray[np.float64]
-Places = NDArray[np.int64]
 
 
 def stage_events(stages: Sequence[str], noise: float) -> dict[str, Gaussian]:
-    """Events that together are worth one `Gaussian(noise)`."""
+    """Return an event for each stage, such that all together cost what one `Gaussian(noise)` does."""
     whole = sum(STAGE_WEIGHTS[stage] for stage in stages)
     return {stage: Gaussian(noise * math.sqrt(whole / STAGE_WEIGHTS[stage])) for stage in stages}
 
 
 @dataclass(frozen=True)
 class Task:
-    """A row for each unit, in each model. For retrieval, `texts` are the units' captions, and units with equal
-    `targets` have equal captions. For zero-shot, `texts` are the public classes, and `targets` are places among them.
-    """
+    """The embeddings that each model gave for one task, with a row of `images` for each unit."""
 
     images: Sequence[torch.Tensor]  # by model
-    texts: Sequence[torch.Tensor]
-    targets: Places
+    texts: Sequence[torch.Tensor]  # retrieval: the units' captions; zero-shot: the public classes
+    targets: NDArray[np.int64]  # retrieval: equal where captions are equal; zero-shot: each unit's class
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Noisy counts, with the standard deviation of their noise."""
+    """A score as two noisy counts, with the standard deviation of each one's noise."""
 
     hits: float
     units: float
@@ -63,26 +60,40 @@ class Estimate:
         """
         if self.units <= _Z_OF_95 * self.units_noise:  # there may be no units at all
             return 0.0, 1.0
-        scores, hits = np.linspace(0, 1, 10_001), min(self.units, max(0.0, self.hits))
+        scores = np.linspace(0, 1, 10_001)
+        hits = min(self.units, max(0.0, self.hits))
         variance = self.hits_noise**2 + (scores * self.units_noise) ** 2 + self.units * scores * (1 - scores)
         kept = [*scores[(hits - scores * self.units) ** 2 <= _Z_OF_95**2 * variance].tolist(), self.value]
         return min(kept), max(kept)
 
 
 def release_count(units: int, event: Gaussian, ledger: Ledger | None, random: RandomStream) -> float:
-    """The number of units that may be scored, with sensitivity 1. It sets the galleries, and any limit's rate."""
-    return float(_noisy(np.array([units], dtype=np.float64), 1.0, event, ledger, random)[0][0])
+    """Charge `event`, and return the noisy number of units to score. The sensitivity is 1."""
+    _charge(event, ledger)
+    return random.noisy(units, event.noise_multiplier)
+
+
+def _charge(event: Gaussian, ledger: Ledger | None) -> None:
+    assert ledger is not None, "an event is charged before its release"
+    ledger.charge(event)
 
 
 def gallery_count(expected_units: float) -> int:
-    """From a public or released figure."""
+    """Return how many galleries retrieval is scored in, from a public or released number of units."""
     return max(1, round(expected_units / GALLERY_UNITS))
 
 
 def release_scores(
     tasks: Mapping[str, Task], galleries: int, event: Gaussian | None, ledger: Ledger | None, random: RandomStream
 ) -> list[dict[str, Estimate]]:
-    """Each model's scores on "retrieval" and "zeroshot". With no `event` they are exact, and nothing is charged.
+    """Charge `event`, and return each model's noisy scores by name.
+
+    Args:
+        tasks: "retrieval", "zeroshot" or both.
+        galleries: How many galleries the units draw theirs from.
+        event: The noise. With None the scores are exact, and nothing is charged.
+        ledger: What pays for `event`.
+        random: Draws the galleries and the noise.
 
     Guarantee:
         A unit adds 1 to each task's count of units, and 0 or 1 to each model's zero-shot hits. It joins one gallery, by
@@ -90,34 +101,36 @@ def release_scores(
         so that both cost what their mean would. The sensitivity is the root of the sum of these squares, and all
         counts are one `Gaussian` event. Each embedding must follow from its own input alone, bit for bit.
     """
-    counts: list[float] = []
-    bounds: list[tuple[float, float]] = []  # each count's sensitivity and weight
-    for name, task in tasks.items():
-        rows = [(on_grid(images), on_grid(texts)) for images, texts in zip(task.images, task.texts, strict=True)]
-        usable = np.logical_and.reduce(
-            [images.any(1) & (texts.any(1) if name == "retrieval" else True) for images, texts in rows]
-        )
-        units = np.flatnonzero(usable)
-        counts.append(len(units))
-        bounds.append((1, 1))
-        groups = independent_groups(units, galleries, random)
-        for images, texts in rows:
-            if name == "retrieval":
-                for queries, items in ((texts, images), (images, texts)):
-                    counts.append(sum(recall_hits(queries[own], items[own], task.targets[own]) for own in groups))
-                    bounds.append((ITEM_CAPACITY, math.sqrt(0.5)))
-            else:
-                chunks = np.split(units, range(_QUERIES_AT_ONCE, len(units), _QUERIES_AT_ONCE))
-                counts.append(sum(int(((images[x] @ texts.T).argmax(1) == task.targets[x]).sum()) for x in chunks))
-                bounds.append((1, 1))
-    values, (sensitivities, weights), noise = np.array(counts, dtype=np.float64), np.array(bounds).T, 0.0
-    if event is not None:
-        values, noise = _noisy(values * weights, math.hypot(*sensitivities * weights), event, ledger, random)
-        values /= weights
-    return _estimates(tasks, values.tolist(), noise)
+    rows = [row for name, task in tasks.items() for row in _exact_counts(name, task, galleries, random)]
+    counts, sensitivities, weights = np.array(rows, dtype=np.float64).T
+    if event is None:
+        return _estimates(tasks, counts.tolist(), 0.0)
+    _charge(event, ledger)
+    std = math.hypot(*sensitivities * weights) * event.noise_multiplier
+    noisy = torch.tensor(counts * weights)
+    random.add_gaussian_(noisy, std)
+    return _estimates(tasks, (noisy.numpy() / weights).tolist(), std)
+
+
+def _exact_counts(name: str, task: Task, galleries: int, random: RandomStream) -> Iterator[tuple[int, int, float]]:
+    """Yields the count of usable units and then each model's hits, each with its sensitivity and its weight."""
+    models = [(on_grid(images), on_grid(texts)) for images, texts in zip(task.images, task.texts, strict=True)]
+    usable = [images.any(1) & (texts.any(1) if name == "retrieval" else True) for images, texts in models]
+    units = np.flatnonzero(np.logical_and.reduce(usable))
+    yield len(units), 1, 1
+    groups = independent_groups(units, galleries, random)
+    for images, texts in models:
+        if name == "retrieval":
+            for queries, items in ((texts, images), (images, texts)):
+                hits = sum(recall_hits(queries[own], items[own], task.targets[own]) for own in groups)
+                yield hits, ITEM_CAPACITY, math.sqrt(0.5)
+        else:
+            chunks = np.split(units, range(_QUERIES_AT_ONCE, len(units), _QUERIES_AT_ONCE))
+            yield sum(int(((images[own] @ texts.T).argmax(1) == task.targets[own]).sum()) for own in chunks), 1, 1
 
 
 def _estimates(tasks: Mapping[str, Task], values: list[float], noise: float) -> list[dict[str, Estimate]]:
+    """Names the counts, which are in the order of `_exact_counts`."""
     models: list[dict[str, Estimate]] = [{} for _ in next(iter(tasks.values())).images]
     for name in tasks:
         units = values.pop(0)
@@ -132,20 +145,11 @@ def _estimates(tasks: Mapping[str, Task], values: list[float], noise: float) -> 
     return models
 
 
-def _noisy(
-    values: Floats, sensitivity: float, event: Gaussian, ledger: Ledger | None, random: RandomStream
-) -> tuple[Floats, float]:
-    assert ledger is not None, "an event is charged before its release"
-    ledger.charge(event)
-    noisy, std = torch.tensor(values), sensitivity * event.noise_multiplier
-    random.add_gaussian_(noisy, std)
-    return noisy.numpy(), std
-
-
 def on_grid(embeddings: torch.Tensor) -> Floats:
-    """Each row's direction in whole numbers, or zeros if it has none. One flipped bit could break many ties.
+    """Return each row's direction in whole numbers, or zeros if it has none.
 
     Every step is exact or rounded entry by entry, so no row or product of rows depends on the shape of the matrix.
+    Otherwise one unit could flip a low bit of the others' similarities, and break many ties.
     """
     rows = embeddings.detach().cpu().double().numpy()
     rows = np.where(np.isfinite(rows).all(1, keepdims=True), rows, 0.0)
@@ -154,8 +158,8 @@ def on_grid(embeddings: torch.Tensor) -> Floats:
     return np.rint(rows / np.sqrt(np.maximum(1.0, (rows * rows).sum(1, keepdims=True))) * _DIRECTION_GRID)
 
 
-def recall_hits(queries: Floats, items: Floats, captions: Places, capacity: int = ITEM_CAPACITY) -> int:
-    """The units less the misses, where one item may be blamed for `capacity` misses at most. The rows are `on_grid`.
+def recall_hits(queries: Floats, items: Floats, captions: NDArray[np.int64], capacity: int = ITEM_CAPACITY) -> int:
+    """Return the hits of recall@1 among `on_grid` rows, where one item is blamed for `capacity` misses at most.
 
     Guarantee:
         A query is joined to each item with another caption that scores at least as high as its own. The misses are
@@ -168,11 +172,11 @@ def recall_hits(queries: Floats, items: Floats, captions: Places, capacity: int 
         some = slice(start, start + _QUERIES_AT_ONCE)
         scores = queries[some] @ items.T
         rivals[some] = (scores >= scores.diagonal(start)[:, None]) & (captions[some, None] != captions)
-    return count - most_flow(rivals, capacity)
+    return count - max_flow(rivals, capacity)
 
 
-def most_flow(edges: NDArray[np.bool_], capacity: int) -> int:
-    """From the rows, which carry 1 each, to the columns."""
+def max_flow(edges: NDArray[np.bool_], capacity: int) -> int:
+    """Return the maximum flow along `edges` from the rows, which carry 1 each, to columns that carry `capacity`."""
     degrees = edges.sum(1)
     rising = np.argsort(degrees)[int((degrees == 0).sum()) :]
     # A row whose columns hold more than all the rows before it can fill is served whatever those do.

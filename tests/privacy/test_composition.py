@@ -18,8 +18,8 @@ from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.privacy.accounting import Spent, compose
 from dpclip.privacy.composition import Run, left_out, total
 from dpclip.privacy.events import Gaussian, PoissonGaussian
+from dpclip.privacy.mechanism import ClippingMechanism
 from dpclip.release.verify import verify
-from dpclip.training.engine import Engine
 
 hub, release = releases.hub, releases.release  # fixtures
 
@@ -150,15 +150,15 @@ class Crash(Exception):
 
 
 def crash_in_step(number, run, monkeypatch):
-    update = Engine._update
+    release_sums = ClippingMechanism.release_
 
-    def update_or_crash(engine, *arguments):
-        if engine.steps_done + 1 == number:
+    def release_or_crash(mechanism, sums):
+        if mechanism.steps_charged == number:
             raise Crash
-        update(engine, *arguments)
+        release_sums(mechanism, sums)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(Engine, "_update", update_or_crash)
+        patch.setattr(ClippingMechanism, "release_", release_or_crash)
         run.train()
 
 

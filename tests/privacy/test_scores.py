@@ -14,7 +14,7 @@ from dpclip.privacy.events import Gaussian, PlanError
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
-from dpclip.privacy.scores import ITEM_CAPACITY, Task, most_flow, on_grid, recall_hits, release_scores
+from dpclip.privacy.scores import ITEM_CAPACITY, Task, max_flow, on_grid, recall_hits, release_scores
 
 
 class Charges(list):
@@ -67,7 +67,7 @@ def test_the_flow_is_that_of_a_plain_assignment():
         size = random.integers(1, 25)
         edges = random.random((size, size)) < random.random((size, 1)) ** 3 * random.random(size) ** 2 * 3
         slots = edges.repeat(capacity, 1)
-        assert most_flow(edges, capacity) == slots[linear_sum_assignment(slots, maximize=True)].sum()
+        assert max_flow(edges, capacity) == slots[linear_sum_assignment(slots, maximize=True)].sum()
 
 
 def tasks_of(random, units, models=2):

@@ -7,13 +7,13 @@ import torch
 from google_accountant import assert_true_and_tight, google_epsilon
 from torch.nn.functional import normalize
 
-from dpclip.privacy import anchored, sketch
+from dpclip.privacy import sketch
 from dpclip.privacy.accounting import compose
-from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.events import Gaussian, PlanError, event_from_json
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import UnitPlan
 from dpclip.privacy.randomness import RandomStream
+from dpclip.privacy.sketch import AnchoredMechanism
 
 WIDTH = 24
 
@@ -130,7 +130,7 @@ def test_a_lost_sketch_is_charged_again_and_the_run_still_ends_within_its_epsilo
 
 @pytest.mark.parametrize("sketched", [False, True])
 @pytest.mark.parametrize("lost", [0, 1])
-def test_a_forfeit_pays_for_the_sketch_and_not_for_steps_that_were_given_up(tmp_path, lost, sketched):
+def test_an_early_stop_pays_for_the_sketch_and_not_for_steps_that_were_given_up(tmp_path, lost, sketched):
     planned, path = plan(), tmp_path / "ledger.json"
     if lost:
         release(AnchoredMechanism(planned, path))
@@ -161,7 +161,7 @@ def test_a_sketch_that_cannot_be_paid_for_or_was_never_charged_is_refused(tmp_pa
 def test_large_data_is_sketched_from_a_sample_of_coins(tmp_path, monkeypatch):
     mechanism = AnchoredMechanism(plan(), tmp_path / "ledger.json", 0)
     assert len(mechanism.units_to_sketch()) == 200
-    monkeypatch.setattr(anchored, "MOST_SKETCHED_UNITS", 50)
+    monkeypatch.setattr(sketch, "MOST_SKETCHED_UNITS", 50)
     sizes = torch.tensor([float(len(mechanism.units_to_sketch())) for _ in range(400)])
     assert sizes.mean() == pytest.approx(50, rel=0.03) and sizes.var() == pytest.approx(37.5, rel=0.25)
 
@@ -186,14 +186,14 @@ def test_renewals_come_at_their_fixed_places_within_the_sketchs_share(tmp_path):
     assert [len(planned.events(steps)) for steps in (3, 4, 10)] == [5, 9, 13]
 
 
-@pytest.mark.parametrize("ending", ["kept", "lost", "forfeited"])
+@pytest.mark.parametrize("ending", ["kept", "lost", "stopped"])
 def test_a_crash_or_a_stop_changes_no_total_while_a_renewal_is_left(tmp_path, ending):
     planned, path = plan(renewals=(5,)), tmp_path / "ledger.json"
     release(first := AnchoredMechanism(planned, path))
     first.draw()
     second = AnchoredMechanism(planned, path, resume=True, has_sketch=ending != "lost")
     assert second.needs_sketch == (ending == "lost")
-    if ending == "forfeited":
+    if ending == "stopped":
         second.charge_remaining()
     events = run_out(second)
     assert (sum(isinstance(event, Gaussian) for event in events), sum(event.steps for event in events)) == (8, 18)
