@@ -1,7 +1,7 @@
-"""Scores with their intervals, against a baseline, for all images and for each group and class. All of it is JSON."""
+"""An assessment: scores with intervals, against a baseline, overall and by group and class, as JSON and in words."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,83 +14,11 @@ from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL
 from dpclip.utils.processes import World
+from dpclip.utils.tables import change, percent, printable, score_rows, table, with_interval
 
 Assessment = dict[str, Any]
-_NO_DIFFERENCE = {"value": 0.0, "low": 0.0, "high": 0.0}
-_CLASS_SCORES = ("acc1", "mean_average_precision", "auroc")
-
-
-@dataclass(frozen=True)
-class Contest:
-    """A model's outcomes, and perhaps a baseline's. Without a pair of `are_same` models, no difference is certain."""
-
-    tuned: list[Outcome]
-    base: list[Outcome] | None = None
-    are_same: bool = False
-    by_class_first: bool = False  # which kind of score is the main one, where there are both
-
-    def assess(self, cohort: Cohort, class_names: Iterable[str] = (), groups: Mapping[str, Any] = {}) -> Assessment:
-        found = self.overall(cohort)
-        if groups:
-            found["groups"] = _worst_first({name: self.overall(cohort.within(own)) for name, own in groups.items()})
-        if names := _distinct(class_names):
-            scored = (self._summary(partial(_of_class, cohort, label)) for label in range(len(names)))
-            by_name = zip(names, scored, strict=True)
-            found["classes"] = _worst_first(
-                {name: self._sized(own, label) for label, (name, own) in enumerate(by_name)}
-            )
-            found |= self._confusion(names)
-        return found
-
-    def overall(self, cohort: Cohort) -> Assessment:
-        images = np.unique(np.concatenate([outcome.images for outcome in self.tuned]))
-        images = images[cohort.chosen[images]]
-        sizes = {"n": len(images), "units": cohort.count_units(images)}
-        return sizes | self._summary(partial(estimates_of, cohort=cohort))
-
-    def _summary(self, estimate: Callable[[list[Outcome]], Estimates]) -> Assessment:
-        tuned = estimate(self.tuned)
-        found: Assessment = {"metrics": values_of(tuned), "intervals": _intervals(tuned)}
-        found["queries"] = {name: own.queries for name, own in tuned.items() if own}
-        name, main = self._main(tuned)
-        found["main"] = main and {"metric": name, "value": main.value, "interval": main.interval}
-        if self.base is None:
-            return found
-        base = estimate(self.base)
-        pairs = {name: (own, other) for name, own in tuned.items() if own and (other := base.get(name))}
-        found |= {"baseline": values_of(base), "baseline_intervals": _intervals(base)}
-        found["difference"] = {name: self._difference(*pair) for name, pair in pairs.items()}
-        if main and (other := self._main(base)[1]):
-            difference = self._difference(main, other)
-            found["main"] |= {"baseline": other.value, "difference": difference}
-            unclear = "same" if self.are_same else "unclear"
-            found["verdict"] = "better" if difference["low"] > 0 else "worse" if difference["high"] < 0 else unclear
-        return found
-
-    def _difference(self, tuned: Estimate, base: Estimate) -> dict[str, float]:
-        return dict(_NO_DIFFERENCE) if self.are_same else tuned.minus(base)
-
-    def _main(self, estimates: Estimates) -> tuple[str, Estimate | None]:
-        by_caption = [(MEAN_RECALL, mean_of(map(estimates.get, DIRECTIONS)))]
-        by_class = [(name, estimates.get(name)) for name in _CLASS_SCORES]
-        ranked = by_class + by_caption if self.by_class_first else by_caption + by_class
-        return next(((name, estimate) for name, estimate in ranked if estimate), ("", None))
-
-    def _sized(self, summary: Assessment, label: int) -> Assessment:
-        """With the number of images that have the class."""
-        outcome = next(own for own in reversed(self.tuned) if not isinstance(own, Retrieval))
-        has_it = outcome.labels == label if isinstance(outcome, Classification) else outcome.truth[:, label]
-        return {"n": int(has_it.sum()), **summary}
-
-    def _confusion(self, names: list[str]) -> Assessment:
-        """For each true class, how many of its images went to each class."""
-        for outcome in (own for own in self.tuned if isinstance(own, Classification)):
-            counts: dict[str, dict[str, int]] = {}
-            pairs = Counter(zip(outcome.labels.tolist(), outcome.predicted.tolist(), strict=True))
-            for (label, predicted), count in pairs.most_common():
-                counts.setdefault(names[label], {})[names[predicted]] = count
-            return {"confusion": counts}
-        return {}
+_PARTS_SHOWN = 10
+_RELATIONS = {"better": "better than", "worse": "worse than"}
 
 
 def assess(
@@ -100,47 +28,187 @@ def assess(
     at_own_size: Embeddings | None = None,
     world: World = ONE_PROCESS,
 ) -> Assessment:
-    """As `dpclip eval --json` has it. `at_own_size` is by the base model before --image-size changed it.
+    """Score a model, and compare it with a baseline. Every process calls it, and ranks a share of the queries.
 
-    Every process calls it, and ranks a share of the queries.
+    Args:
+        data: What to score on.
+        tuned, base: Its embeddings by the model, and by the baseline.
+        at_own_size: Its embeddings by the baseline before --image-size changed that.
+        world: The processes.
+
+    Returns:
+        The keys of `dpclip eval --json`.
     """
-    of_base, of_own_size = (data.outcomes(other, world) if other else None for other in (base, at_own_size))
-    are_same = base is not None and tuned.equals(base)
-    contest = Contest(data.outcomes(tuned, world), of_base, are_same, data.records.uses_labels)
-    return world.on_main(lambda: _assessed(data, contest, of_own_size))
+    assessor = Assessor(
+        tuned=data.outcomes(tuned, world),
+        base=data.outcomes(base, world) if base else None,
+        are_same=base is not None and tuned.equals(base),
+        prefers_classes=data.records.uses_labels,
+    )
+    of_own_size = data.outcomes(at_own_size, world) if at_own_size else None
+    return world.on_main(lambda: assessor.assess(data, of_own_size))
 
 
-def _assessed(data: EvalSet, contest: Contest, at_own_size: list[Outcome] | None) -> Assessment:
-    found = contest.assess(data.cohort, data.class_names, data.groups)
-    if data.left_out:
-        found["left_out"] = data.left_out
-    if at_own_size:
-        against = replace(contest, base=at_own_size, are_same=False).overall(data.cohort)
-        own = {"metrics": against["baseline"], "intervals": against["baseline_intervals"]}
-        found["baseline_at_own_size"] = own | {name: against[name] for name in ("difference", "main", "verdict")}
-    return found
+@dataclass(frozen=True)
+class Assessor:
+    """Turns a model's outcomes, and perhaps a baseline's, into an assessment."""
 
+    tuned: list[Outcome]
+    base: list[Outcome] | None
+    are_same: bool  # only equal embeddings make a difference of zero certain
+    prefers_classes: bool = False  # for the main score, where there are both captions and classes
 
-def _of_class(cohort: Cohort, label: int, outcomes: list[Outcome]) -> Estimates:
-    by_class = (outcome.of_class(cohort, label) for outcome in outcomes if not isinstance(outcome, Retrieval))
-    return {name: estimate for own in by_class for name, estimate in own.items()}
+    def assess(self, data: EvalSet, at_own_size: list[Outcome] | None = None) -> Assessment:
+        """Return the scores of all of `data`, and of each of its groups and classes."""
+        found = self._of_cohort(data.cohort)
+        if data.groups:
+            groups = {name: self._of_cohort(data.cohort.within(images)) for name, images in data.groups.items()}
+            found["groups"] = _worst_first(groups)
+        if names := _distinct(data.class_names):
+            classes = {name: self._of_class(data.cohort, label) for label, name in enumerate(names)}
+            found["classes"] = _worst_first(classes)
+            for outcome in self.tuned:
+                if isinstance(outcome, Classification):
+                    found["confusion"] = _confusion(outcome, names)
+        if data.left_out:
+            found["left_out"] = data.left_out
+        if at_own_size:
+            against = replace(self, base=at_own_size, are_same=False)._of_cohort(data.cohort)
+            own = {"metrics": against["baseline"], "intervals": against["baseline_intervals"]}
+            found["baseline_at_own_size"] = own | {name: against[name] for name in ("difference", "main", "verdict")}
+        return found
+
+    def _of_cohort(self, cohort: Cohort) -> Assessment:
+        images = np.unique(np.concatenate([outcome.images for outcome in self.tuned]))
+        images = images[cohort.chosen[images]]
+        sizes = {"n": len(images), "units": cohort.count_units(images)}
+        return sizes | self._summary(partial(estimates_of, cohort=cohort))
+
+    def _of_class(self, cohort: Cohort, label: int) -> Assessment:
+        def estimates(outcomes: list[Outcome]) -> Estimates:
+            by_outcome = (own.of_class(cohort, label) for own in outcomes if not isinstance(own, Retrieval))
+            return {name: estimate for own in by_outcome for name, estimate in own.items()}
+
+        last = next(own for own in reversed(self.tuned) if not isinstance(own, Retrieval))
+        has_class = last.labels == label if isinstance(last, Classification) else last.truth[:, label]
+        return {"n": int(has_class.sum()), **self._summary(estimates)}
+
+    def _summary(self, estimates: Callable[[list[Outcome]], Estimates]) -> Assessment:
+        tuned = estimates(self.tuned)
+        metric, main = self._main(tuned)
+        found: Assessment = {
+            "metrics": values_of(tuned),
+            "intervals": _intervals(tuned),
+            "queries": {name: own.queries for name, own in tuned.items() if own},
+            "main": main and {"metric": metric, "value": main.value, "interval": main.interval},
+        }
+        if self.base is None:
+            return found
+        base = estimates(self.base)
+        found["baseline"] = values_of(base)
+        found["baseline_intervals"] = _intervals(base)
+        found["difference"] = {
+            name: self._difference(own, other) for name, own in tuned.items() if own and (other := base.get(name))
+        }
+        if main and (other := self._main(base)[1]):
+            difference = self._difference(main, other)
+            found["main"] |= {"baseline": other.value, "difference": difference}
+            unclear = "same" if self.are_same else "unclear"
+            found["verdict"] = "better" if difference["low"] > 0 else "worse" if difference["high"] < 0 else unclear
+        return found
+
+    def _difference(self, tuned: Estimate, base: Estimate) -> dict[str, float]:
+        return {"value": 0.0, "low": 0.0, "high": 0.0} if self.are_same else tuned.minus(base)
+
+    def _main(self, estimates: Estimates) -> tuple[str, Estimate | None]:
+        by_caption = [(MEAN_RECALL, mean_of(map(estimates.get, DIRECTIONS)))]
+        by_class = [(name, estimates.get(name)) for name in ("acc1", "mean_average_precision", "auroc")]
+        ranked = by_class + by_caption if self.prefers_classes else by_caption + by_class
+        return next(((name, estimate) for name, estimate in ranked if estimate), ("", None))
 
 
 def _intervals(estimates: Estimates) -> dict[str, list[float]]:
     return {name: estimate.interval for name, estimate in estimates.items() if estimate}
 
 
-def _distinct(class_names: Iterable[str]) -> list[str]:
-    """Published lists repeat some names, which then get their index."""
-    counts = Counter(names := list(class_names))
+def _confusion(outcome: Classification, names: list[str]) -> dict[str, dict[str, int]]:
+    """Return, for each true class, how many of its images went to each class."""
+    counts: dict[str, dict[str, int]] = {}
+    pairs = Counter(zip(outcome.labels.tolist(), outcome.predicted.tolist(), strict=True))
+    for (label, predicted), count in pairs.most_common():
+        counts.setdefault(names[label], {})[names[predicted]] = count
+    return counts
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """Published lists of classes repeat some names, which then get their index."""
+    counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def _worst_first(parts: Mapping[str, Assessment]) -> dict[str, Assessment]:
-    """By the change, or with no baseline by the score. A part with no query is left out."""
+    """Sort by the change, or with no baseline by the score. A part with no query is left out."""
 
     def standing(name: str) -> tuple[float, float]:
         main = parts[name]["main"]
         return main.get("difference", main)["value"], main["value"]
 
     return {name: parts[name] for name in sorted((name for name in parts if parts[name]["main"]), key=standing)}
+
+
+def verdict(found: Assessment, model: str = "The tuned model", baseline: str = "the base model") -> str:
+    """Return one sentence that says whether the model is better than the baseline."""
+    main = found["main"]
+    moved = _points(main["metric"], main["difference"])
+    if found["verdict"] == "same":
+        words = f"{model} gives the same embeddings as {baseline}"
+    elif found["verdict"] == "unclear":
+        words = f"There are too few held-out units ({found['units']}) to tell whether {model[0].lower()}{model[1:]}"
+        words += f" is better or worse than {baseline}, with {moved}"
+    else:
+        words = f"{model} is {_RELATIONS[found['verdict']]} {baseline}, with {moved}"
+    losses = {name: own for name, own in found["difference"].items() if own["high"] < 0}
+    if losses and found["verdict"] != "worse":
+        worst = min(losses, key=lambda name: losses[name]["high"])
+        words += f", but it has {_points(worst, losses[worst])}"
+    if own_size := found.get("baseline_at_own_size"):
+        relation = _RELATIONS.get(own_size["verdict"], "not clearly different from")
+        words += f"; it is {relation} {baseline} at that model's own image size, with "
+        words += _points(main["metric"], own_size["main"]["difference"])
+    return f"{words}."
+
+
+def _points(metric: str, difference: Mapping[str, float]) -> str:
+    value, low, high = (f"{100 * difference[name]:+.1f}" for name in ("value", "low", "high"))
+    return f"{value} points of {metric} (95% interval {low} to {high})"
+
+
+def part_rows(parts: Mapping[str, Assessment], heading: str) -> tuple[list[str], list[list[str]]]:
+    """Return a table's header, and a row with the main score of each group or class."""
+    is_paired = all("difference" in part["main"] for part in parts.values())
+    metrics = {part["main"]["metric"] for part in parts.values()}
+    rows = []
+    for name, part in parts.items():
+        main = part["main"]
+        score = with_interval(main["value"], main["interval"])
+        cells = [percent(main["baseline"]), score, change(main["difference"])] if is_paired else [score]
+        rows.append([name if len(metrics) == 1 else f"{name} [{main['metric']}]", str(part["n"]), *cells])
+    title = f"{min(metrics) if len(metrics) == 1 else 'score'} (%)"
+    titles = [f"base {title}", "tuned", "change"] if is_paired else [title]
+    return [heading, "images", *titles], rows
+
+
+def describe(found: Assessment, title: str = "tuned") -> str:
+    """Return an assessment as tables for a terminal. `title` heads the model's column."""
+    paragraphs = [
+        table(*score_rows(found, title)),
+        f"Of {found['n']} images in {found['units']} units. Brackets have 95% intervals.",
+    ]
+    for key, noun in (("groups", "group"), ("classes", "class")):
+        if parts := found.get(key):
+            shown = min(_PARTS_SHOWN, len(parts))
+            header, rows = part_rows(parts, f"{noun}, worst first ({shown} of {len(parts)})")
+            paragraphs.append(table(header, [[printable(name), *cells] for name, *cells in rows[:shown]]))
+    if public := found.get("public_set"):
+        paragraphs += ["On the public set:", describe(public, "model")]
+    return "\n\n".join(paragraphs)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,50 +20,54 @@ from dpclip.utils.errors import UNREADABLE, UserError, explaining
 from dpclip.utils.refusals import DATA_CODES, refuse
 
 logger = logging.getLogger(__name__)
-_FROM_THE_RUN = (*(setting.name for setting in fields(ScoringSettings)), "unit_column", "unit_pattern", "image_key")
+_FROM_THE_RUN = {*(setting.name for setting in fields(ScoringSettings)), "unit_column", "unit_pattern", "image_key"}
+_SHARED_DEFAULTS = {setting.name: setting.default for setting in fields(EvalConfig) if setting.name in _FROM_THE_RUN}
 
 
 @dataclass(frozen=True)
 class StoredRun:
     """The run that --run names. Flags that are given replace its own, as for data that has moved."""
 
-    private: Path
-    stored: dict[str, Any]
+    private: Path  # its private folder
+    stored: dict[str, Any]  # its settings as it wrote them
     config: DPConfig
-    units: str  # the fingerprint of its training units
+    units: str  # the digest of its training units
     account_id: str | None  # of the account that paid
     scoring: EvalConfig  # the given settings, filled in from the run's
     is_as_trained: bool  # whether the two models are the run's own and its base
 
     @classmethod
     def of(cls, given: EvalConfig) -> "StoredRun":
+        """Read the run in the folder `given.run`."""
         folder = Path(str(given.run)).expanduser()
-        if not (path := folder / "private/config.yaml").is_file():
+        private = folder / "private"
+        if not (private / "config.yaml").is_file():
             raise UserError(f"There is no run at {folder}: it has no private/config.yaml. Give a run's --output.")
-        changes = {name: x for name in _FROM_THE_RUN if (x := getattr(given, name)) != getattr(EvalConfig, name)}
+        stored = read_run_settings(private / "config.yaml", DPConfig)
+        flags = asdict(given)
+        changes = {name: flags[name] for name, default in _SHARED_DEFAULTS.items() if flags[name] != default}
         model = changes.pop("model", str(folder / "model"))
-        changes |= {"eval_split": changes.pop("split")} if "split" in changes else {}
-        stored = read_run_settings(path, DPConfig)
+        if "split" in changes:
+            changes["eval_split"] = changes.pop("split")
         # A run that stored no `accept` was never checked. Its exact scores stay open, but a new release is checked.
         accepted = stored.get("accept", () if given.has_budget else DATA_CODES)
         changes["accept"] = tuple(dict.fromkeys([*accepted, *given.accept]))
         run = DPConfig(**stored | changes)
         if run.data is None:
             raise UserError("This run was given its data in Python. Name that data with --data.")
-        if not (baseline := given.baseline or run.model):
+        if not (given.baseline or run.model):
             logger.warning("This run was given its base model in Python. Name it with --baseline to compare the two.")
-        own: dict[str, Any] = {name: getattr(run, name) for name in (*_FROM_THE_RUN, "accept")} | {
-            "model": model,
-            "revision": given.revision,  # the run's is of its base
-            "data": run.eval_data or run.data,
-        }
-        if given.has_budget:  # those would be exact
-            own |= {"by": given.by, "public_eval_data": given.public_eval_data}
-        scoring = replace(given, **own, baseline=baseline)
+
+        scoring = {name: value for name, value in asdict(run).items() if name in _SHARED_DEFAULTS}
+        scoring |= {"model": model, "baseline": given.baseline or run.model, "data": run.eval_data or run.data}
+        scoring |= {"accept": run.accept, "revision": given.revision}  # the run's revision is of its base
+        if given.has_budget:  # the run's would give exact scores
+            scoring |= {"by": given.by, "public_eval_data": given.public_eval_data}
         with explaining(UNREADABLE, f"Cannot read the fingerprints of {folder}", "Restore the run's private folder."):
-            known = json.loads(path.with_name("fingerprints.json").read_bytes())
-            units, account_id = known["units"], known.get("account")
-        return cls(path.parent, stored, run, units, account_id, scoring, not (given.model or given.baseline))
+            known = json.loads((private / "fingerprints.json").read_bytes())
+            units = known["units"]
+        is_as_trained = not (given.model or given.baseline)
+        return cls(private, stored, run, units, known.get("account"), replace(given, **scoring), is_as_trained)
 
     def read_data(self) -> tuple[Records, Records]:
         """Return the training and the held-out records, once sure that the first are the run's."""
@@ -84,6 +88,8 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The rows to score, and the name of their split."""
+
     records: Records
     split: str
     source: Source | None = None  # of --data
@@ -91,6 +97,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, config: EvalConfig, run: StoredRun | None = None) -> "HeldOut":
+        """Read the evaluation split of --data, or a run's held-out rows."""
         if run is None:
             source = open_source(str(config.data), config.cache_folder, config, to_train=config.has_budget)
             split = source.evaluation_split(config.split)
@@ -104,5 +111,5 @@ class HeldOut:
 
 
 def baseline_loading(config: EvalConfig, run: StoredRun | None) -> LoadingSettings:
-    """--revision is of --model alone. A run's base comes from the run's commit."""
+    """Return how to load the baseline. --revision is of --model alone, and a run's base is at the run's commit."""
     return pinned_loading(LoadingSettings(allow_bin=config.allow_bin), config.baseline, run.stored if run else {})

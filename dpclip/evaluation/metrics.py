@@ -8,24 +8,10 @@ import evaluate
 import numpy as np
 import torch
 
-from dpclip.evaluation.ranking import first_hit_ranks, retrieval_ranks
+from dpclip.evaluation.intervals import Cohort
+from dpclip.evaluation.outcomes import Classification, Retrieval, estimates_of, values_of
 
-RECALL_AT = (1, 5, 10)
 Scores = dict[str, float | None]
-
-
-def _share(hits: torch.Tensor) -> float:
-    return int(hits.sum()) / len(hits)
-
-
-def class_accuracies(embeddings: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor) -> Scores:
-    ranks = first_hit_ranks(embeddings, classes, labels, torch.arange(len(classes)))
-    recalls = [_share(ranks[labels == label] < 1) for label in labels.unique()]
-    return {
-        "acc1": _share(ranks < 1),
-        "acc5": _share(ranks < 5) if len(classes) >= 5 else None,
-        "mean_per_class_recall": sum(recalls) / len(recalls),
-    }
 
 
 def _matrix(values: Any) -> torch.Tensor:
@@ -61,8 +47,9 @@ class RetrievalRecall(_EmbeddingMetric):
     """
 
     def _compute(self, *, predictions: Any, references: Any, images: Any) -> Scores:
-        ranks = retrieval_ranks(_matrix(predictions), _matrix(images), torch.tensor(references))
-        return {f"{side}_retrieval_recall@{k}": _share(ranks[side] < k) for side in ranks for k in RECALL_AT}
+        numbers = np.arange(len(images))
+        outcomes = Retrieval.both(_matrix(predictions), _matrix(images), torch.tensor(references), numbers)
+        return values_of(estimates_of(outcomes, Cohort.of_all(numbers)))
 
 
 class ZeroShotAccuracy(_EmbeddingMetric):
@@ -79,4 +66,6 @@ class ZeroShotAccuracy(_EmbeddingMetric):
     """
 
     def _compute(self, *, predictions: Any, references: Any, classes: Any) -> Scores:
-        return class_accuracies(_matrix(predictions), torch.tensor(references), _matrix(classes))
+        numbers = np.arange(len(references))
+        outcome = Classification.of(numbers, _matrix(predictions), torch.tensor(references), _matrix(classes))
+        return values_of(outcome.estimates(Cohort.of_all(numbers)))

@@ -1,4 +1,4 @@
-"""The inputs of private scores: a pair and a labelled image from each unit, embedded alike in any company."""
+"""The inputs of private scores: one pair and one labelled image from each unit, each embedded apart from the rest."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,11 +28,18 @@ from dpclip.utils.refusals import Refusal, refuse
 
 MAIN_SCORES = {"retrieval": MEAN_RECALL, "zeroshot": ACCURACY}
 Embedded = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by task: images, and captions or classes
-Scored = Mapping[str, Estimate]
+Scored = Mapping[str, Estimate]  # by metric
 
 
 class ScoredUnits:
-    """Building one checks the data. A unit that is `left_out` is treated as absent."""
+    """The units that private scores are of. Building one refuses data that is unsafe or unusable.
+
+    Args:
+        records: The rows.
+        tasks: Any of "retrieval" and "zeroshot".
+        is_private: False for data that is declared public, whose keys and classes need no check.
+        left_out: The keys of units to treat as absent.
+    """
 
     def __init__(
         self, records: Records, tasks: Collection[str], *, is_private: bool = True, left_out: Collection[object] = ()
@@ -43,13 +50,15 @@ class ScoredUnits:
             require_independent_units(records)
             if len(set(records.unit_keys)) < 2:  # by bringing a split of its own, it may have displaced all the others
                 raise UserError("The data to score privately is a single unit. Check --eval-data and its splits.")
-        self.records, self.tasks = records, tuple(tasks)
+        self.records = records
+        self.tasks = tuple(tasks)
         self._captions = records.captions if "retrieval" in tasks else ()
-        if is_private and "zeroshot" in tasks:
-            refuse(records.class_refusals(), records.accepted)
-        labelling = records.labelling(from_rows_if_unnamed=not is_private) if "zeroshot" in tasks else None
-        names, self._labels = (labelling.names, labelling.rows) if labelling else ((), [])
-        self.prompts = [prompts(name, records.templates) for name in names]
+        if "zeroshot" in tasks:
+            if is_private:
+                refuse(records.class_refusals(), records.accepted)
+            labelling = records.labelling(from_rows_if_unnamed=not is_private)
+            self._labels = labelling.rows
+            self.prompts = [prompts(name, records.templates) for name in labelling.names]
         self._rows: dict[Key, list[int]] = {}
         for row, key in enumerate(records.unit_keys):
             if key not in left_out:
@@ -65,14 +74,21 @@ class ScoredUnits:
 
     @classmethod
     def held_out(cls, records: Records, tasks: Collection[str], training: Records) -> "ScoredUnits":
-        """A unit with rows on both sides is a training unit, so no unit is both trained on and scored."""
+        """Return the units that have no row in `training`, so that none is both trained on and scored."""
         return cls(records, tasks, left_out=require_private_scores_possible(training, records))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def draw(self, tasks: Collection[str], about: float, limit: int | None, random: RandomStream) -> "Sample":
-        """`about` is a public or released number of these units, so the rate of a `limit` is public too."""
+        """Draw one pair, or one labelled image, from each unit's own rows.
+
+        Args:
+            tasks: Those to draw for.
+            about: A public or released number of these units, so that the rate of `limit` is public too.
+            limit: About how many units to take, by a hash of their keys.
+            random: The secret source of the draws.
+        """
         rate = min(1.0, limit / max(1.0, about)) if limit else 1.0
         chosen = [rows for key, rows in self._rows.items() if rate == 1 or is_held_out(key, rate, b"scored")]
         drawn = {}
@@ -90,33 +106,37 @@ class ScoredUnits:
 
 @dataclass(frozen=True)
 class Sample:
+    """What each unit brings to one release of scores, and the number of galleries that retrieval is split into."""
+
     units: ScoredUnits
     drawn: dict[str, list[tuple[int, Any]]]  # by task: each unit's row, and its caption or class
     galleries: int
 
     def embed(self, embedder: Embedder) -> Embedded:
-        """By the model as it stands. `embedder` must be `batch_invariant`."""
-        records, embedded = self.units.records, {}
+        """Embed the sample by the model as it stands. `embedder` must be `batch_invariant`."""
+        records = self.units.records
+        tuning = embedder.tuning
 
         def mapped(side: str, rows: torch.Tensor) -> torch.Tensor:  # one by one: a product's bits follow its shape
-            alone = (row[None].to(embedder.tuning.encoder.device, copy=True) for row in rows)
-            return torch.cat([rows[:0], *(embedder.tuning.apply_head(side, row).detach().cpu() for row in alone)])
+            alone = (row[None].to(tuning.encoder.device, copy=True) for row in rows)
+            return torch.cat([rows[:0], *(tuning.apply_head(side, row).detach().cpu() for row in alone)])
 
         rows = sorted({row for drawn in self.drawn.values() for row, _ in drawn})
-        images, place = (
-            mapped("image", embedder.images(records, rows)[0]),
-            dict(zip(rows, range(len(rows)), strict=True)),
-        )
+        place_of = {row: place for place, row in enumerate(rows)}
+        images = mapped("image", embedder.images(records, rows)[0])
+        embedded = {}
         for task, drawn in self.drawn.items():
-            by_class = self.units.prompts
-            texts = [text for _, text in drawn] if task == "retrieval" else [text for own in by_class for text in own]
-            of_texts = mapped("text", embedder.texts(records, texts))
-            if task == "zeroshot":
-                of_texts = functional.normalize(of_texts, dim=1).unflatten(0, (len(by_class), -1)).mean(1)
-            embedded[task] = images[[place[row] for row, _ in drawn]], of_texts
+            if task == "retrieval":
+                texts = mapped("text", embedder.texts(records, [caption for _, caption in drawn]))
+            else:
+                by_class = self.units.prompts
+                texts = mapped("text", embedder.texts(records, [text for own in by_class for text in own]))
+                texts = functional.normalize(texts, dim=1).unflatten(0, (len(by_class), -1)).mean(1)
+            embedded[task] = images[[place_of[row] for row, _ in drawn]], texts
         return embedded
 
     def tasks(self, models: Sequence[Embedded]) -> dict[str, Task]:
+        """Return what `release_scores` takes, from what `embed` gave for each model."""
         found = {}
         for task, drawn in self.drawn.items():
             if task == "retrieval":
@@ -127,7 +147,7 @@ class Sample:
         return found
 
     def published(self, by_model: Mapping[str, Scored]) -> dict[str, Any]:
-        """As the `scores` of `privacy.json`. All of it follows from the release."""
+        """Return the released scores of each model as the `scores` of `privacy.json`. Nothing else goes into them."""
         first = next(iter(by_model.values()))
         sizes = {task: max(0, round(first[MAIN_SCORES[task]].units)) for task in self.drawn}
         gallery = round(sizes["retrieval"] / self.galleries) if "retrieval" in sizes else None
@@ -137,17 +157,21 @@ class Sample:
 
 
 def main_task(tasks: Sequence[str], training: Records) -> str:
-    """The one that was trained for, if it can be scored."""
+    """Return the task that was trained for if it is among `tasks`, and otherwise the first."""
     trained_for = "zeroshot" if training.uses_labels else "retrieval"
     return trained_for if trained_for in tasks else tasks[0]
 
 
 def public_tasks(records: Records, config: SourceSettings) -> list[str]:
-    """Those that private scores can have: class names that the user did not give are private."""
+    """Return the tasks that private scores can have. Class names that the user did not give are private."""
     has_classes = records.columns.label is not None and records.has_public_classes
-    for name in ("caption", "label") if has_classes and records.columns.caption else ():
-        column, named = getattr(records.columns, name), getattr(config, f"{name}_column")
-        if column in records.table.patchy and not named:  # one unit could have brought the column, and so a score
+    columns = {
+        "caption": (records.columns.caption, config.caption_column),
+        "label": (records.columns.label, config.label_column),
+    }
+    for name, (column, named) in columns.items():
+        # One unit could have brought the column, and so a second score.
+        if has_classes and records.columns.caption and column in records.table.patchy and not named:
             raise UserError(
                 f"Only some rows have {column!r}, so one of them could decide which scores are published. "
                 f"Name it with --{name}-column, or remove it."

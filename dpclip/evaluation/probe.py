@@ -28,15 +28,20 @@ NOT_PRIVATE = (
 )
 _SCORED_SHARE = 0.25  # of the units, where one split has to serve for both fitting and scoring
 _LARGEST_FEATURE = 1e12
+_MOST_NEIGHBOURS = 20
+_PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Image embeddings with their labels."""
+
     features: torch.Tensor
     labels: list[str]
     images: Places  # as a cohort numbers them
 
     def where(self, chosen: list[bool]) -> "Examples":
+        """Return the chosen ones."""
         mask = torch.tensor(chosen, dtype=torch.bool)
         return Examples(self.features[mask], list(compress(self.labels, chosen)), self.images[mask.numpy()])
 
@@ -49,54 +54,52 @@ class ProbeSet(EvalSet):
         self._labels = [label or "" for label in records.label_names()]
 
     def examples(self, embeddings: Embeddings) -> Examples:
+        """Return the readable images that have a label."""
         labels = [self._labels[row] for row in self.readable_rows(embeddings)]
         # A model that has diverged gets a poor score, and still its export.
         features = embeddings.images.float().nan_to_num(0).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
         return Examples(features, labels, embeddings.readable.nonzero()[:, 0].numpy()).where(list(map(bool, labels)))
 
     def require_scorable(self, embeddings: Embeddings) -> None:
-        self._probed(embeddings)
+        _require_examples(*self._split(embeddings))
 
     def outcomes(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> list[Outcome]:
-        """The main process fits the probes, and the others get none."""
-        found = list[Outcome]()
-        world.on_main(lambda: found.extend(self._probed(embeddings)))
+        """Fit and score the probes in the main process. The others get no outcome."""
+        found: list[Outcome] = []
+        world.on_main(lambda: found.extend(probe_outcomes(*self._split(embeddings))))
         return found
 
-    def _probed(self, embeddings: Embeddings) -> list[Outcome]:
+    def _split(self, embeddings: Embeddings) -> tuple[Examples, Examples]:
         examples = self.examples(embeddings)
-        keys = [self.records.unit_keys[row] for row in self.readable_rows(embeddings) if self._labels[row]]
+        keys = [self.records.unit_keys[self._image_rows[image]] for image in examples.images]
         # By a hash of its own: under --eval-fraction, the usual one is low for all of these.
         scored = [is_held_out(key, _SCORED_SHARE, b"probe") for key in keys]
-        return probe_outcomes(examples.where([not is_scored for is_scored in scored]), examples.where(scored))
+        return examples.where([not is_scored for is_scored in scored]), examples.where(scored)
+
+
+def _require_examples(fitted: Examples, scored: Examples) -> None:
+    classes = len(set(fitted.labels))
+    if classes < 2 or not scored.labels:
+        raise UserError(
+            f"A probe needs two classes to fit and an image to score, and has {classes} and "
+            f"{len(scored.labels)}. Give more labelled images, or check --label-column and --eval-limit."
+        )
 
 
 def probe_outcomes(fitted: Examples, scored: Examples) -> list[Outcome]:
-    """A class that `fitted` lacks is always missed."""
+    """Fit both classifiers, and return how each does on `scored`. A class that `fitted` lacks is always missed."""
+    _require_examples(fitted, scored)
     places = {label: place for place, label in enumerate(sorted(set(fitted.labels)))}
-    if len(places) < 2 or not scored.labels:
-        raise UserError(
-            f"A probe needs two classes to fit and an image to score, and has {len(places)} and "
-            f"{len(scored.labels)}. Give more labelled images, or check --label-column and --eval-limit."
-        )
-    labels, targets = (
-        torch.tensor([places.setdefault(label, len(places)) for label in examples.labels])
-        for examples in (fitted, scored)
-    )
+    labels = torch.tensor([places[label] for label in fitted.labels])
+    targets = torch.tensor([places.setdefault(label, len(places)) for label in scored.labels])
     return [
         Classification.of_scores(scored.images, classify(fitted.features, labels, scored.features), targets, prefix)
         for prefix, classify in (("", linear_probe), ("knn_", nearest_neighbours))
     ]
 
 
-_MOST_NEIGHBOURS = 20
-_PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
-_SET_ASIDE = 5  # one example in so many
-_TOLERANCE = 3e-5
-
-
 def nearest_neighbours(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-    """By cosine similarity. A vote counts by the inverse of its distance."""
+    """Return each query's votes for each class, from its nearest by cosine, each by the inverse of its distance."""
     # Distances between embeddings differ little, so with more voters the largest class would always win.
     voters = KNeighborsClassifier(min(_MOST_NEIGHBOURS, math.isqrt(len(features))), weights="distance")
     voters.fit(functional.normalize(features).numpy(), labels.numpy())
@@ -104,19 +107,19 @@ def nearest_neighbours(features: torch.Tensor, labels: torch.Tensor, queries: to
 
 
 def linear_probe(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
-    """Logistic regression on standardised features. Its penalty weakens while that helps on a fifth set aside."""
+    """Return each query's probability of each class, by logistic regression on standardised features."""
     scaler = StandardScaler()
-    rows, targets = scaler.fit_transform(features.numpy()), labels.numpy()
+    rows = scaler.fit_transform(features.numpy())
     # Embeddings are so correlated that L-BFGS stops far from the optimum, and furthest for an untrained network.
-    model = LogisticRegression(solver="newton-cg", tol=_TOLERANCE, warm_start=True)
-    penalty = _best_penalty(clone(model), rows, targets)
-    _fit(model, rows, targets, penalty)
+    model = LogisticRegression(solver="newton-cg", tol=3e-5, warm_start=True)
+    _fit(model, rows, labels.numpy(), _best_penalty(clone(model), rows, labels.numpy()))
     return torch.tensor(model.predict_proba(scaler.transform(queries.numpy()).astype(float))).float()
 
 
 def _best_penalty(model: LogisticRegression, rows: np.ndarray, targets: np.ndarray) -> float:
+    """Weaken the penalty while that helps on a fifth of the rows, which are set aside."""
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).numpy()
-    checked, fitted = np.split(order, [max(1, len(rows) // _SET_ASIDE)])
+    checked, fitted = np.split(order, [max(1, len(rows) // 5)])
     checked = checked[np.isin(targets[checked], targets[fitted])]
     best, least_loss = _PENALTIES[0], math.inf
     if not len(checked) or len(set(targets[fitted])) < 2:

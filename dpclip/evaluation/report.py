@@ -19,9 +19,9 @@ import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image, ImageOps
 
+from dpclip.evaluation.assessment import part_rows, verdict
 from dpclip.evaluation.ranking import cosines
 from dpclip.evaluation.tasks import Embeddings, EvalSet
-from dpclip.evaluation.wording import part_rows, verdict
 from dpclip.release.record import describe_guarantee
 from dpclip.runs.step_log import logged_steps
 from dpclip.utils import tables

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import EvalConfig
-from dpclip.config.base import flag
 from dpclip.data.checks import drop_trained_units, drop_units, spelling_refusals, trained_on
 from dpclip.data.names import canonical_split
 from dpclip.data.overlap import units_of_run
 from dpclip.data.records import Records
 from dpclip.encoding.embedder import Embedder
-from dpclip.evaluation.assessment import Assessment, Contest, assess
+from dpclip.evaluation.assessment import Assessment, Assessor, assess
 from dpclip.evaluation.held_out import HeldOut, StoredRun, baseline_loading
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet, probe_outcomes
@@ -32,60 +31,64 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
-    """Score a model as `dpclip eval` does, and give what that prints with `--json`.
+    """Score a model as `dpclip eval` does, and return what that prints with `--json`.
 
     Args:
         task: "retrieval", "zeroshot" or "probe".
         config: Names the `model` and the `data`, or a `run`. With `epsilon` or `share`, the scores are noisy.
 
+    Returns:
+        The scores, with their intervals and, with a baseline, their differences.
+
     Example:
         evaluate_model("retrieval", EvalConfig(model="runs/mine/model", data="test.parquet"))["metrics"]
     """
-    if task not in ("retrieval", "zeroshot", "probe"):
-        raise UserError(f"The task must be retrieval, zeroshot or probe, but is {task!r}.")
-    if not isinstance(config, EvalConfig):
-        raise UserError(f"Scoring takes an EvalConfig, such as EvalConfig(run=...), and no {type(config).__name__}.")
-    _check(task, config)
-    if config.data is None and config.run is None:
-        raise UserError("Name the data to score on with --data, or a run with --run.")
-    world, run = world_of(start_accelerator()), StoredRun.of(config) if config.run else None
+    _check_settings(task, config)
+    world = world_of(start_accelerator())
+    run = StoredRun.of(config) if config.run else None
     config = run.scoring if run else config
     if config.has_budget:  # the models decide who pays, and what tells images apart
-        encoders = _loaded(task, config, run)
+        encoders = _load_models(task, config, run)
         return world.on_main(lambda: private_scores(task, config, encoders, run, world))
     held_out = HeldOut.of(config, run)
     if held_out.records.columns.unit:
         refuse(spelling_refusals(held_out.records), config.accept)
-    encoders = _loaded(task, config, run)
-    records, is_trained_on = _untrained(held_out, encoders["tuned"], config)
+    encoders = _load_models(task, config, run)
+    records, is_trained_on = _untrained_rows(held_out, encoders["tuned"], config)
     result: dict[str, Any] = {"dataset": _short_name(config.data), "model": _short_name(config.model)}
     result |= {"split": held_out.split, "task": task, "trained_on": is_trained_on}
     embedders = {role: _embedder(encoder, config, world) for role, encoder in encoders.items()}
     if task == "probe":
-        return result | _probed(replace(held_out, records=records), config, embedders, world)
+        return result | _probe(replace(held_out, records=records), config, embedders, world)
     if config.own_size and "base" in encoders and (unresized := encoders["base"].at_own_size):
         embedders["at_own_size"] = _embedder(unresized, config, world)
     data = EvalSet(records, [task], config.eval_limit, by=config.by)
     public = public_set(config, config.cache_folder)
-    result |= _assessed(data, embedders, world)
-    return result | ({"public_set": _assessed(public, embedders, world)} if public else {})
+    result |= _assess(data, embedders, world)
+    return result | ({"public_set": _assess(public, embedders, world)} if public else {})
 
 
-def _check(task: str, config: EvalConfig) -> None:
+def _check_settings(task: str, config: EvalConfig) -> None:
+    if task not in ("retrieval", "zeroshot", "probe"):
+        raise UserError(f"The task must be retrieval, zeroshot or probe, but is {task!r}.")
+    if not isinstance(config, EvalConfig):
+        raise UserError(f"Scoring takes an EvalConfig, such as EvalConfig(run=...), and no {type(config).__name__}.")
     if task == "probe" and (config.has_budget or config.public_eval_data):
         raise UserError("A probe has no private scores and no --public-eval-data. Use retrieval or zeroshot for those.")
-    for name in ("by", "public_eval_data") if config.has_budget else ():
-        if getattr(config, name):
-            raise UserError(f"{flag(name)} gives exact scores, which no budget covers. Run it without one.")
+    if config.has_budget and (config.by or config.public_eval_data):
+        flag = "--by" if config.by else "--public-eval-data"
+        raise UserError(f"{flag} gives exact scores, which no budget covers. Run it without one.")
+    if config.data is None and config.run is None:
+        raise UserError("Name the data to score on with --data, or a run with --run.")
 
 
-def _loaded(task: str, config: EvalConfig, run: StoredRun | None) -> dict[str, Encoder]:
+def _load_models(task: str, config: EvalConfig, run: StoredRun | None) -> dict[str, Encoder]:
     load = partial(load_encoder, image_size=config.image_size, any_kind=task == "probe")
     encoders = {"base": load(config.baseline, how=baseline_loading(config, run))} if config.baseline else {}
     return encoders | {"tuned": load(config.model, how=config)}
 
 
-def _untrained(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[Records, bool | None]:
+def _untrained_rows(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tuple[Records, bool | None]:
     """Leave out the units that the model was trained on, unless that is all of them.
 
     Also returns whether what is left was trained on, or None where the model's run is not there to tell.
@@ -115,16 +118,17 @@ def _embedder(encoder: Encoder, config: EvalConfig, world: World) -> Embedder:
     return Embedder(Tuning(encoder), world, config.micro_batch_size, long_text=config.long_text)
 
 
-def _assessed(data: EvalSet, embedders: dict[str, Embedder], world: World) -> Assessment:
+def _assess(data: EvalSet, embedders: dict[str, Embedder], world: World) -> Assessment:
     embedded = {role: data.embed(embedder) for role, embedder in embedders.items()}
     return assess(data, **embedded, world=world)
 
 
-def _probed(held_out: HeldOut, config: EvalConfig, embedders: dict[str, Embedder], world: World) -> Assessment:
+def _probe(held_out: HeldOut, config: EvalConfig, embedders: dict[str, Embedder], world: World) -> Assessment:
+    """Fit on the source's training split if there is another to score, and otherwise on a part of the rows."""
     source = held_out.source
     about = {"fitted_on": (source and source.fitting_split()) or held_out.split, "note": NOT_PRIVATE}
     if source is None or about["fitted_on"] == held_out.split:
-        return about | _assessed(ProbeSet(held_out.records, config.eval_limit, config.by), embedders, world)
+        return about | _assess(ProbeSet(held_out.records, config.eval_limit, config.by), embedders, world)
     fitted = ProbeSet(Records(source.splits[about["fitted_on"]](), config), config.eval_limit)
     scored = ProbeSet(drop_trained_units(fitted.records, held_out.records), config.eval_limit, config.by)
     embedded = {role: (fitted.embed(own), scored.embed(own)) for role, own in embedders.items()}
@@ -132,6 +136,6 @@ def _probed(held_out: HeldOut, config: EvalConfig, embedders: dict[str, Embedder
     def assessed() -> Assessment:
         found = {role: probe_outcomes(fitted.examples(a), scored.examples(b)) for role, (a, b) in embedded.items()}
         are_same = "base" in embedded and all(map(Embeddings.equals, embedded["base"], embedded["tuned"]))
-        return Contest(found["tuned"], found.get("base"), are_same).assess(scored.cohort, groups=scored.groups)
+        return Assessor(found["tuned"], found.get("base"), are_same).assess(scored)
 
     return about | world.on_main(assessed)

@@ -1,4 +1,4 @@
-"""A data set's images and texts, their embeddings, and the scores of retrieval and zero-shot classification."""
+"""A data set to score on: its images and texts, their embeddings, and how retrieval and zero-shot link them."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -21,30 +21,42 @@ from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.intervals import Cohort, Places
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.outcomes import Classification, MultiLabel, Outcome, Retrieval, estimates_of, values_of
-from dpclip.evaluation.ranking import ONE_PROCESS, SelectedRows, cosines, retrieval_ranks
+from dpclip.evaluation.ranking import ONE_PROCESS, SelectedRows, cosines
 from dpclip.utils.errors import UserError, listing
 from dpclip.utils.processes import World
 
 logger = logging.getLogger(__name__)
-_MOST_GROUPS, _EXAMPLES = 1000, 5
+_MOST_GROUPS = 1000
 
 
 @dataclass(frozen=True)
 class Embeddings:
+    """One model's embeddings of an `EvalSet`. `images` has a row for each of its images that is `readable`."""
+
     images: torch.Tensor
     readable: torch.Tensor
     texts: torch.Tensor
 
     def equals(self, other: "Embeddings") -> bool:
-        return all(map(torch.equal, vars(self).values(), vars(other).values()))
+        """Return whether the two are the same, bit for bit."""
+        return self.images.equal(other.images) and self.readable.equal(other.readable) and self.texts.equal(other.texts)
 
+    @torch.no_grad()
     def mapped(self, through: Callable[[str, torch.Tensor], torch.Tensor]) -> "Embeddings":
-        with torch.no_grad():
-            return Embeddings(through("image", self.images), self.readable, through("text", self.texts))
+        """Return the embeddings after `through`, which is given each side's name and its rows."""
+        return Embeddings(through("image", self.images), self.readable, through("text", self.texts))
 
 
 class EvalSet:
-    """The distinct images and texts of a data set, and how the tasks link them."""
+    """The distinct images and texts of a data set, and how the tasks link them.
+
+    Args:
+        records: The rows.
+        tasks: Any of "retrieval" and "zeroshot".
+        limit: How many images to take, from the first.
+        present_classes_only: Whether to leave out the classes that no row has.
+        by: A column whose values make the `groups`.
+    """
 
     def __init__(
         self,
@@ -58,14 +70,14 @@ class EvalSet:
         self.records = records
         first_rows = first_places(records.image_keys)
         image_of = {key: index for index, key in enumerate(islice(first_rows, limit))}
+        rows = [(row, image_of[key]) for row, key in enumerate(records.image_keys) if key in image_of]
         self._image_rows = [first_rows[key] for key in image_of]
         self.cohort = Cohort.of_all(number_units([records.unit_keys[row] for row in self._image_rows]))
-        rows = [(row, image_of[key]) for row, key in enumerate(records.image_keys) if key in image_of]
-        self._texts: dict[str, int] = {}
-        self._links: dict[str, list[tuple[int, int]]] = {}  # (image, caption) or (image, class)
         self.class_names: Lines = ()
         self.left_out = 0  # rows that zero-shot cannot score
-        self._tagged: list[int] = []  # the images with a label cell, where some have several classes
+        self._texts: dict[str, int] = {}
+        self._links: dict[str, list[tuple[int, int]]] = {}  # by task: (image, caption) or (image, class)
+        self._labelled: list[int] = []  # the images with a label cell, if some have several classes
         if "retrieval" in tasks:
             links = [(image, self._text(caption)) for row, image in rows for caption in records.captions[row]]
             self._links["retrieval"] = links
@@ -79,23 +91,30 @@ class EvalSet:
             self._link_classes(labelling.of_present_classes() if present_classes_only else labelling, rows)
         self.groups = _groups(records.groups(by), rows) if by else {}
 
+    def _text(self, text: str) -> int:
+        return self._texts.setdefault(text, len(self._texts))
+
     def _link_classes(self, labelling: Labelling, rows: list[tuple[int, int]]) -> None:
-        names, labels, several = labelling.names, labelling.rows, self.records.has_several_labels
-        self.class_names = names
-        self._prompts = torch.tensor([list(map(self._text, prompts(n, self.records.templates))) for n in names])
+        labels = labelling.rows
+        has_several = self.records.has_several_labels
+        self.class_names = labelling.names
+        by_class = [prompts(name, self.records.templates) for name in labelling.names]
+        self._prompts = torch.tensor([list(map(self._text, texts)) for texts in by_class])
         links = list(dict.fromkeys((image, label) for row, image in rows for label in labels[row] or ()))
         self._links["zeroshot"] = links
-        unscored = [row for row, _ in rows if labels[row] is None or not (several or labels[row])]
-        if several or len(links) > len({image for image, _ in links}):
-            self._tagged = sorted({image for row, image in rows if labels[row] or (several and labels[row] == ())})
-        examples = listing(label[:60] for label, _ in labelling.unmatched.most_common(_EXAMPLES))
+        # Where a row may have several labels, it may also have none.
+        unscored = [row for row, _ in rows if labels[row] is None or not (has_several or labels[row])]
+        if has_several or len(links) > len({image for image, _ in links}):
+            self._labelled = [image for row, image in rows if labels[row] or (has_several and labels[row] == ())]
+        self.left_out = len(unscored)
+        examples = listing(label[:60] for label, _ in labelling.unmatched.most_common(5))
         if unscored:
-            self.left_out, such_as = len(unscored), f" Such labels are: {examples}." if examples else ""
             logger.warning(
-                "Zero-shot leaves out %d of %d rows, whose label is blank or matches no class, as at %s.%s",
-                *(len(unscored), len(rows), self.records.place(unscored[0]), such_as),
+                f"Zero-shot leaves out {len(unscored)} of {len(rows)} rows, whose label is blank or matches no class, "
+                f"as at {self.records.place(unscored[0])}."
+                + (f" Such labels are: {examples}." if labelling.unmatched else "")
             )
-        elif several and examples:
+        elif has_several and labelling.unmatched:
             logger.warning("Some labels match no class, and count as none: %s.", examples)
 
     @property
@@ -105,21 +124,19 @@ class EvalSet:
 
     @property
     def texts(self) -> list[str]:
-        """In the order of their embeddings."""
+        """The captions and prompts, in the order of their embeddings."""
         return list(self._texts)
 
     def contents(self) -> list[object]:
-        """What the scores depend on, the images aside."""
+        """Return what the scores depend on, besides the images."""
         return [self._image_rows, self.texts, self._links]
 
-    def _text(self, text: str) -> int:
-        return self._texts.setdefault(text, len(self._texts))
-
     def embed(self, embedder: Embedder) -> Embeddings:
-        """Each process encodes a share, and all get the whole."""
+        """Embed the images and the texts. Each process encodes a share, and all get the whole."""
         return Embeddings(*self.embed_images(embedder), embedder.texts(self.records, self.texts))
 
     def embed_images(self, embedder: Embedder) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the embeddings of the readable images, and which those are."""
         images, readable = embedder.images(self.records, self._image_rows)
         if not readable.any() or (self._links and not self._texts):
             raise UserError("The evaluation data has no readable image, or no caption. Check its columns.")
@@ -128,12 +145,13 @@ class EvalSet:
         return images[readable] if unreadable else images, readable
 
     def readable_rows(self, embeddings: Embeddings) -> list[int]:
-        """The row of `records` behind each image embedding."""
+        """Return the row of `records` behind each image embedding."""
         return list(compress(self._image_rows, embeddings.readable.tolist()))
 
     def links(self, embeddings: Embeddings) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """For each task, places among the image embeddings, and the text or class that belongs to each."""
-        place_among_readable, usable_links = embeddings.readable.cumsum(0) - 1, {}
+        """Return, for each task, places among the image embeddings, and the text or class that belongs to each."""
+        place_among_readable = embeddings.readable.cumsum(0) - 1
+        usable_links = {}
         for task, links in self._links.items():
             images, targets = torch.tensor(links, dtype=torch.long).reshape(-1, 2).T
             usable = embeddings.readable[images]
@@ -143,37 +161,41 @@ class EvalSet:
         return usable_links
 
     def require_scorable(self, embeddings: Embeddings) -> None:
+        """Refuse, before training, data that could not be scored after it."""
         self.links(embeddings)
 
     def class_embeddings(self, embeddings: Embeddings) -> torch.Tensor:
+        """Return, for each class, the mean of its prompts' directions."""
         return functional.normalize(embeddings.texts[self._prompts], dim=2).mean(1)
 
     def outcomes(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> list[Outcome]:
-        """Every process calls it, and the main one gets all. Their images count the unreadable, as `cohort` does."""
-        found, numbers = list[Outcome](), embeddings.readable.nonzero()[:, 0].numpy()
+        """Return how the model did on each query. Every process calls it, and the main one gets all."""
+        found: list[Outcome] = []
+        numbers = embeddings.readable.nonzero()[:, 0].numpy()  # of each embedding's image, in `cohort`
         for task, (images, targets) in self.links(embeddings).items():
             if task == "retrieval":
-                ranks = retrieval_ranks(SelectedRows(embeddings.texts, targets), embeddings.images, images, world)
-                for side, owners in (("image", images), ("text", images.unique())):
-                    found.append(Retrieval(side, numbers[owners.numpy()], ranks[side].numpy()))
+                texts = SelectedRows(embeddings.texts, targets)
+                found += Retrieval.both(texts, embeddings.images, images, numbers, world)
                 continue
-            classes, own = self.class_embeddings(embeddings), numbers[images.numpy()]
+            classes = self.class_embeddings(embeddings)
             if not self.records.has_several_labels:
-                found.append(Classification.of(own, SelectedRows(embeddings.images, images), targets, classes, world))
-            if self._tagged and world.is_main:
-                truth, kept = np.zeros((len(numbers), len(classes)), dtype=bool), np.isin(numbers, self._tagged)
+                queries = SelectedRows(embeddings.images, images)
+                found.append(Classification.of(numbers[images.numpy()], queries, targets, classes, world))
+            if self._labelled and world.is_main:
+                truth = np.zeros((len(numbers), len(classes)), dtype=bool)
                 truth[images.numpy(), targets.numpy()] = True
-                tagged = SelectedRows(embeddings.images, torch.tensor(np.flatnonzero(kept)))
-                found.append(MultiLabel(numbers[kept], truth[kept], cosines(tagged, classes, world.device).numpy()))
+                kept = np.flatnonzero(np.isin(numbers, self._labelled))
+                queries = SelectedRows(embeddings.images, torch.tensor(kept))
+                found.append(MultiLabel(numbers[kept], truth[kept], cosines(queries, classes, world.device).numpy()))
         return found
 
-    def score(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> Scores:
-        outcomes = self.outcomes(embeddings, world)
-        return world.on_main(lambda: values_of(estimates_of(outcomes, self.cohort)))
+    def score(self, embeddings: Embeddings) -> Scores:
+        """Return the scores without their intervals, in this process alone."""
+        return values_of(estimates_of(self.outcomes(embeddings), self.cohort))
 
 
 def _groups(values: list[Lines], rows: list[tuple[int, int]]) -> dict[str, Places]:
-    """The images of each value. An image is in the group of each of its rows."""
+    """Return the images of each value. An image is in the group of each of its rows."""
     groups: dict[str, list[int]] = {}
     for row, image in rows:
         for value in values[row]:
@@ -184,7 +206,7 @@ def _groups(values: list[Lines], rows: list[tuple[int, int]]) -> dict[str, Place
 
 
 def tasks_of(records: Records, config: SourceSettings) -> list[str]:
-    """With no other, it is retrieval, which then says that there are no captions."""
+    """Return the tasks that data can be scored on. With none it is retrieval, which then says what is missing."""
     tasks = ["retrieval"] if records.columns.caption else []
     if config.label_column or config.labels or records.declares_classes or (records.columns.label and not tasks):
         tasks.append("zeroshot")
@@ -192,6 +214,7 @@ def tasks_of(records: Records, config: SourceSettings) -> list[str]:
 
 
 def public_set(config: ScoringSettings, cache_dir: Path | None) -> EvalSet | None:
+    """Read --public-eval-data, the second set that shows what a model forgot, if it is given."""
     if (records := read_public_set(config, cache_dir)) is None:
         return None
     with explaining_public_set():

@@ -11,7 +11,7 @@ from releases import card_of, record_of, refusal
 
 from dpclip import UserError
 from dpclip.data.labels import read_lines, read_templates
-from dpclip.evaluation.wording import verdict
+from dpclip.evaluation.assessment import verdict
 from dpclip.release.verify import verify
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
