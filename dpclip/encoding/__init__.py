@@ -1,1 +1,1 @@
-"""From rows to tensors to embeddings."""
+"""From rows to tensors to embeddings: decoding images, caching frozen layers, and running the towers."""

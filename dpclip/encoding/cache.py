@@ -1,228 +1,234 @@
-"""Float32 matrices by key, in files that any number of processes may share.
+"""The cache of frozen layers: what lies below the first trainable layer is computed once for each distinct input.
 
-Each writer appends to a pair of files of its own, so nothing is locked. An entry carries a checksum, so one
-that a crash or a full disk cut short is simply missing. The files are not mapped: one that was cut in mid-run would
-then end the process with SIGBUS.
+Many clipped terms may share one such state, and all would repeat its rounding error. So a state's bits must follow
+from its own input alone, in any precision: every pass has one shape, and the device is tried first.
 """
 
 import hashlib
 import logging
 import math
 import shutil
-import struct
-import uuid
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+import sqlite3
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
-from io import FileIO
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from dpclip.config import DPConfig
 from dpclip.data.keys import first_places
-from dpclip.gradients.fast_path import alike, filled
+from dpclip.gradients.fast_path import group_by, pad_with_dummies
 from dpclip.models import towers
-from dpclip.models.encoder import Inputs
-from dpclip.models.fingerprints import fingerprint
+from dpclip.models.encoder import Inputs, fingerprint
 from dpclip.models.synthetic import WORDS, synthetic_inputs
 from dpclip.models.tuning import Tuning
-from dpclip.utils.devices import default_micro_batch, exact_float32
+from dpclip.utils.devices import exact_float32
 from dpclip.utils.errors import UserError
 from dpclip.utils.files import make_private_folder
 from dpclip.version import __version__
 
 logger = logging.getLogger(__name__)
-_FORMAT = "states-v2"  # the bits of a v1 entry depended on the inputs that shared its pass
-_ENTRY = struct.Struct("<32sQIIQ")  # key, offset, rows, width, checksum
-_MOST_HELD = 1 << 29  # bytes of whole embeddings, which stay in memory once read
-
-
-class StateStore:
-    """Keys are 32 bytes. Writing stops for good when less than `keep_free` bytes of the disk would be left, or when
-    all the stores in `cache_dir` would pass `limit` bytes.
-    """
-
-    def __init__(self, cache_dir: Path, namespace: str, keep_free: int = 0, limit: float = math.inf) -> None:
-        self._cache_dir, self._folder = cache_dir, cache_dir / _FORMAT / namespace
-        self._keep_free, self._limit = keep_free, limit
-        self._own_file: Path | None = self._folder / f"{uuid.uuid4().hex}.data"
-        self._places: dict[bytes, tuple[str, int, int, int, int]] = {}
-        self._held: dict[bytes, bytes] = {}
-        self._indexed_bytes: dict[Path, int] = {}
-        self._open_files: dict[str, FileIO] = {}
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._places
-
-    def lacking(self, keys: Iterable[bytes]) -> set[bytes]:
-        return {key for key in keys if key not in self._places}
-
-    @property
-    def entries(self) -> int:
-        return len(self._places)
-
-    @property
-    def room(self) -> float:
-        """The bytes that it may still take."""
-        used, folder = 0, next(filter(Path.exists, self._folder.absolute().parents))
-        for file in self._folder.parent.glob("*/*.data"):
-            with suppress(OSError):  # deleted meanwhile
-                used += file.stat().st_size
-        return min(self._limit - used, shutil.disk_usage(folder).free - self._keep_free)
-
-    @property
-    def is_growing(self) -> bool:
-        return self._own_file is not None
-
-    def refresh(self) -> None:
-        """Take in what other processes have added."""
-        for index in self._folder.glob("*.index"):
-            try:
-                self._read_index(index)
-            except OSError:  # deleted meanwhile, which must not end a run
-                continue
-
-    def get(self, *keys: bytes) -> torch.Tensor | None:
-        """Their rows in one matrix. None if any is missing."""
-        held = self._held.get
-        parts = [held(key) or self._read(key) for key in keys]
-        if not all(parts):
-            return None
-        return torch.frombuffer(bytearray().join(parts), dtype=torch.float32).view(-1, self._places[keys[0]][3])
-
-    def put(self, matrices: Mapping[bytes, torch.Tensor]) -> None:
-        if self._own_file is None or not matrices:
-            return
-        try:
-            self._append(self._own_file, matrices)
-        except (OSError, UserError) as error:
-            logger.warning("The cache in %s stops growing, so the run is slower: %s", self._cache_dir, error)
-            self._own_file = None
-
-    def forget(self) -> None:
-        """Free the memory of what was read."""
-        self._held.clear()
-
-    def seal(self) -> None:
-        """Write no more."""
-        self._own_file = None
-
-    def _append(self, file: Path, matrices: Mapping[bytes, torch.Tensor]) -> None:
-        if not file.exists():
-            make_private_folder(self._cache_dir)
-            self._folder.mkdir(parents=True, exist_ok=True)
-        if 4 * sum(map(torch.numel, matrices.values())) > self.room:
-            raise OSError("it has reached --cache-limit, or the rest of the disk is kept for checkpoints.")
-        entries = bytearray()
-        with file.open("ab") as data_file:
-            for key, matrix in matrices.items():
-                data, (rows, width) = matrix.float().cpu().numpy().tobytes(), matrix.shape
-                entries += _ENTRY.pack(key, data_file.tell(), rows, width, _checksum(key, data, width))
-                data_file.write(data)
-        with file.with_suffix(".index").open("ab") as index_file:
-            index_file.write(entries)
-        self._read_index(file.with_suffix(".index"))
-
-    def _read_index(self, index: Path) -> None:
-        known, file = self._indexed_bytes.get(index, 0), index.with_suffix(".data")
-        with index.open("rb") as index_file:
-            index_file.seek(known)
-            entries = index_file.read()
-        entries, size = entries[: len(entries) - len(entries) % _ENTRY.size], file.stat().st_size
-        name = str(file)  # a path is slow to hash
-        for key, offset, rows, width, checksum in _ENTRY.iter_unpack(entries):
-            if 0 < 4 * rows * width <= size - offset:  # a damaged entry could ask for any amount of memory
-                self._places[key] = (name, offset, rows, width, checksum)
-        self._indexed_bytes[index] = known + len(entries)
-
-    def _read(self, key: bytes) -> bytes:
-        """Empty if the entry is missing or damaged."""
-        if key not in self._places:
-            return b""
-        file, offset, rows, width, checksum = self._places[key]
-        data = b""
-        with suppress(OSError):
-            if (stream := self._open_files.get(file)) is None:
-                stream = self._open_files[file] = FileIO(file)
-                weakref.finalize(self, stream.close)
-            stream.seek(offset)
-            data = stream.read(4 * rows * width)
-        if len(data) != 4 * rows * width or _checksum(key, data, width) != checksum:
-            del self._places[key]
-            return b""
-        if rows == 1 and len(self._held) * len(data) < _MOST_HELD:
-            self._held[key] = data
-        return data
-
-
-def _checksum(key: bytes, data: bytes, width: int) -> int:
-    return xxh3_64_intdigest(data, seed=xxh3_64_intdigest(key, seed=width))
-
-
 Item = TypeVar("Item")
-Compute = Callable[[Sequence[int]], Sequence[torch.Tensor]]  # the states of the inputs at these places
-KindOf = Callable[[int], Hashable]  # inputs of one kind may share a pass
-_MODELS_KEPT_FREE = 8  # two checkpoints of weights and AdamW's moments, and the export
+Compute = Callable[[Sequence[int]], Sequence[torch.Tensor]]  # gives the states of the inputs at these places
+KindOf = Callable[[int], Hashable]  # of the input at a place; only inputs of one kind may share a pass
 SHARE_FOR_LAYERS = 0.8  # of --cache-limit; the rest is kept for whole embeddings, which save far more a byte
+_MODELS_KEPT_FREE = 8  # on the disk: two checkpoints of weights and AdamW's moments, and the export
+_MOST_BYTES_IN_MEMORY = 1 << 29
+_KEYS_A_QUERY = 900
+_LIBRARIES = (__version__, version("transformers"), version("torch"), version("pillow"))
+# Not WAL, which fails on a network's file system. Nothing is synced, since checksums show what a power cut damaged.
+_SCHEMA = """
+    PRAGMA page_size = 16384;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS states (key BLOB PRIMARY KEY, width INTEGER, checksum BLOB, data BLOB);
+"""
 
 
 def content_key(*parts: object) -> bytes:
+    """Return a SHA-256 digest of the parts' `repr`."""
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
 def pieces(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    """Cut `items` into slices of `size`, of which the last may be shorter."""
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-class FrozenLayers:
-    """The first `depth` layers of a tower, or with a depth of None all of it.
+class StateStore:
+    """Float32 matrices of one width by key, in an SQLite file that any number of processes may share.
 
-    Unless the device is `batch_invariant`, an input's bits depend on its place in a pass, and so each input goes alone.
+    No fault of the file ends a run. An entry that cannot be read, or fails its checksum, counts as missing.
+
+    Args:
+        cache_dir: Gets mode 0700 before the first write.
+        name: Names the file. It must change with anything besides the key that changes a matrix.
+        keep_free: Writing stops for good when fewer bytes of the disk would be left.
+        limit: Writing also stops when all the stores in `cache_dir` would pass this many bytes.
+    """
+
+    def __init__(self, cache_dir: Path, name: str, keep_free: int = 0, limit: float = math.inf) -> None:
+        self.is_growing = True
+        self._cache_dir = cache_dir
+        self._file = cache_dir.absolute() / "states-v3" / f"{name}.sqlite"
+        self._keep_free, self._limit = keep_free, limit
+        self._seconds_to_wait = 60
+        self._width = 0  # known from the first entry that is read
+        self._in_memory: dict[bytes, bytes] = {}  # whole embeddings, which every step reads again
+
+    @property
+    def entries(self) -> int:
+        """How many matrices are stored."""
+        with suppress(sqlite3.Error), self._open("rw") as database:
+            return database.execute("SELECT count(*) FROM states").fetchone()[0]
+        return 0
+
+    @property
+    def room(self) -> float:
+        """The bytes that it may still take."""
+        used = 0
+        for file in self._file.parent.glob("*.sqlite"):
+            with suppress(OSError):  # deleted meanwhile
+                used += file.stat().st_size
+        free = shutil.disk_usage(next(filter(Path.exists, self._file.parents))).free
+        return min(self._limit - used, free - self._keep_free)
+
+    def lacking(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return the keys that have no entry."""
+        unread = [key for key in keys if key not in self._in_memory]
+        return set(unread).difference(key for (key,) in self._select("key", unread))
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, torch.Tensor]:
+        """Return the matrix of each key that has one."""
+        return {key: self._matrix([data]) for key, data in zip(keys, self._read(keys), strict=True) if data}
+
+    def stacked(self, keys: Sequence[bytes]) -> torch.Tensor | None:
+        """Return all the keys' rows in one matrix, or None if a key has no entry."""
+        found = self._read(keys)
+        return self._matrix(found) if all(found) else None
+
+    def put(self, matrices: Mapping[bytes, torch.Tensor]) -> None:
+        """Store matrices that are on the CPU. If that fails, warn and write no more."""
+        if not (self.is_growing and matrices):
+            return
+        try:
+            make_private_folder(self._cache_dir)
+            self._file.parent.mkdir(exist_ok=True)
+            if 4 * sum(map(torch.numel, matrices.values())) > self.room:
+                raise OSError("it has reached --cache-limit, or the rest of the disk is kept for checkpoints.")
+            rows = [_row(key, matrix) for key, matrix in matrices.items()]
+            with self._open("rwc") as database:
+                database.executescript(_SCHEMA)
+                database.executemany("REPLACE INTO states VALUES (?, ?, ?, ?)", rows)
+                database.commit()
+        except (OSError, UserError, sqlite3.Error) as error:
+            logger.warning("The cache in %s stops growing, so the run is slower: %s", self._cache_dir, error)
+            self.seal()
+
+    def forget(self) -> None:
+        """Free the memory of what was read."""
+        self._in_memory.clear()
+
+    def seal(self) -> None:
+        """Write no more."""
+        self.is_growing = False
+
+    def _matrix(self, parts: Sequence[bytes]) -> torch.Tensor:
+        return torch.frombuffer(bytearray().join(parts), dtype=torch.float32).view(-1, self._width)
+
+    def _read(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Each key's data, which is empty if it is missing or damaged."""
+        in_memory, from_disk = self._in_memory, {}
+        with suppress(KeyError):
+            return [in_memory[key] for key in keys]
+        unread = [key for key in keys if key not in in_memory]
+        for key, width, checksum, data in self._select("key, width, checksum, data", unread):
+            if isinstance(data, bytes) and checksum == _checksum(key, width, data):
+                self._width = width
+                from_disk[key] = data
+                if len(data) == 4 * width and len(in_memory) * len(data) < _MOST_BYTES_IN_MEMORY:
+                    in_memory[key] = data
+        return [in_memory.get(key) or from_disk.get(key, b"") for key in keys]
+
+    def _select(self, columns: str, keys: Sequence[bytes]) -> Iterator[Any]:
+        if not keys:
+            return
+        with suppress(sqlite3.Error), self._open("rw") as database:
+            for some in pieces(keys, _KEYS_A_QUERY):
+                marks = ", ".join("?" * len(some))
+                yield from database.execute(f"SELECT {columns} FROM states WHERE key IN ({marks})", some)
+
+    @contextmanager
+    def _open(self, mode: str) -> Iterator[sqlite3.Connection]:
+        """Connect for one call, so that the file may be deleted at any time and no worker inherits it."""
+        address = f"{self._file.as_uri()}?mode={mode}"
+        try:
+            with closing(sqlite3.connect(address, self._seconds_to_wait, uri=True)) as database:
+                yield database
+        except sqlite3.OperationalError as error:
+            if "locked" in str(error):  # by a suspended process, which would stall every later call too
+                self._seconds_to_wait = 0
+            raise
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # a message may quote the damaged bytes
+            logger.warning("The cache's file %s is damaged, so it starts again.", self._file)
+            with suppress(OSError):
+                self._file.unlink()
+            raise sqlite3.DatabaseError("its file was damaged.") from error
+
+
+def _row(key: bytes, matrix: torch.Tensor) -> tuple[object, ...]:
+    width, data = matrix.shape[1], matrix.float().contiguous().numpy().data
+    return key, width, _checksum(key, width, data), data
+
+
+def _checksum(key: bytes, width: int, data: Any) -> bytes:
+    return xxh3_64_digest(data, seed=xxh3_64_intdigest(repr((key, width)).encode()))
+
+
+class FrozenLayers:
+    """The frozen part of one tower, and the store of its output.
+
+    Args:
+        depth: How many blocks are frozen, or None for the whole tower.
+        store: Where states are kept, if they are.
+        batch_invariant: Whether an input has the same bits at any place in a pass. If not, each input goes alone.
     """
 
     def __init__(self, depth: int | None, store: StateStore | None = None, *, batch_invariant: bool = True) -> None:
         self.depth, self.store, self.batch_invariant = depth, store, batch_invariant
-        # Never stored: the cause may pass, and the owner of an unreadable image has to hear of it.
+        # States that are not finite are never stored: the cause may pass, and an unreadable image must be reported.
         self.unusable: dict[bytes, torch.Tensor] = {}
 
     def refresh(self) -> None:
+        """Try the unusable inputs again from now on."""
         self.unusable.clear()
-        if self.store is not None:
-            self.store.refresh()
 
-    def states(
-        self, keys: Sequence[bytes], compute: Compute, at_once: int, kind_of: KindOf = lambda _: None
-    ) -> list[torch.Tensor]:
-        """One matrix for each key. `compute` gets the places of `at_once` inputs of one kind that are not stored."""
-        places = first_places(keys)
-        known = {key: self._stored(key) for key in places}
-        found = {key: state for key, state in known.items() if state is not None}
-        for missing in self.passes([place for key, place in places.items() if key not in found], at_once, kind_of):
-            found |= self.encode(keys, missing, compute)
+    def states(self, keys: Sequence[bytes], compute: Compute, at_once: int, kind_of: KindOf) -> list[torch.Tensor]:
+        """Return one matrix for each key. Those that are not stored are computed, in passes of `at_once`."""
+        found = self.store.get(keys) if self.store else {}
+        found |= {key: self.unusable[key] for key in keys if key in self.unusable}
+        missing = [place for key, place in first_places(keys).items() if key not in found]
+        for places in self.passes(missing, at_once, kind_of):
+            found |= self.encode(keys, places, compute)
         return [found[key] for key in keys]
 
-    def stacked(self, keys: Sequence[bytes]) -> torch.Tensor | None:
-        """All of their rows in one matrix, if all are stored."""
-        return self.store.get(*keys) if self.store is not None else None
-
     def missing(self, keys: Sequence[bytes]) -> list[int]:
-        lacking = (self.store.lacking(keys) if self.store is not None else set(keys)) - self.unusable.keys()
+        """Return the first place of each key whose state has yet to be computed."""
+        lacking = (self.store.lacking(keys) if self.store else set(keys)) - self.unusable.keys()
         return [place for key, place in first_places(keys).items() if key in lacking] if lacking else []
 
-    def passes(self, places: Sequence[int], at_once: int, kind_of: KindOf = lambda _: None) -> list[list[int]]:
+    def passes(self, places: Sequence[int], at_once: int, kind_of: KindOf) -> list[list[int]]:
+        """Deal places into passes of one kind and one size. Short passes are filled with dummies."""
         size = at_once if self.batch_invariant else 1
-        return [filled(some, size) for kind in alike(places, kind_of) for some in pieces(kind, size)]
+        return [pad_with_dummies(some, size) for kind in group_by(places, kind_of) for some in pieces(kind, size)]
 
     @torch.no_grad()
     def encode(self, keys: Sequence[bytes], places: Sequence[int], compute: Compute) -> dict[bytes, torch.Tensor]:
-        """One of `passes`, which is stored too."""
+        """Compute one of `passes`, store it, and return its states by key."""
         computed = dict(zip((keys[place] for place in places), compute(places), strict=True))
-        if self.store is not None:
+        if self.store:
             states = list(computed.values())
             on_host = dict(zip(computed, torch.cat(states).cpu().split(list(map(len, states))), strict=True))
             for key in [key for key, state in on_host.items() if not state.isfinite().all()]:
@@ -230,82 +236,100 @@ class FrozenLayers:
             self.store.put(on_host)
         return computed
 
-    def _stored(self, key: bytes) -> torch.Tensor | None:
-        return self.unusable.get(key) if self.store is None or key in self.unusable else self.store.get(key)
+
+def frozen_layers(
+    tuning: Tuning, config: DPConfig, bf16: bool, run_cache: Path | None, at_once: int, *, frozen_towers: bool = False
+) -> dict[str, FrozenLayers]:
+    """Decide what is cached of each tower and where, and try the device's rounding on those layers.
+
+    Args:
+        tuning: The model, and what trains in it.
+        config: The settings of the cache, the tuning and the views.
+        bf16: Whether passes run in bfloat16.
+        run_cache: A folder that goes when the run ends, for what is not kept in `--cache-dir`.
+        at_once: The pairs in one pass.
+        frozen_towers: Give only the towers that train, whole and with their present weights.
+
+    Returns:
+        The frozen layers by side.
+    """
+    encoder, shared = tuning.encoder, config.cache_folder or run_cache
+    if frozen_towers:
+        depths: dict[str, int | None] = {side: None for side, depth in tuning.frozen_depth.items() if depth is not None}
+        adapter = tuning.tower_parameters
+        if not config.trains_head:  # only lora+head reads these embeddings twice
+            shared = None
+        elif any(tensor.any() for tensor in adapter.values()):  # no other run has these weights
+            shared = run_cache
+    else:
+        depths = tuning.frozen_depth
+        # dpclip's own adapter is never in a frozen layer.
+        adapter = {name: p for name, p in tuning.state.items() if tuning.users_adapter and not p.requires_grad}
+    folders = {"image": shared, "text": shared}
+    if config.views:  # drawn in secret: once a run for `head`, and otherwise every step
+        folders["image"] = run_cache if config.tune == "head" else None
+        if config.tune != "head" and depths.get("image") != 0 and config.cache and not frozen_towers:
+            logger.info("--views makes new images every step, so the frozen layers are cached for text only.")
+    keep_free = _MODELS_KEPT_FREE * sum(parameter.nbytes for parameter in encoder.model.parameters())
+
+    def build(side: str, depth: int | None) -> FrozenLayers:
+        folder = folders[side] if config.cache else None
+        # With no folder, equal captions still share a state, and whole embeddings may enter a sketch.
+        if depth == 0 or side not in encoder.sides or (folder is None and side == "image" and depth is not None):
+            return FrozenLayers(depth)
+        rows = at_once * (1 + config.views) if side == "image" else at_once
+        name, batch_invariant = _identify(tuning, adapter, side, depth, rows, bf16)
+        limit = config.cache_limit * 1e9 * (1 if depth is None else SHARE_FOR_LAYERS)
+        store = StateStore(folder, name, keep_free, limit) if folder else None
+        return FrozenLayers(depth, store, batch_invariant=batch_invariant)
+
+    return {side: build(side, depth) for side, depth in depths.items()}
 
 
-def tower_states(tuning: Tuning, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
-    """Of one pass, with a matrix for each input."""
-    if depth is not None:
-        return towers.lower_states(tuning.encoder, side, depth, inputs)
-    with tuning.cheaper_pass(side, inputs if side == "text" else None):
-        return tuning.encoder.embed(side, inputs).split(1)
+def _identify(
+    tuning: Tuning, adapter: Mapping[str, torch.Tensor], side: str, depth: int | None, rows: int, bf16: bool
+) -> tuple[str, bool]:
+    """Return a digest of all that decides a state besides its input, and whether the layers are batch-invariant."""
+    encoder, images = tuning.encoder, tuning.encoder.image_processor
+    # A caption's key is its tokens, which covers the tokenizer.
+    preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
+    weights = tuning.base_fingerprint[side], fingerprint([], adapter.items())
+    name = content_key((side, depth, rows, bf16), *weights, preprocessing, _LIBRARIES)
+    if encoder.saved_eos is not None:
+        name = content_key(name, "pooled at the end token")
+    # A trial of one row is cheap, and shows whether a new hook calls for the full trial again.
+    trial = content_key(name, _try_device(tuning, side, depth, 1, bf16))
+    if trial not in encoder.trials:
+        encoder.trials[trial] = _try_device(tuning, side, depth, rows, bf16)
+    batch_invariant, bits = encoder.trials[trial]
+    return content_key(name, bits).hex()[:32], batch_invariant
 
 
 @torch.no_grad()
 def _try_device(tuning: Tuning, side: str, depth: int | None, rows: int, bf16: bool) -> tuple[bool, str]:
-    """Made-up inputs go through two passes of each kind, in different places.
+    """Run synthetic inputs at two places in each kind of pass.
 
-    Gives whether they kept their bits, and a hash of those bits, which tells these kernels and hooks from others.
+    Return whether they kept their bits, and a digest of those bits, which tells these kernels and hooks from others.
     """
-    encoder, states = tuning.encoder, partial(tower_states, tuning, side, depth)
-    every = (synthetic_inputs(encoder, side, rows + 1, words) for words in (WORDS if side == "text" else [0]))
+    encoder = tuning.encoder
+    if side == "text":
+        texts = [synthetic_inputs(encoder, side, rows + 1, words) for words in WORDS]
+        kinds = list({encoder.text_kind(inputs): inputs for inputs in texts}.values())
+    else:
+        kinds = [synthetic_inputs(encoder, side, rows + 1)]
     batch_invariant, bits = True, ""
     with exact_float32(encoder.device), torch.autocast(encoder.device.type, torch.bfloat16, enabled=bf16):
-        for inputs in {side == "text" and encoder.text_kind(some): some for some in every}.values():
-            passes = ({name: x[some] for name, x in inputs.items()} for some in (slice(-1), slice(1, None)))
-            first, second = map(states, passes)
-            batch_invariant = batch_invariant and all(map(torch.equal, first[1:], second[:-1]))
+        for inputs in kinds:
+            first = tower_states(tuning, side, depth, {name: x[:-1] for name, x in inputs.items()})
+            shifted = tower_states(tuning, side, depth, {name: x[1:] for name, x in inputs.items()})
+            batch_invariant = batch_invariant and all(map(torch.equal, first[1:], shifted[:-1]))
             bits += fingerprint([batch_invariant, rows], (("", state.float()) for state in first))
     return batch_invariant, bits
 
 
-def frozen_layers(
-    tuning: Tuning,
-    config: DPConfig,
-    bf16: bool,
-    run_cache: Path | None = None,
-    at_once: int | None = None,
-    *,
-    frozen_towers: bool = False,
-) -> dict[str, FrozenLayers]:
-    """For each side, and passes of `at_once` pairs.
-
-    `run_cache` is for what is not kept in `--cache-dir`, and goes when the run ends. With `frozen_towers`, this gives the
-    towers that train, whole and as they stand now.
-    """
-    encoder = tuning.encoder
-    keep_free = _MODELS_KEPT_FREE * sum(parameter.nbytes for parameter in encoder.model.parameters())
-    libraries = (__version__, *map(version, ("transformers", "torch", "pillow")))
-    users_own = tuning.state.items() if tuning.users_adapter else ()  # dpclip's own is never in a frozen layer
-    adapters = fingerprint([], (named for named in users_own if not named[1].requires_grad))
-    shared, pairs = config.cache_folder or run_cache, at_once or default_micro_batch(encoder.device)
-    if frozen_towers:  # only lora+head reads them twice, and only while its adapter is zero can other runs use them
-        adapters = fingerprint([], tuning.tower_parameters.items())
-        is_changed = any(tensor.any() for tensor in tuning.tower_parameters.values())
-        shared = None if not config.trains_head else run_cache if is_changed else shared
-    folders = {"image": shared, "text": shared}
-    if config.views:  # drawn in secret: once a run for `head`, and otherwise every step
-        folders["image"] = run_cache if config.tune == "head" else None
-        if config.tune != "head" and tuning.frozen_depth["image"] != 0 and config.cache and not frozen_towers:
-            logger.info("--views makes new images every step, so the frozen layers are cached for text only.")
-
-    def build(side: str) -> FrozenLayers:
-        depth, folder = None if frozen_towers else tuning.frozen_depth[side], folders[side] if config.cache else None
-        # With no cache, equal captions still share a state, and whole embeddings may enter a sketch.
-        if depth == 0 or side not in encoder.sides or (folder is None and side == "image" and depth is not None):
-            return FrozenLayers(depth)
-        trial = (side, depth, pairs * (1 + config.views if side == "image" else 1), bf16)
-        # A caption's key is its tokens, which covers the tokenizer.
-        images = encoder.image_processor
-        preprocessing = (type(images).__name__, images.to_json_string()) if side == "image" else ()
-        name = content_key(trial, tuning.base_fingerprint[side], adapters, preprocessing, libraries)
-        name = name if encoder.saved_eos is None else content_key(name, "pooled at the end token")
-        if (state := content_key(name, _try_device(tuning, side, depth, 1, bf16))) not in encoder.trials:  # new hooks
-            encoder.trials[state] = _try_device(tuning, *trial)
-        batch_invariant, bits = encoder.trials[state]
-        limit = config.cache_limit * 1e9 * (1 if depth is None else SHARE_FOR_LAYERS)
-        store = StateStore(folder, content_key(name, bits).hex()[:32], keep_free, limit) if folder else None
-        return FrozenLayers(depth, store, batch_invariant=batch_invariant)
-
-    return {side: build(side) for side in folders if not (frozen_towers and tuning.frozen_depth[side] is None)}
+def tower_states(tuning: Tuning, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
+    """Run one pass through the first `depth` blocks, or the whole tower, and return a matrix for each input."""
+    if depth is not None:
+        return towers.lower_states(tuning.encoder, side, depth, inputs)
+    with tuning.cheaper_pass(side, inputs if side == "text" else None):
+        return tuning.encoder.embed(side, inputs).split(1)

@@ -1,7 +1,6 @@
-"""What a caption's tokens decide: its key in the cache, and the kind of pass that it may share."""
+"""From training pairs to their embeddings, through the cache where layers are frozen."""
 
 import copy
-import hashlib
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +10,7 @@ from hashlib import sha256
 import torch
 
 from dpclip.data.units import Pair, Units
-from dpclip.encoding.cache import FrozenLayers, content_key, pieces, tower_states
+from dpclip.encoding.cache import FrozenLayers, KindOf, content_key, pieces, tower_states
 from dpclip.encoding.pixels import Decoder, Pairs, PixelFeed, RowImages, ViewDecoder, explaining_dead_workers
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
@@ -20,62 +19,64 @@ from dpclip.models.tuning import Tuning
 from dpclip.utils import progress
 from dpclip.utils.processes import World, is_main
 
-Kind = tuple[int, bool]  # as `Encoder.text_kind` gives it
-_MOST_REMEMBERED, _AT_ONCE = 1 << 20, 1024  # about 300 MB
+_MOST_CAPTIONS = 1 << 20  # whose keys are remembered, in about 300 MB
+_CHUNK = 1024  # captions to tokenise, or units to send out, at once
 
 
-class CaptionKeys(dict[str, tuple[bytes, Kind]]):
+class CaptionKeys(dict[str, tuple[bytes, tuple[int, bool]]]):
+    """Maps a caption to its key in the cache, and to its `Encoder.text_kind` in a pass of its own bucket."""
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
 
-    def __missing__(self, caption: str) -> tuple[bytes, Kind]:
+    def __missing__(self, caption: str) -> tuple[bytes, tuple[int, bool]]:
         self.learn([caption])
         return self[caption]
 
     def learn(self, captions: Iterable[str]) -> None:
-        """Tokenising many at once is several times as quick."""
-        if len(self) > _MOST_REMEMBERED:
+        """Tokenise many captions at once, which is several times as quick as one by one."""
+        if len(self) > _MOST_CAPTIONS:
             self.clear()
-        encoder, new = self._encoder, list({caption for caption in captions if caption not in self})
-        for some in (new[start : start + _AT_ONCE] for start in range(0, len(new), _AT_ONCE)):
+        encoder = self._encoder
+        for some in pieces(list({caption for caption in captions if caption not in self}), _CHUNK):
             inputs = encoder.tokenised(some)
             ids, mask = inputs["input_ids"].numpy(), inputs.get("attention_mask")
             attended = [ids.shape[1]] * len(some) if mask is None else mask.sum(1).tolist()
-            for caption, own, length, seen in zip(some, ids, encoder.lengths(inputs), attended, strict=True):
-                size = min(bucket(length), len(own))
-                key = hashlib.sha256(seen.to_bytes(4) + own[:size].tobytes()).digest()
+            for caption, tokens, length, seen in zip(some, ids, encoder.lengths(inputs), attended, strict=True):
+                size = min(bucket(length), len(tokens))
+                key = sha256(seen.to_bytes(4) + tokens[:size].tobytes()).digest()
                 self[caption] = key, (size, encoder.family.text != "causal" and seen < size)
 
 
-Autocast = Callable[[], AbstractContextManager[object]]
-_UNITS_AT_ONCE = 1024
-
-
 class PairEncoder:
-    """A tower sees `pairs_at_once` pairs at most, if `embed` is given no more or `is_fully_cached`.
+    """Embeds pairs. On images alone, a pair's last view stands for its "text" side.
 
-    With `fixed_shapes`, the caller gives it exactly that many, all of one `kind_of`. Where a pair is two views of
-    an image, its last view stands for the "text" side, and the others are the "image" side.
+    Args:
+        tuning: The model, and what trains in it.
+        feed: Decodes the images.
+        frozen: Each side's frozen layers, from `frozen_layers`.
+        autocast: Makes the context that sets a pass's precision.
+        pairs_at_once: The most pairs that the caller gives in one call, unless both towers are cached whole.
+        fixed_shapes: The caller gives exactly that many, all of one `kind_of`. Captions are padded to their bucket.
     """
-
-    _moving: "PairEncoder | None" = None  # see `frozen_towers`
 
     def __init__(
         self,
         tuning: Tuning,
         feed: PixelFeed,
         frozen: Mapping[str, FrozenLayers],
-        autocast: Autocast,
+        autocast: Callable[[], AbstractContextManager[object]],
         pairs_at_once: int,
         *,
         fixed_shapes: bool = False,
     ) -> None:
         self.tuning, self.feed, self.frozen, self.autocast = tuning, feed, frozen, autocast
         self.pairs_at_once, self.fixed_shapes = pairs_at_once, fixed_shapes
-        self._own_name = uuid.uuid4()
+        self._images_only = isinstance(feed.decoder, ViewDecoder)
         self._captions = CaptionKeys(tuning.encoder)
         self._image_keys: dict[Hashable, bytes] = {}  # for one step, since a file may change
-        self._pairs_views = isinstance(feed.decoder, ViewDecoder)
+        self._salt = uuid.uuid4()
+        self._unfrozen: PairEncoder | None = None  # the one that `frozen_towers` made this from
 
     @property
     def is_fully_cached(self) -> bool:
@@ -84,111 +85,132 @@ class PairEncoder:
 
     @property
     def has_frozen_towers(self) -> bool:
-        return self._moving is not None
+        """Whether it treats towers that train as frozen."""
+        return self._unfrozen is not None
 
     def frozen_towers(self, whole_towers: Mapping[str, FrozenLayers]) -> "PairEncoder":
-        """The same, with the towers that train taken as frozen. It is good until their weights change."""
-        resting, moving = copy.copy(self), copy.copy(self)
-        resting.frozen, resting._moving, moving.fixed_shapes = {**self.frozen, **whole_towers}, moving, True
-        return resting
+        """Return a copy that treats these towers as frozen. It is valid until their weights change."""
+        result = copy.copy(self)
+        result.frozen = {**self.frozen, **whole_towers}
+        result._unfrozen = copy.copy(self)
+        result._unfrozen.fixed_shapes = True
+        return result
+
+    def reading(self, rows: RowImages) -> "PairEncoder":
+        """Return a copy that takes its images from other data."""
+        if self._unfrozen:
+            return self._unfrozen.reading(rows).frozen_towers(self.frozen)
+        feed = PixelFeed(Decoder(rows, self.tuning.encoder.image_processor, reduces=self.feed.decoder.reduces))
+        return PairEncoder(self.tuning, feed, self.frozen, self.autocast, self.pairs_at_once)
+
+    def kind_of(self, pairs: Sequence[Pair]) -> Hashable:
+        """Return what decides the kernels of a fixed-shape text pass with these pairs, or None if none trains."""
+        if self.frozen["text"].depth is None or self._images_only or not pairs:
+            return None
+        lengths, are_masked = zip(*(self._captions[pair.caption][1] for pair in pairs), strict=True)
+        return max(lengths), any(are_masked)
 
     def preload(self, pairs: Iterable[Pair]) -> None:
-        """Saves time before many calls of `kind_of`, or of the cache."""
-        if not self._pairs_views and (self.fixed_shapes or self.frozen["text"].depth != 0):
+        """Tokenise these pairs' captions together, to save time in `kind_of` and in the cache."""
+        if not self._images_only and (self.fixed_shapes or self.frozen["text"].depth != 0):
             self._captions.learn(pair.caption for pair in pairs)
 
     def forget(self) -> None:
         """Free what is remembered of the pairs so far, which will not come again."""
         self._captions.clear()
-        for store in filter(None, (layers.store for layers in self.frozen.values())):
-            store.forget()
-
-    def kind_of(self, pairs: Sequence[Pair]) -> Hashable:
-        """Of a text pass of fixed shape that has these pairs, where that trains."""
-        if self.frozen["text"].depth is None or self._pairs_views or not pairs:
-            return None
-        lengths, are_masked = zip(*(self._captions[pair.caption][1] for pair in pairs), strict=True)
-        return max(lengths), any(are_masked)
-
-    def reading(self, rows: RowImages) -> "PairEncoder":
-        """The same for the rows of other data."""
-        if self._moving:
-            return self._moving.reading(rows).frozen_towers(self.frozen)
-        feed = PixelFeed(Decoder(rows, self.tuning.encoder.image_processor, reduces=self.feed.decoder.reduces))
-        return PairEncoder(self.tuning, feed, self.frozen, self.autocast, self.pairs_at_once)
+        for layers in self.frozen.values():
+            if layers.store:
+                layers.store.forget()
 
     def expect(self, passes: Iterable[Sequence[Pair]], sides: Sequence[str] = ("image", "text")) -> None:
-        """Announce a step's calls of `embed`, in order, so that its images can be decoded ahead.
+        """Prepare for a step's calls of `embed`, in their order: fill the cache, and start decoding images.
 
-        What the cache lacks is encoded now: a few misses in each call would cost a whole pass each.
+        What the cache lacks is encoded now, since a few misses in each call would cost a whole pass each.
         """
         passes = list(passes)
         self._image_keys.clear()
         for side in sides:
             self.frozen[side].refresh()
-            if (moving := self._through(side)) and self.frozen[side].store is None:
-                moving.expect(passes, [side])
-            self.fill_cache(side, [pair for pairs in passes for pair in pairs])
-        if "image" in sides and self.feed.workers and not self._through("image"):
+            if (unfrozen := self._computed_by(side)) and self.frozen[side].store is None:
+                unfrozen.expect(passes, [side])
+            self._fill_cache(side, [pair for pairs in passes for pair in pairs])
+        if "image" in sides and self.feed.workers and not self._computed_by("image"):
             self.feed.expect(self._images_to_decode(passes))
 
     def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """What the loss compares: images as (pairs, 1 + views, width) and captions as (pairs, width), in float32."""
-        if self._pairs_views:  # both sides in one pass
-            by_view = self.tuning.apply_head("image", self._views(pairs, slice(None), plainly=tape is None), tape)
-            return by_view[:, :-1], by_view[:, -1]
-        images, texts = (self.tuning.apply_head(side, self.tower(side, pairs, tape), tape) for side in self.frozen)
+        """Return what the loss compares, after any head and in float32.
+
+        Args:
+            pairs: One pass.
+            tape: Records each term's gradient. None gives the plain pass that the fast path is tested against,
+                with no cache and no workers.
+
+        Returns:
+            The images as (pairs, 1 + views, width), and the captions as (pairs, width).
+        """
+        head = self.tuning.apply_head
+        if self._images_only:  # both sides in one pass
+            views = head("image", self._embed_views(pairs, slice(None), use_feed=tape is not None), tape)
+            return views[:, :-1], views[:, -1]
+        images = head("image", self.tower("image", pairs, tape), tape)
+        texts = head("text", self.tower("text", pairs, tape), tape)
         return images.unflatten(0, (len(pairs), -1)), texts
 
     def tower(self, side: str, pairs: Sequence[Pair], tape: Tape | None) -> torch.Tensor:
-        """One side's embeddings before any head, as (inputs, width) in float32.
-
-        With no `tape` it is the plain pass that the fast path is tested against, with no cache and no workers.
-        """
+        """Return one side's embeddings before any head, as (inputs, width) in float32. The rest is as in `embed`."""
         encoder, frozen = self.tuning.encoder, self.frozen[side]
-        if self._pairs_views:  # only the image side's passes are announced to the feed
+        if self._images_only:  # the feed expects only the image side's passes
             views = slice(-1) if side == "image" else slice(-1, None)
-            return self._views(pairs, views, plainly=tape is None or side == "text").flatten(0, 1)
-        is_uncached = side == "image" and frozen.store is None and not self._through(side)
-        is_whole = tape is None or frozen.depth == 0 or is_uncached
-        if not is_whole and frozen.depth is None and (stored := frozen.stacked(self._keys(side, pairs))) is not None:
-            return stored.to(encoder.device, non_blocking=True)
+            return self._embed_views(pairs, views, use_feed=tape is not None and side == "image").flatten(0, 1)
+        is_uncached = side == "image" and frozen.store is None and not self._computed_by(side)
+        uses_states = tape is not None and frozen.depth != 0 and not is_uncached
         with self.autocast():
-            states = [] if is_whole else self._states(side, pairs)
-            if states and frozen.depth is None:
-                return torch.cat(states)
-            texts = None
-            if side == "text":
-                texts = encoder.text_inputs([pair.caption for pair in pairs], to_bucket=self.fixed_shapes)
+            if uses_states and frozen.depth is None:
+                stored = frozen.store.stacked(self._keys(side, pairs)) if frozen.store else None
+                if stored is None:
+                    return torch.cat(self._states(side, pairs))
+                return stored.to(encoder.device, non_blocking=True)
+            states = self._states(side, pairs) if uses_states else []
+            texts = self._tokens(pairs, to_bucket=self.fixed_shapes) if side == "text" else None
             with self.tuning.cheaper_pass(side, texts) if tape else nullcontext():
-                if states:
-                    return towers.embed_from(encoder, side, frozen.depth or 0, states, texts).float()
-                return encoder.embed(side, texts or self._pixels(pairs, plainly=tape is None)).float()
+                if states and frozen.depth:
+                    return towers.embed_from(encoder, side, frozen.depth, states, texts).float()
+                return encoder.embed(side, texts or self._pixels(pairs, use_feed=tape is not None)).float()
 
-    def fill_cache(self, side: str, pairs: Sequence[Pair]) -> None:
-        """As `tower` does, without running the layers above the cached ones."""
-        frozen = self.frozen[side]
-        if frozen.store is None or not frozen.store.is_growing:
-            return
-        keys = self._keys(side, pairs)
-        passes = frozen.passes(frozen.missing(keys), self.pairs_at_once, partial(self._kind_at, side, pairs))
-        announced = [tuple(pairs[place] for place in places) for places in passes]
-        if moving := self._through(side):
-            moving.expect(announced, [side])
-        elif side == "image":
-            self.feed.expect(announced)
-        with self.autocast():
-            for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
-                if frozen.store.is_growing:
-                    frozen.encode(keys, places, partial(self._compute, side, pairs))
+    @torch.no_grad()
+    @explaining_dead_workers()
+    def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
+        """Embed any number of pairs with no gradient, in passes of a fixed shape.
+
+        Args:
+            pairs: The same in every process.
+            sides: Which towers to run.
+            world: Each process encodes a share, and all get the whole.
+            title: Of the progress bar.
+
+        Returns:
+            For each side, the embeddings before any head, as (pairs, width).
+        """
+        own, embeddings = pairs[world.share(len(pairs))], {}
+        for side in sides:
+            if side == "text" and not self._images_only:
+                self._captions.learn(pair.caption for pair in own)
+            passes = self.frozen[side].passes(range(len(own)), self.pairs_at_once, self._kinds(side, own))
+            self.expect([_at(own, places) for places in passes], [side])
+            rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
+            for places in progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main):
+                real = len(set(places))  # the rest are dummies
+                rows[places[:real]] = self.tower(side, _at(own, places), Tape())[:real]
+            embeddings[side] = world.gather(rows)
+        return embeddings
 
     def complete_and_seal_cache(self, units: Units, world: World) -> None:
-        """Encode every pair in the data's own order, and then write no more. Every process calls it.
+        """Cache every pair in the data's own order, and then write no more. Every process calls it.
 
         Selective release pays nothing for a rejected batch, so the cache must not show which batches were tried.
         """
         stores = {side: layers.store for side, layers in self.frozen.items() if layers.store}
-        chunks = pieces(range(len(units)), _UNITS_AT_ONCE) if stores else []
+        chunks = pieces(range(len(units)), _CHUNK) if stores else []
         for chunk in progress.bar(chunks, "Filling the cache", leave=False, delay=2, disable=not world.is_main):
             drawn = world.on_main(partial(_all_pairs, units, chunk))  # the main process draws the views
             own = list(map(Pair.from_json, drawn[world.share(len(drawn))]))
@@ -196,65 +218,76 @@ class PairEncoder:
             self.preload(own)
             for side in stores:
                 self.frozen[side].refresh()
-                self.fill_cache(side, own)
+                self._fill_cache(side, own)
         for store in stores.values():
             store.seal()
 
-    @torch.no_grad()
-    @explaining_dead_workers()
-    def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
-        """`tower` of any number of pairs, for each of `sides`, in passes of a fixed shape.
+    def _fill_cache(self, side: str, pairs: Sequence[Pair]) -> None:
+        frozen = self.frozen[side]
+        if frozen.store is None or not frozen.store.is_growing:
+            return
+        keys = self._keys(side, pairs)
+        passes = frozen.passes(frozen.missing(keys), self.pairs_at_once, self._kinds(side, pairs))
+        coming = [_at(pairs, places) for places in passes]
+        if unfrozen := self._computed_by(side):
+            unfrozen.expect(coming, [side])
+        elif side == "image":
+            self.feed.expect(coming)
+        with self.autocast():
+            for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
+                if frozen.store.is_growing:
+                    frozen.encode(keys, places, partial(self._compute_states, side, pairs))
 
-        Each process encodes a share, and all get the whole.
-        """
-        own, surveyed = pairs[world.share(len(pairs))], {}
-        for side in sides:
-            if side == "text" and not self._pairs_views:
-                self._captions.learn(pair.caption for pair in own)
-            members = self.frozen[side].passes(range(len(own)), self.pairs_at_once, partial(self._kind_at, side, own))
-            passes = [[own[place] for place in places] for places in members]
-            self.expect(passes, [side])
-            rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
-            for i, some in enumerate(progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main)):
-                real = len(set(members[i]))
-                rows[members[i][:real]] = self.tower(side, some, Tape())[:real]
-            surveyed[side] = world.gather(rows)
-        return surveyed
-
-    def _pixels(self, pairs: Sequence[Pair], *, plainly: bool) -> Inputs:
-        if plainly:
-            return concatenate(map(self.feed.decoder.inputs, pairs))
-        return self.feed.take(tuple(pairs), self.tuning.encoder.device)
-
-    def _views(self, pairs: Sequence[Pair], views: slice, *, plainly: bool) -> torch.Tensor:
-        """As (pairs, views, width)."""
-        pixels = self._pixels(pairs, plainly=plainly)["pixel_values"].unflatten(0, (len(pairs), -1))[:, views]
-        with self.autocast(), towers.recomputing(self.tuning.recomputed_blocks):
-            embeddings = self.tuning.encoder.embed("image", {"pixel_values": pixels.flatten(0, 1)})
-        return embeddings.float().unflatten(0, (len(pairs), -1))
+    def _images_to_decode(self, passes: Sequence[Sequence[Pair]]) -> list[Pairs]:
+        frozen = self.frozen["image"]
+        if frozen.store is None:
+            return list(map(tuple, passes))
+        if frozen.store.is_growing:  # and so has them all by now
+            return []
+        return [
+            _at(pairs, places)
+            for pairs in passes
+            for places in frozen.passes(frozen.missing(self._keys("image", pairs)), self.pairs_at_once, lambda _: None)
+        ]
 
     def _states(self, side: str, pairs: Sequence[Pair]) -> list[torch.Tensor]:
         frozen, keys = self.frozen[side], self._keys(side, pairs)
-        compute, kind_at = partial(self._compute, side, pairs), partial(self._kind_at, side, pairs)
-        states = frozen.states(keys, compute, self.pairs_at_once, kind_at)
+        compute = partial(self._compute_states, side, pairs)
+        states = frozen.states(keys, compute, self.pairs_at_once, self._kinds(side, pairs))
         if side == "image":
             self.feed.unreadable_rows |= {p.row for p, key in zip(pairs, keys, strict=True) if key in frozen.unusable}
         return [state.to(self.tuning.encoder.device, torch.float32, non_blocking=True) for state in states]
 
-    def _compute(self, side: str, pairs: Sequence[Pair], places: Sequence[int]) -> Sequence[torch.Tensor]:
-        encoder, depth, some = self.tuning.encoder, self.frozen[side].depth, tuple(pairs[place] for place in places)
-        if moving := self._through(side):
-            return moving.tower(side, some, Tape()).chunk(len(some))
-        inputs = encoder.text_inputs([p.caption for p in some], to_bucket=True) if side == "text" else None
-        states = tower_states(self.tuning, side, depth, inputs or self._pixels(some, plainly=False))
+    def _compute_states(self, side: str, pairs: Sequence[Pair], places: Sequence[int]) -> Sequence[torch.Tensor]:
+        some, depth = _at(pairs, places), self.frozen[side].depth
+        if unfrozen := self._computed_by(side):
+            return unfrozen.tower(side, some, Tape()).chunk(len(some))
+        inputs = self._tokens(some, to_bucket=True) if side == "text" else self._pixels(some, use_feed=True)
+        states = tower_states(self.tuning, side, depth, inputs)
         return torch.cat(list(states)).chunk(len(some)) if depth is None else states  # a pair's views stay together
 
-    def _through(self, side: str) -> "PairEncoder | None":
-        """What computes a tower that is only at rest, from the cache of its lower layers."""
-        return self._moving if self._moving and self._moving.frozen[side].depth is not None else None
+    def _computed_by(self, side: str) -> "PairEncoder | None":
+        """For a tower that is only treated as frozen: the encoder that has the cache of its lower layers."""
+        return self._unfrozen if self._unfrozen and self._unfrozen.frozen[side].depth is not None else None
 
-    def _kind_at(self, side: str, pairs: Sequence[Pair], place: int) -> Hashable:
-        return self._captions[pairs[place].caption][1] if side == "text" and not self._pairs_views else None
+    def _tokens(self, pairs: Sequence[Pair], *, to_bucket: bool) -> Inputs:
+        return self.tuning.encoder.text_inputs([pair.caption for pair in pairs], to_bucket=to_bucket)
+
+    def _pixels(self, pairs: Sequence[Pair], *, use_feed: bool) -> Inputs:
+        if use_feed:
+            return self.feed.take(tuple(pairs), self.tuning.encoder.device)
+        return concatenate(map(self.feed.decoder.inputs, pairs))
+
+    def _embed_views(self, pairs: Sequence[Pair], views: slice, *, use_feed: bool) -> torch.Tensor:
+        pixels = self._pixels(pairs, use_feed=use_feed)["pixel_values"].unflatten(0, (len(pairs), -1))[:, views]
+        with self.autocast(), towers.recomputing(self.tuning.recomputed_blocks):
+            embeddings = self.tuning.encoder.embed("image", {"pixel_values": pixels.flatten(0, 1)})
+        return embeddings.float().unflatten(0, (len(pairs), -1))
+
+    def _kinds(self, side: str, pairs: Sequence[Pair]) -> KindOf:
+        if side == "image" or self._images_only:
+            return lambda _: None
+        return lambda place: self._captions[pairs[place].caption][1]
 
     def _keys(self, side: str, pairs: Sequence[Pair]) -> list[bytes]:
         if side == "text":
@@ -265,23 +298,14 @@ class PairEncoder:
     def _image_key(self, pair: Pair) -> bytes:
         decoder = self.feed.decoder
         # A missing file might turn up, so its key must mean nothing to other runs.
-        digest = decoder.rows.image_digest(pair.row) or content_key(self._own_name, pair.row)
-        key = self._image_keys[pair.row, pair.views] = sha256(
-            digest + f"{pair.views}{decoder.reduces}".encode()
-        ).digest()
+        digest = decoder.rows.image_digest(pair.row) or content_key(self._salt, pair.row)
+        key = sha256(digest + f"{pair.views}{decoder.reduces}".encode()).digest()
+        self._image_keys[pair.row, pair.views] = key
         return key
 
-    def _images_to_decode(self, passes: Sequence[Sequence[Pair]]) -> list[Pairs]:
-        frozen = self.frozen["image"]
-        if frozen.store is None:
-            return list(map(tuple, passes))
-        if frozen.store.is_growing:
-            return []
-        return [
-            tuple(pairs[place] for place in places)
-            for pairs in passes
-            for places in frozen.passes(frozen.missing(self._keys("image", pairs)), self.pairs_at_once)
-        ]
+
+def _at(pairs: Sequence[Pair], places: Sequence[int]) -> Pairs:
+    return tuple(pairs[place] for place in places)
 
 
 def _all_pairs(units: Units, chunk: Sequence[int]) -> list[object]:

@@ -1,4 +1,4 @@
-"""A stock image processor's work in two halves: to bytes of the right size on the host, and to floats on the device."""
+"""From pairs to the image tower's inputs: decoding, preprocessing, and doing both ahead of time in workers."""
 
 import math
 import os
@@ -25,56 +25,69 @@ from dpclip.data.units import Pair, paired_views
 from dpclip.models.encoder import Encoder, Inputs, concatenate
 from dpclip.utils.errors import UserError, first_line
 
+Pairs = tuple[Pair, ...]
+UNREADABLE = "unreadable"  # the key, among decoded inputs, of a flag for each image
 _TORCH_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 _TRIED_SIZES = ((37, 23), (23, 38), (301, 411))
 _MOST_MEAN_ERROR = 1.0  # in levels of 255, by which the backends of transformers differ
+_THUMBNAIL_PIXELS, _MOST_THUMBNAILS = 32 * 32, 100_000  # about 500 MB
+# Workers share each pass, or the device would wait at the start of every step for one of them to decode a whole one.
+_PAIRS_A_TASK, _TASKS_AHEAD = 16, 8
+
+
+class RowImages(Protocol):
+    """A source of images by row, such as `Records`. Both methods give None for an image that cannot be read."""
+
+    def image(self, row: int, least_side: int | None = None) -> Image.Image | None: ...
+
+    def image_digest(self, row: int) -> bytes | None: ...
 
 
 class Preprocessing:
+    """A stock image processor's work in two halves: resizing bytes on the host, and normalising on the device."""
+
     def __init__(self, processor: Any) -> None:
-        size, crop = processor.size, getattr(processor, "do_center_crop", False) and processor.crop_size
-        self._shortest, self._resample = size.get("shortest_edge"), Image.Resampling(processor.resample)
-        self._size = (self._shortest,) * 2 if self._shortest else (size["width"], size["height"])
+        self._shortest = processor.size.get("shortest_edge")
+        self._resample = Image.Resampling(processor.resample)
+        self._size = (self._shortest,) * 2 if self._shortest else (processor.size["width"], processor.size["height"])
+        self.least_side = max(self._size)  # an image with both sides this long is not enlarged
+        crop = getattr(processor, "do_center_crop", False) and processor.crop_size
         self._crop = (crop["width"], crop["height"]) if crop else self._size
         self._levels = 1 / processor.rescale_factor if processor.do_rescale else 1.0
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-        self._mean, self._std = (torch.tensor(x, dtype=torch.float32).view(-1, 1, 1) for x in (mean, std))
+        self._mean = torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1)
+        self._std = torch.tensor(std, dtype=torch.float32).view(-1, 1, 1)
 
     @classmethod
     def of(cls, processor: Any) -> Self | None:
-        """None for a processor that does anything else, as a trial on noise shows, or that is the user's own class."""
-        if not type(processor).__module__.startswith("transformers."):
-            return None
-        try:
-            own = cls(processor)
-            return own if all(own._agrees(processor, size) for size in _TRIED_SIZES) else None
-        except (AttributeError, KeyError, TypeError, ValueError):
-            return None
+        """Split a processor. Return None for a user's own class, or if a trial on noise shows that it does more."""
+        if type(processor).__module__.startswith("transformers."):
+            with suppress(AttributeError, KeyError, TypeError, ValueError):
+                halves = cls(processor)
+                if all(halves._agrees(processor, size) for size in _TRIED_SIZES):
+                    return halves
+        return None
 
     def _agrees(self, processor: Any, size: tuple[int, int]) -> bool:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
-        found, expected = self.normalised(self.sized(image)[None]), dict(processor([image], return_tensors="pt"))
+        found = self.normalised(self.resized(image)[None])
+        expected = dict(processor([image], return_tensors="pt"))
         if {name: tensor.shape for name, tensor in expected.items()} != {"pixel_values": found.shape}:
             return False
         return float(((found - expected["pixel_values"]) * self._std * self._levels).abs().mean()) < _MOST_MEAN_ERROR
 
-    @property
-    def least_side(self) -> int:
-        """An image with both sides this long is not enlarged."""
-        return max(self._size)
-
-    def sized(self, image: Image.Image) -> torch.Tensor:
-        """Bytes, as (3, height, width)."""
+    def resized(self, image: Image.Image) -> torch.Tensor:
+        """Resize and crop an image, and return its bytes as (3, height, width)."""
         width, height = (self._shortest * x // min(image.size) for x in image.size) if self._shortest else self._size
         if image.info.get(REDUCED) and (mode := _TORCH_MODES.get(self._resample)):  # thrice as quick, within a level
             pixels = functional.interpolate(_as_tensor(image)[None], (height, width), mode=mode, antialias=True)[0]
         else:
             pixels = _as_tensor(image.resize((width, height), self._resample))
         left, top = (width - self._crop[0]) // 2, (height - self._crop[1]) // 2
-        return pixels[:, top : top + self._crop[1], left : left + self._crop[0]]
+        return pixels[:, top : top + self._crop[1], left : left + self._crop[0]].contiguous()
 
     def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """Each operation is rounded alone, so a pixel's bits do not depend on its place in the pass."""
+        """Turn bytes into floats. Each operation rounds alone, so a pixel's place in the pass changes no bit."""
         mean, std = (x.to(pixels.device, non_blocking=True) for x in (self._mean, self._std))
         return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(self._levels).sub_(mean).div_(std)
 
@@ -83,67 +96,57 @@ def _as_tensor(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-Pairs = tuple[Pair, ...]
-UNREADABLE = "unreadable"  # beside the decoded inputs: a flag for each
-_SMALL_PIXELS, _MOST_SMALL_IMAGES = 32 * 32, 100_000  # about 500 MB
-
-
-class RowImages(Protocol):
-    def image(self, row: int, least_side: int | None = None) -> Image.Image | None: ...
-
-    def image_digest(self, row: int) -> bytes | None: ...
-
-
 class Decoder(Dataset[Inputs]):
-    """Indexing it with pairs is the host's half of the work, and `finished` the device's. It holds no randomness.
+    """Decodes each pair's image and its views. Indexing is the host's half of the work, and `finished` the device's.
 
-    Only with `reduces` may the pixels differ from the processor's, and only for a large JPEG.
+    Args:
+        rows: The images.
+        image_processor: The model's own.
+        reduces: Decode a large JPEG at near the model's size. No other image's pixels differ from the processor's.
     """
 
     def __init__(self, rows: RowImages, image_processor: Any, *, reduces: bool = False) -> None:
         self.rows, self._image_processor = rows, image_processor
-        self._in_halves = Preprocessing.of(image_processor) if reduces else None
-
-    @property
-    def reduces(self) -> bool:
-        return self._in_halves is not None
+        self._halves = Preprocessing.of(image_processor) if reduces else None
+        self.reduces = self._halves is not None
 
     def __getitem__(self, pairs: Pairs) -> Inputs:
-        decoded = {pair: self._decoded(pair) for pair in dict.fromkeys(pairs)}  # dummies repeat a pair
+        decoded = {pair: self._decode(pair) for pair in dict.fromkeys(pairs)}  # dummies repeat a pair
         return concatenate(decoded[pair] for pair in pairs)
 
     def finished(self, pairs: Pairs, decoded: Inputs) -> Inputs:
-        """Each image and then its views. An unreadable one is all NaN, and so is dropped from its group."""
+        """Return the model's inputs. An unreadable image is all NaN, and so is dropped from its group."""
         inputs = {name: tensor for name, tensor in decoded.items() if name != UNREADABLE}
-        if self._in_halves:
-            inputs["pixel_values"] = self._in_halves.normalised(inputs["pixel_values"])
+        if self._halves:
+            inputs["pixel_values"] = self._halves.normalised(inputs["pixel_values"])
         pixels, unreadable = inputs["pixel_values"], decoded[UNREADABLE]
         if not unreadable.is_cpu or unreadable.any():  # asking a GPU would stall the host
             pixels.masked_fill_(unreadable.view(-1, *[1] * (pixels.dim() - 1)), torch.nan)
         return inputs
 
     def inputs(self, pair: Pair) -> Inputs:
+        """Do both halves for one pair, on the CPU."""
         return self.finished((pair,), self[(pair,)])
 
-    def _decoded(self, pair: Pair) -> Inputs:
-        halves, zoom = self._in_halves, 1 / LEAST_VIEW_SIDE if pair.views else 1
-        image = self.rows.image(pair.row, math.ceil(halves.least_side * zoom)) if halves else self.rows.image(pair.row)
+    def _decode(self, pair: Pair) -> Inputs:
+        zoom = 1 / LEAST_VIEW_SIDE if pair.views else 1
+        image = self.rows.image(pair.row, math.ceil(self._halves.least_side * zoom) if self._halves else None)
         shown = Image.new("RGB", (32, 32)) if image is None else image
         images = [shown, *(augment(shown, view) for view in pair.views)]
-        if halves:
-            inputs = {"pixel_values": torch.stack([halves.sized(one).contiguous() for one in images])}
+        if self._halves:
+            inputs = {"pixel_values": torch.stack([self._halves.resized(one) for one in images])}
         else:
             inputs = dict(self._image_processor(images, return_tensors="pt"))
         return inputs | {UNREADABLE: torch.full([len(images)], image is None)}
 
 
 class ViewDecoder(Decoder):
-    """Gives a pair's views alone. They are cut to size, so of the processor's work only the scaling is left."""
+    """Decodes a pair's views without its image, for training on images alone. They are cut to `size` at once."""
 
     def __init__(self, rows: RowImages, image_processor: Any, size: tuple[int, int]) -> None:
         super().__init__(rows, image_processor)
         self._size = size
-        self._small_images: dict[int, Image.Image] = {}
+        self._thumbnails: dict[int, Image.Image] = {}
 
     def __getitem__(self, pairs: Pairs) -> Inputs:
         processor = self._image_processor
@@ -153,73 +156,83 @@ class ViewDecoder(Decoder):
         if processor.do_normalize:
             pixels -= torch.tensor(processor.image_mean).view(-1, 1, 1)
             pixels /= torch.tensor(processor.image_std).view(-1, 1, 1)
-        pixels = pixels.contiguous(memory_format=torch.channels_last)  # as convolutions like it
+        pixels = pixels.contiguous(memory_format=torch.channels_last)  # quicker for convolutions
         return {"pixel_values": pixels, UNREADABLE: pixels[:, 0, 0, 0].isnan()}
 
     def _image(self, row: int) -> Image.Image | None:
         """Opening a thumbnail costs as much as a small network's pass, so it is kept. Workers hide that cost."""
-        image = self._small_images.get(row) or self.rows.image(row)
-        has_room = len(self._small_images) < _MOST_SMALL_IMAGES and get_worker_info() is None
-        if has_room and image is not None and image.width * image.height <= _SMALL_PIXELS:
-            self._small_images[row] = image
+        image = self._thumbnails.get(row) or self.rows.image(row)
+        has_room = len(self._thumbnails) < _MOST_THUMBNAILS and get_worker_info() is None
+        if has_room and image is not None and image.width * image.height <= _THUMBNAIL_PIXELS:
+            self._thumbnails[row] = image
         return image
 
 
 def training_decoder(rows: RowImages, encoder: Encoder, *, reduces: bool) -> Decoder:
-    images = encoder.image_processor
-    return Decoder(rows, images, reduces=reduces) if encoder.has_text else ViewDecoder(rows, images, encoder.input_size)
-
-
-# Workers share each pass, or the device would wait at the start of every step for one of them to decode a whole one.
-_PAIRS_A_TASK, _TASKS_AHEAD = 16, 8
-_CPU = torch.device("cpu")
+    """Return the decoder for training this model: a `Decoder`, or a `ViewDecoder` if it has no text tower."""
+    if encoder.has_text:
+        return Decoder(rows, encoder.image_processor, reduces=reduces)
+    return ViewDecoder(rows, encoder.image_processor, encoder.input_size)
 
 
 class PixelFeed:
-    """Workers stay a few passes ahead within one step, and so never touch a step that is not yet charged."""
+    """Decodes passes in worker processes, a few ahead of the model but never past the step that has been charged.
+
+    Args:
+        decoder: Holds no randomness, so a worker gives the same pixels as this process would.
+        workers: How many processes decode. With 0, this one does.
+        pin_memory: Whether the pixels go on to a GPU.
+    """
 
     def __init__(self, decoder: Decoder, workers: int = 0, pin_memory: bool = False) -> None:
-        self.decoder, self.workers = decoder, workers
+        self.decoder, self.workers, self._pin_memory = decoder, workers, pin_memory
         self.unreadable_rows: set[int] = set()
         self._passes: deque[Pairs] = deque()
-        self._tasks: list[Pairs] = []
+        self._tasks: list[Pairs] = []  # the loader's sampler, which changes in place
         self._arrivals: Iterator[Inputs] = iter(())
-        self._pin_memory = pin_memory
-        self._dismiss: Callable[[], object] = lambda: None
+        self._stop_workers: Callable[[], object] = lambda: None
         self._loader: DataLoader[Inputs] | None = None
 
     def expect(self, passes: Sequence[Pairs]) -> None:
-        """Announce a step's calls of `take`, in order. A call that was not announced is decoded here."""
+        """Start decoding for the coming calls of `take`, in their order."""
         if not self.workers or not passes:
             return
         self._passes = deque(passes)
         self._tasks[:] = [task for pairs in passes for task in _tasks_of(pairs)]
         if self._loader is None:
-            dismissed = RawValue("b", 0)
+            stop = RawValue("b", 0)
             # At the latest on exit, where multiprocessing would wait for ever on workers that ignore SIGTERM.
-            self._dismiss = Finalize(self, setattr, (dismissed, "value", 1), exitpriority=0)
+            self._stop_workers = Finalize(self, setattr, (stop, "value", 1), exitpriority=0)
             self._loader = DataLoader(
                 self.decoder,
                 batch_size=None,
                 sampler=self._tasks,
-                collate_fn=dict,  # as it is
+                collate_fn=dict,
                 num_workers=self.workers,
                 prefetch_factor=_TASKS_AHEAD,
                 multiprocessing_context="fork" if sys.platform == "linux" else "spawn",  # each a direct child
                 persistent_workers=True,
                 pin_memory=self._pin_memory,
-                worker_init_fn=partial(_serve_the_trainer, dismissed),
+                worker_init_fn=partial(_start_worker, stop),
             )
         self._arrivals = iter(self._loader)
 
-    def take(self, pairs: Pairs, device: torch.device = _CPU) -> Inputs:
-        parts = self._arrived(pairs) or [self.decoder[pairs]]
+    def take(self, pairs: Pairs, device: torch.device | str = "cpu") -> Inputs:
+        """Return one pass's inputs on `device`. A pass that was not expected is decoded here."""
+        parts = self._from_workers(pairs) or [self.decoder[pairs]]
         unreadable = torch.cat([part[UNREADABLE] for part in parts]).view(len(pairs), -1)[:, 0].tolist()
         self.unreadable_rows.update(pair.row for pair, bad in zip(pairs, unreadable, strict=True) if bad)
         moved = [{name: tensor.to(device, non_blocking=True) for name, tensor in part.items()} for part in parts]
         return self.decoder.finished(pairs, concatenate(moved) if len(moved) > 1 else moved[0])
 
-    def _arrived(self, pairs: Pairs) -> list[Inputs]:
+    def close(self) -> None:
+        """End the workers."""
+        self._loader = None
+        self._arrivals = iter(())
+        self._passes.clear()
+        self._stop_workers()
+
+    def _from_workers(self, pairs: Pairs) -> list[Inputs]:
         if self._passes and self._passes[0] == pairs:
             later, self._passes = self._passes, deque()  # after a fault, what arrives next is of no known pass
             with suppress(UserError):  # torch puts the worker's traceback in the message, so meet the same fault here
@@ -228,14 +241,10 @@ class PixelFeed:
                 return parts
         return []
 
-    def close(self) -> None:
-        self._loader, self._arrivals, self._passes = None, iter(()), deque()
-        self._dismiss()
-
 
 @contextmanager
 def explaining_dead_workers() -> Iterator[None]:
-    """Torch raises from a signal handler, so wherever the main thread happens to be."""
+    """Turn a worker's death into a `UserError`. Torch raises from a signal handler, so wrap all of the work."""
     try:
         yield
     except RuntimeError as error:
@@ -251,15 +260,15 @@ def _tasks_of(pairs: Pairs) -> list[Pairs]:
     return [pairs[start : start + _PAIRS_A_TASK] for start in range(0, len(pairs), _PAIRS_A_TASK)]
 
 
-def _serve_the_trainer(dismissed: Any, worker: int) -> None:
+def _start_worker(stop: Any, worker: int) -> None:
     """A worker outlasts a signal, since the trainer finishes its step, but never outlasts the trainer."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     parent = os.getppid()
 
-    def leave_with_it() -> None:  # an orphan would keep its peers' sockets and the folder's lock open
-        while os.getppid() == parent and not dismissed.value:
+    def exit_with_parent() -> None:  # an orphan would keep its peers' sockets and the folder's lock open
+        while os.getppid() == parent and not stop.value:
             time.sleep(0.05)
         os._exit(0)
 
-    threading.Thread(target=leave_with_it, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -1,1 +1,1 @@
-"""The user's own transformers model behind one interface, and the choice of what trains."""
+"""The user's own transformers model: loading it, running it behind one interface, and choosing what trains."""

@@ -23,11 +23,11 @@ _MOST_ERROR = 0.15  # of a variance that is worth acting on
 _LEAST_SPREAD = 1e-4
 _ROWS_AT_ONCE = 4096
 _INPUTS_AT_ONCE = 6
-_LEAST_SHIFT = 2.0  # of the made-up pairs' cosines, in standard deviations of their moves
+_LEAST_SHIFT = 2.0  # of the synthetic pairs' cosines, in standard deviations of their moves
 
 
 class Start(NamedTuple):
-    """A model's scale and bias before tuning, and its cosines on made-up inputs."""
+    """A model's scale and bias before tuning, and its cosines on synthetic inputs."""
 
     scale: float
     bias: float | None
@@ -35,21 +35,22 @@ class Start(NamedTuple):
 
     @classmethod
     def of(cls, encoder: Encoder) -> "Start":
+        """Measure a model that is not yet tuned."""
         model = encoder.model
         bias = model.logit_bias.item() if hasattr(model, "logit_bias") else None
-        return cls(model.logit_scale.exp().item(), bias, _made_up_cosines(encoder))
+        return cls(model.logit_scale.exp().item(), bias, _synthetic_cosines(encoder))
 
 
 def of_synthetic_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
-    """Before and after. None unless the pairs moved together: only then did unseen data move with them."""
-    before, after = start.cosines, _made_up_cosines(encoder, head)
+    """Return the cosines before and after tuning. None unless all moved together, as unseen data then did too."""
+    before, after = start.cosines, _synthetic_cosines(encoder, head)
     if not (after - before).mean().abs() > _LEAST_SHIFT * (after - before).std():
         return None
     return [float(before.mean()), float(before.std())], [float(after.mean()), float(after.std())]
 
 
 @torch.no_grad()
-def _made_up_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> torch.Tensor:
+def _synthetic_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> torch.Tensor:
     with exact_float32(encoder.device):
         images, texts = (
             torch.cat([head(side, encoder.embed(side, x)) for x in unrelated_inputs(encoder, side, _INPUTS_AT_ONCE)])
@@ -59,18 +60,17 @@ def _made_up_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> 
 
 
 def of_sketches(sketches: Mapping[str, Sketch], maps: Mapping[str, torch.Tensor]) -> Cosines | None:
-    """Through the head's `maps`. None if noise leaves the spread in doubt."""
+    """Return the cosines that the sketches imply after the head's `maps`. None if noise leaves the spread in doubt."""
     moments = {side: (sketch.mean, sketch.unbiased_second_moment) for side, sketch in sketches.items()}
-    (mean, spread), (image, text) = of_moments(moments, maps), _mapped(moments, maps)
-    noises = (
-        sketches["image"].entry_noise * float(text[1].norm()),
-        sketches["text"].entry_noise * float(image[1].norm()),
-    )
-    return [mean, spread] if math.hypot(*noises) < _MOST_ERROR * spread**2 else None
+    image, text = _mapped(moments, maps)
+    mean, spread = _cosines(image, text)
+    image_noise = sketches["image"].entry_noise * float(text[1].norm())
+    text_noise = sketches["text"].entry_noise * float(image[1].norm())
+    return [mean, spread] if math.hypot(image_noise, text_noise) < _MOST_ERROR * spread**2 else None
 
 
 def of_moments(moments: Mapping[str, Moments], maps: Mapping[str, torch.Tensor]) -> Cosines:
-    """From each side's, through the head's `maps`."""
+    """Return the cosines that each side's moments imply after the head's `maps`."""
     return _cosines(*_mapped(moments, maps))
 
 
@@ -89,21 +89,34 @@ def _cosines(image: Moments, text: Moments) -> Cosines:
 
 
 def of_embeddings(images: torch.Tensor, texts: torch.Tensor) -> Cosines:
-    """Only for public data."""
+    """Return the exact cosines of these embeddings, which must be public."""
     return _cosines(_moments(images), _moments(texts))
 
 
 def _moments(embeddings: torch.Tensor) -> Moments:
     width = embeddings.shape[1]
-    first, second = (embeddings.new_zeros(shape, dtype=torch.float64) for shape in ([width], [width, width]))
+    first = embeddings.new_zeros(width, dtype=torch.float64)
+    second = embeddings.new_zeros(width, width, dtype=torch.float64)
     for some in embeddings.split(_ROWS_AT_ONCE):
         directions = functional.normalize(some.double(), dim=1)
-        first, second = first + directions.sum(0), second + directions.T @ directions
+        first += directions.sum(0)
+        second += directions.T @ directions
     return first / len(embeddings), second / len(embeddings)
 
 
 def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float = 1.0) -> dict[str, Any]:
-    """The statement's field, if anything moved and has a spread. With a `share`, for that blend of the models."""
+    """Fit a new scale and bias.
+
+    Args:
+        start: The model's own.
+        base: The cosines before tuning.
+        tuned: The cosines after it.
+        source: Where those come from, for the card.
+        share: Fit for this blend of the two models.
+
+    Returns:
+        The field to add to the run's statement. It is empty if nothing moved, or the cosines have no spread.
+    """
     mean, spread = (before + share * (after - before) for before, after in zip(base, tuned, strict=True))
     if [mean, spread] == base or not (spread > _LEAST_SPREAD and base[1] > _LEAST_SPREAD):
         return {}
@@ -116,6 +129,7 @@ def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float
 
 @torch.no_grad()
 def apply(model: Any, statement: Mapping[str, Any]) -> None:
+    """Give `model` the scale and bias that `refit` put in a run's statement, if it has them."""
     if fitted := statement.get(FIELD):
         model.logit_scale.fill_(math.log(fitted["scale"]))
         if fitted["bias"] is not None:

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.nn import functional
+from xxhash import xxh3_128
 
 from dpclip.config import Lines
 from dpclip.data.captions import Windows, whole
@@ -18,36 +19,48 @@ from dpclip.models.families import FAMILIES, Family
 from dpclip.utils.errors import UserError
 
 Inputs = dict[str, torch.Tensor]
+ADAPTER_TENSOR = re.compile(r"\b(lora_|modules_to_save\.)")  # found in the name of a tensor that peft added
+_BLOCK = re.compile(r".*?\b(layers?|blocks)\.\d+\b")
 _MAX_CAPTION_CHARACTERS = 10_000  # far past any context length; spares the tokenizer a huge cell
 _BUCKETS = (32, 128)  # tokens; most captions fit the first, and each costs a step one more part-filled pass
-_BLOCK = re.compile(r".*?\b(layers?|blocks)\.\d+\b")
 _IMAGE_ONLY_TEMPERATURE = 0.2
-_USUAL_PIXELS, _MOST_SMALLNESS = 224 * 224, 8
+_USUAL_PIXELS, _MOST_BATCH_MULTIPLIER = 224 * 224, 8
 
 
 def concatenate(batches: Iterable[Inputs]) -> Inputs:
+    """Join batches of inputs into one."""
     batches = list(batches)
     return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def bucket(length: int) -> int:
+    """Return the length that a caption of `length` tokens is padded to, unless the model's window is shorter."""
     return next((size for size in _BUCKETS if length < size), sys.maxsize)
+
+
+def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    """Return a digest of some settings and named tensors."""
+    digest = xxh3_128(repr(settings).encode())
+    for name, tensor in tensors:
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass
 class Encoder:
-    """A dual encoder has the sides "image" and "text". A vision model has the first alone."""
+    """A model as `load_encoder` gives it. A dual encoder has the sides "image" and "text", a vision model the first."""
 
     model: Any
     processor: Any
     name: str  # the Hub id or folder that it came from
-    peft_model: Any = None  # round `model`, if the user gave one
+    peft_model: Any = None  # the wrapper of `model`, if the user gave one
     is_untrained: bool = False
     commit: str | None = None  # of `name`, if dpclip fetched it from the Hub
-    is_converted: bool = False  # and so not what AutoModel makes of `name`
+    is_converted: bool = False  # whether it differs from what AutoModel makes of `name`
     saved_eos: int | None = None  # the `eos_token_id` that it came with, if that was replaced
     at_own_size: "Encoder | None" = None  # as it was before --image-size changed it; it shares the weights
-    trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # of the device, which `cache` makes once
+    trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # the cache's trials of the device's rounding
 
     @property
     def family(self) -> Family:
@@ -67,14 +80,14 @@ class Encoder:
 
     @property
     def width(self) -> int:
-        """Of an embedding."""
+        """The length of an embedding."""
         if self.has_text:
             return self.model.get_submodule(self.family.projections["text"]).out_features
         return getattr(self.model.config, "hidden_size", None) or self.model.config.hidden_sizes[-1]
 
     @property
     def scale(self) -> torch.Tensor:
-        """What `family.log_scale` makes the log of the logits' scale from."""
+        """The tensor that sets the logits' scale, through `family.log_scale`."""
         if self.has_text:
             return getattr(self.model, self.family.scale)
         return torch.tensor(-math.log(_IMAGE_ONLY_TEMPERATURE), device=self.device)
@@ -86,7 +99,7 @@ class Encoder:
     @property
     def needs_lower_case(self) -> bool:
         """Whether those who use the model must lower-case their text themselves."""
-        return self.family.lower_case and len({*map(tuple, self.processor.tokenizer(["A Cat", "a cat"]).input_ids)}) > 1
+        return self.family.lower_case and self.processor.tokenizer("A Cat") != self.processor.tokenizer("a cat")
 
     @property
     def input_size(self) -> tuple[int, int]:
@@ -98,34 +111,56 @@ class Encoder:
 
     @property
     def batch_multiplier(self) -> int:
-        """How many of its inputs to take in place of one of the usual size."""
-        return 1 if self.has_text else max(1, min(_MOST_SMALLNESS, _USUAL_PIXELS // math.prod(self.input_size)))
+        """By how much the default micro-batch grows because the inputs are small."""
+        return 1 if self.has_text else max(1, min(_MOST_BATCH_MULTIPLIER, _USUAL_PIXELS // math.prod(self.input_size)))
 
     def tower(self, side: str) -> Any:
-        return getattr(self.model, "text_model" if side == "text" else "vision_model") if self.has_text else self.model
+        """Return one side's transformers model, without its projection."""
+        if not self.has_text:
+            return self.model
+        return self.model.text_model if side == "text" else self.model.vision_model
 
     def blocks(self, side: str) -> dict[str, nn.Module]:
-        """A tower's transformer layers or residual blocks, lowest first, by their names in it."""
+        """Return a tower's transformer layers or residual blocks, lowest first, by their names in it."""
         named = self.tower(side).named_modules()
         return {name: block for name, block in named if (found := _BLOCK.match(name)) and found[0] == name}
 
+    def fingerprints(self) -> dict[str, str]:
+        """Return a digest of each tower's base weights and settings. An adapter changes none of them."""
+        return {side: self._fingerprint(side) for side in self.sides}
+
+    def _fingerprint(self, side: str) -> str:
+        """Stored runs and indexes hold this digest, so what it covers must never change."""
+        names = ["model_type", "hidden_act", "layer_norm_eps", "num_attention_heads"]
+        names += ["eos_token_id"] if self.has_text else ["downsample_in_first_stage", "downsample_in_bottleneck"]
+        settings = {name: getattr(self.tower(side).config, name, None) for name in names}
+        if side == "text" and self.saved_eos is not None:
+            settings["eos_token_id"] = self.saved_eos
+        tensors = list(self.tower(side).state_dict().items())
+        if side in self.family.projections:
+            tensors += self.model.get_submodule(self.family.projections[side]).state_dict().items()
+        wrapper = re.compile(r"\b(base_layer|original_module)\.")
+        base = ((wrapper.sub("", name), tensor) for name, tensor in tensors if not ADAPTER_TENSOR.search(name))
+        return fingerprint(list(settings.values()), base)
+
     def image_inputs(self, images: Sequence[Image.Image]) -> Inputs:
+        """Return the image tower's inputs, as its own processor makes them."""
         return dict(self.image_processor(list(images), return_tensors="pt"))
 
     def text_inputs(self, captions: Sequence[str], *, to_bucket: bool = False) -> Inputs:
-        """As short as the family allows, or else of one of a few fixed lengths."""
+        """Return the text tower's inputs, as short as the family allows or padded to the longest one's `bucket`."""
         inputs = self.tokenised(captions)
         length = max(1, *self.lengths(inputs))
         return {name: x[:, : bucket(length) if to_bucket else length].contiguous() for name, x in inputs.items()}
 
     def tokenised(self, captions: Sequence[str]) -> Inputs:
-        """Padded to the whole window."""
-        texts, kind = [caption[:_MAX_CAPTION_CHARACTERS] for caption in captions], self.family.text
+        """Return the captions' tokens, padded to the model's whole window."""
+        texts = [caption[:_MAX_CAPTION_CHARACTERS] for caption in captions]
         encoded = self.processor.tokenizer(
             [text.lower() for text in texts] if self.family.lower_case else texts,
             padding="max_length",
             truncation=True,
-            return_attention_mask=None if kind == "padded" else True,
+            return_attention_mask=None if self.family.text == "padded" else True,
             return_tensors="np",
         )
         inputs = {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask") if name in encoded}
@@ -134,7 +169,7 @@ class Encoder:
         return inputs
 
     def splitter(self, long_text: str) -> Callable[[str], Lines]:
-        """From a text to what the tower reads of it."""
+        """Return the function that cuts a text into the windows that the tower reads, as `--long-text` says."""
         if long_text == "cut" or not self.has_text:
             return whole
         tokenizer, lower_case = self.processor.tokenizer, self.family.lower_case
@@ -145,18 +180,26 @@ class Encoder:
         return Windows(count_tokens, tokenizer.model_max_length - tokenizer.num_special_tokens_to_add())
 
     def lengths(self, inputs: Inputs) -> list[int]:
-        """The tokens that each caption's embedding depends on."""
+        """Return how many tokens each caption's embedding depends on."""
         if self.family.text == "padded":
             return [inputs["input_ids"].shape[1]] * len(inputs["input_ids"])
         return inputs["attention_mask"].sum(1).tolist()
 
     def text_kind(self, inputs: Inputs) -> tuple[int, bool]:
-        """What decides the kernels of a pass: its length, and its mask, which transformers drops if it is all ones."""
+        """Return what decides a pass's kernels: its length, and whether it has a mask that is not all ones."""
         is_masked = self.family.text != "causal" and "attention_mask" in inputs and not inputs["attention_mask"].all()
         return inputs["input_ids"].shape[1], is_masked
 
     def embed(self, side: str, inputs: Inputs) -> torch.Tensor:
-        """The user's hooks run. An image whose pixels are NaN has an embedding of NaN."""
+        """Run one tower in evaluation mode, with the user's hooks.
+
+        Args:
+            side: "image" or "text".
+            inputs: As `image_inputs` or `text_inputs` gives them, on any device.
+
+        Returns:
+            Embeddings of shape (inputs, width), not normalised. An image whose pixels are NaN gets NaN.
+        """
         if any(part.training for part in self.model.modules()):  # BatchNorm would mix these inputs, and store them
             self.model.eval()
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}
@@ -168,5 +211,6 @@ class Encoder:
             inputs["pixel_values"] = functional.pad(inputs["pixel_values"], (0, 0, 0, 1))
             inputs["pixel_attention_mask"] = functional.pad(inputs["pixel_attention_mask"], (0, 1))
         forward = self.model.get_image_features if self.has_text else self.model
-        unreadable = inputs["pixel_values"].movedim(0, -1)[(0,) * (inputs["pixel_values"].dim() - 1)].isnan()
+        pixels = inputs["pixel_values"]
+        unreadable = pixels.movedim(0, -1)[(0,) * (pixels.dim() - 1)].isnan()  # by each image's first value
         return self.family.pooled(forward(**inputs, return_dict=True)).masked_fill(unreadable[:, None], torch.nan)

@@ -1,4 +1,4 @@
-"""Whether a model is worth spending on, or publishing. It is tried on made-up inputs, so this reveals nothing."""
+"""Whether a model is worth spending on, or publishing. It is tried on synthetic inputs, so this reveals nothing."""
 
 from collections.abc import Collection, Mapping
 
@@ -24,7 +24,7 @@ _CAUSES = {
 
 @torch.no_grad()
 def embeddings_of(encoder: Encoder) -> Embeddings:
-    """Return each tower's embeddings of a few made-up inputs, on the CPU."""
+    """Return each tower's embeddings of a few synthetic inputs, on the CPU."""
     with exact_float32(encoder.device):
         return {side: encoder.embed(side, varied_inputs(encoder, side)).float().cpu() for side in encoder.sides}
 

@@ -1,4 +1,4 @@
-"""open_clip's checkpoints as stock transformers models. Whatever is not understood is refused by name."""
+"""Converting open_clip's checkpoints to stock transformers models. Whatever is not understood is refused by name."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,15 @@ import torch
 import transformers
 from PIL.Image import Resampling
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from safetensors.torch import load_file
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from dpclip.models.origin import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS, Origin
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.hub import download_failure
 
-CONFIG, WEIGHTS, BIN = "open_clip_config.json", "open_clip_model.safetensors", "open_clip_pytorch_model.bin"
-SCOPE = "Of open_clip's models, use its ViT with CLIP's text tower, or its or timm's plain ViT with a BERT."
+_BIN = "open_clip_pytorch_model.bin"
+_SCOPE = "Of open_clip's models, use its ViT with CLIP's text tower, or its or timm's plain ViT with a BERT."
 _Tensors = dict[str, torch.Tensor]
 
 # Applied in turn. The results are the names in files, which outlast those of modules. Braces mark stacked tensors.
@@ -115,17 +117,61 @@ class _Preprocessing(_Section):
     mode: Literal["RGB"] = "RGB"
 
 
-class Settings(_Section):
+class _Settings(_Section):
     model_cfg: _Model
     preprocess_cfg: _Preprocessing = _Preprocessing()
 
 
-def convert(weights: _Tensors, folder: Path, settings: Settings) -> tuple[Any, _Tensors, Any]:
-    """The transformers config, tensors and processor that embed as the checkpoint in `folder` does."""
+def load(origin: Origin) -> tuple[Any, Any]:
+    """Return a float32 transformers model and its processor, which embed as open_clip's checkpoint does."""
+    settings = origin.read_json(origin.fetch() / OPEN_CLIP_CONFIG, _Settings, _SCOPE)
+    file = _weights_file(origin)
+    tensors = _renamed(load_file(file) if file.suffix == ".safetensors" else _unpickled(file))
+    config, processor = _convert(tensors, file.parent, settings)
+    model, report = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    for kind in ("unexpected", "missing", "mismatched"):
+        if keys := report[f"{kind}_keys"]:
+            raise UserError(f"{file} does not fit its config ({kind}: {min(keys)}). Use files of one model.")
+    return model, processor
+
+
+def _weights_file(origin: Origin) -> Path:
+    """The file that was named, else the one that open_clip publishes, else the only one that its training left."""
+    file = origin.checkpoint
+    if not file and origin.folder and not origin.has(OPEN_CLIP_WEIGHTS, _BIN):
+        file, *others = sorted(origin.folder.glob("*.pt"), reverse=True) or [None]
+        if others:
+            raise UserError(f"{origin.name} has several checkpoints. Give --model one of them, as in {file}.")
+    if file:
+        if file.suffix != ".safetensors":
+            origin.fetch_weights((), (file.name,))  # refuses, unless a pickle is allowed
+        return file
+    folder, is_safe = origin.fetch_weights((OPEN_CLIP_WEIGHTS,), (_BIN,))
+    return folder / (OPEN_CLIP_WEIGHTS if is_safe else _BIN)
+
+
+def _unpickled(file: Path) -> _Tensors:
+    found = torch.load(file, "cpu", weights_only=True)
+    found = found.get("state_dict", found) if isinstance(found, dict) else found  # beside an epoch and an optimizer
+    if not (isinstance(found, dict) and all(map(torch.is_tensor, found.values()))):
+        raise UserError(f"{file} is no state dict, and has none under 'state_dict'. Save the model's own.")
+    return found
+
+
+def _convert(tensors: _Tensors, folder: Path, settings: _Settings) -> tuple[Any, Any]:
+    """Return the config and the processor, and change `tensors` in place to fit that config."""
     model, pixels = settings.model_cfg, settings.preprocess_cfg
-    vision, text, activation = model.vision_cfg, model.text_cfg, "quick_gelu" if model.quick_gelu else "gelu"
+    vision, text = model.vision_cfg, model.text_cfg
+    activation = "quick_gelu" if model.quick_gelu else "gelu"
     _require(text.hf_model_name or not vision.timm_model_name, "timm_model_name without hf_model_name")
-    tensors, tokenizer = _renamed(weights), _tokenizer(folder, text)
+    tokenizer = _tokenizer(folder, text)
     square = {"height": vision.image_size, "width": vision.image_size}
     images = transformers.CLIPImageProcessorPil(
         size=square if pixels.resize_mode == "squash" else {"shortest_edge": vision.image_size},
@@ -137,18 +183,18 @@ def convert(weights: _Tensors, folder: Path, settings: Settings) -> tuple[Any, _
     shared = {"vision_config": _vision_tower(vision, activation, tensors).to_dict(), "projection_dim": model.embed_dim}
     if text.hf_model_name:
         config = transformers.VisionTextDualEncoderConfig(text_config=_bert(text, tokenizer, tensors), **shared)
-        return config, tensors, transformers.VisionTextDualEncoderProcessor(images, tokenizer)
+        return config, transformers.VisionTextDualEncoderProcessor(images, tokenizer)
     # open_clip pools at the highest token, and transformers at the end token.
     _require(tokenizer.eos_token_id == text.vocab_size - 1, "a tokenizer whose end token is not the last of vocab_size")
     tower = _shape(text.width, text.layers, text.heads, text.mlp_ratio) | {"hidden_act": activation}
     tower |= {"vocab_size": text.vocab_size, "max_position_embeddings": text.context_length}
     tower |= {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return transformers.CLIPConfig(text_config=tower, **shared), tensors, transformers.CLIPProcessor(images, tokenizer)
+    return transformers.CLIPConfig(text_config=tower, **shared), transformers.CLIPProcessor(images, tokenizer)
 
 
 def _require(supported: object, what: str) -> None:
     if not supported:
-        raise UserError(f"dpclip cannot convert {what}. {SCOPE}")
+        raise UserError(f"dpclip cannot convert {what}. {_SCOPE}")
 
 
 def _add(tensors: _Tensors, more: _Tensors) -> None:
@@ -158,9 +204,11 @@ def _add(tensors: _Tensors, more: _Tensors) -> None:
 
 
 def _renamed(source: _Tensors) -> _Tensors:
-    source.pop("text.transformer.embeddings.position_ids", None)  # 0, 1, 2 ..., which old versions saved
     tensors: _Tensors = {}
-    for name, tensor in source.items():
+    for saved_name, tensor in source.items():
+        name = re.sub(r"^(module\.|_orig_mod\.)+", "", saved_name)  # of DistributedDataParallel and torch.compile
+        if name == "text.transformer.embeddings.position_ids":  # 0, 1, 2 ..., which old versions saved
+            continue
         _require(tensor.is_floating_point(), f"{name}, which holds {tensor.dtype}")
         tensor = tensor.t() if name.endswith(("visual.proj", "text_projection")) else tensor
         for old, new in _RENAMES.items():
@@ -178,7 +226,7 @@ def _tokenizer(folder: Path, text: _Text) -> Any:
     source = str(folder) if own else text.hf_tokenizer_name or "openai/clip-vit-base-patch32"
     kind = transformers.AutoTokenizer if text.hf_tokenizer_name else transformers.CLIPTokenizer
     # the tokenizers' errors have no class of their own
-    with explaining(Exception, f"the tokenizer {source} is unreadable", "Put it by the weights."):
+    with explaining(Exception, f"The tokenizer {source} is unreadable", "Put it by the weights."):
         return kind.from_pretrained(source, model_max_length=text.context_length, trust_remote_code=False)
 
 
@@ -210,7 +258,7 @@ def _bert(text: _Text, tokenizer: Any, tensors: _Tensors) -> dict[str, Any]:
         given = transformers.PreTrainedConfig.get_config_dict(text.hf_model_name)[0]
     except OSError as error:
         failure = download_failure("model", str(text.hf_model_name), error)
-        raise UserError(f"it needs the config.json of its BERT, which hf_model_name names. {failure}") from error
+        raise UserError(f"The checkpoint needs the config.json of the BERT in hf_model_name. {failure}") from error
     _require(given.get("model_type") == "bert", f"hf_model_name {text.hf_model_name!r}, which has no BERT's config")
     bert = transformers.BertConfig.from_dict(given)
     _require(tokenizer.pad_token_id == bert.pad_token_id, "a tokenizer that pads with another token than its BERT")
@@ -226,7 +274,7 @@ def _bert(text: _Text, tokenizer: Any, tensors: _Tensors) -> dict[str, Any]:
 
 
 def _carry_head(bert: Any, mlp: bool, tensors: _Tensors) -> None:
-    """Expresses a head on the bare class token through BERT's dense-tanh pooler, up to the embedding's length.
+    """Express a head on the bare class token through BERT's dense-tanh pooler, up to the embedding's length.
 
     The last norm shrinks its output to where tanh is straight, and the pooler is a rotation, which spreads outliers
     and which the projection undoes. The first half of a Linear-GELU-Linear head becomes one more layer, whose attention

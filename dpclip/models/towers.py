@@ -13,11 +13,11 @@ from dpclip.models.encoder import Encoder, Inputs
 
 
 class _Reached(Exception):
-    pass
+    """Stops a forward pass at a block, and carries that block's input."""
 
 
 def dependencies(encoder: Encoder, side: str, inputs: Inputs) -> list[set[torch.Tensor]]:
-    """The trainable tensors that each block's input depends on, and then those that the embedding does."""
+    """Return the trainable tensors that each block's input depends on, and then those that the embedding does."""
     seen: list[torch.Tensor] = []
     with ExitStack() as hooks:
         for block in encoder.blocks(side).values():
@@ -37,7 +37,7 @@ def _leaves(tensor: torch.Tensor) -> set[torch.Tensor]:
 
 
 def lower_states(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> list[torch.Tensor]:
-    """Each input's own tokens, with no padding, after the first `depth` blocks."""
+    """Return each input's own tokens, with no padding, after the first `depth` blocks."""
 
     def stop(block: nn.Module, args: tuple[Any, ...]) -> None:
         raise _Reached(args[0])
@@ -56,16 +56,17 @@ def lower_states(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> lis
 def embed_from(
     encoder: Encoder, side: str, depth: int, states: Sequence[torch.Tensor], texts: Inputs | None = None
 ) -> torch.Tensor:
-    """The embeddings of inputs with these `lower_states`. Captions come with their tokens; images need no pixels."""
-    tower, (name, block) = encoder.tower(side), list(encoder.blocks(side).items())[depth]
-    inputs, length = texts or {"pixel_values": states[0].new_zeros(len(states), 1, 1)}, len(states[0])
-    if texts:
-        length = texts["input_ids"].shape[1]
-    elif encoder.family.masks_patches:
-        length, own = encoder.image_processor.max_num_patches + 1, torch.tensor(list(map(len, states)))
-        inputs |= {"pixel_attention_mask": (torch.arange(length - 1) < own[:, None]).int(), "spatial_shapes": own}
+    """Run the blocks from `depth` on, from these `lower_states`. Captions need their tokens; images need no pixels."""
+    inputs = texts or {"pixel_values": states[0].new_zeros(len(states), 1, 1)}
+    length = texts["input_ids"].shape[1] if texts else len(states[0])
+    if not texts and encoder.family.masks_patches:
+        length = encoder.image_processor.max_num_patches + 1
+        counts = torch.tensor(list(map(len, states)))
+        inputs |= {"pixel_attention_mask": (torch.arange(length - 1) < counts[:, None]).int(), "spatial_shapes": counts}
     # A state that is no matrix of tokens, as a convolution's, raises here.
     hidden = torch.stack([torch.cat([own, own.new_zeros(length - len(own), own.shape[-1])]) for own in states])
+    tower = encoder.tower(side)
+    name, block = list(encoder.blocks(side).items())[depth]
     holder, _, stack = name.rpartition(".")[0].rpartition(".")
     with ExitStack() as undo:
         upper_blocks = getattr(tower.get_submodule(holder), stack)[depth:]
@@ -85,14 +86,15 @@ def _equals_whole_pass(encoder: Encoder, side: str, inputs: Inputs, shortcut: Ca
 
 
 def can_resume(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> bool:
-    """Whether the tower is a plain stack of blocks over tokens, which `embed_from` takes it to be."""
-    texts, lower = inputs if side == "text" else None, partial(lower_states, encoder, side, depth, inputs)
+    """Return whether `lower_states` and then `embed_from` give the embeddings of the whole pass."""
+    texts = inputs if side == "text" else None
+    lower = partial(lower_states, encoder, side, depth, inputs)
     return _equals_whole_pass(encoder, side, inputs, lambda: embed_from(encoder, side, depth, lower(), texts))
 
 
 @contextmanager
 def pooled_token_only(encoder: Encoder, side: str, texts: Inputs | None) -> Iterator[None]:
-    """The last block's token-wise layers skip the tokens that are never read. See `can_skip_tokens`."""
+    """Make the last block's token-wise layers compute only the token that is pooled."""
     places: Any = 0
     if texts and encoder.family.text != "masked":
         ids, places = texts["input_ids"], torch.tensor(encoder.lengths(texts)) - 1
@@ -110,13 +112,14 @@ def pooled_token_only(encoder: Encoder, side: str, texts: Inputs | None) -> Iter
 
 
 def can_skip_tokens(encoder: Encoder, side: str, inputs: Inputs) -> bool:
+    """Return whether `pooled_token_only` leaves the embeddings as they are."""
     skipping = pooled_token_only(encoder, side, inputs if side == "text" else None)
     return _equals_whole_pass(encoder, side, inputs, skipping(partial(encoder.embed, side, inputs)))
 
 
 @contextmanager
 def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Gradient checkpointing. That of transformers needs training mode, which brings dropout and batch statistics."""
+    """Recompute these blocks in the backward pass. transformers' own way needs training mode, and so dropout."""
 
     def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
@@ -129,9 +132,10 @@ def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def _swapped(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    earlier, is_the_classes = getattr(module, name), hasattr(type(module), name) and name not in vars(module)
+    earlier = getattr(module, name)
+    is_inherited = hasattr(type(module), name) and name not in vars(module)
     setattr(module, name, value)
     try:
         yield
     finally:
-        delattr(module, name) if is_the_classes else setattr(module, name, earlier)
+        delattr(module, name) if is_inherited else setattr(module, name, earlier)

@@ -1,4 +1,4 @@
-"""What trains, and how it folds back into a plain model."""
+"""What trains in a model, how it is blended with the base, and how it folds back into a plain model."""
 
 import copy
 import re
@@ -11,13 +11,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from dpclip.config import DPConfig
+from dpclip.config import BudgetConfig
 from dpclip.gradients.reference import wrongly_tapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
 from dpclip.models import adapters, calibration, health, towers
-from dpclip.models.encoder import Encoder, Inputs
-from dpclip.models.fingerprints import fingerprint, tower_fingerprint
+from dpclip.models.encoder import ADAPTER_TENSOR, Encoder, Inputs, fingerprint
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.privacy.randomness import RandomStream
 from dpclip.utils.devices import exact_float32
@@ -29,102 +28,106 @@ _TRIAL_ROWS = 3
 # serves to measure the noise itself, at any size, so it is held only to the range of float16. So is the closed form,
 # which has no rate to get wrong, and rightly magnifies embeddings that differ little.
 _MOST_GROWTH, _MOST_IN_FLOAT16 = 100.0, 65_504.0
+_LORA_FACTOR = re.compile(r"(lora_(?:embedding_)?)([AB])(?=\.)")
 
 
 class Tuning:
-    """Marks the trainable tensors of `encoder`, which is on its device by now. With no `config`, nothing trains.
+    """Chooses a model's trainable tensors, and adds any adapter, head or projector.
 
     `--tune head` trains `head_maps`: embedding + map @ embedding, so that zero is the base model. `lora+head`
     trains them too, and of its adapter B alone: a fixed random A collects no noise.
 
     On images alone, the loss sees the embeddings through a `projector`, which is not exported (as in SimCLR). Without
     one, the loss strips from the embedding whatever the views change, and a probe gets worse.
+
+    Args:
+        encoder: The model, already on its device. It is changed in place.
+        config: What to train. With None, nothing trains.
+        peft_config: The user's own LoRA, in place of the default one.
     """
 
-    def __init__(self, encoder: Encoder, config: DPConfig | None = None, peft_config: LoraConfig | None = None) -> None:
+    def __init__(
+        self, encoder: Encoder, config: BudgetConfig | None = None, peft_config: LoraConfig | None = None
+    ) -> None:
         self.encoder, self._peft_model = encoder, encoder.peft_model
         self.accepted = config.accept if config else ()
-        self.base_fingerprint = {side: tower_fingerprint(encoder, side) for side in encoder.sides}
+        self.base_fingerprint = encoder.fingerprints()
         self.is_merged = False  # and so no longer what `base_fingerprint` says
         self.head_maps = nn.ParameterDict()
         self.projector: nn.Parameter | None = None
         # How many of a tower's blocks lie below all that trains in it, and may be cached. None for the whole tower.
-        self.frozen_depth: dict[str, int | None] = dict.fromkeys(("image", "text"))
+        self.frozen_depth: dict[str, int | None] = {"image": None, "text": None}
         self.recomputed_blocks: list[nn.Module] = []
         self._skips_tokens: dict[str, bool] = {}  # by side
+        self._held_back: list[torch.Tensor] = []  # the tensors of an adapter that the settings keep from training
+
         if self._peft_model is None:
             encoder.model.requires_grad_(config is not None and config.tune == "full")
-        if config is not None and config.trains_head:
+        if config and config.trains_head:
             self._add_head_maps(config)
-        if config is not None and config.tune in ("lora", "lora+head") and self._peft_model is None:
+        if config and config.tune in ("lora", "lora+head") and self._peft_model is None:
             self._add_lora(config, peft_config)
-        self._as_given = self._fingerprints()  # before any forward pass
-        self._held_back: list[torch.Tensor] = []  # of an adapter, by the settings
-        if config is not None and config.tune != "head":
+        self._first_digests = self._digests()  # before any forward pass
+        if config and config.tune != "head":
             with exact_float32(encoder.device), torch.enable_grad():
-                self._choose(config)
+                self._choose_tower_tensors(config)
+            if not encoder.has_text:
+                self._add_projector()
+
         is_users = peft_config is not None or encoder.peft_model is not None
         self.users_adapter = adapters.to_json(self._peft_model.peft_config["default"]) if is_users else None
         named = dict(encoder.model.named_parameters()) | dict(self.head_maps.named_parameters("head_map"))
-        named |= {} if self.projector is None else {"projector.weight": self.projector}
+        if self.projector is not None:
+            named["projector.weight"] = self.projector
         self.trained = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
-        # A frozen part of an adapter is random too, so checkpoints and processes must agree on it.
-        self.state = self.trained | {name: tensor for name, tensor in named.items() if adapters.is_adapters(name)}
+        # What checkpoints and processes must agree on. A frozen part of an adapter is random too.
+        self.state = self.trained | {name: tensor for name, tensor in named.items() if ADAPTER_TENSOR.search(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
+
         self.at_start = health.embeddings_of(encoder) if config else {}
         self.calibration_start = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
         growth = _MOST_IN_FLOAT16 if config and (config.is_plain_sgd or config.method == "moments") else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
-    def _is_refitted(self, config: DPConfig) -> bool:
-        """A trained scale stays, the sigmoid loss fits the probabilities itself, and plain SGD promises no change.
+    @property
+    def tower_parameters(self) -> dict[str, nn.Parameter]:
+        """All that trains, except the head's maps."""
+        return {name: tensor for name, tensor in self.trained.items() if not name.startswith("head_map.")}
 
-        The closed form narrows the cosines so much that a softmax over them needs a new scale too.
-        """
-        if config.method == "moments":
-            return self.encoder.family.scale == "logit_scale"
-        if not hasattr(self.encoder.model, "logit_bias"):
-            return False
-        return not (self.encoder.scale.requires_grad or config.loss == "sigmoid" or config.is_plain_sgd)
-
-    def _add_lora(self, config: DPConfig, peft_config: LoraConfig | None) -> None:
+    def _add_head_maps(self, config: BudgetConfig) -> None:
         encoder = self.encoder
-        sides = [side for side in encoder.sides if side in config.trained_towers]
-        heads = [encoder.family.projections[side] for side in self.head_maps]
-        with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
-            torch.default_generator.manual_seed(int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0]))
-            self._wrap(peft_config or adapters.default(encoder, sides, config.last_layers, config.lora_rank, heads))
-        for name, tensor in encoder.model.named_parameters() if heads else ():
-            tensor.requires_grad_(".lora_B." in name)
-
-    def _choose(self, config: DPConfig) -> None:
-        encoder = self.encoder
-        sides = [side for side in encoder.sides if side in config.trained_towers]
-        self._freeze_the_rest(sides, config)
-        if config.gradient_checkpointing:
-            self.recomputed_blocks = [block for side in sides for block in encoder.blocks(side).values()]
-        if not encoder.has_text:
-            start = torch.empty(min(_PROJECTED_WIDTH, encoder.width), encoder.width)
-            nn.init.orthogonal_(start, generator=torch.Generator().manual_seed(0))
-            self.projector = nn.Parameter(start.to(encoder.device))
-            self.frozen_depth = {"image": 0, "text": 0}  # no view comes twice
-
-    def _add_head_maps(self, config: DPConfig) -> None:
-        encoder = self.encoder
-        for side in (side for side in encoder.family.projections if side != config.freeze):
-            self.head_maps[side] = torch.zeros(encoder.width, encoder.width, device=encoder.device)
+        for side in encoder.family.projections:
+            if side != config.freeze:
+                self.head_maps[side] = torch.zeros(encoder.width, encoder.width, device=encoder.device)
         if not self.head_maps:
             raise UserError(
                 f"{encoder.family.title}'s image tower has no final projection, so --tune {config.tune} --freeze text "
                 "leaves nothing to train there. Drop --freeze, or use --tune lora."
             )
 
+    def _add_lora(self, config: BudgetConfig, peft_config: LoraConfig | None) -> None:
+        encoder = self.encoder
+        sides = [side for side in encoder.sides if side in config.trained_towers]
+        heads = [encoder.family.projections[side] for side in self.head_maps]
+        with torch.random.fork_rng(devices=[]):  # the start is public, and repeats with --insecure-seed
+            torch.default_generator.manual_seed(int(RandomStream("lora", config.insecure_seed).integers(1, 2**32)[0]))
+            self._wrap(peft_config or adapters.default(encoder, sides, config.last_layers, config.lora_rank, heads))
+        if heads:
+            for name, tensor in encoder.model.named_parameters():
+                tensor.requires_grad_(".lora_B." in name)
+
     def _wrap(self, config: LoraConfig) -> None:
         with explaining((ValueError, TypeError), "peft cannot add the adapter", "Check its target_modules."):
             self._peft_model = get_peft_model(self.encoder.model, config).eval()
 
-    def _freeze_the_rest(self, sides: list[str], config: DPConfig) -> None:
-        """A tensor that no embedding depends on would collect pure noise. BatchNorm stays as it is."""
+    def _add_projector(self) -> None:
+        start = torch.empty(min(_PROJECTED_WIDTH, self.encoder.width), self.encoder.width)
+        nn.init.orthogonal_(start, generator=torch.Generator().manual_seed(0))
+        self.projector = nn.Parameter(start.to(self.encoder.device))
+        self.frozen_depth = {"image": 0, "text": 0}  # no view comes twice, so nothing is cached
+
+    def _choose_tower_tensors(self, config: BudgetConfig) -> None:
+        """Freeze BatchNorm, what the settings leave out, and what no embedding reads, which would get pure noise."""
         encoder, model = self.encoder, self.encoder.model
         for layer in model.modules():
             if hasattr(layer, "running_mean"):
@@ -132,23 +135,32 @@ class Tuning:
         scalars = {encoder.scale: config.fixed_temperature is None}
         if hasattr(model, "logit_bias"):
             scalars[model.logit_bias] = config.loss == "sigmoid"  # a softmax ignores it
-        read, trains = set(scalars), {tensor for tensor, is_read in scalars.items() if is_read}
+        read = set(scalars)
+        trains = {tensor for tensor, is_trained in scalars.items() if is_trained}
         for side in encoder.sides:
             *below_blocks, whole = towers.dependencies(encoder, side, self._trial[side])
             read |= whole
+            if side not in config.trained_towers:
+                continue
+            if config.gradient_checkpointing:
+                self.recomputed_blocks += encoder.blocks(side).values()
             left_out = below_blocks[-config.last_layers :][0] if config.last_layers and below_blocks else set()
-            if own := whole - left_out if side in sides else set():
-                depth = max(0, sum(not (own & below) for below in below_blocks) - 1)
+            if chosen := whole - left_out:
+                trains |= chosen
+                depth = max(0, sum(not (chosen & below) for below in below_blocks) - 1)
                 resumes = depth and encoder.has_text and towers.can_resume(encoder, side, depth, self._trial[side])
-                self.frozen_depth[side], trains = depth if resumes else 0, trains | own
+                self.frozen_depth[side] = depth if resumes else 0
         if self._peft_model is not None:
             adapters.require_trainable(self._peft_model, read, trains)
         self._held_back = [p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in trains]
 
-    @property
-    def tower_parameters(self) -> dict[str, nn.Parameter]:
-        """What trains, but for the head."""
-        return {name: tensor for name, tensor in self.trained.items() if not name.startswith("head_map.")}
+    def _is_refitted(self, config: BudgetConfig) -> bool:
+        """A trained scale stays, the sigmoid loss fits the probabilities itself, and plain SGD promises no change."""
+        if config.method == "moments":  # it narrows the cosines so much that a softmax needs a new scale too
+            return hasattr(self.encoder.model, "logit_scale")
+        if not hasattr(self.encoder.model, "logit_bias"):
+            return False
+        return not (self.encoder.scale.requires_grad or config.loss == "sigmoid" or config.is_plain_sgd)
 
     @cached_property
     def _trial(self) -> dict[str, Inputs]:
@@ -158,8 +170,11 @@ class Tuning:
         sides = [side for side in self.encoder.sides if self.frozen_depth[side] is not None]
         return [self.encoder.embed(side, {name: x[rows] for name, x in self._trial[side].items()}) for side in sides]
 
+    def _digests(self) -> dict[str, str]:
+        return {name: fingerprint([], [(name, tensor)]) for name, tensor in self.encoder.model.state_dict().items()}
+
     def require_clippable(self) -> None:
-        """Hold the taps to plain autograd, on this very model with its hooks."""
+        """Refuse a model, with its present hooks, on which the taps' gradients differ from plain autograd's."""
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.nonzero_weights():
             faulty = wrongly_tapped(self.taps, self._embed_trial, named) if named else []
@@ -167,37 +182,37 @@ class Tuning:
         self.require_frozen_unchanged("Nothing was spent.")
         if faulty:
             raise UserError(
-                f"The gradient of {adapters.some(faulty)} cannot be taken unit by unit. Check that the weights are "
-                "finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these weights. "
-                "Else try another device."
+                f"The gradient of {adapters.first_few(faulty)} cannot be taken unit by unit. Check that the weights "
+                "are finite, and that no hook of yours mixes a batch's rows, draws random numbers or reads these "
+                "weights. Else try another device."
+            )
+
+    def require_frozen_unchanged(self, outcome: str) -> None:
+        """Refuse a model in which a frozen tensor has changed, as it may hold data. `outcome` ends the message."""
+        own, tensors = set(self.state.values()), self.encoder.model.state_dict(keep_vars=True)
+        differing = self._digests().items() - self._first_digests.items()
+        if changed := [name for name, _ in differing if tensors[name] not in own]:
+            raise UserError(
+                f"{adapters.first_few(sorted(changed))} changed but does not train, so the model stores what it sees, "
+                f"which ε would not cover. Remove the hook or callback that does it, and load the model anew. {outcome}"
             )
 
     def find_unread_tokens(self) -> None:
-        """From now on, a tower's last block skips them, if that gives the same embeddings of made-up inputs."""
+        """Let `cheaper_pass` skip the tokens that are not pooled, in each tower where that changes no embedding."""
         self._skips_tokens = {side: towers.can_skip_tokens(self.encoder, side, x) for side, x in self._trial.items()}
 
     def divergence(self) -> str | None:
         """Say which trained weight has grown past any sound size, if one has."""
-        sizes = ((name, _largest(tensor)) for name, tensor in self.trained.items())
-        found = (f"a weight of {name!r} has reached {size:.2g}" for name, size in sizes if size > self._limits[name])
-        return next(found, None)
-
-    def _fingerprints(self) -> dict[str, str]:
-        return {named[0]: fingerprint([], [named]) for named in self.encoder.model.state_dict().items()}
-
-    def require_frozen_unchanged(self, outcome: str) -> None:
-        """Whatever else has changed in the model may hold the data itself, and would be exported."""
-        own, tensors = set(self.state.values()), self.encoder.model.state_dict(keep_vars=True)
-        if changed := [n for n, _ in self._fingerprints().items() - self._as_given.items() if tensors[n] not in own]:
-            raise UserError(
-                f"{adapters.some(sorted(changed))} changed but does not train, so the model stores what it sees, which "
-                f"ε would not cover. Remove the hook or callback that does it, and load the model anew. {outcome}"
-            )
+        for name, tensor in self.trained.items():
+            if (size := _largest(tensor)) > self._limits[name]:
+                return f"a weight of {name!r} has reached {size:.2g}"
+        return None
 
     @contextmanager
     def nonzero_weights(self) -> Iterator[None]:
-        """For trials. Half of a LoRA starts at zero, where every kernel is exact and the other half has no gradient."""
-        zeros, public = [p.data for p in self.trained.values() if not p.any()], torch.Generator().manual_seed(0)
+        """Give random values to trained tensors that are zero, for a trial. Zeros would hide rounding and gradients."""
+        zeros = [tensor.data for tensor in self.trained.values() if not tensor.any()]
+        public = torch.Generator().manual_seed(0)
         for tensor in zeros:
             tensor.copy_(0.01 * torch.randn(tensor.shape, generator=public))
         try:
@@ -207,13 +222,13 @@ class Tuning:
                 tensor.zero_()
 
     def cheaper_pass(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
-        """Round a pass to the embeddings: saves memory if that was asked for, and otherwise time."""
+        """Return a context for one tower's pass, which saves memory if that was asked for, and otherwise time."""
         if self._skips_tokens.get(side) and not self.recomputed_blocks:
             return towers.pooled_token_only(self.encoder, side, texts)
         return towers.recomputing(self.recomputed_blocks)
 
     def apply_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
-        """What the loss compares."""
+        """Return a tower's embeddings after its head map or the projector, if any. `tape` records their gradient."""
         weight = self.head_maps.get(side, self.projector)
         if weight is None:
             return embeddings
@@ -222,7 +237,7 @@ class Tuning:
 
     @contextmanager
     def adapter(self) -> Iterator[Any]:
-        """Yields the peft model (None for `full`) to be saved, then merges it into the plain model."""
+        """Yield the peft model to be saved (None for `--tune full`), and then merge it into the plain model."""
         self._fold_head_maps()
         if self._peft_model is not None and self._peft_model is self.encoder.peft_model:
             self._peft_model = copy.deepcopy(self._peft_model)  # merging would take the user's own apart
@@ -231,22 +246,21 @@ class Tuning:
         yield self._peft_model
         self.is_merged = True
         if self._peft_model is not None:
-            self.encoder.model, self._peft_model = self._peft_model.merge_and_unload(), None
+            self.encoder.model = self._peft_model.merge_and_unload()
+            self._peft_model = None
 
     def merge(self) -> None:
+        """Merge the head and the adapter into the plain model."""
         with self.adapter():
             pass
 
     @torch.no_grad()
     def _fold_head_maps(self) -> None:
-        """(I + M)(Wx + b) = Wx + b + M·Wx + M·b: a LoRA of full rank with A = W, B = M and a bias of M·b.
-
-        An adapter that is there already has its own copy of each projection, which takes the map.
-        """
+        """(I + M)(Wx + b) = Wx + b + M·Wx + M·b: a LoRA of full rank with A = W, B = M and a bias of M·b."""
         model = self.encoder.model
         maps = {self.encoder.family.projections[side]: weight for side, weight in self.head_maps.items()}
         self.head_maps = nn.ParameterDict()
-        if self._peft_model is not None or not maps:
+        if self._peft_model is not None or not maps:  # an adapter has its own copy of each projection
             for name, weight in maps.items():
                 for tensor in model.get_submodule(name).modules_to_save["default"].parameters():
                     tensor += weight @ tensor
@@ -265,16 +279,14 @@ def _largest(tensor: torch.Tensor) -> float:
     return float(tensor.detach().abs().max())
 
 
-_FACTOR = re.compile(r"(lora_(?:embedding_)?)([AB])(?=\.)")
-
-
 class Blend:
-    """Build it before training, and before a checkpoint is loaded. It keeps two copies of the trained tensors."""
+    """Moves a model between its base and tuned weights. Make it before training, and before a checkpoint is loaded."""
 
     def __init__(self, tuning: Tuning) -> None:
         self._trained = tuning.trained
-        self._start, self._tuned = self._copies(), dict[str, torch.Tensor]()
-        partners = {name: _FACTOR.sub(lambda found: found[1] + "AB"[found[2] == "A"], name) for name in self._start}
+        self._start = self._copies()
+        self._tuned: dict[str, torch.Tensor] = {}
+        partners = {name: _other_lora_factor(name) for name in self._start}
         factors = {name: other for name, other in partners.items() if other != name and other in self._start}
         # A LoRA's change is a product. Where one factor starts at zero, scaling that one alone scales the product.
         self._kept_whole = {name for name, other in factors.items() if not self._start[other].any()}
@@ -282,6 +294,7 @@ class Blend:
         self._is_linear = not (is_product or any("lora_magnitude" in name for name in self._start))
 
     def require_linear(self) -> None:
+        """Refuse an adapter whose change is not linear in its tensors."""
         if not self._is_linear:
             raise UserError(
                 "A blend of this adapter is no adapter of its kind: it has DoRA, or does not start at zero. "
@@ -290,7 +303,7 @@ class Blend:
 
     @torch.no_grad()
     def set(self, share: float) -> None:
-        """The model becomes base + `share` × (tuned − base). The tuned one is that of the first call."""
+        """Make the model base + `share` × (tuned − base). The tuned weights are those at the first call."""
         self._tuned = self._tuned or self._copies()
         for name, tensor in self._trained.items():
             own_share = 1.0 if share and name in self._kept_whole else share
@@ -298,3 +311,7 @@ class Blend:
 
     def _copies(self) -> dict[str, torch.Tensor]:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._trained.items()}
+
+
+def _other_lora_factor(name: str) -> str:
+    return _LORA_FACTOR.sub(lambda found: found[1] + ("B" if found[2] == "A" else "A"), name)

@@ -18,9 +18,8 @@ from dpclip.config.commands import SearchConfig
 from dpclip.config.model import pinned_loading
 from dpclip.data.images import Unreadable, load
 from dpclip.models.encoder import Encoder
-from dpclip.models.fingerprints import tower_fingerprint
 from dpclip.models.loading import load_encoder
-from dpclip.serving.embed import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY
+from dpclip.serving.embed import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY, ROWS_AT_ONCE
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.tables import printable, table
 
@@ -30,22 +29,31 @@ _LONGEST_TEXT = 80
 
 @dataclass(frozen=True)
 class Found:
-    results: list[dict[str, Any]]  # the best first
+    """What `search` found, the best first, as text or JSON."""
+
+    results: list[dict[str, Any]]
 
     def to_json(self) -> dict[str, Any]:
         return {"results": self.results, "note": ARE_PRIVATE}
 
     def __str__(self) -> str:
-        rows = [
-            [*(printable(own[name] or "")[:_LONGEST_TEXT] for name in ("caption", "image")), str(own["row"])]
-            for own in self.results
-        ]
-        rows = [[*row, f"{own['score']:.4f}"] for row, own in zip(rows, self.results, strict=True)]
+        rows = []
+        for result in self.results:
+            caption, image = (printable(result[name] or "")[:_LONGEST_TEXT] for name in ("caption", "image"))
+            rows.append([caption, image, str(result["row"]), f"{result['score']:.4f}"])
         return f"{table(['caption', 'image', 'row', 'cosine'], rows)}\n\n{ARE_PRIVATE}"
 
 
 def search(file: str, config: SearchConfig) -> Found:
-    """It holds one batch of the file at a time."""
+    """Find the rows nearest to a text or an image, holding one batch of the file at a time.
+
+    Args:
+        file: As `embed` wrote it.
+        config: The query, and how many results to give.
+
+    Returns:
+        The rows with the highest cosine similarity.
+    """
     unreadable = _FAULTS, f"Cannot read {file} as embeddings", "Give a file as `dpclip embed` wrote it."
     with explaining(*unreadable):
         stored = parquet.ParquetFile(Path(file).expanduser())
@@ -55,7 +63,7 @@ def search(file: str, config: SearchConfig) -> Found:
         name, size, fingerprints = config.model or about["model"], about["image_size"], about["fingerprint"]
     how = pinned_loading(config, name, about | {"allow_bin": False})  # a file, which may be anyone's, cannot allow that
     encoder = load_encoder(name, image_size=size, any_kind=config.text is None, how=how)
-    if {side: tower_fingerprint(encoder, side) for side in encoder.sides} != fingerprints:
+    if encoder.fingerprints() != fingerprints:
         raise UserError(f"{name} is not the model that wrote {file}. Name that one with --model, or embed again.")
     query = _query(encoder, config)
     with explaining(*unreadable):
@@ -74,7 +82,7 @@ def _query(encoder: Encoder, config: SearchConfig) -> NDArray[np.float32]:
 
 
 def _best(stored: parquet.ParquetFile, query: NDArray[np.float32], count: int) -> Iterator[dict[str, Any]]:
-    for batch in stored.iter_batches(8192):
+    for batch in stored.iter_batches(ROWS_AT_ONCE):
         scores = batch["embedding"].flatten().to_numpy().reshape(len(batch), len(query)) @ query
         best = np.argsort(-scores, kind="stable")[:count]
         rows = batch.select(["id", "row", "image", "caption"]).take(best).to_pylist()

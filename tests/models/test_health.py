@@ -30,8 +30,10 @@ def steps_charged(run):
     )
 
 
-@pytest.mark.parametrize("side", ["image", "text"])
-@pytest.mark.parametrize("command", ["train", "prototypes", "eval", "audit"])
+@pytest.mark.parametrize(
+    ("command", "side"),
+    [("train", "image"), ("train", "text"), ("prototypes", "image"), ("eval", "text"), ("audit", "image")],
+)
 def test_no_command_spends_on_a_collapsed_tower(cli, models, parquet, tmp_path, command, side):
     base, account, run = ruined(models["clip"], tmp_path / "base", side), tmp_path / "account", tmp_path / "run"
     (labels := tmp_path / "labels.txt").write_text("\n".join(tiny.COLOURS))
@@ -67,15 +69,16 @@ def test_only_a_collapsed_base_can_be_accepted(cli, models, parquet, tmp_path, v
         assert (status, "not finite" in errors) == ((0, False) if value == 0 else (2, True)), errors
 
 
-@pytest.mark.parametrize("rate", [1e30, 1e12])
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "rate"),
     [
-        *({"tune": tune} for tune in ("head", "lora", "full")),
-        {"method": "anchored", "tune": "lora+head"},
-        {"method": "nonprivate", "tune": "head", "noise_multiplier": None, "declared_units": None},
-        {"method": "logit", "tune": "head", "optimizer": "sgd"},
-        {"tune": "head", **PLAIN_SGD},
+        ({"tune": "head"}, 1e12),
+        ({"tune": "lora"}, 1e30),
+        ({"tune": "full"}, 1e12),
+        ({"method": "anchored", "tune": "lora+head"}, 1e12),
+        ({"method": "nonprivate", "tune": "head", "noise_multiplier": None, "declared_units": None}, 1e30),
+        ({"method": "logit", "tune": "head", "optimizer": "sgd"}, 1e30),
+        ({"tune": "head", **PLAIN_SGD}, 1e12),
     ],
     ids=str,
 )

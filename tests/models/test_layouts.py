@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import tiny
 import torch
 from huggingface_hub import constants
 from make_open_clip_fixtures import FIXTURES, write_settings
@@ -13,17 +12,13 @@ from transformers import AutoModel
 
 from dpclip import UserError
 from dpclip.config.model import LoadingSettings
-from dpclip.models import layouts
-from dpclip.models.open_clip import WEIGHTS
+from dpclip.models.loading import load_encoder
+from dpclip.models.origin import OPEN_CLIP_WEIGHTS as WEIGHTS
 from dpclip.models.origin import locate
 
 OLD = "sentence_transformers.models."
 NEW = "sentence_transformers.base.modules.transformer.Transformer"
 NORMALIZE = ("1_Normalize", "sentence_transformers.base.modules.normalize.Normalize")
-
-
-def load_other_layout(name, **how):
-    return layouts.load_other_layout(locate(name, LoadingSettings(**how)))
 
 
 @pytest.fixture
@@ -66,37 +61,41 @@ def same_weights(model, folder):
 
 def test_the_model_in_a_subfolder_loads(modular, models):
     name = modular(("0_CLIPModel", OLD + "CLIPModel"), NORMALIZE)
-    model, processor = load_other_layout(name)
-    same_weights(model, models["clip"])
-    assert model.name_or_path == name and processor.tokenizer and processor.image_processor
-    same_weights(tiny.load(name).model, models["clip"])
+    encoder = load_encoder(name)
+    same_weights(encoder.model, models["clip"])
+    assert encoder.model.name_or_path == name and encoder.is_converted
 
 
-def test_what_auto_model_opens_or_refuses_is_left_to_it(modular, models, folder):
-    for name in models["clip"], folder, folder / "absent", models["clip"] / "config.json":
-        assert load_other_layout(str(name)) is None
-    assert load_other_layout(modular(("", NEW), NORMALIZE, inside="")) is None
+def test_a_model_in_the_root_is_left_to_auto_model(modular, folder):
+    assert not load_encoder(modular(("", NEW), NORMALIZE, inside="")).is_converted
     name = modular(("", NEW), ("1_Pooling", OLD + "Pooling"), inside="")
     (folder / "config.json").write_text('{"model_type": "bert"}')
-    assert load_other_layout(name) is None
+    with pytest.raises(UserError, match="its type is 'bert'"):
+        load_encoder(name)
+
+
+def test_a_path_with_no_model_is_a_clear_error(models, folder):
+    for name in folder, folder / "absent", models["clip"] / "config.json":
+        with pytest.raises(UserError, match="There is no model at"):
+            load_encoder(name)
 
 
 @pytest.mark.parametrize("inside", ["", "0_CLIPModel"])
 def test_what_would_change_the_embeddings_is_refused(inside, modular, folder):
     with pytest.raises(UserError, match=r"models\.Dense would change"):
-        load_other_layout(modular((inside, NEW), NORMALIZE, ("2_Dense", OLD + "Dense"), inside=inside))
+        load_encoder(modular((inside, NEW), NORMALIZE, ("2_Dense", OLD + "Dense"), inside=inside))
     with pytest.raises(UserError, match=r"custom_st\.Transformer"):
-        load_other_layout(modular((inside, "custom_st.Transformer"), inside=inside))
+        load_encoder(modular((inside, "custom_st.Transformer"), inside=inside))
     (folder / "config_sentence_transformers.json").write_text('{"default_prompt_name": null, "truncate_dim": 4}')
     with pytest.raises(UserError, match="truncate_dim"):
-        load_other_layout(modular((inside, NEW), inside=inside))
+        load_encoder(modular((inside, NEW), inside=inside))
 
 
 def test_a_module_stays_inside_its_folder(modular, models, folder):
     (folder / "link").symlink_to(models["clip"])
     for path in "../elsewhere", str(models["clip"]), "link":
         with pytest.raises(UserError, match="outside its folder"):
-            load_other_layout(modular((path, NEW)))
+            load_encoder(modular((path, NEW)))
 
 
 @pytest.mark.parametrize(
@@ -117,11 +116,12 @@ def test_a_damaged_or_missing_file_is_a_clear_error(file, content, named, modula
     if content:
         (folder / file).write_text(content)
     with pytest.raises(UserError, match=named):
-        load_other_layout(name)
+        load_encoder(name)
 
 
 def test_telling_a_plain_repository_costs_its_listing_and_its_config(hub, models):
-    assert load_other_layout(publish(hub, models["clip"])) is None
+    origin = locate(publish(hub, models["clip"]), LoadingSettings())
+    assert not origin.model_subfolder() and not origin.is_open_clip()
     assert hub.calls == ["info", "download", "download"]  # HEAD, then GET
 
 
@@ -134,11 +134,11 @@ def test_a_repository_loads_and_then_does_offline(layout, hub, modular, folder, 
         (folder / "config.json").write_text('{"architecture": "vit_base_patch32_clip_224"}')  # timm's
         (folder / "model.safetensors").write_text("timm's")
     name = ("hf-hub:" if layout == "hf-hub:" else "") + publish(hub, folder)
-    online, _ = load_other_layout(name)
+    online = load_encoder(name).model
     assert not any(b"pytorch_model.bin" in request for request in hub.received)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.calls.clear()
-    offline, _ = load_other_layout(name)
+    offline = load_encoder(name).model
     torch.testing.assert_close(online.state_dict(), offline.state_dict())
     assert offline.name_or_path == name.removeprefix("hf-hub:") and not hub.calls
 
@@ -147,18 +147,18 @@ def test_of_two_layouts_that_of_transformers_wins_if_it_has_safetensors(hub, mod
     add_open_clip(folder)
     shutil.copytree(models["clip"], folder, dirs_exist_ok=True)
     name = publish(hub, folder)
-    assert load_other_layout(name) is None and load_other_layout(str(folder)) is None
-    same_weights(load_other_layout(f"hf-hub:{name}")[0], models["clip"])
+    for given in name, folder, f"hf-hub:{name}":
+        same_weights(load_encoder(given).model, models["clip"])
     assert not any(WEIGHTS.encode() in request for request in hub.received)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert load_other_layout(name) is None
+    same_weights(load_encoder(name).model, models["clip"])
     (folder / "model.safetensors").unlink()
     add_open_clip(folder)
-    assert load_other_layout(str(folder))[0].config.projection_dim == 8
+    assert load_encoder(folder).model.config.projection_dim == 8
 
 
 @pytest.mark.parametrize("name", ["me/absent", "hf-hub:me/absent"])
 def test_a_name_that_is_not_there_is_a_clear_error(hub, name):
     with pytest.raises(UserError, match="could not be fetched"):
-        load_other_layout(name)
+        load_encoder(name)
     assert hub.calls == ["info"]

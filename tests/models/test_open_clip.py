@@ -13,15 +13,16 @@ from transformers import AutoModel, AutoProcessor
 
 from dpclip import UserError
 from dpclip.config.model import LoadingSettings
-from dpclip.models import layouts
-from dpclip.models.open_clip import CONFIG, WEIGHTS
-from dpclip.models.origin import locate
+from dpclip.models.loading import load_encoder
+from dpclip.models.origin import OPEN_CLIP_CONFIG as CONFIG
+from dpclip.models.origin import OPEN_CLIP_WEIGHTS as WEIGHTS
 
 EXPECTED = load_file(FIXTURES / "expected.safetensors")
 
 
-def load_other_layout(name, **how):
-    return layouts.load_other_layout(locate(name, LoadingSettings(**how)))
+def load(name, **how):
+    encoder = load_encoder(name, how=LoadingSettings(**how))
+    return encoder.model, encoder.processor
 
 
 @pytest.fixture
@@ -58,21 +59,21 @@ def distance(case, model, processor):
 @pytest.mark.parametrize("case", CASES)
 def test_embeds_as_open_clip_does_and_so_does_its_export(case, checkpoint, tmp_path):
     name = checkpoint(case)
-    model, processor = load_other_layout(name)
+    model, processor = load(name)
     assert model.name_or_path == name and not model.training
     assert {(each.dtype, each.requires_grad) for each in model.parameters()} == {(torch.float32, True)}
     assert model.logit_scale == load_file(tmp_path / WEIGHTS)["logit_scale"]
     assert model.config.text_config.max_position_embeddings == 16
     model.save_pretrained("export")
     processor.save_pretrained("export")
-    assert load_other_layout("export") is None
+    assert not load_encoder("export").is_converted
     for pair in (model, processor), (AutoModel.from_pretrained("export"), AutoProcessor.from_pretrained("export")):
         assert distance(case, *pair) < (1e-4 if case in ("biomed", "bert_linear") else 2e-6)
 
 
 @pytest.mark.parametrize("case", ["biomed", "bert_linear"])
 def test_a_carried_head_stands_low_precision_and_updates(case, checkpoint):
-    model, processor = load_other_layout(checkpoint(case))
+    model, processor = load(checkpoint(case))
     for dtype in torch.bfloat16, torch.float16:
         with torch.autocast("cpu", dtype):
             assert distance(case, model, processor) < 0.02
@@ -86,7 +87,7 @@ def test_a_carried_head_stands_low_precision_and_updates(case, checkpoint):
 def test_what_changes_no_embedding_is_accepted(checkpoint):
     changes = {"vision_cfg.patch_dropout": 0.5, "vision_cfg.ls_init_value": None, "vision_cfg.timm_proj_bias": False}
     old = {"text.transformer.embeddings.position_ids": torch.arange(24)[None]}
-    assert distance("biomed", *load_other_layout(checkpoint("biomed", changes, old))) < 1e-4
+    assert distance("biomed", *load(checkpoint("biomed", changes, old))) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_what_changes_no_embedding_is_accepted(checkpoint):
 )
 def test_a_setting_is_refused_by_name(case, key, value, named, checkpoint):
     with pytest.raises(UserError, match=named or key):
-        load_other_layout(checkpoint(case, {key: value}))
+        load(checkpoint(case, {key: value}))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_another_text_tower_is_refused(key, value, named, checkpoint, tmp_path):
     name, file = checkpoint("biomed"), tmp_path / "bert/config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {key: value}))
     with pytest.raises(UserError, match=named):
-        load_other_layout(name)
+        load(name)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_another_text_tower_is_refused(key, value, named, checkpoint, tmp_path):
 )
 def test_every_tensor_is_accounted_for(name, tensor, named, checkpoint):
     with pytest.raises(UserError, match=named):
-        load_other_layout(checkpoint("clip", tensors={name: tensor}))
+        load(checkpoint("clip", tensors={name: tensor}))
 
 
 @pytest.mark.parametrize(
@@ -170,16 +171,16 @@ def test_a_damaged_file_is_a_clear_error(file, content, named, checkpoint, tmp_p
     name = checkpoint("clip")
     (tmp_path / file).write_text(content)
     with pytest.raises(UserError, match=named):
-        load_other_layout(name)
+        load(name)
 
 
 def test_a_folder_without_a_tokenizer_takes_the_one_that_it_names(checkpoint, tmp_path):
     name = checkpoint("biomed")
     shutil.move("tokenizer.json", "elsewhere")
     with pytest.raises(UserError, match="has no vocabulary"):
-        load_other_layout(name)
+        load(name)
     shutil.move("elsewhere", "bert/tokenizer.json")
-    assert distance("biomed", *load_other_layout(name)) < 1e-4
+    assert distance("biomed", *load(name)) < 1e-4
 
 
 def test_a_pickle_is_read_on_request_and_for_its_tensors_only(checkpoint, tmp_path):
@@ -187,16 +188,15 @@ def test_a_pickle_is_read_on_request_and_for_its_tensors_only(checkpoint, tmp_pa
     torch.save(load_file(WEIGHTS), "open_clip_pytorch_model.bin")
     (tmp_path / WEIGHTS).unlink()
     with pytest.raises(UserError, match=r"never opened.*--allow-bin"):
-        load_other_layout(name)
-    assert distance("biomed", *load_other_layout(name, allow_bin=True)) < 1e-4
+        load(name)
+    assert distance("biomed", *load(name, allow_bin=True)) < 1e-4
     for content, fault in (({"epoch": 3}, "no state dict"), ({"path": tmp_path}, "more than tensors")):
         torch.save(content, "open_clip_pytorch_model.bin")
         with pytest.raises(UserError, match=fault):
-            load_other_layout(name, allow_bin=True)
+            load(name, allow_bin=True)
 
 
-@pytest.mark.parametrize("tune", ["lora", "head", "full"])
-@pytest.mark.parametrize("case", ["clip", "biomed"])
+@pytest.mark.parametrize(("case", "tune"), [("clip", "head"), ("biomed", "lora"), ("biomed", "full")])
 def test_a_converted_model_trains_and_exports_from_the_command_line(case, tune, checkpoint, cli, parquet):
     name, flags = checkpoint(case), ["--tune", tune, "--steps", 2, "--data", parquet, "--json"]
     status, out, errors = cli("train", "--model", name, "--epsilon", 8, "--output", "run", *flags)

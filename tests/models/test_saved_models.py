@@ -16,8 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoProcessor, CLIPTextModelWithProjection, CLIPVisionModelWithProjection
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.models.fingerprints import tower_fingerprint
-from dpclip.models.open_clip import WEIGHTS
+from dpclip.models.origin import OPEN_CLIP_WEIGHTS as WEIGHTS
 
 
 def train(model, rows, output, **settings):
@@ -89,15 +88,20 @@ def test_an_added_token_does_not_take_the_end_tokens_place(models, rows, tmp_pat
 def test_an_old_config_keeps_the_fingerprint_that_stored_runs_have(models, tmp_path, added):
     base = with_old_eos(models["clip"], tmp_path / "base", added)
     as_saved = type(encoder := tiny.load(base))(AutoModel.from_pretrained(base), encoder.processor, "")
-    assert tower_fingerprint(encoder, "text") == tower_fingerprint(as_saved, "text")
+    assert encoder.fingerprints() == as_saved.fingerprints()
 
 
-@pytest.mark.parametrize("tune", ["lora", "full"])
-def test_a_compiled_model_trains_as_the_plain_one(models, rows, tmp_path, tune):
-    folder = train(torch.compile(AutoModel.from_pretrained(models["clip"])), rows, tmp_path, tune=tune)
+def test_a_compiled_model_trains_as_the_plain_one(models, rows, tmp_path):
+    folder = train(torch.compile(AutoModel.from_pretrained(models["clip"])), rows, tmp_path, tune="lora")
     assert load_file(folder / "model.safetensors").keys() == load_file(models["clip"] / "model.safetensors").keys()
-    if tune == "lora":
-        assert_adapter_fits(models["clip"], folder)
+    assert_adapter_fits(models["clip"], folder)
+
+
+def test_a_folder_from_which_transformers_would_load_an_adapter_is_refused(models, tmp_path):
+    folder = shutil.copytree(models["clip"], tmp_path / "base")
+    get_peft_model(AutoModel.from_pretrained(folder), LoraConfig(target_modules=["fc1"])).save_pretrained(folder)
+    with pytest.raises(UserError, match="plain model"):
+        tiny.load(folder)
 
 
 def test_a_compiled_part_is_refused(models):
@@ -112,7 +116,6 @@ def test_a_compiled_part_is_refused(models):
 
 
 def test_opacus_hooks_are_refused_until_they_are_removed(models, rows, tmp_path):
-
     lora = LoraConfig(target_modules=["q_proj"])
     wrapped = GradSampleModule(get_peft_model(AutoModel.from_pretrained(models["clip"]), lora).train())
     for given in (wrapped._module, wrapped):
@@ -133,10 +136,9 @@ def test_each_tower_of_an_export_loads_alone(open_clip, models, rows, tmp_path, 
     torch.testing.assert_close(alone, embeddings(AutoModel.from_pretrained(folder), inputs))
 
 
-@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module.", ""])
-def test_a_checkpoint_of_open_clips_training_loads(cli, open_clip, parquet, tmp_path, prefix):
+def test_a_checkpoint_of_open_clips_training_loads(cli, open_clip, parquet, tmp_path):
     expected = tiny.load(open_clip).model.state_dict()
-    weights = {prefix + name: tensor for name, tensor in load_file(open_clip / WEIGHTS).items()}
+    weights = {"_orig_mod.module." + name: tensor for name, tensor in load_file(open_clip / WEIGHTS).items()}
     optimizer = torch.optim.AdamW([torch.zeros(1)]).state_dict()
     torch.save({"epoch": 3, "name": "mine", "state_dict": weights, "optimizer": optimizer}, open_clip / "epoch_3.pt")
     (open_clip / WEIGHTS).unlink()

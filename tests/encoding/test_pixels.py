@@ -1,3 +1,5 @@
+"""Decoding gives the processor's own pixels, in this process or in workers."""
+
 import io
 import multiprocessing
 import os
@@ -10,9 +12,9 @@ import torch
 import transformers
 from datasets import Dataset
 from PIL import Image
+from safetensors.torch import load_file
 
 from dpclip.data.units import Pair
-from dpclip.encoding.pairs import CaptionKeys
 from dpclip.encoding.pixels import Decoder, PixelFeed
 from dpclip.utils.devices import default_workers
 from dpclip.utils.errors import UserError
@@ -102,15 +104,16 @@ def test_workers_follow_the_cores_that_each_process_may_use(monkeypatch):
     assert [default_workers(torch.device(kind)) for kind in ("cuda", "cpu")] == [23, 0]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_captions_learnt_together_have_the_keys_and_kinds_that_they_have_alone(rows, tmp_path, family):
-    encoder = tiny.engine(
-        tiny.save_model(family, tmp_path / "m", max_position_embeddings=140), rows, tune="head"
-    ).tuning.encoder
-    captions = ["", "red", "dog", *(" ".join(["red"] * words) for words in (29, 30, 31, 32, 127, 128, 200))]
-    together = CaptionKeys(encoder)
-    together.learn(captions)
-    alone = [encoder.text_inputs([caption], to_bucket=True) for caption in captions]
-    assert [together[caption] for caption in captions] == [CaptionKeys(encoder)[caption] for caption in captions]
-    assert [together[caption][1] for caption in captions] == list(map(encoder.text_kind, alone))
-    assert len({key for key, _ in together.values()}) == len({str([x.tolist() for x in one.values()]) for one in alone})
+@pytest.mark.parametrize("settings", [{"views": 1}, {"last_layers": 1}])
+def test_workers_decode_every_image_and_change_nothing(trainer, rows, monkeypatch, caplog, unrehearsed, settings):
+    broken = Dataset.from_list([{"image": {"bytes": b"broken", "path": None}, "caption": "a", "colour": 0}])
+    table = Dataset.from_list([*rows.data.to_pylist(), *broken.data.to_pylist()])
+    settings = settings | {"train": table, "insecure_seed": 0, "batch_size": 33, "group_size": 6, "micro_batch_size": 8}
+    alone, helped = (trainer(workers=workers, **settings) for workers in (0, 2))
+    expected = load_file(alone.train().model_folder / "model.safetensors")
+    decode, decoded_here = Decoder.__getitem__, []
+    monkeypatch.setattr(Decoder, "__getitem__", lambda self, pairs: decoded_here.extend(pairs) or decode(self, pairs))
+    caplog.clear()
+    torch.testing.assert_close(load_file(helped.train().model_folder / "model.safetensors"), expected)
+    assert len(decoded_here) == 0
+    assert "as at: row 32" in caplog.text
