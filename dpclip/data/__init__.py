@@ -1,5 +1,6 @@
-"""From what the user names to the pairs of a step, one way:
+"""From the data that a user names to the image-caption pairs of a step.
 
-`sources` picks one of the `readers`, which gives a `table`. Its `columns` make `rows` (keys and `images`), and
-`records` add their captions and `labels`. `splits` holds some out, and `units` groups the rest by their `keys`.
+`sources` picks one of the `readers`, which gives a `table`. Its `columns` make `rows` (`keys` and `images`), and
+`records` adds `captions` and `labels`. `splits` holds some records out, `checks` refuses those that are unsafe, and
+`units` groups the rest by key and draws their pairs. `inspection` shows all of this to the data's owner.
 """

@@ -1,4 +1,4 @@
-"""Keys. Rows with equal keys are one unit, and each of these functions decides from one key alone."""
+"""Keys. Rows with equal keys are one unit, and a row's key follows from that row alone."""
 
 import hashlib
 import os
@@ -17,37 +17,33 @@ from dpclip.utils.files import stamp
 
 Value = TypeVar("Value", bound=Hashable)
 Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, or a name with that hash
-PLACEHOLDERS = frozenset(
-    {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "(null)", "\\n", "nil", "none", "undefined"}
-    | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}
-    | {"#value!", "#ref!", "#name?", "#div/0!", "#num!", "#null!", "#spill!", "#calc!"}
-    | {"-", "--", "---", "—", ".", "?", "??", "???", "-1", "inf", "00000000-0000-0000-0000-000000000000"}
-)
+SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second write within this could go unseen
 _PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])")  # 1-23 is not 12-3
 _THOUSANDS_AND_ACCENTS = re.compile(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]")
 _PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$")
 
 
 def key_text(value: object) -> str:
-    """One spelling for 17, 17.0 and " 17", so that they are one unit. Empty if there is no key."""
+    """Return a cell as a key, or "" if it has none. 17, 17.0 and " 17" are one key."""
     is_nan = value != value
     return "" if value is None or is_nan else unicodedata.normalize("NFC", str(value).strip().removesuffix(".0"))
 
 
 def normalised(key: str) -> str:
-    """What two spellings of one key have in common. It is for refusing them, and never makes a unit."""
+    """Return a key without leading zeros, case, accents and punctuation. It is for checks, and never makes a unit."""
     plain = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
     return _PUNCTUATION.sub("", _PADDING.sub("", plain.casefold()))
 
 
 def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:
-    """The same in every run and on every machine. A larger fraction holds out the same units and more."""
+    """Return whether a key's hash is in the lowest `fraction` of all. Each `purpose` has a hash of its own."""
     parts = key if isinstance(key, tuple) else (key,)
     data = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
     return int.from_bytes(hashlib.sha256(purpose + b":" + data).digest()[:8]) < fraction * 2**64
 
 
 def digest(values: Iterable[object]) -> str:
+    """Return the SHA-256 of the values' `repr`. Runs store it, so it must never change."""
     hashed = hashlib.sha256()
     for value in values:
         hashed.update(repr(value).encode() + b"\n")
@@ -55,7 +51,7 @@ def digest(values: Iterable[object]) -> str:
 
 
 def first_places(values: Iterable[Value]) -> dict[Value, int]:
-    """Where each distinct value first appears, in that order."""
+    """Return where each distinct value first appears, in that order."""
     places: dict[Value, int] = {}
     for place, value in enumerate(values):
         places.setdefault(value, place)
@@ -63,39 +59,42 @@ def first_places(values: Iterable[Value]) -> dict[Value, int]:
 
 
 def number_units(keys: Sequence[Key]) -> NDArray[np.int64]:
-    """Each row's unit, counted from 0 in order of first appearance."""
+    """Return each row's unit, counted from 0 in order of first appearance."""
     numbers: dict[Key, int] = {}
     return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(keys))
 
 
-SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second write within this could go unseen
+class FileState(NamedTuple):
+    """A file as it was at one moment."""
 
-
-class Sighting(NamedTuple):
     file: str
-    stamp: bytes
-    is_settled: bool
+    stamp: bytes  # changes when the file does
+    is_settled: bool  # old enough that any later write changes the stamp
 
 
 class FileDigests:
+    """The SHA-256 of image files, which is their default key. A file is read again only once it has changed."""
+
     def __init__(self, files: ImageFiles) -> None:
         self._files = files
         self.by_stamp: dict[bytes, bytes] = {}
-        self.at_start: dict[str, bytes | None] = {}  # by path, for all the checks of one start-up
+        self.at_start: dict[str, bytes | None] = {}  # by path, so that all checks of one start-up see the same
 
-    def sight(self, path: str) -> Sighting | None:
+    def state(self, path: str) -> FileState | None:
+        """Return the state of the file that a row's `path` names, or None if there is none."""
         if found := self._files.find(path):
             with suppress(OSError):
                 status = os.stat(file := str(found))  # noqa: PTH116
-                return Sighting(file, stamp(file, status), abs(time.time_ns() - status.st_ctime_ns) >= SETTLED_NS)
+                return FileState(file, stamp(file, status), abs(time.time_ns() - status.st_ctime_ns) >= SETTLED_NS)
         return None
 
-    def of(self, seen: Sighting | None) -> bytes | None:
-        """None if the file cannot be read."""
-        if seen and seen.stamp not in self.by_stamp:
-            with suppress(OSError), open(seen.file, "rb", buffering=0) as stream:  # noqa: PTH123
-                self.by_stamp[seen.stamp] = hashlib.file_digest(stream, "sha256").digest()
-        return self.by_stamp.get(seen.stamp) if seen else None
+    def of(self, state: FileState | None) -> bytes | None:
+        """Return the digest of the file in `state`, or None if it cannot be read."""
+        if state and state.stamp not in self.by_stamp:
+            with suppress(OSError), open(state.file, "rb", buffering=0) as stream:  # noqa: PTH123
+                self.by_stamp[state.stamp] = hashlib.file_digest(stream, "sha256").digest()
+        return self.by_stamp.get(state.stamp) if state else None
 
     def now(self, path: str) -> bytes | None:
-        return self.of(self.sight(path))
+        """Return the digest of the file at `path` as it is now."""
+        return self.of(self.state(path))

@@ -16,15 +16,25 @@ from dpclip.utils.files import refuse_repeated_keys
 
 Label = int | str | None
 Matcher = Callable[[Label], int | None]  # a label's place among the classes
-_DEFAULT_TEMPLATES = ("a photo of a {}.",)
 _PLACEHOLDER = re.compile(r"\{(c|label)?\}")  # CLIP_benchmark writes {c}
 _INDEX = re.compile(r"([0-9]{1,9})(\.0)?")
 _JSON_FILE = re.compile(r"(.*\.json)(?:#(.+))?", re.IGNORECASE | re.DOTALL)
 _MOST_JSON_BYTES = 16 << 20
 
+_DEFAULT_TEMPLATES = ("a photo of a {}.",)
+_KINDS = ("photo", "snapshot", "picture", "close-up", "scan", "sketch", "painting", "print")
+_VIEWS = ("from above", "from the side", "from far away", "in daylight", "in dim light", "on a plain background")
+_FAULTS = ("out of focus", "overexposed", "grainy", "at low resolution", "in greyscale", "partly cut off")
+_VARIED_TEMPLATES = (
+    *("{}", "this is a {}.", "one {}, alone in the frame.", "a scene with a {} in it."),
+    *(f"a {kind} showing a {{}}." for kind in _KINDS),
+    *(f"a {{}}, seen {view}." for view in _VIEWS),
+    *(f"a {{}}, {fault}." for fault in _FAULTS),
+)
+
 
 def read_lines(source: str | Path | Lines, flag: str) -> Lines:
-    """The lines of a file that are not blank, or the same from a list, which may be in a JSON file."""
+    """Return the entries that `flag` gives: a text file's lines, a JSON file's list, or a list. None is blank."""
     if isinstance(source, str | Path):
         try:
             if named := _JSON_FILE.fullmatch(str(source)):
@@ -48,7 +58,9 @@ def _json_list(path: Path, key: str | None) -> Lines:
             raise ValueError(f"it is larger than the limit of {_MOST_JSON_BYTES >> 20} MiB")
         found = json.loads("".join(Text().pieces(path)), object_pairs_hook=refuse_repeated_keys)
     if isinstance(found, dict) and (key or _by_index(found) is None):
-        if (key := key or (next(iter(found)) if len(found) == 1 else None)) not in found:
+        if not key and len(found) == 1:
+            [key] = found
+        if key not in found:
             raise UserError(f"Name one list in {str(path)!r}, as in '{path}#KEY'. It has: {listing([*found][:60])}.")
         found = found[key]
     found = _by_index(found) if isinstance(found, dict) else found
@@ -70,12 +82,14 @@ def _as_seen(name: str) -> str:
 
 
 def repeated_names(names: Lines) -> list[str]:
+    """Return the class names that are listed more than once."""
     return [name for name, count in Counter(map(_as_seen, names)).items() if count > 1]
 
 
 def read_templates(source: str | Lines | None) -> Lines:
-    if source in BUILT_IN and not Path(str(source)).exists():
-        return BUILT_IN[str(source)]
+    """Return the templates of --templates: a file's, a list, the built-in set "varied", or the default."""
+    if source == "varied" and not Path("varied").exists():
+        return _VARIED_TEMPLATES
     templates = _DEFAULT_TEMPLATES if source is None else read_lines(source, "--templates")
     for template in templates:
         if not _PLACEHOLDER.search(template):
@@ -84,23 +98,24 @@ def read_templates(source: str | Lines | None) -> Lines:
 
 
 def prompts(class_name: str, templates: Lines) -> Lines:
+    """Return each template with the class's name in it."""
     return tuple(_PLACEHOLDER.sub(lambda _: class_name, template) for template in templates)
 
 
 def matcher(classes: Lines, declared: Sequence[str] | None) -> Matcher:
-    """Gives None for a label outside `classes`. A name that is listed twice means the first, and an index its own.
+    """Return a function that gives a label's place in `classes`, or None. A name that is listed twice means the first.
 
     Where the source has `declared` names, `classes` selects from them, adds to them, or renames them all, in order.
     """
-    classes, declared = tuple(map(_as_seen, classes)), declared and list(map(_as_seen, declared))
+    classes = tuple(map(_as_seen, classes))
+    declared = declared and tuple(map(_as_seen, declared))
     places = {name: place for place, name in reversed(list(enumerate(classes)))}
     by_index: Sequence[int | None] = range(len(classes))
-    if declared is not None and tuple(declared) != classes:
+    if declared is not None and declared != classes:
+        is_reordered = any(name in places and name != new for name, new in zip(declared, classes, strict=False))
         if set(classes) <= set(declared) or set(declared) <= set(classes):
             by_index = list(map(places.get, declared))
-        elif len(classes) != len(declared) or any(
-            name in places and classes[place] != name for place, name in enumerate(declared)
-        ):
+        elif is_reordered or len(classes) != len(declared):
             raise UserError(
                 f"--labels has {min(set(classes) - set(declared))!r}, which the source does not declare. "
                 f"Select from its {len(declared)} class names, add to all of them, or rename all in their own order."
@@ -122,10 +137,16 @@ def matcher(classes: Lines, declared: Sequence[str] | None) -> Matcher:
     return place
 
 
-def labels_in(cell: Label | list[Label], place: Matcher) -> list[Label]:
+def names_in(cells: Iterable[Any]) -> Lines:
+    """Return the class names that the cells hold, sorted. They are private."""
+    found = (label for cell in cells for label in _labels_in(cell, lambda _: None))
+    return tuple(sorted({label.strip() for label in found if isinstance(label, str)} - {""}))
+
+
+def _labels_in(cell: Label | list[Label], place: Matcher) -> list[Label]:
     """A text that is no class may name several: between bars, as a printed list, or with commas or semicolons."""
     if isinstance(cell, list):
-        return [label for item in cell for label in labels_in(item, place)]
+        return [label for item in cell for label in _labels_in(item, place)]
     if not isinstance(cell, str) or place(cell) is not None:
         return [] if cell is None else [cell]
     is_printed_list = re.fullmatch(r"\s*\[(.*)\]\s*", cell, re.DOTALL)
@@ -162,35 +183,20 @@ class Labelling:
 
     @classmethod
     def of(cls, cells: Iterable[Any], names: Lines, place: Matcher) -> "Labelling":
-        found = cls(names, [], Counter())
-        known: dict[object, tuple[tuple[int, ...], list[str]]] = {}
-        for cell in cells:
-            if (key := tuple(cell) if isinstance(cell, list) else cell) not in known:
-                _require_no_vector(listed := labels_in(cell, place))
-                given = {label: place(label) for label in listed}
-                places = tuple(dict.fromkeys(own for own in given.values() if own is not None))
-                known[key] = places, [str(label) for label, own in given.items() if own is None]
-            places, others = known[key]
-            found.rows.append(None if _is_blank(cell) else places)
-            if others:
-                found.unmatched.update(others)
-        return found
+        """Match each row's cell with the classes `names`, by the `matcher` `place`."""
+        values = [tuple(cell) if isinstance(cell, list) else cell for cell in cells]
+        places_of, unmatched = {}, Counter[str]()
+        for value, rows in Counter(values).items():
+            cell = list(value) if isinstance(value, tuple) else value
+            _require_no_vector(listed := _labels_in(cell, place))
+            given = {label: place(label) for label in listed}
+            matched = tuple(dict.fromkeys(own for own in given.values() if own is not None))
+            places_of[value] = None if _is_blank(cell) else matched
+            unmatched.update({str(label): rows for label, own in given.items() if own is None})
+        return cls(names, [places_of[value] for value in values], unmatched)
 
     def of_present_classes(self) -> "Labelling":
+        """Return this labelling without the classes that no row has."""
         places = {label: place for place, label in enumerate(sorted({x for row in self.rows for x in row or ()}))}
         rows = [row and tuple(map(places.__getitem__, row)) for row in self.rows]
         return Labelling(tuple(self.names[label] for label in places), rows, self.unmatched)
-
-
-_KINDS = ("photo", "snapshot", "picture", "close-up", "scan", "sketch", "painting", "print")
-_VIEWS = ("from above", "from the side", "from far away", "in daylight", "in dim light", "on a plain background")
-_FAULTS = ("out of focus", "overexposed", "grainy", "at low resolution", "in greyscale", "partly cut off")
-
-BUILT_IN = {
-    "varied": (
-        *("{}", "this is a {}.", "one {}, alone in the frame.", "a scene with a {} in it."),
-        *(f"a {kind} showing a {{}}." for kind in _KINDS),
-        *(f"a {{}}, seen {view}." for view in _VIEWS),
-        *(f"a {{}}, {fault}." for fault in _FAULTS),
-    ),
-}

@@ -38,30 +38,33 @@ _SEPARATORS = re.compile(r"[\s_-]+")
 
 
 def folded(column: str) -> str:
-    """One spelling for `patient_id`, `PatientID` and ` Patient ID`."""
+    """Return a column's name in the spelling that `patient_id`, `PatientID` and ` Patient ID` share."""
     return _SEPARATORS.sub("", column).casefold()
 
 
 def is_image_name(text: str) -> bool:
+    """Return whether a text ends as an image file's name does."""
     return text.strip(' "\t').lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_litter(name: str) -> bool:
-    """Hidden files, Excel's locks and what macOS adds to an archive."""
+    """Return whether a path is that of a hidden file, a lock of Excel's, or what macOS adds to an archive."""
     return any(part.startswith((".", "~$", "__MACOSX")) for part in PurePath(name).parts)
 
 
 def canonical_split(name: str) -> str:
+    """Return a split's name in lower case, with "validation" for its aliases."""
     name = name.strip().lower()
     return _SPLIT_ALIASES.get(name, name)
 
 
 def split_of_value(text: str) -> str | None:
-    """The usual split that a cell or a JSON key names."""
+    """Return the usual split that a cell or a JSON key names, if any."""
     name = canonical_split(text)
     return name if name in SPLIT_WORDS else _SPLIT_VALUES.get(name)
 
 
 def split_named_in(name: str) -> str | None:
+    """Return the last split that is a word of a file's name or path, if any."""
     words = _SPLIT_WORD.findall(name.lower())
     return canonical_split(words[-1]) if words else None

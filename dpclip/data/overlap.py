@@ -1,8 +1,9 @@
-"""A run's private record of the units that its model has seen. Later jobs check their data against it."""
+"""Which units and images two data sets share, and a run's private record of those that its model has seen."""
 
 import json
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -14,42 +15,135 @@ import yaml
 from xxhash import xxh3_64_intdigest
 
 from dpclip.config.data import DataSettings
+from dpclip.data import copies, row_checks
+from dpclip.data.columns import by_name
+from dpclip.data.images import Unreadable
 from dpclip.data.keys import digest, normalised
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
 from dpclip.utils.errors import UNREADABLE, explaining
 from dpclip.utils.files import atomic_write
 
+logger = logging.getLogger(__name__)
 FORMAT_VERSION, FILE_NAME = 1, "units.npz"
+Hashes = frozenset[int]
+
+
+def _key_hash(key: object) -> int:
+    return xxh3_64_intdigest(normalised(str(key)).encode())
+
+
+def key_hashes(records: Records) -> Hashes:
+    """Return the hashes of the people's keys, in their normalised spelling. There are none if a unit is an image."""
+    return frozenset(map(_key_hash, set(records.unit_keys) if records.columns.unit else ()))
+
+
+def image_hashes(records: Records) -> Hashes:
+    """Return the hashes of the images' bytes. A path is no proof, since two folders may each have a 1.png."""
+    return frozenset(xxh3_64_intdigest(image) for _, image in records.first_rows_of_images())
+
+
+def rows_with_keys(records: Records, known: Hashes, column: str | None, pattern: str | None = None) -> list[int]:
+    """Return the rows that have a `known` key in `column` or, with a `pattern`, in their image's path."""
+    if pattern:
+        keys = records.keys_by(pattern)
+    elif column and (matches := by_name(records.columns.header, [column])):
+        keys = records.keys_in(column if column in matches else matches[0])
+    else:
+        keys = []
+    return [row for row, key in enumerate(keys) if key and _key_hash(key) in known]
+
+
+def rows_with_images(records: Records, known: Hashes) -> list[int]:
+    """Return the rows that have a `known` image."""
+    return [row for row, image in enumerate(records.image_digests()) if image and xxh3_64_intdigest(image) in known]
+
+
+def look_alikes(records: Records, private: Records) -> tuple[list[int], list[int]]:
+    """Return the rows that look like an image of `private`, and those of them that are equal or share its caption."""
+    if not (thumbnails := dict(_thumbnails(records))):
+        return [], []
+    rows, alike, certain = list(thumbnails), set(), set()
+    have_captions = private.columns.caption and records.columns.caption
+    for private_row, place, is_equal in copies.matches(_thumbnails(private), list(thumbnails.values())):
+        alike.add(row := rows[place])
+        if is_equal or (have_captions and set(private.captions[private_row]) & set(records.captions[row])):
+            certain.add(row)
+    return sorted(alike), sorted(certain)
+
+
+def _thumbnails(records: Records, keys: Container[object] | None = None) -> Iterator[tuple[int, copies.Thumbnail]]:
+    """Of each distinct image, or of each image in the units with these `keys`."""
+    if keys is None:
+        rows = row_checks.first_rows(records)
+    else:
+        rows = [row for (key, _), row in records.first_rows_of_images().items() if key in keys]
+    decoded = row_checks.map_images(records, rows, copies.thumbnail)
+    return ((row, found) for row, found in decoded if not isinstance(found, Unreadable))
+
+
+def have_one_kind_of_key(first: Records, second: Records) -> bool:
+    """Return whether the keys of both are people's, or both image ids, or both the images themselves."""
+    return len({(side.columns.unit is None, side.columns.key is None) for side in (first, second)}) == 1
+
+
+def trained_on(training: Records, other: Records) -> set[object]:
+    """Return the keys of the units that have rows on both sides. Each follows from that unit's own rows."""
+    if not have_one_kind_of_key(training, other):
+        return set()
+    common = set[object](training.unit_keys) & set(other.unit_keys)
+    if other.columns.unit and other.columns.key:
+        return common
+    # A path or an id counts only for the same picture, since each export may count from 1.
+    same_bytes = training.first_rows_of_images().keys() & other.first_rows_of_images().keys()
+    shared: set[object] = {key for key, _ in same_bytes}
+    if other.columns.key:
+        thumbnails: dict[object, list[copies.Thumbnail]] = {}
+        for row, thumbnail in _thumbnails(training, common - shared):
+            thumbnails.setdefault(training.unit_keys[row], []).append(thumbnail)
+        for row, thumbnail in _thumbnails(other, thumbnails):
+            if any(copies.matches([(row, thumbnail)], thumbnails[other.unit_keys[row]])):
+                shared.add(other.unit_keys[row])
+    return shared
+
+
+def drop_trained_units(training: Records, held_out: Records) -> Records:
+    """Return `held_out` without the units that are trained on too, unless that is all of them."""
+    return drop_units(held_out, trained_on(training, held_out))
+
+
+def drop_units(held_out: Records, trained: set[object]) -> Records:
+    """Return `held_out` without the units whose keys are in `trained`, unless that is all of them."""
+    kept = [row for row, key in enumerate(held_out.unit_keys) if key not in trained]
+    if not (trained and kept):
+        return held_out
+    logger.warning("%d held-out units are trained on too, and so are not scored.", len(trained))
+    return held_out.subset(kept)
 
 
 @dataclass(frozen=True)
 class UnitRecord:
-    """Hashes of people's keys, in their normalised spelling, and of images.
+    """The hashes of the keys and images that a model has seen, as a run stores them in `private/units.npz`."""
 
-    `trained` has those of both that were trained on, and not only scored. `protected` has those that a run with a
-    guarantee saw: the others may be of public data.
-    """
-
-    keys: frozenset[int] = frozenset()
-    images: frozenset[int] = frozenset()
-    trained: frozenset[int] = frozenset()
-    protected: frozenset[int] = frozenset()
+    keys: Hashes = frozenset()
+    images: Hashes = frozenset()
+    trained: Hashes = frozenset()  # those of both that were trained on, and not only scored
+    protected: Hashes = frozenset()  # those that a run with a guarantee saw; the others may be of public data
 
     @classmethod
     def of(cls, sides: Sequence[Records], *, is_protected: bool = True) -> "UnitRecord":
-        """The first of `sides` is trained on, and any other is scored."""
-        whole = cls()
+        """Return the record of a run that trains on the first of `sides`, and scores any other."""
+        record = cls()
         for side in sides:
-            keys = frozenset(map(key_hash, set(side.unit_keys) if side.columns.unit else ()))
-            images = frozenset(image_hash(image) for _, image in side.first_rows_of_images())
-            both, neither = keys | images, frozenset[int]()
-            whole |= cls(keys, images, both if side is sides[0] else neither, both if is_protected else neither)
-        return whole
+            keys, images = key_hashes(side), image_hashes(side)
+            trained = keys | images if side is sides[0] else Hashes()
+            protected = keys | images if is_protected else Hashes()
+            record |= cls(keys, images, trained, protected)
+        return record
 
     @classmethod
     def read(cls, private: Path) -> "UnitRecord":
-        """The one in a run's `private` folder, which is empty if there is none."""
+        """Return the record in a run's `private` folder, or an empty one if there is none."""
         if not (path := private / FILE_NAME).is_file():
             return cls()
         faults = (*UNREADABLE, BadZipFile, EOFError)
@@ -58,94 +152,91 @@ class UnitRecord:
                 raise ValueError("another format")
             return cls(*(frozenset(stored[part.name].tolist()) for part in fields(cls)))
 
-    def trained_among(self, records: Records) -> set[object]:
-        """The keys of the units in `records` that have a person or an image that was trained on."""
-        found: set[object] = {key for key, image in records.first_rows_of_images() if image_hash(image) in self.trained}
-        people = set(records.unit_keys) if records.columns.unit else ()
-        return found | {key for key in people if key_hash(key) in self.trained}
-
     def __or__(self, other: "UnitRecord") -> "UnitRecord":
         return UnitRecord(*(own | vars(other)[name] for name, own in vars(self).items()))
 
-    def add_to(self, private: Path) -> None:
-        parts = {name: np.fromiter(own, np.uint64) for name, own in vars(self | self.read(private)).items()}
-        with atomic_write(private / FILE_NAME) as draft, draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **parts)
+    def trained_among(self, records: Records) -> set[object]:
+        """Return the keys of the units in `records` whose person, or one of whose images, was trained on."""
+        by_image: set[object] = {records.unit_keys[row] for row in rows_with_images(records, self.trained)}
+        people = set(records.unit_keys) if records.columns.unit else ()
+        return by_image | {key for key in people if _key_hash(key) in self.trained}
 
 
-def key_hash(key: object) -> int:
-    return xxh3_64_intdigest(normalised(str(key)).encode())
-
-
-def image_hash(image_digest: bytes) -> int:
-    return xxh3_64_intdigest(image_digest)
-
-
-def private_folder_of(model_name: str) -> Path | None:
-    """That of the run in whose folder a model lies, if this user may read it."""
-    model = Path(model_name).expanduser().resolve()
-    private = model.parent / "private"
-    return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
-
-
-def with_ancestors(folders: Sequence[Path]) -> list[Path]:
-    """These private folders, and then those of the runs that made their base models, as far as they are in place."""
-    found = list(dict.fromkeys(folder.resolve() for folder in folders))
-    for private in found:  # it grows
-        with suppress(*UNREADABLE):
-            base = private_folder_of(_settings_of(private)["model"])
-            found += [base] if base and base not in found else []
-    return found
-
-
-def units_of_run(private: Path | None, at_hand: Sequence[Records]) -> UnitRecord:
-    """Return what a run and its ancestors have seen, as far as that is known.
+def record_units(private: Path, sides: Sequence[Records], base_run: Path | None) -> None:
+    """Add to a run's record what it sees, and what its base model saw.
 
     Args:
-        private: The run's private folder.
-        at_hand: Data that may be the run's own. It serves where the run stored no record, and its data has moved.
+        private: The run's private folder, which must already hold its settings.
+        sides: The training data, and then any data that is scored privately.
+        base_run: The private folder of the run that made the base model, if there is one.
     """
-    if private is None or (private / FILE_NAME).exists():
-        return UnitRecord.read(private) if private else UnitRecord()
-    found = data_of_run(private) or [side for side in at_hand if _was_trained_on(side, private)]
-    return UnitRecord.of(found, is_protected=had_guarantee(private))
+    record = UnitRecord.read(private) | UnitRecord.of(sides, is_protected=had_guarantee(private))
+    if base_run:
+        record |= units_of_run(base_run, sides)
+    parts = {name: np.fromiter(hashes, np.uint64) for name, hashes in vars(record).items()}
+    with atomic_write(private / FILE_NAME) as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **parts)
+
+
+def units_of_run(private: Path, at_hand: Sequence[Records]) -> UnitRecord:
+    """Return what the run with this `private` folder, and its ancestors, are known to have seen.
+
+    Where it stored no record, its data is read again or, if that has moved, looked for among `at_hand`.
+    """
+    if (private / FILE_NAME).exists():
+        return UnitRecord.read(private)
+    sides = data_of_run(private) or [side for side in at_hand if _has_fingerprint(side, private)]
+    return UnitRecord.of(sides, is_protected=had_guarantee(private))
 
 
 def data_of_run(private: Path) -> list[Records]:
     """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
     with suppress(*UNREADABLE):
         stored: dict[str, Any] = {"image_key": "path"} | _settings_of(private)
-        run = DataSettings(**{s.name: stored[s.name] for s in fields(DataSettings) if s.name in stored})
+        run = DataSettings(**{field.name: stored[field.name] for field in fields(DataSettings) if field.name in stored})
         if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
             return []
         training, held_out = read_splits(run, run.data, run.eval_data, None)
         sides = [training, held_out] if held_out and stored.get("private_scores") else [training]
-        if not (known := UnitRecord.read(private).images):  # a new export may have taken the file's place
-            return sides if _was_trained_on(training, private) or stored.get("variant") else []
-        kept = ([row for row, x in enumerate(side.image_digests()) if x and image_hash(x) in known] for side in sides)
-        return [side.subset(rows) for side, rows in zip(sides, kept, strict=True) if rows]
+        # A new export may have taken the file's place. Prototypes, which have a variant, store no such fingerprint.
+        if known := UnitRecord.read(private).images:
+            return [side.subset(rows) for side in sides if (rows := rows_with_images(side, known))]
+        if stored.get("variant") or _has_fingerprint(training, private):
+            return sides
     return []
 
 
 def had_guarantee(private: Path) -> bool:
-    """True where the run's settings are lost."""
+    """Return whether a run had a guarantee. If its settings are lost, assume that it did."""
     given = _settings_of(private).get
     return given("method") != "nonprivate" and given("noise_multiplier") != 0 and given("insecure_seed") is None
 
 
+def private_folder_of(model_name: str) -> Path | None:
+    """Return the private folder of the run in whose folder a model lies, if this user may read it."""
+    model = Path(model_name).expanduser().resolve()
+    private = model.parent / "private"
+    return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
+
+
+def with_ancestors(folders: Sequence[Path]) -> list[Path]:
+    """Return these private folders, and then those of the runs behind their base models that are still in place."""
+    found = list(dict.fromkeys(folder.resolve() for folder in folders))
+    for private in found:  # it grows
+        with suppress(*UNREADABLE):
+            base = private_folder_of(_settings_of(private)["model"])
+            if base and base not in found:
+                found.append(base)
+    return found
+
+
 def _settings_of(private: Path) -> dict[str, Any]:
-    """Of a run of any command. Empty if they cannot be read."""
     with suppress(*UNREADABLE, yaml.YAMLError):
         return dict(yaml.safe_load((private / "config.yaml").read_bytes()))
     return {}
 
 
-def _was_trained_on(records: Records, private: Path) -> bool:
+def _has_fingerprint(records: Records, private: Path) -> bool:
     with suppress(*UNREADABLE):
         return digest(records.image_digests()) == json.loads((private / "fingerprints.json").read_bytes())["images"]
     return False
-
-
-def record_units(private: Path, sides: Sequence[Records], base_run: Path | None) -> None:
-    """Store what a run sees, with what the run that made its base model saw. Its settings must be stored already."""
-    (units_of_run(base_run, sides) | UnitRecord.of(sides, is_protected=had_guarantee(private))).add_to(private)

@@ -1,4 +1,4 @@
-"""Rows with their captions and labels, checked before anything uses them."""
+"""A table's rows with their captions and labels."""
 
 import copy
 import logging
@@ -11,9 +11,10 @@ from datasets import ClassLabel
 
 from dpclip.config import Lines
 from dpclip.config.data import DataSettings, SourceSettings
+from dpclip.config.privacy import AcceptSettings, SpendingSettings
 from dpclip.data import labels, row_checks
 from dpclip.data.captions import Captions
-from dpclip.data.columns import is_list
+from dpclip.data.columns import column_error, is_list, named_column, type_of
 from dpclip.data.keys import key_text
 from dpclip.data.rows import Hasher, Rows
 from dpclip.data.table import Table
@@ -24,56 +25,62 @@ logger = logging.getLogger(__name__)
 
 
 class Records(Rows):
-    """What a row means depends on the header, the flags and that row, and on nothing else.
+    """Rows with their captions and labels. What a row means depends only on the header, the flags and that row.
 
-    Data that is not trained on, such as evaluation or public data, passes `needs_unit_column=False`.
+    Args:
+        table: What a reader gave.
+        config: The job's settings.
+        needs_unit_column: False for data that is not trained on, which may lack the unit's key.
+        hasher: What hashes the image files, if not this process alone.
     """
 
     def __init__(
         self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True, hasher: Hasher | None = None
     ) -> None:
         table = table.resolved(config)
-        self.accepted: Lines = getattr(config, "accept", ())
-        self._has_own_labels = bool(config.labels)
-        # A loader may have made a source's class names from everyone's folders or rows.
-        spends = isinstance(config, DataSettings) or getattr(config, "has_budget", False)
-        self._header_is_public = not spends or "class-names" in self.accepted
-        self.templates, class_file = labels.read_templates(config.templates), config.labels or table.class_file
-        self._named_classes = class_file and labels.read_lines(class_file, "--labels")
-        if repeated := labels.repeated_names(self._named_classes or ()):
+        self.accepted = config.as_a(AcceptSettings).accept
+        self.has_given_labels = bool(config.labels)
+        # A loader may have made a source's own class names from everyone's folders or rows.
+        spends = isinstance(config, DataSettings) or (isinstance(config, SpendingSettings) and config.has_budget)
+        self._own_names_are_public = not spends or "class-names" in self.accepted
+        self.templates = labels.read_templates(config.templates)
+        class_list = config.labels or table.class_file
+        self._listed_classes = labels.read_lines(class_list, "--labels") if class_list else ()
+        if repeated := labels.repeated_names(self._listed_classes):
             logger.warning("--labels lists %r twice. They are two classes that no prompt tells apart.", repeated[0])
         super().__init__(table, config, needs_unit_column=needs_unit_column, hasher=hasher)
-        self.uses_labels = config.caption_column is None and bool(
-            config.label_column or (self.columns.label and not self.columns.caption)
-        )
-        row_checks.probe(self)
+        prefers_labels = config.label_column or (self.columns.label and not self.columns.caption)
+        self.uses_labels = bool(prefers_labels) and config.caption_column is None
+        row_checks.probe_images(self)
         if not config.image_root:
             row_checks.require_one_root(self)
         if needs_unit_column and isinstance(config, DataSettings):
             row_checks.require_independent_units(self)
 
     def subset(self, rows: Sequence[int]) -> "Records":
-        """These rows, given in rising order and numbered afresh. The table is shared, not copied."""
+        """Return these rows, given in rising order and numbered afresh. The table is shared, not copied."""
         part = copy.copy(self)
         for cached in ("captions", "has_several_labels"):
             vars(part).pop(cached, None)
         part._table_rows = [self._table_rows[row] for row in rows]
-        part.unit_keys, part.image_keys = [self.unit_keys[row] for row in rows], [self.image_keys[row] for row in rows]
+        part.unit_keys = [self.unit_keys[row] for row in rows]
+        part.image_keys = [self.image_keys[row] for row in rows]
         part.image_names = [self.image_names[row] for row in rows]
         return part
 
     @cached_property
     def captions(self) -> Sequence[Lines]:
         """Each row's captions, less the blank ones."""
-        if self.columns.caption is None:
-            raise self.columns.missing("caption", "--caption-column (or --label-column, for class labels)")
+        if not self.columns.captions:
+            flags = "--caption-column (or --label-column, for class labels)"
+            raise column_error(self.columns.header, "Found no caption column", flags)
         texts = self._column(*self.columns.captions)[:]
         if self._mapped:  # a copy outlives the file
             texts = copy.deepcopy(texts.combine_chunks())
         return Captions(texts, self._table_rows)
 
     def training_texts(self) -> tuple[Sequence[Lines], dict[str, str] | None]:
-        """Each row's captions, or else the prompts for its public classes, and then each prompt's class.
+        """Return each row's captions and None, or else each row's prompts and the class of each prompt.
 
         A class is known by its first prompt, since two sources may number their classes differently.
         """
@@ -86,24 +93,23 @@ class Records(Rows):
 
     @property
     def declares_classes(self) -> bool:
-        """Whether the column's `ClassLabel` lists the classes. Where it may be private, --labels goes by name."""
-        is_private = self.table.rows.info.builder_name == "imagefolder" or (
-            self._has_own_labels and not self._header_is_public
-        )
-        return bool(self._class_label(self.columns.label)) and not is_private
+        """Whether the column's `ClassLabel` lists the classes. Where that may be private, --labels goes by name."""
+        is_from_folders = self.table.rows.info.builder_name == "imagefolder"
+        is_replaced = self.has_given_labels and not self._own_names_are_public
+        return bool(self._class_label(self.columns.label)) and not (is_from_folders or is_replaced)
 
     @property
     def has_class_names(self) -> bool:
-        """Whether they come from a list, and not from the rows."""
-        return bool(self._named_classes) or self.declares_classes
+        """Whether the class names come from a list, and not from the rows."""
+        return bool(self._listed_classes) or self.declares_classes
 
     @property
     def has_public_classes(self) -> bool:
         """Whether the user gave that list as public."""
-        return self.has_class_names and (self._has_own_labels or self._header_is_public)
+        return self.has_class_names and (self.has_given_labels or self._own_names_are_public)
 
     def class_refusals(self) -> Iterator[Refusal]:
-        """For whatever publishes the class names, or lets them all steer a release."""
+        """Yield a refusal if the class names may be private. It is for jobs that publish them, or use them all."""
         if self.has_class_names and not self.has_public_classes:
             yield Refusal(
                 "class-names",
@@ -111,42 +117,43 @@ class Records(Rows):
                 "from private folder names or rows. List the public ones in a file, and pass it with --labels.",
             )
 
-    @cached_property
-    def has_several_labels(self) -> bool:
-        """Whether the column holds lists, or any cell names two classes."""
-        return self.lists_labels or any(len(row or ()) > 1 for row in self.labelling(from_rows_if_unnamed=True).rows)
-
     @property
     def lists_labels(self) -> bool:
-        return self.columns.label is not None and is_list(self.table.rows.data.schema.field(self.columns.label).type)
+        """Whether the label column holds lists."""
+        return self.columns.label is not None and is_list(type_of(self.table, self.columns.label))
+
+    @cached_property
+    def has_several_labels(self) -> bool:
+        """Whether the label column holds lists, or any cell names two classes."""
+        return self.lists_labels or any(len(row or ()) > 1 for row in self.labelling(from_rows_if_unnamed=True).rows)
 
     def labelling(self, *, from_rows_if_unnamed: bool) -> labels.Labelling:
-        """The class names, and each row's places among them. Names collected from rows are private."""
-        if self.columns.label is None:
-            raise self.columns.missing("label", "--label-column")
-        values = self._label_values(self.columns.label)
-        declared = tuple(self._class_label(self.columns.label).names) if self.declares_classes else None
-        names = self._named_classes or declared
+        """Return the class names and each row's classes. Names that are collected from the rows are private."""
+        if (column := self.columns.label) is None:
+            raise column_error(self.columns.header, "Found no label column", "--label-column")
+        declared = tuple(self._class_label(column).names) if self.declares_classes else None
+        cells = list(self._cells(column)) if self.declares_classes else self._cells_by_name(column)
+        names = self._listed_classes or declared
         if names is None and from_rows_if_unnamed:
-            found = (label for value in values for label in labels.labels_in(value, lambda _: None))
-            names = tuple(sorted({label.strip() for label in found if isinstance(label, str)} - {""}))
+            names = labels.names_in(cells)
         if not names:
             raise UserError(
-                f"Column {self.columns.label!r} declares no class names, and a list collected from the rows "
+                f"Column {column!r} declares no class names, and a list collected from the rows "
                 "would be private. List the classes in a file, one a line, and pass it with --labels."
             )
-        labelling = labels.Labelling.of(values, names, labels.matcher(names, declared))
+        labelling = labels.Labelling.of(cells, names, labels.matcher(names, declared))
         if not any(labelling.rows):
-            raise UserError(
-                f"No value in column {self.columns.label!r} is one of the classes. Text must match a line "
+            message = (
+                f"No value in column {column!r} is one of the classes. Text must match a line "
                 "of --labels exactly, and integers count its lines from 0, unless those are numbers too."
-                + " To rename a public ClassLabel in order, give --accept class-names."
-                * bool(self._class_label(self.columns.label) and not self._header_is_public)
             )
+            if self._class_label(column) and not self._own_names_are_public:
+                message += " To rename a public ClassLabel in order, give --accept class-names."
+            raise UserError(message)
         return labelling
 
     def classes(self, *, from_rows_if_unnamed: bool) -> tuple[Lines, list[int | None]]:
-        """The same, where a row needs one class. It has None if it names several."""
+        """Return the class names and each row's one class, which is None if it has none or several."""
         if self.lists_labels:
             raise UserError(
                 f"Column {self.columns.label!r} holds lists, and this needs one class a row. "
@@ -156,24 +163,23 @@ class Records(Rows):
         return labelling.names, [row[0] if row and len(row) == 1 else None for row in labelling.rows]
 
     def label_names(self) -> list[str | None]:
-        """Each row's label as text, for scoring only: a column without class names stands for itself."""
+        """Return each row's label as text, for exact scores only. Without class names, a cell stands for itself."""
         if self.columns.label is None or self.has_class_names or self.lists_labels:
             names, places = self.classes(from_rows_if_unnamed=False)
             return [None if place is None else names[place] for place in places]
-        return [key_text(value) or None for value in self._label_values(self.columns.label)]
+        return [key_text(cell) or None for cell in self._cells_by_name(self.columns.label)]
 
     def keys_in(self, column: str) -> list[str]:
-        """Empty for a column of lists."""
-        is_plain = not pa.types.is_nested(self.table.rows.data.schema.field(column).type)
-        return list(map(key_text, self._cells(column))) if is_plain else []
+        """Return each row's cell in `column` as a key, or nothing if the column is nested."""
+        return [] if pa.types.is_nested(type_of(self.table, column)) else list(map(key_text, self._cells(column)))
 
     def groups(self, column: str) -> list[Lines]:
-        """Each row's values in a column of --by, as text. A list puts its row in several groups."""
-        name = self.columns.named(column, "--by")
-        kind, feature = self.table.rows.data.schema.field(name).type, self._class_label(name)
+        """Return each row's values in the column of --by, as text. A list puts its row in several groups."""
+        name = named_column(self.columns.header, column, "--by")
+        kind = type_of(self.table, name)
         if pa.types.is_nested(kind.value_type if is_list(kind) else kind) or name == self.columns.image:
             raise UserError(f"Column {name!r} holds no names or numbers to group by. Give --by another.")
-        cells = (cell if isinstance(cell, list) else [cell] for cell in self._named_cells(name, feature))
+        cells = (cell if isinstance(cell, list) else [cell] for cell in self._cells_by_name(name))
         return [tuple(key_text(value) or "(blank)" for value in cell or [None]) for cell in cells]
 
     def _class_label(self, column: str | None) -> Any:
@@ -181,13 +187,9 @@ class Records(Rows):
         feature = getattr(feature, "feature", feature)  # of a list's items
         return feature if isinstance(feature, ClassLabel) else None
 
-    def _label_values(self, column: str) -> list[Any]:
-        return self._named_cells(column, None if self.declares_classes else self._class_label(column))
-
-    def _named_cells(self, column: str, feature: ClassLabel | None) -> list[Any]:
-        def named(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(named, value))
-            return feature.names[value] if feature and value is not None and 0 <= value < len(feature.names) else None
-
-        return list(map(named, self._cells(column)) if feature else self._cells(column))
+    def _cells_by_name(self, column: str) -> list[Any]:
+        """The cells, with names in place of the indices of a `ClassLabel`."""
+        if not (feature := self._class_label(column)):
+            return list(self._cells(column))
+        name_of = dict(enumerate(feature.names)).get
+        return [list(map(name_of, cell)) if isinstance(cell, list) else name_of(cell) for cell in self._cells(column)]

@@ -1,4 +1,7 @@
-"""Trying the images before training, so that their owner hears of the unreadable ones before any budget is spent."""
+"""What stops a table from being read: images that cannot be decoded, and units that could change how others are read.
+
+With one unit added or removed, either the data is refused, or every other unit must be read exactly as before.
+"""
 
 import os
 from collections import Counter
@@ -20,26 +23,25 @@ from dpclip.utils import progress
 from dpclip.utils.errors import UserError
 
 Result = TypeVar("Result")
-Faults = dict[int, str]  # a row, and why its image is unreadable
-_ROWS_PROBED = 64
+_ROWS_TRIED_FIRST = 64
 _MOST_THREADS = 8
 _ROWS_A_ROUND = 512
 _LEAST_SIDE = 64
 
 
 def first_rows(records: Rows) -> list[int]:
-    """One row for each distinct image."""
+    """Return the first row of each distinct image."""
     return list(first_places(image or row for row, (_, image) in enumerate(records.image_keys)).values())
 
 
-def look_at(
-    records: Rows, rows: Sequence[int], look: Callable[[Image.Image], Result], *, shown: bool = True
+def map_images(
+    records: Rows, rows: Sequence[int], function: Callable[[Image.Image], Result], *, shown: bool = True
 ) -> Iterator[tuple[int, Result | Unreadable]]:
-    """What `look` makes of each row's image, which may be reduced, or why there is none."""
+    """Yield each of `rows` with `function` of its image, which may be decoded small, or with why it is unreadable."""
 
     def attempt(row: int) -> Result | Unreadable:
         try:
-            return look(records.load_image(row, _LEAST_SIDE))
+            return function(records.load_image(row, _LEAST_SIDE))
         except Unreadable as fault:
             return Unreadable(str(fault))  # without the traceback, which holds the image's bytes
 
@@ -54,15 +56,16 @@ def look_at(
             bar.update(len(some))
 
 
-def find_unreadable(records: Rows, rows: Sequence[int], *, shown: bool = True) -> Faults:
-    return {row: str(fault) for row, fault in look_at(records, rows, lambda _: None, shown=shown) if fault}
+def find_unreadable(records: Rows, rows: Sequence[int], *, shown: bool = True) -> dict[int, str]:
+    """Return each of `rows` whose image cannot be decoded, with the reason. A progress bar is `shown` or not."""
+    return {row: str(fault) for row, fault in map_images(records, rows, lambda _: None, shown=shown) if fault}
 
 
-def probe(records: Rows) -> None:
-    """Stop at once for a wrong root or column. A few rows raise the suspicion, and all of them decide."""
-    rows = range(0, len(records), max(1, len(records) // _ROWS_PROBED))
+def probe_images(records: Rows) -> None:
+    """Refuse a wrong root or column at once. A few rows raise the suspicion, and all of them decide."""
+    rows = range(0, len(records), max(1, len(records) // _ROWS_TRIED_FIRST))
     faults = find_unreadable(records, rows, shown=False)
-    if len(rows) > _ROWS_PROBED // 2 and len(faults) == len(rows) and len(records) > _ROWS_PROBED**2:
+    if len(faults) == len(rows) and len(records) > _ROWS_TRIED_FIRST**2:
         require_mostly_readable(records, faults, len(rows))  # no need to try a million more
     if 2 * len(faults) > len(rows) or NEEDS_DICOM_EXTRA in faults.values():
         every = first_rows(records)
@@ -70,6 +73,7 @@ def probe(records: Rows) -> None:
 
 
 def require_mostly_readable(records: Rows, faults: Mapping[int, str], tried: int) -> None:
+    """Refuse, with the commonest cause, if over half of the `tried` images have `faults`."""
     if NEEDS_DICOM_EXTRA in faults.values():
         raise UserError("The data holds DICOM files. Install their reader: pip install 'pydicom>=3.0.1'")
     if 2 * len(faults) <= tried:
@@ -79,24 +83,55 @@ def require_mostly_readable(records: Rows, faults: Mapping[int, str], tried: int
     if cause == NOT_FOUND:
         places = ", ".join(repr(str(root)) for root in records.files.roots)
         remedy = (
-            f"Looked for {records.image_name(row)!r} in: {places}. The column must hold paths of local files; "
+            f"Looked for {records.image_names[row]!r} in: {places}. The column must hold paths of local files; "
             "give their folder with --image-root."
         )
     elif "pip install" in cause:
         remedy = f"For example, {describe(records, row, cause)}"
     else:
         remedy = f"For example, {describe(records, row, cause)}. Check --image-column, or convert them to PNG or JPEG."
-    raise UserError(
-        f"{len(faults)} of {tried} images tried in column {records.columns.image!r} are unreadable. {remedy}"
-    )
+    column = records.columns.image
+    raise UserError(f"{len(faults)} of {tried} images tried in column {column!r} are unreadable. {remedy}")
 
 
 def describe(records: Rows, row: int, fault: str) -> str:
-    place, name = records.place(row), records.image_name(row)
+    """Return one line that says where an unreadable image is, and why it is unreadable."""
+    place, name = records.place(row), records.image_names[row]
     return f"{place}: {fault}" if name is None or repr(name) in place else f"{place}: {name!r}, {fault}"
 
 
-_ROWS_TRIED_FIRST = 64
+def require_independent_units(rows: Rows) -> None:
+    """Refuse data in which one unit could write another's text, or take the place of another's rows or files."""
+    if refusal := rows.table.unfit_for_training():
+        raise UserError(refusal)
+    for first, second, what in rows.table.shared:
+        sharers = (rows.row_at(first), rows.row_at(second))
+        if len({None if row is None else rows.unit_keys[row] for row in sharers}) > 1:
+            raise UserError(
+                f"Two units share {what}: {rows.table.place(first)} and {rows.table.place(second)}. "
+                "Give each its own or, if they are one person's, make them one unit with --unit-column."
+            )
+    _require_nothing_displaced(rows)
+    for first_file, second_file in rows.files.rivals(rows.image_paths()):  # the first root that has a path wins
+        raise UserError(
+            f"A row may mean {str(first_file)!r} or {str(second_file)!r}, which differ. "
+            "Give the folder that the paths are relative to with --image-root, or move one of the files away."
+        )
+
+
+def _require_nothing_displaced(rows: Rows) -> None:
+    """A unit that brings a file or sheet which takes precedence displaces all others, and is then read alone."""
+    if _has_several_units(rows):
+        return
+    files = map(rows.files.find, rows.image_paths())
+    # Rows under one key could name everyone else's images, and so pass them for their own.
+    own = set() if rows.columns.key else {file.resolve() for file in files if file}
+    for other in (other for find in rows.table.passed_over for other in find()):
+        if isinstance(other, str) or other.resolve() not in own:
+            raise UserError(
+                f"The data would be a single unit, while {str(other)!r} is passed over. "
+                "Point --data at the files that are meant, or move that unit in with the others."
+            )
 
 
 def require_no_lone_choice(config: SourceSettings, choice: Choice) -> None:
@@ -138,54 +173,8 @@ def _has_several_units(rows: Rows) -> bool:
     return any(key != rows.unit_keys[0] for key in rows.unit_keys)
 
 
-def require_independent_units(rows: Rows) -> None:
-    """For training data, whose units the guarantee is about."""
-    if refusal := rows.table.unfit_for_training():
-        raise UserError(refusal)
-    _require_nothing_shared(rows)
-    _require_nothing_displaced(rows)
-    _require_nothing_shadowed(rows)
-
-
-def _require_nothing_shared(rows: Rows) -> None:
-    for first, second, what in rows.table.shared:
-        own = [rows.row_at(first), rows.row_at(second)]
-        if len({None if row is None else rows.unit_keys[row] for row in own}) > 1:
-            raise UserError(
-                f"Two units share {what}: {rows.table.place(first)} and {rows.table.place(second)}. "
-                "Give each its own or, if they are one person's, make them one unit with --unit-column."
-            )
-
-
-def _require_nothing_displaced(rows: Rows) -> None:
-    """Where one file or sheet takes precedence over others, a unit that brings it would displace everyone else.
-
-    What is read then is that unit alone, so only tables of one unit need be refused.
-    """
-    if _has_several_units(rows):
-        return
-    files = map(rows.files.find, rows.image_paths())
-    # Rows under one key could name everyone else's images, and so pass them for their own.
-    own = set() if rows.columns.key else {file.resolve() for file in files if file}
-    for other in (other for find in rows.table.passed_over for other in find()):
-        if isinstance(other, str) or other.resolve() not in own:
-            raise UserError(
-                f"The data would be a single unit, while {str(other)!r} is passed over. "
-                "Point --data at the files that are meant, or move that unit in with the others."
-            )
-
-
-def _require_nothing_shadowed(rows: Rows) -> None:
-    """The first root that has a path wins, so one unit's files there could take the place of the others'."""
-    for first, second in rows.files.rivals(rows.image_paths()):
-        raise UserError(
-            f"A row may mean {str(first)!r} or {str(second)!r}, which differ. "
-            "Give the folder that the paths are relative to with --image-root, or move one of the files away."
-        )
-
-
 def require_one_root(rows: Rows) -> None:
-    """A lone table's images are looked for beside it. A table in a second folder must not lose them in silence."""
+    """Refuse tables in several folders that name images beside them, where only a lone table's are looked for."""
     if len({file.parent for file, _ in rows.table.parts}) < 2:
         return
     own = map(rows.row_at, range(len(rows.table.rows)))

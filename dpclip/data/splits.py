@@ -1,11 +1,13 @@
-"""The training records, the held-out ones, and public negatives."""
+"""Reading a job's training data, its held-out data and the public data that it names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from dpclip.config.commands import ScoringSettings
 from dpclip.config.data import DataSettings, SourceSettings
+from dpclip.config.method import BudgetConfig
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
 from dpclip.data.rows import Hasher
@@ -14,13 +16,20 @@ from dpclip.utils.errors import UserError
 
 
 def read_splits(
-    config: DataSettings,
-    train_data: Data,
-    eval_data: Data | None,
-    cache_dir: Path | None,
-    hasher: Hasher | None = None,
+    config: DataSettings, train_data: Data, eval_data: Data | None, cache_dir: Path | None, hasher: Hasher | None = None
 ) -> tuple[Records, Records | None]:
-    """Held out are `eval_data`, or `eval_fraction` of the units, or else a split of the training source."""
+    """Read the training data and the held-out data.
+
+    Args:
+        config: The job's settings.
+        train_data: The source to train on.
+        eval_data: The source to score on. Without it, --eval-fraction of the units or a split is held out.
+        cache_dir: Where copies of the data go. Without it, they stay in memory.
+        hasher: What hashes the image files, if not this process alone.
+
+    Returns:
+        The training records, and the held-out ones if there are any. Neither has passed `checks` yet.
+    """
     if eval_data is not None and config.eval_fraction is not None:
         raise UserError("--eval-fraction makes the evaluation data. Drop it, or drop eval_dataset.")
     source = open_source(train_data, cache_dir, config, to_train=True)
@@ -29,9 +38,9 @@ def read_splits(
     if config.eval_fraction is not None:
         return hold_out(records, config.eval_fraction)
     if eval_data is not None:
-        is_scored_privately = bool(vars(config).get("private_scores") or vars(config).get("account"))
+        budget = config.as_a(BudgetConfig)
         own = replace(config, split=config.eval_split, eval_data=config.eval_data or "given in Python")
-        source = open_source(eval_data, cache_dir, own, to_train=is_scored_privately)
+        source = open_source(eval_data, cache_dir, own, to_train=bool(budget.private_scores or budget.account))
         eval_split = source.evaluation_split(config.eval_split)
     else:
         wanted = config.eval_split or source.held_out_split()
@@ -44,11 +53,10 @@ def read_splits(
 
 
 def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
-    """Each unit goes whole to one side, by its own key. No other unit can move it."""
-    sides: tuple[list[int], list[int]] = ([], [])
+    """Return the records to train on, and about `fraction` of the units. Each unit's side follows from its own key."""
+    kept, held_out = list[int](), list[int]()
     for row, key in enumerate(records.unit_keys):
-        sides[is_held_out(key, fraction)].append(row)
-    kept, held_out = sides
+        (held_out if is_held_out(key, fraction) else kept).append(row)
     if not kept or not held_out:
         outcome, remedy = ("none", "Raise") if kept else ("all", "Lower")
         raise UserError(
@@ -59,8 +67,8 @@ def hold_out(records: Records, fraction: float) -> tuple[Records, Records]:
 
 
 def read_negatives(config: DataSettings, cache_dir: Path | None) -> Records | None:
-    """The public pairs of --negatives, if it names any. Their paths are relative to their source, not --image-root."""
-    if (name := getattr(config, "negatives", None)) in (None, "sketch", "classes"):
+    """Read the public pairs of --negatives, if it names any. Their paths are relative to their own source."""
+    if (name := config.as_a(BudgetConfig).negatives) in (None, "sketch", "classes"):
         return None
     try:
         own = replace(config, image_root=None, split=None, split_column=None, columns=(), delimiter=None, encoding=None)
@@ -72,17 +80,18 @@ def read_negatives(config: DataSettings, cache_dir: Path | None) -> Records | No
     return records
 
 
-def read_public_set(config: object, cache_dir: Path | None) -> Records | None:
-    """That of --public-eval-data. It is another data set, so the column flags and --labels are not for it."""
-    if (name := getattr(config, "public_eval_data", None)) is None:
+def read_public_set(config: ScoringSettings, cache_dir: Path | None) -> Records | None:
+    """Read --public-eval-data, if it is given. It is another data set, so the column flags are not for it."""
+    if config.public_eval_data is None:
         return None
     with explaining_public_set():
-        source = open_source(name, cache_dir, own := SourceSettings())
-        return Records(source.splits[source.evaluation_split(None)](), own, needs_unit_column=False)
+        source = open_source(config.public_eval_data, cache_dir, SourceSettings())
+        return Records(source.splits[source.evaluation_split(None)](), SourceSettings(), needs_unit_column=False)
 
 
 @contextmanager
 def explaining_public_set() -> Iterator[None]:
+    """Add to any `UserError` that the flag which it suggests does not apply to --public-eval-data."""
     try:
         yield
     except UserError as error:

@@ -14,7 +14,7 @@ import torch
 from reading import csv_text, write
 
 from dpclip import DPConfig, UserError
-from dpclip.data import hashing, keys, packing, row_checks
+from dpclip.data import hashing, keys, row_checks
 from dpclip.data.hashing import StartupCache
 from dpclip.data.readers import storage
 from dpclip.data.splits import read_splits
@@ -133,7 +133,7 @@ def test_a_resumed_run_finds_its_copy_of_the_data(trainer, stop, parquet, monkey
     monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     run = stop(1, signal.SIGTERM, train=parquet)
     trainer(output=run, resume=True, train=parquet)._folder.remove_scratch()  # as when a sitting ends
-    monkeypatch.setattr(packing.Packer, "__init__", lambda *_: pytest.fail("the data was copied again"))
+    monkeypatch.setattr(storage.Packer, "__init__", lambda *_: pytest.fail("the data was copied again"))
     assert len(trainer(output=run, resume=True, train=parquet)._engine.units) == 32
 
 

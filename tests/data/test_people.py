@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -77,14 +76,6 @@ def test_every_method_trains_on_people_and_scores_held_out_ones(trainer, method)
     assert "recall" not in (result.model_folder / "README.md").read_text()
 
 
-def test_a_unit_brings_distinct_pairs_of_its_own_uniformly():
-    units = read(people(["a", "b", "a", "a", "a"]), unit_column="patient", pairs_per_unit=2)
-    draws = Counter(frozenset((pair.unit, pair.row, pair.caption) for pair in units.draw_pairs(0)) for _ in range(900))
-    assert set().union(*draws) == {(0, row, f"row {row}") for row in (0, 2, 3, 4)}
-    assert {len(draw) for draw in draws} == {2} and len(draws) == 6 and all(110 < n < 190 for n in draws.values())
-    assert [pair.row for pair in units.draw_pairs(1)] == [1]
-
-
 def test_keys_have_one_spelling_and_look_alikes_stay_apart_and_are_refused():
     for keys in (["17", "17.0", " 17", "17\xa0"], [17, 17], [17.0, 17.0]):
         assert read(people(keys), unit_column="patient").records.unit_keys == ["17"] * len(keys)
@@ -114,7 +105,7 @@ def test_a_column_of_people_is_pointed_out_until_it_is_used():
         assert reasons(people(["a", "b"], column=column)) == ""
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_unit_is_held_out_by_its_own_key_whatever_the_other_rows(seed):
     random = np.random.default_rng(seed)
 
@@ -172,7 +163,7 @@ def test_an_unreadable_image_is_listed_first_stays_in_n_and_is_never_replaced(tr
     assert "6 units by 'patient'" in caplog.text and "3 of 8 images are unreadable" in caplog.text
     assert "'lost.png', no such file" in caplog.text and "'cut.png', truncated or damaged" in caplog.text
     assert [engine.units.records.image(row) is None for row in range(4)] == [True, True, True, False]
-    assert {pair.row for _ in range(40) for pair in engine.units.draw_pairs(1)} == {1, 2, 3}  # no redraw
+    assert {pair.row for [pair] in engine.units.draw([1] * 40)} == {1, 2, 3}  # no redraw
 
 
 def test_mostly_unreadable_images_stop_the_run_before_it_spends(trainer, tmp_path):

@@ -104,11 +104,12 @@ def test_embed_gives_the_mean_of_the_windows_or_the_cut(cli, models, rows, tmp_p
 def test_what_follows_the_filler_is_learnt_and_scored_only_with_windows(cli, models, rows, tmp_path):
     reports(rows).to_parquet(data := tmp_path / "reports.parquet")
     flags = ["--model", models["siglip"], "--data", data, "--eval-data", data, "--method", "nonprivate", "--json"]
-    flags += ["--tune", "full", "--steps", 120, "--batch-size", 32, "--learning-rate", 0.003, "--insecure-seed", 0]
+    flags += ["--tune", "full", "--batch-size", 32, "--learning-rate", 0.003, "--insecure-seed", 0]
     flags += ["--accept", "held-out-overlap"]  # the scores are to show what was learnt by heart
     scores = {}
-    for long_text in ("windows", "cut"):
-        trained = json.loads(cli("train", *flags, "--long-text", long_text, "--output", tmp_path / long_text)[1])
+    for long_text, steps in (("windows", 120), ("cut", 1)):  # cut, all texts are the same, so no steps could help
+        own = ["--long-text", long_text, "--steps", steps, "--output", tmp_path / long_text]
+        trained = json.loads(cli("train", *flags, *own)[1])
         again = cli("eval", "retrieval", "--run", tmp_path / long_text, "--json")[1]
         scores[long_text] = trained["tuned"]["image_retrieval_recall@5"]
         assert json.loads(again)["metrics"]["image_retrieval_recall@5"] == scores[long_text]

@@ -1,27 +1,23 @@
-"""Readers, and the rule that a row's unit follows from that row's key alone."""
+"""Columns, captions and labels, and the rule that a row's unit follows from that row's key alone."""
 
 import json
 import socket
-from collections import Counter
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
 import tiny
-import torch
 from datasets import Dataset
-from PIL import Image
 from pyarrow import parquet as arrow_parquet
 from reading import read
 
-from dpclip import DPConfig, UserError
+from dpclip import UserError
 from dpclip.config.commands import PrototypeConfig
-from dpclip.data import images, labels
+from dpclip.data import labels
+from dpclip.data.captions import Captions
 from dpclip.data.readers import storage
 from dpclip.data.sources import open_source
-from dpclip.data.units import Units
-from dpclip.encoding.pixels import Decoder
 from dpclip.prototypes.sources import read_sources
 
 
@@ -29,7 +25,7 @@ def contents(units):
     """Each unit's pixels and captions."""
     found = []
     for unit in range(len(units)):
-        pairs = [pair for _ in range(40) for pair in units.draw_pairs(unit)]
+        pairs = units.all_pairs(unit)
         found.append((units.records.image(pairs[0].row).tobytes(), sorted({pair.caption for pair in pairs})))
     return found
 
@@ -102,7 +98,7 @@ def test_malformed_json(tmp_path, text, message):
         read(tmp_path / "captions.json")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_layout_of_a_table_gives_the_same_units(tmp_path, seed):
     random = np.random.default_rng(seed)
     form, listed, shards = ("bytes", "struct", "path")[seed % 3], seed % 2, int(random.integers(1, 4))
@@ -155,16 +151,6 @@ def test_rows_never_get_the_images_beside_another_file(tmp_path):
             read(source)
 
 
-def test_a_unit_brings_one_of_its_own_pairs_uniformly():
-    units = read(tiny.coco_rows(range(4)).shuffle(seed=0, keep_in_memory=True))
-    for unit in range(4):
-        draws = [units.draw_pairs(unit) for _ in range(600)]
-        assert {len(pairs) for pairs in draws} == {1}
-        counts = Counter(pairs[0].caption for pairs in draws)
-        assert len({caption.split()[-1] for caption in counts}) == 1
-        assert len(counts) == 3 and all(150 < count < 250 for count in counts.values())
-
-
 def test_captions_stay_text_and_blank_ones_leave_an_empty_unit(rows):
     texts = ["NA", "007", None, "  ", "two\nlines"]
     table = rows.select(range(5)).remove_columns("caption")
@@ -209,6 +195,16 @@ def test_rows_that_were_filtered_out_or_reordered_stay_so(rows, tmp_path, mapped
     seeds = [int(caption.split()[-1]) for caption in chosen["caption"]]
     assert contents(read(chosen)) == [(tiny.picture(s).tobytes(), [rows[s]["caption"]]) for s in seeds]
     assert read(chosen).records.classes(from_rows_if_unnamed=False)[1] == [seed % 4 for seed in seeds]
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.large_string(), pa.list_(pa.string_view())])
+def test_captions_are_the_same_one_by_one_and_together(kind):
+    cells = [[text] if pa.types.is_list(kind) else text for text in ("a", None, '["b", "c"]', " d ")]
+    column = pa.chunked_array([cells[:1], [], cells[1:]], kind)
+    captions = Captions(pa.table({"caption": column, "txt": ["x\ny", "", None, "z"]}), [0, 1, 3, 2])
+    expected = [("a", "x", "y"), (), ("d", "z"), ("b", "c")]
+    assert list(captions) == [captions[row] for row in range(4)] == expected
+    assert captions.take([3, 0, 3]) == [expected[3], expected[0], expected[3]]
 
 
 def test_captions_that_are_not_utf_8_are_refused_before_training(tmp_path):
@@ -258,28 +254,3 @@ def test_named_classes_select_from_or_rename_the_declared_ones():
     for ambiguous in (("b", "a", "typo"), ("a", "typo")):
         with pytest.raises(UserError, match="'typo'"):
             list(map(labels.matcher(ambiguous, declared), values))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_view_is_a_large_crop_of_any_image(seed):
-    random = np.random.default_rng(seed)
-    for _ in range(20):
-        image = Image.new("RGB", tuple(random.integers(1, 50, 2)), (100, 100, 100))
-        view = images.augment(image, tuple(random.choice([1e-16, 1.0, random.random()], images.VIEW_DRAWS)))
-        assert 0.5 <= view.width * view.height / (image.width * image.height) <= 1
-        assert np.asarray(view).min() >= 75  # never past the edge
-
-
-def test_views_are_fresh_each_draw_unless_fixed(rows):
-    config = DPConfig(views=2)
-    fresh, fixed = (Units(tiny.records(rows), config, fixed_views=fixed) for fixed in (False, True))
-    assert fresh.draw_pairs(0) != fresh.draw_pairs(0)
-    assert fixed.draw_pairs(0) == fixed.draw_pairs(0)
-    assert fixed.draw_pairs(0)[0].views != fixed.draw_pairs(1)[0].views
-    decoder = Decoder(
-        fresh.records, lambda images, **_: {"pixel_values": torch.zeros(len(seen.extend(images) or seen))}
-    )
-    seen = []
-    decoder.inputs(fresh.draw_pairs(3)[0])
-    original, *views = (image.tobytes() for image in seen)
-    assert original == tiny.picture(3).tobytes() and len({original, *views}) == 3

@@ -15,6 +15,7 @@ from PIL import Image
 from reading import csv_text, write, write_tar
 
 from dpclip import DPConfig, UserError
+from dpclip.data.inspection import inspect_data
 from dpclip.data.splits import read_splits
 from dpclip.training.datasets import load_data
 
@@ -68,6 +69,12 @@ def checked(train, held_out=None, **settings):
     return load_data(DPConfig(**settings), train, held_out, None)
 
 
+def reason(train, held_out=None, **settings):
+    with pytest.raises(UserError) as refusal:
+        checked(train, held_out, **settings)
+    return str(refusal.value)
+
+
 @pytest.fixture
 def refused(cli, models):
     """Runs a command that must stop with nothing spent, and gives its message."""
@@ -95,12 +102,12 @@ def refused(cli, models):
         (lambda: files([f"x{row // 2}{'_aug1' * (row % 2)}.png" for row in range(12)]), "augmented-copies", 6),
     ],
 )
-def test_a_key_that_was_not_named_is_refused_with_the_flag_to_paste(cli, refused, data, code, units):
-    message = refused("train", "--data", (data := data()), *STEP, "--output", "run")
-    assert codes_in(message) == json.loads(cli("inspect", "--data", data, "--json")[1])["refusals"] == [code]
-    flag = shlex.split(re.search(r"--unit-\w+ ('[^']+'|\w+)", message)[0])
-    report = json.loads(cli("inspect", "--data", data, *flag, "--json")[1])
-    assert (report["units"], report["refusals"]) == (units, [])
+def test_a_key_that_was_not_named_is_refused_with_the_flag_to_paste(data, code, units):
+    message = reason(data := data())
+    assert codes_in(message) == inspect_data(DPConfig(data=data)).refusals == [code]
+    flag, value = shlex.split(re.search(r"--unit-\w+ ('[^']+'|\w+)", message)[0])
+    records, _ = checked(data, **{flag[2:].replace("-", "_"): value})
+    assert len(set(records.unit_keys)) == units
 
 
 def test_a_person_in_the_paths_is_found_past_the_first_rows_and_within_a_struct():
@@ -135,11 +142,11 @@ def test_labels_and_settings_in_a_code_page_are_refused_with_their_line(cli, fla
     assert status == 2 and re.search(r"Line 2 of .*Save the whole file as UTF-8", errors)
 
 
-def test_clean_data_needs_no_flag(cli):
+def test_clean_data_needs_no_flag():
     coco = tiny.save_official_coco(Path("coco"), {"train2017": range(8), "val2017": range(8, 12)})
     shop = files([f"home/user1/p{10000 + row}.png" for row in range(12)])
     for data in (coco, shop, table("t", pairs(id=list(range(12)), product_id=[0] * 12, patient_age=[50] * 12))):
-        assert json.loads(cli("inspect", "--data", data, "--json")[1])["refusals"] == []
+        assert inspect_data(DPConfig(data=data)).refusals == []
     repeated = pairs(200, image_id=list(range(200)))
     repeated["image"][1] = PNG[0]
     assert len(set(checked(repeated)[0].unit_keys)) == 200  # COCO itself has a few
@@ -157,6 +164,11 @@ def test_clean_data_needs_no_flag(cli):
         *(([odd], "placeholder-key") for odd in ("N/A", "<NA>", "#DIV/0!", "1.2E+15", "1.2e15", "12345678901234500")),
     ],
 )
+def test_odd_keys_are_refused(odd, code):
+    assert codes_in(reason(people(odd=odd), unit_column="patient")) == [code]
+
+
+@pytest.mark.parametrize(("odd", "code"), [(["017", "17"], "key-spelling"), (["N/A"], "placeholder-key")])
 def test_odd_keys_are_refused_in_training_held_out_and_scored_data_alike(refused, odd, code):
     good, bad = table("good", people(start=50)), table("bad", people(odd=odd))
     commands = [
@@ -252,10 +264,17 @@ def test_units_on_both_sides_are_not_scored():
         lambda: saved_again(pairs(), quality=95) | {"caption": ["other words"] * 12},
     ],
 )
+def test_private_rows_are_never_taken_as_public(public):
+    private, public = (people(), people(start=50)), table("p", public())
+    for flag, setting in (("--negatives", "negatives"), ("--public-eval-data", "public_eval_data")):
+        message = reason(*private, unit_column="patient", method="anchored", **{setting: public})
+        assert f"{flag} is for public data" in message and not codes_in(message)
+
+
 @pytest.mark.parametrize("flag", ["--negatives", "--public-eval-data"])
-def test_private_rows_are_never_taken_as_public(refused, flag, public):
+def test_train_and_inspect_stop_alike_for_held_out_rows_in_public_data(refused, flag):
     data = ["--data", table("t", people()), "--eval-data", table("h", people(start=50)), "--unit-column", "patient"]
-    message = refused("train", *data, *STEP, "--method", "anchored", flag, table("p", public()), "--output", "run")
+    message = refused("train", *data, *STEP, "--method", "anchored", flag, table("p", pairs(12, 50)), "--output", "run")
     assert f"{flag} is for public data" in message and not codes_in(message)
     assert refused("inspect", *data, "--method", "anchored", flag, "p.parquet") == message
 
@@ -312,6 +331,11 @@ def test_only_labels_that_were_given_as_public_are_published(cli, refused, model
 
 
 @pytest.mark.parametrize("captions", [[""] * 12, [" "] * 12, ["nan"] * 12, ["one"] + [None] * 11])
+def test_empty_captions_are_refused(captions):
+    assert codes_in(reason(pairs(caption=captions))) == ["no-text"]
+
+
+@pytest.mark.parametrize("captions", [["nan"] * 12, ["one"] + [None] * 11])
 def test_empty_captions_spend_nothing(cli, refused, captions):
     assert cli("account", "open", "budget", "--epsilon", 8)[0] == 0
     flags = ["--data", table("t", pairs(caption=captions)), "--account", "budget", "--share", 1]
