@@ -1,14 +1,19 @@
 """The `dpclip` program. No module here imports torch before its command runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pkgutil import resolve_name
 
-from dpclip.cli.command import Group, Report, execute, run_script
-from dpclip.cli.commands import COMMANDS
+from dpclip.cli import account, evaluate, plan
+from dpclip.cli.command import Command, Group, Report, execute, run_script
 from dpclip.cli.evaluate import score
 from dpclip.cli.flags import Parser
+from dpclip.config.commands import AuditConfig, DPConfig, EmbedConfig, ExportConfig, PrototypeConfig, SearchConfig
+from dpclip.utils.files import unused_path
 from dpclip.version import __version__
 
 __all__ = ["Report", "main", "run_script", "score"]
+_DEMO = {"model": "google/siglip-base-patch16-224", "templates": ("a handwritten digit {}",), "epsilon": 8.0}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,3 +32,107 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"dpclip {__version__}")
     Group("dpclip", "", COMMANDS).register(parser)
     return execute(parser, argv)
+
+
+def _demo(config: DPConfig) -> Report:
+    from dpclip.data.digits import load_digits
+    from dpclip.training.trainer import DPTrainer
+
+    config = replace(config, output=config.output or unused_path("runs/demo"))
+    if config.model == _DEMO["model"]:  # this size suits a CPU, and may not fit another model's patches
+        config = replace(config, image_size=config.image_size or 112)
+    if not config.data:
+        config = replace(config, labels=config.labels or tuple("0123456789"))
+    return DPTrainer(args=config, train_dataset=config.data or load_digits()).train()
+
+
+def _inspect(config: DPConfig) -> Report:
+    from dpclip.data.inspection import inspect_data
+
+    if not (config.data and (config.model or config.has_budget)):
+        return inspect_data(config)
+    # These are slow to import, and needed only for tokens, the rule for keys and the budget.
+    from dpclip.models.loading import load_encoder
+    from dpclip.release.lineage import ancestors_of, run_of, with_image_key
+    from dpclip.training import auto
+
+    encoder = load_encoder(config.model, how=config) if config.model else None
+    config = with_image_key(config, ancestors_of(encoder) if encoder else [])
+    if encoder:
+        tokenizer, lower_case = encoder.processor.tokenizer, encoder.family.lower_case
+        found = inspect_data(config, tokenizer, lower_case=lower_case, base_run=run_of(encoder))
+    else:
+        found = inspect_data(config)
+    if config.method != "auto" or not config.has_budget or "no-gain" in config.accept:
+        return found
+    return found.refusing(list(auto.no_gain(auto.planned(config, found.units, encoder))))
+
+
+def _train(config: DPConfig) -> Report:
+    from dpclip.training.trainer import DPTrainer
+
+    return DPTrainer(args=config).train()
+
+
+def _prototypes(config: PrototypeConfig) -> Report:
+    from dpclip.prototypes import build_prototypes
+
+    return build_prototypes(args=config)
+
+
+def _lazy(name: str) -> Callable[..., Report]:
+    """Stand for the function `name`, whose module is imported at the first call."""
+    return lambda *arguments: resolve_name(name)(*arguments)
+
+
+COMMANDS = (
+    Command("demo", "Teach SigLIP handwritten digits privately, in minutes on a CPU.", _demo, DPConfig, defaults=_DEMO),
+    Command("inspect", "Show what train would see. The output is private.", _inspect, DPConfig, only_looks=True),
+    plan.COMMAND,
+    account.COMMAND,
+    Command("train", "Fine-tune a model privately, score it and export it.", _train, DPConfig),
+    Command("prototypes", "Build a private classifier on a frozen encoder.", _prototypes, PrototypeConfig),
+    evaluate.COMMAND,
+    Command("audit", "Attack a run with canaries, to bound its ε below.", _lazy("dpclip.audit:run_audit"), AuditConfig),
+    Command(
+        "export",
+        "Make a release of a run's latest checkpoint, with the ε of the run so far.",
+        _lazy("dpclip.training.checkpoint_export:export_checkpoint"),
+        ExportConfig,
+        {"folder": {"metavar": "RUN", "help": "a run's folder; the run may be finished, stopped or going on"}},
+    ),
+    Command(
+        "verify",
+        "Recompute a release's ε, and check its card and its files.",
+        _lazy("dpclip.release.verify:verify"),
+        arguments={
+            "model": {"metavar": "MODEL", "help": "a run's model folder, or a Hub id"},
+            "--revision": {"help": "a branch, tag or commit on the Hub (default: main)"},
+        },
+    ),
+    Command(
+        "push",
+        "Verify a release and push it to the Hub, privately by default.",
+        _lazy("dpclip.release.push:push"),
+        arguments={
+            "folder": {"metavar": "RUN/model", "help": "a run's model folder, or one from `dpclip export`"},
+            "--repo": {"required": True, "metavar": "ID", "help": "the Hub id to push to, such as my-org/my-model"},
+            "--public": {"action": "store_true", "help": "create a public repository, or push to one"},
+            "--dry-run": {"action": "store_true", "help": "verify and list the files, and contact no one"},
+            "--accept": {"action": "append", "default": [], "metavar": "CODE", "help": "overrule this refusal"},
+        },
+    ),
+    Command(
+        "embed",
+        "Write a source's embeddings to a Parquet file, for FAISS or a vector database.",
+        _lazy("dpclip.serving.embed:embed"),
+        EmbedConfig,
+    ),
+    Command(
+        "search",
+        "Try a text or an image as a query on a file of embeddings.",
+        _lazy("dpclip.serving.search:search"),
+        SearchConfig,
+        {"file": {"metavar": "FILE", "help": "a Parquet file that `dpclip embed` wrote"}},
+    ),
+)

@@ -11,9 +11,8 @@ from dataclasses import fields
 import pytest
 import scripts
 
-from dpclip.cli import main
+from dpclip.cli import COMMANDS, main
 from dpclip.cli.command import Group
-from dpclip.cli.commands import COMMANDS
 from dpclip.config import CompareConfig, DPConfig, flag
 
 SCRIPTS = [f"{folder}/{path.name}" for folder in ("recipes", "eval") for path in scripts.ROOT.glob(f"{folder}/*.py")]
