@@ -79,15 +79,14 @@ class UnitSettings(Settings):
             ) from None
 
 
-def defined_unit(config: object) -> str | None:
+def defined_unit(config: UnitSettings) -> str | None:
     """Return the definition of a unit as one text, which cards, accounts and ledgers hold as `unit_column`."""
-    pattern = getattr(config, "unit_pattern", None)
-    return f"the match of {pattern} in the image's path" if pattern else getattr(config, "unit_column", None)
+    return f"the match of {config.unit_pattern} in the image's path" if config.unit_pattern else config.unit_column
 
 
-def image_key_of(config: object) -> str | None:
+def image_key_of(config: UnitSettings) -> str | None:
     """Return what tells images apart, "bytes" or "path", or None if a column or a pattern defines the unit."""
-    return None if defined_unit(config) else getattr(config, "image_key", None) or "bytes"
+    return None if defined_unit(config) else config.image_key or "bytes"
 
 
 @dataclass(frozen=True, kw_only=True)
