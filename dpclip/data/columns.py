@@ -126,7 +126,7 @@ def _choose(
     header = table.rows.column_names
     if given is not None:
         return named_column(header, given, flag)
-    typed = [name for name in header if feature and isinstance(table.rows.features[name], feature)]
+    typed = [name for name, own in table.rows.features.items() if isinstance(own, feature)] if feature else []
     candidates = typed if len(typed) == 1 else by_name(header, usual)
     _require_no_rival(table, candidates[:1], [*candidates[1:], *rivals], flag)
     return _first(table, candidates, flag)

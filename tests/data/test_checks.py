@@ -358,20 +358,21 @@ def test_labels_that_do_not_match_spend_nothing(refused, rows):
         assert "--labels" in refused(*command, *flags)
 
 
-@pytest.mark.parametrize("has_record", [True, False])
-def test_disjoint_units_are_checked_against_the_ancestors_private_record(cli, refused, models, has_record):
+def test_disjoint_units_are_checked_against_the_ancestors_private_record(cli, done, refused, models):
     flags, own = [*STEP, "--unit-column", "patient"], table("own", people())
     scored = ["--eval-data", table("held", people(start=20)), "--private-scores"]
     assert cli("train", "--model", models["clip"], "--data", own, *scored, *flags, "--output", "first")[0] == 0
-    if not has_record:
-        Path("first/private/units.npz").unlink(missing_ok=True)
     flags += ["--disjoint-units"]
-    one_person, renamed = people(start=50, odd=["K0"]), people() | {"patient": people(start=70)["patient"]}
-    for data in (own, "held.parquet", table("one", one_person), table("renamed", renamed)):
-        message = refused("train", "--data", data, *flags, "--output", "run", model="first/model")
-        assert "--disjoint-units is untrue" in message and not codes_in(message)
+    one_person = table("one", people(start=50, odd=["K0"]))
+    renamed = table("renamed", people() | {"patient": people(start=70)["patient"]})
     others = table("others", people(start=100))
-    status, out, _ = cli("train", "--model", "first/model", "--data", others, *flags, "--output", "second", "--json")
-    assert status == 0 and json.loads(out)["epsilon"] <= 4
+    for child in ("with-record", "without-record"):
+        if child == "without-record":
+            Path("first/private/units.npz").unlink()
+        for data in (own, "held.parquet", one_person, renamed):
+            message = refused("train", "--data", data, *flags, "--output", "run", model="first/model")
+            assert "--disjoint-units is untrue" in message and not codes_in(message)
+        assert done("train", "--model", "first/model", "--data", others, *flags, "--output", child)["epsilon"] <= 4
     shutil.rmtree("first")
-    assert "is untrue" in refused("train", "--data", own, *flags, "--output", "run", model="second/model")
+    for child in ("with-record", "without-record"):
+        assert "is untrue" in refused("train", "--data", own, *flags, "--output", "run", model=f"{child}/model")

@@ -103,9 +103,11 @@ def test_what_cannot_be_trusted_is_hashed_again(tmp_path, hashed, monkeypatch, f
 
 
 def test_a_resumed_run_tries_only_the_unreadable_images(trainer, stop, tmp_path, hashed, monkeypatch, caplog):
+    forecasts = []
+    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *given: forecasts.append(given))
     settings = {"train": table_in(tmp_path / "data", [*IMAGES, b"broken"]), "steps": 3}
     run = stop(1, signal.SIGTERM, **settings)
-    assert len(hashed) == len(IMAGES) + 1
+    assert len(hashed) == len(IMAGES) + 1 and len(forecasts) == 1
     write(tmp_path / "data/3.png", IMAGES[4])
     with pytest.raises(UserError, match="the images of --data"):
         trainer(output=run, resume=True, **settings)
@@ -118,21 +120,13 @@ def test_a_resumed_run_tries_only_the_unreadable_images(trainer, stop, tmp_path,
     resumed.train()
     assert hashed == [str(tmp_path / "data/3.png")] and tried == [2 * len(IMAGES)]
     assert "1 of 13 images are unreadable" in caplog.text and not list(run.glob("private/cache-*"))
-
-
-def test_a_resumed_run_does_not_forecast_the_whole_run_again(trainer, stop, monkeypatch):
-    forecasts = []
-    monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *given: forecasts.append(given))
-    run = stop(1, signal.SIGTERM)
-    assert len(forecasts) == 1
-    trainer(output=run, resume=True).train()
-    assert len(forecasts) == 1
+    assert len(forecasts) == 1  # nor is the whole run forecast again
 
 
 def test_a_resumed_run_finds_its_copy_of_the_data(trainer, stop, parquet, monkeypatch):
     monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     run = stop(1, signal.SIGTERM, train=parquet)
-    trainer(output=run, resume=True, train=parquet)._folder.remove_scratch()  # as when a sitting ends
+    trainer(output=run, resume=True, train=parquet)._folder.remove_scratch()  # as when the process ends
     monkeypatch.setattr(storage.Packer, "__init__", lambda *_: pytest.fail("the data was copied again"))
     assert len(trainer(output=run, resume=True, train=parquet)._engine.units) == 32
 

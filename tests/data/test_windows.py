@@ -80,7 +80,7 @@ def test_the_choice_of_window_is_secret_unless_seeded(rows):
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
-def test_a_pooled_text_has_the_same_bits_in_any_company(models, rows, tmp_path, family):
+def test_a_pooled_text_has_the_same_bits_among_any_others(models, rows, tmp_path, family):
     def embedded(texts, cache):
         embedder = Embedder(Tuning(load_encoder(models[family])), ONE_PROCESS, 4, DPConfig(cache_dir=tmp_path / cache))
         return embedder.texts(tiny.records(rows), texts)
@@ -107,7 +107,7 @@ def test_what_follows_the_filler_is_learnt_and_scored_only_with_windows(cli, mod
     flags += ["--tune", "full", "--batch-size", 32, "--learning-rate", 0.003, "--insecure-seed", 0]
     flags += ["--accept", "held-out-overlap"]  # the scores are to show what was learnt by heart
     scores = {}
-    for long_text, steps in (("windows", 120), ("cut", 1)):  # cut, all texts are the same, so no steps could help
+    for long_text, steps in (("windows", 70), ("cut", 1)):  # cut, all texts are the same, so no steps could help
         own = ["--long-text", long_text, "--steps", steps, "--output", tmp_path / long_text]
         trained = json.loads(cli("train", *flags, *own)[1])
         again = cli("eval", "retrieval", "--run", tmp_path / long_text, "--json")[1]
