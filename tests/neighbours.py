@@ -23,6 +23,7 @@ BY_PATIENT = {"unit_column": "patient"}
 CLASSES = ["cat", "dog", "train", "test"]
 TEXTS = ["a cat", "007", "1.50", "café", "one, two", "first\nsecond, and more", 'say "hi"', "NA"]
 WITH_A_ROW = f"a\n{STRANGER}-b.png,{STRANGER},{STRANGER}"  # unquoted, a row under another key would be a second unit
+STRAY_QUOTES = ['"cat', 'ruler 12"', '12" ruler']
 HOSTILE_TEXTS = ['"', '"cat', 'ruler 12"', '"a" b', "a;b\tc|d", "image", "\ufeffx", "\r", "\n", WITH_A_ROW, ""]
 
 
@@ -78,7 +79,7 @@ def delimited(random):
     )
     lines = [line(row, False) for row in others]
     if random.random() < 0.4:
-        stray = {"caption": random.choice(HOSTILE_TEXTS[1:4])} if random.random() < 0.7 else {"image": ""}
+        stray = {"caption": random.choice(STRAY_QUOTES)} if random.random() < 0.7 else {"image": ""}
         lines[2] = line(others[2] | stray, True)
     own = _rows(random, [STRANGER], HOSTILE_TEXTS + TEXTS, random.choice([[".png"], [".png"], [".png", "", "lost"]]))
     if quotes_pair_up := random.random() < 0.4:

@@ -30,7 +30,8 @@ class Sample:
 
 
 def read(data, cache_dir=None, **settings):
-    source, config = open_source(data, cache_dir), DPConfig(insecure_seed=0, **settings)
+    config = DPConfig(insecure_seed=0, **settings)
+    source = open_source(data, cache_dir, config)
     return Units(Records(source.splits[source.training_split(config.split)](), config), config)
 
 

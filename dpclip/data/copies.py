@@ -20,11 +20,12 @@ _QUERIES_A_ROUND = 2048
 
 
 def thumbnail(image: Image.Image) -> Thumbnail:
+    """Return the 16 × 16 pixels by which an image is compared."""
     return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
 
 
 def group(thumbnails: Sequence[Thumbnail]) -> list[int]:
-    """A number for each, which it shares with those that match it after saving again or resizing."""
+    """Return a number for each thumbnail, which it shares with those that match it after saving again or resizing."""
     first, second, _ = np.array(list(matches(enumerate(thumbnails), thumbnails))).T
     links = coo_array((np.ones(len(first)), (first, second)), (len(thumbnails),) * 2)
     return connected_components(links, directed=False)[1].tolist()
@@ -35,19 +36,21 @@ def matches(queries: Iterable[tuple[int, Thumbnail]], known: Sequence[Thumbnail]
 
     Each is compared with its few nearest only, so that look-alike scans cost no more than others.
     """
-    fine, queries = np.stack(known), iter(queries)
+    queries = iter(queries)
+    fine = np.stack(known)
     tree = KDTree(_coarse(fine))
     while some := list(islice(queries, _QUERIES_A_ROUND)):
         numbers, own = (np.array(part) for part in zip(*some, strict=True))
         _, nearest = tree.query(_coarse(own), _NEIGHBOURS, p=np.inf, distance_upper_bound=_COARSE_TOLERANCE)
         query, rank = np.nonzero(nearest < len(fine))
-        first, second = own[query], fine[places := nearest[query, rank]]
-        equal, grey = (first == second).all((1, 2, 3)), first @ _BRIGHTNESS
+        places = nearest[query, rank]
+        first, second = own[query], fine[places]
+        equal = (first == second).all((1, 2, 3))
+        grey = first @ _BRIGHTNESS
         change = grey - second @ _BRIGHTNESS
-        is_small = (np.abs(change).max((1, 2)) <= _TOLERANCE) & (
-            change.std((1, 2)) + 0.5 < _OF_CONTRAST * grey.std((1, 2))
-        )
-        close = equal | is_small
+        is_small = np.abs(change).max((1, 2)) <= _TOLERANCE
+        is_faint = change.std((1, 2)) + 0.5 < _OF_CONTRAST * grey.std((1, 2))
+        close = equal | (is_small & is_faint)
         yield from zip(numbers[query][close].tolist(), places[close].tolist(), equal[close].tolist(), strict=True)
 
 

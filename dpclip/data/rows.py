@@ -20,9 +20,8 @@ from dpclip.data.columns import choose_columns
 from dpclip.data.images import Unreadable, load
 from dpclip.data.images.files import ImageFiles, WatchedImages, image_parts, search_path
 from dpclip.data.keys import FileDigests, Key, first_places, key_text
-from dpclip.data.packing import Pack, digest_in, holds_bytes
-from dpclip.data.readers.storage import MappedFiles
-from dpclip.data.table import Table
+from dpclip.data.readers.storage import MappedFiles, holds_bytes
+from dpclip.data.table import REFERENCE, Pack, Table
 from dpclip.utils.errors import UserError, listing
 
 NOT_FOUND = "no such file"
@@ -32,12 +31,19 @@ Hasher = Callable[[FileDigests, list[str]], None]  # fills in `at_start` for the
 
 
 class Rows:
-    """`missing_unit` says why the rows lack the unit that the settings name, where they need not have it."""
+    """The rows of a table that count, each with its unit's key and its image.
+
+    Args:
+        table: One split of a source.
+        config: The flags that name its columns and, where they are also `UnitSettings`, its unit.
+        needs_unit_column: Whether rows without that unit are refused. If not, `missing_unit` says why they lack it.
+        hasher: Hashes the image files, in place of doing so in this process alone.
+    """
 
     def __init__(
         self, table: Table, config: SourceSettings, *, needs_unit_column: bool, hasher: Hasher | None = None
     ) -> None:
-        self.table = table = table.resolved(config)
+        self.table = table
         self._table_rows: Sequence[int] = range(len(table.rows)) if table.selected is None else table.selected
         if not self._table_rows:
             raise UserError(table.if_empty)
@@ -45,18 +51,19 @@ class Rows:
         self.columns = choose_columns(table, config, needs_unit_column=needs_unit_column)
         self._mapped = MappedFiles(table)
         self._pack = self._pack_of(self.columns.image)
-        self._images = self._column(self.columns.image)
+        self._arrow = table.rows.with_format("arrow")
         roots = table.image_roots if table.holds_its_images else search_path(table.image_roots, config.image_root)
         self.files = ImageFiles(roots, table.image_subfolder)
         self.digests = FileDigests(self.files)
+        unit = config if isinstance(config, UnitSettings) else UnitSettings(image_key="path")  # which needs no hashing
         self.missing_unit = ""
-        if (column := getattr(config, "unit_column", None)) and not self.columns.unit:
-            self.missing_unit = f"There is no column {column!r} among {listing(self.columns.header)}."
+        if unit.unit_column and not self.columns.unit:
+            self.missing_unit = f"There is no column {unit.unit_column!r} among {listing(self.columns.header)}."
         self.image_names, images = self._read_images()
-        by_bytes = isinstance(config, UnitSettings) and image_key_of(config) == "bytes" and not self.columns.key
+        by_bytes = image_key_of(unit) == "bytes" and not self.columns.key
         if hasher or by_bytes:
             (hasher or _hash_alone)(self.digests, [image for image in images if isinstance(image, str)])
-        self.unit_keys = self._read_keys(self._keys_in_paths(config, needs_unit_column), images, by_bytes)
+        self.unit_keys = self._read_keys(self._keys_in_paths(unit, needs_unit_column), images, by_bytes)
         self.image_keys = list(zip(self.unit_keys, images, strict=True))  # an image within its unit
         self._watched = WatchedImages(self.files, self.image_paths())
 
@@ -64,38 +71,40 @@ class Rows:
         return len(self._table_rows)
 
     def image_paths(self) -> list[str]:
-        """Of the rows whose image is a file."""
+        """Return the paths of the rows whose image is a file."""
         return [known for _, known in self.image_keys if isinstance(known, str)]
 
     def require_reachable(self) -> None:
-        """Raises `UserError` if the storage has gone or changed. It is quick, and blind to who was sampled."""
+        """Refuse to go on if the storage has gone or changed. This is quick, and blind to who was sampled."""
         self._mapped.require_unchanged()
         self._watched.require_readable()
 
     def place(self, row: int) -> str:
-        """Where the data's owner finds the row, such as "line 7 of 'scans.csv'"."""
+        """Return where the data's owner finds the row, such as "line 7 of 'scans.csv'"."""
         return self.table.place(self._table_rows[row])
 
     def table_row(self, row: int) -> int:
+        """Return a row's number in the whole table."""
         return self._table_rows[row]
 
     def row_at(self, table_row: int) -> int | None:
-        """None if that row of the table is not among these."""
+        """Return the number that a row of the whole table has here, or None if it is not among these."""
         row = bisect_left(self._table_rows, table_row)
         return row if row < len(self) and self._table_rows[row] == table_row else None
 
     def image_name(self, row: int) -> str | None:
+        """Return the path or name of a row's image, if it has one."""
         return self.image_names[row]
 
     def image(self, row: int, least_side: int | None = None) -> Image.Image | None:
-        """None if it is missing, unreadable or oversized."""
+        """Return a row's image, or None if it is missing, unreadable or oversized."""
         try:
             return self.load_image(row, least_side)
         except Unreadable:
             return None
 
     def load_image(self, row: int, least_side: int | None = None) -> Image.Image:
-        """Raises `Unreadable`, which says why."""
+        """Return a row's image, as `images.load` does, or raise `Unreadable`."""
         _, known = self.image_keys[row]
         source = self.files.find(known) if isinstance(known, str) else self._image_bytes(row)
         if source is None:
@@ -103,71 +112,73 @@ class Rows:
         return load(source, least_side=least_side)
 
     def image_digest(self, row: int) -> bytes | None:
-        """The hash of the image's bytes as they are now. None if its file cannot be read."""
+        """Return the hash of the image's bytes as they are now, or None if its file cannot be read."""
         _, known = self.image_keys[row]
         return self.digests.now(known) if isinstance(known, str) else known
 
     def image_digests(self) -> list[bytes | None]:
-        """Each row's `image_digest`, with one look at each file. In a run, that is the look at its start."""
+        """Return each row's `image_digest`, with one look at each file. In a run, that is the look at its start."""
         seen, now = self.digests.at_start, cache(self.digests.now)
         images = (known for _, known in self.image_keys)
         return [(seen.get(known) or now(known)) if isinstance(known, str) else known for known in images]
 
     def first_rows_of_images(self) -> dict[tuple[Key, bytes], int]:
-        """Where each unit first has each image, by the unit's key and the image's hash. Empty files are no images."""
+        """Return the first row of each image in each unit, by the unit's key and the image's hash, less empty files."""
         rows = first_places(zip(self.unit_keys, self.image_digests(), strict=True))
         return {(key, image): row for (key, image), row in rows.items() if image and image != _OF_NO_BYTES}
 
     def keys_by(self, pattern: str) -> list[str]:
-        """The first group of `pattern` in each image's path. It is empty where that does not match."""
+        """Return the first group of `pattern` in each image's path, or "" where it does not match."""
         matches = map(re.compile(pattern).search, (name or "" for name in self.image_names))
         return [sys.intern(key_text(found and found[min(1, found.re.groups)])) for found in matches]
 
     def _column(self, *names: str) -> Dataset:
         self._mapped.require_unchanged()
-        return self.table.rows.select_columns(list(names)).with_format("arrow")
+        return self._arrow.select_columns(list(names))
 
     def _cells(self, name: str) -> Iterator[Any]:
-        pack, cells = self._pack_of(name), self._stored_cells(name)
-        return map(pack.unpacked, cells) if pack else cells
+        cells = self._stored_cells(name)
+        return map(pack.unpack, cells) if (pack := self._pack_of(name)) else cells
 
     def _pack_of(self, name: str) -> Pack | None:
         return self.table.pack if holds_bytes(self.table.rows.data.schema.field(name).type) else None
 
     def _stored_cells(self, name: str) -> Iterator[Any]:
-        cells = chain.from_iterable(map(self._values, self._column(name).iter(_ROWS_A_BATCH)))
+        self._mapped.require_unchanged()
+        cells = chain.from_iterable(self._values(batch, name) for batch in self._arrow.iter(_ROWS_A_BATCH))
         kept = self._table_rows if isinstance(self._table_rows, range) else set(self._table_rows)
         try:
             yield from (cell for row, cell in enumerate(cells) if row in kept)
         except UnicodeError as error:
             raise not_utf8(name) from error
 
-    def _values(self, batch: pa.Table) -> list[Any]:
+    def _values(self, batch: pa.Table, name: str) -> list[Any]:
         self._mapped.require_unchanged()
-        return batch.column(0).to_pylist()
+        return batch.column(name).to_pylist()
 
     def _image_bytes(self, row: int) -> bytes | None:
         self._mapped.require_unchanged()
-        data, _ = image_parts(self._images[self._table_rows[row]].column(0)[0].as_py())
+        data, _ = image_parts(self._arrow[self._table_rows[row]].column(self.columns.image)[0].as_py())
         return self._pack.read(data) if data and self._pack else data
 
     def _read_images(self) -> tuple[list[str | None], list[str | bytes | None]]:
-        """Each row's path, and its image: the hash if it is embedded, and else the path."""
-        names, images = list[str | None](), list[str | bytes | None]()
+        """Return each row's path, and its image: the hash if it is embedded, and else the path."""
+        names: list[str | None] = []
+        images: list[str | bytes | None] = []
         for cell, repeats in groupby(self._stored_cells(self.columns.image)):
             data, path = image_parts(cell)
-            digest = data and (digest_in(data) if self._pack else hashlib.sha256(data).digest())
+            digest = data and (REFERENCE.unpack(data)[0] if self._pack else hashlib.sha256(data).digest())
             for _ in repeats:
                 names.append(path)
                 images.append(digest or path)
         return names, images
 
-    def _keys_in_paths(self, config: SourceSettings, is_needed: bool) -> list[str] | None:
-        """By --unit-pattern."""
-        if not (pattern := getattr(config, "unit_pattern", None)):
+    def _keys_in_paths(self, unit: UnitSettings, is_needed: bool) -> list[str] | None:
+        """Return each row's key by --unit-pattern, if that is given and finds them all."""
+        if not (pattern := unit.unit_pattern):
             return None
         if all(keys := self.keys_by(pattern)):
-            self.columns = replace(self.columns, unit=defined_unit(config), pattern=pattern)
+            self.columns = replace(self.columns, unit=defined_unit(unit), pattern=pattern)
             return keys
         row = keys.index("")
         self.missing_unit = (
@@ -181,7 +192,7 @@ class Rows:
         return None
 
     def _read_keys(self, in_paths: list[str] | None, images: list[str | bytes | None], by_bytes: bool) -> list[Key]:
-        """Each row's unit: its key in a column or its path, and else that of its image."""
+        """Return each row's unit: its key in a column or its path, and else that of its image."""
         column = self.columns.key
         keys: list[Any]
         if column:

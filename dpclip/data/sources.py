@@ -14,27 +14,13 @@ import pandas as pd
 from braceexpand import braceexpand
 from datasets import Dataset
 
-from dpclip.config.data import SourceSettings
+from dpclip.config.data import DataSettings, SourceSettings
 from dpclip.data.names import is_image_name, split_named_in
-from dpclip.data.readers import (
-    coco,
-    delimited,
-    folders,
-    hub,
-    hub_layout,
-    json_document,
-    json_lines,
-    objects,
-    parquet,
-    saved,
-    shards,
-    xlsx,
-)
-from dpclip.data.readers.grids import read_grids
-from dpclip.data.readers.text import Text, unpacked_name
+from dpclip.data.readers import folders, hub, json_files, objects, parquet, shards, spreadsheets
+from dpclip.data.readers.text import Text, uncompressed_name
 from dpclip.data.row_checks import require_no_lone_choice
-from dpclip.data.split_column import by_marks
-from dpclip.data.table import Deferred, Finder, Source, Table
+from dpclip.data.split_column import split_by_column
+from dpclip.data.table import Source, Table
 from dpclip.utils.errors import UserError, explaining, listing
 from dpclip.utils.files import private_subfolder
 from dpclip.utils.hub import is_hub_id
@@ -44,27 +30,35 @@ _FORMS = (
     "a table (CSV, TSV, xlsx, JSON or Parquet), a folder of images, WebDataset shards, "
     "a save_to_disk folder, COCO captions or a Hub id"
 )
-_JSON = (*json_lines.SUFFIXES, ".json")
-_KINDS = (shards.SUFFIXES, parquet.SUFFIXES, delimited.SUFFIXES, xlsx.SUFFIXES, _JSON)
+_BINARY_FORMATS = {"shards": shards.SUFFIXES, "parquet": parquet.SUFFIXES, "xlsx": spreadsheets.XLSX_SUFFIXES}
+_TEXT_FORMATS = {"csv": spreadsheets.CSV_SUFFIXES, "json": json_files.SUFFIXES}  # which may be compressed
 _UNSUPPORTED = (".xls", ".ods", ".numbers", ".zip", ".gz")
 _CAPTION_FILE = re.compile(r"(captions?|[^/]*\.token)\.(txt|json)", re.IGNORECASE)
-_RANGE, _MOST_FILES = re.compile(r"(-?[0-9]+)\.\.(-?[0-9]+)"), 100_000
+_RANGE = re.compile(r"(-?[0-9]+)\.\.(-?[0-9]+)")
+_MOST_FILES = 100_000
 
 
 def open_source(
     data: Data, cache_dir: Path | None = None, config: SourceSettings | None = None, *, to_train: bool = False
 ) -> Source:
-    """Copies of the data are kept in memory or under `cache_dir`, and nowhere else.
+    """Open any kind of data as named splits.
 
-    `config.split` may settle whether a folder has splits. Without a `config`, no column makes splits.
+    Args:
+        data: A path, a pattern, a Hub id, or rows that are already in Python.
+        cache_dir: Where copies of the data may go. Without it they stay in memory.
+        config: The flags that say how to read it. By default, none are set.
+        to_train: Whether a guarantee will rest on these rows, so that no row may change how another is read.
+
+    Returns:
+        The source. Its choice of a split is refused wherever one unit could have made it.
     """
-    source = _open(data, cache_dir and private_subfolder(cache_dir), config or SourceSettings(), to_train)
-    if config is None:
-        return source
-    return replace(by_marks(source, config, to_train=to_train), check=partial(require_no_lone_choice, config))
+    config = config or SourceSettings()
+    settings = config.as_a(DataSettings)
+    source = _open(data, cache_dir and private_subfolder(cache_dir), settings, to_train)
+    return replace(split_by_column(source, settings, to_train=to_train), check=partial(require_no_lone_choice, config))
 
 
-def _open(data: Data, cache_dir: Path | None, config: SourceSettings, to_train: bool) -> Source:
+def _open(data: Data, cache_dir: Path | None, config: DataSettings, to_train: bool) -> Source:
     if isinstance(data, pd.DataFrame | list):
         return Source("The dataset", {"train": partial(objects.read, data)}, own_split="train")
     if isinstance(data, Dataset):
@@ -76,181 +70,178 @@ def _open(data: Data, cache_dir: Path | None, config: SourceSettings, to_train: 
             f"Cannot read a {type(data).__name__}: sampling needs every row to be reachable. "
             f"Pass a datasets.Dataset, a DataFrame, a list of dicts, or {_FORMS}."
         )
-    name, path = str(data), Path(data).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+    name = str(data)
+    if os.path.isdir(path := Path(data).expanduser()):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return _open_folder(path, cache_dir, config)
-    if os.path.isfile(path):  # noqa: PTH113
-        return _open_files(name, [path], (), cache_dir, config)
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
-        return _open_files(name, [Path(match) for match in matches], (), cache_dir, config)
-    if (names := _expanded(name)) != [name]:
-        return _open_files(name, [Path(own).expanduser() for own in names], (), cache_dir, config)
+    if files := _files_named(name):
+        return _open_files(name, files, (), cache_dir, config)
     # A mistyped path may name a patient or a project, so it is not sent to the Hub.
-    is_local = isinstance(data, Path) or _kind(name) or name.lower().endswith(_UNSUPPORTED)
-    if is_hub_id(name) and not is_local:
-        if to_train and (copy := hub.download(name, cache_dir)):
-            return replace(_open_repository(name, copy, cache_dir, config), name=name)
-        return hub.open_dataset(name, cache_dir)
-    raise UserError(f"There is no file or folder {name}. Give {_FORMS}.")
+    if isinstance(data, Path) or _format(name) or name.lower().endswith(_UNSUPPORTED) or not is_hub_id(name):
+        raise UserError(f"There is no file or folder {name}. Give {_FORMS}.")
+    if to_train and (copy := hub.download(name, cache_dir)):
+        return replace(_open_download(name, copy, cache_dir, config), name=name)
+    return hub.open_dataset(name, cache_dir)
 
 
-def _expanded(pattern: str) -> list[str]:
-    """As WebDataset has it: `shards/{000..099}.tar`, and `::` between patterns. Every file must exist."""
-    with explaining(ValueError, f"Cannot expand {pattern!r}", "Check its braces."):
-        if any(abs(int(last) - int(first)) > _MOST_FILES for first, last in _RANGE.findall(pattern)):
+def _files_named(name: str) -> list[Path]:
+    """Return one file, the matches of a glob, or those of WebDataset's `shards/{000..099}.tar` and `a.tar::b.tar`."""
+    if os.path.isfile(path := Path(name).expanduser()):  # noqa: PTH113
+        return [path]
+    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
+        return list(map(Path, matches))
+    with explaining(ValueError, f"Cannot expand {name!r}", "Check its braces."):
+        is_too_long = any(abs(int(last) - int(first)) > _MOST_FILES for first, last in _RANGE.findall(name))
+        every = (own for part in name.split("::") for own in braceexpand(part, escape=False))
+        if is_too_long or len(names := list(islice(every, _MOST_FILES + 1))) > _MOST_FILES:
             raise ValueError(f"the limit is {_MOST_FILES:,} files")
-        every = (name for part in pattern.split("::") for name in braceexpand(part, escape=False))
-        if len(names := list(islice(every, _MOST_FILES + 1))) > _MOST_FILES:
-            raise ValueError(f"the limit is {_MOST_FILES:,} files")
-    for name in names if names != [pattern] else ():
-        if not os.path.isfile(Path(name).expanduser()):  # noqa: PTH113
-            raise UserError(f"{pattern} names {name!r}, which is no file. Check the range.")
-    return list(dict.fromkeys(names))
+    files = [Path(own).expanduser() for own in dict.fromkeys(names)] if names != [name] else []
+    for file in files:
+        if not os.path.isfile(file):  # noqa: PTH113
+            raise UserError(f"{name} names {str(file)!r}, which is no file. Check the range.")
+    return files
 
 
-def _kind(name: str) -> tuple[str, ...] | None:
-    """Text may be compressed."""
-    names = {delimited.SUFFIXES: unpacked_name(name), _JSON: unpacked_name(name)}
-    return next((suffixes for suffixes in _KINDS if names.get(suffixes, name).lower().endswith(suffixes)), None)
+def _format(name: str) -> str | None:
+    found = [kind for kind, suffixes in _BINARY_FORMATS.items() if name.lower().endswith(suffixes)]
+    found += [kind for kind, suffixes in _TEXT_FORMATS.items() if uncompressed_name(name).endswith(suffixes)]
+    return found[0] if found else None
 
 
 def _open_files(
-    name: str, files: Sequence[Path], roots: tuple[Path, ...], cache_dir: Path | None, config: SourceSettings
+    name: str, files: Sequence[Path], roots: tuple[Path, ...], cache_dir: Path | None, config: DataSettings
 ) -> Source:
-    split, kind = split_named_in(Path(name).name) or "train", _common_kind(files)
-    if len(files) == 1 and kind == _JSON and json_lines.is_document(files[0], config.encoding):
-        try:
-            table = _read(files, split, roots, cache_dir).resolved(config)
-        except json_document.IsCoco:
-            return coco.open_file(files[0], Text(config.encoding))
-        return Source(name, {split: lambda: table}, split)
-    if len(files) == 1 and kind == xlsx.SUFFIXES:
-        return xlsx.open_workbook(files[0], split, (files[0].parent, *roots))
-    own_split = None if kind == xlsx.SUFFIXES else split  # of one workbook, --split train would name a sheet
-    return Source(name, {split: partial(_read, files, split, roots, cache_dir)}, own_split)
+    split = split_named_in(Path(name).name) or "train"
+    kind = _common_format(files)
+    if len(files) == 1 and kind == "json":
+        return json_files.open_file(files[0], split, (files[0].parent, *roots), Text(config.encoding))
+    if len(files) == 1 and kind == "xlsx":
+        return spreadsheets.open_workbook(files[0], split, (files[0].parent, *roots), config)
+    own_split = None if kind == "xlsx" else split  # of one workbook, --split train would name a sheet
+    return Source(name, {split: partial(_read, files, split, roots, cache_dir, config)}, own_split)
 
 
-def _open_repository(repo_id: str, folder: Path, cache_dir: Path | None, config: SourceSettings) -> Source:
+def _common_format(files: Sequence[Path]) -> str:
+    if (kind := _format(files[0].name)) is None:
+        raise UserError(f"Cannot read {str(files[0])!r}: that kind of file is not supported. Give {_FORMS}.")
+    if other := next((file for file in files if _format(file.name) != kind), None):
+        raise UserError(f"{str(files[0])!r} and {str(other)!r} are of different kinds. Name files of one kind.")
+    return kind
+
+
+def _read(
+    files: Sequence[Path], split: str, roots: tuple[Path, ...], cache_dir: Path | None, config: DataSettings
+) -> Table:
+    kind = _common_format(files)
+    if len({file.parent for file in files}) == 1:  # else one file's rows could find another's images
+        roots = (files[0].parent, *roots)
+    if kind == "shards":
+        return shards.read(files, cache_dir, config)
+    if kind == "parquet":
+        return parquet.read(files, roots, cache_dir)
+    if kind == "json":
+        return json_files.read(files, roots, Text(config.encoding))
+    if kind == "xlsx":
+        return spreadsheets.read_workbooks(files, split, roots, config)
+    return spreadsheets.read_csv(files, roots, config)
+
+
+def _open_download(repo_id: str, folder: Path, cache_dir: Path | None, config: DataSettings) -> Source:
     files = folders.files_below(folder)
-    if named := hub_layout.files_by_card(repo_id, folder, files):
+    if not (named := hub.files_by_card(repo_id, folder, files)):
+        root = hub.root_of_splits(repo_id, _tables_among(files), folders.images_among(folder, files))
+        return _open_folder(folder / root, cache_dir, config)
 
-        def read(split: str) -> Table:
-            names = named[split]
-            if not names or not all(_kind(name) and not name.lower().endswith(".txt") for name in names):
-                cause = f"for the split {split!r}, its card does not name tables or shards alone"
-                raise UserError(hub_layout.refusal(repo_id, cause))
-            return _read([folder / name for name in names], split, (folder,), cache_dir)
+    def read(split: str) -> Table:
+        if not named[split] or not all(_format(name) and not name.lower().endswith(".txt") for name in named[split]):
+            raise hub.cannot_train(repo_id, f"for the split {split!r}, its card does not name tables or shards alone")
+        return _read([folder / name for name in named[split]], split, (folder,), cache_dir, config)
 
-        return Source(repo_id, {split: partial(read, split) for split in named})
-    root = hub_layout.root_of_splits(repo_id, _tables_among(files), folders.images_among(folder, files))
-    return _open_folder(folder / root, cache_dir, config)
+    return Source(repo_id, {split: partial(read, split) for split in named})
 
 
-def _open_folder(folder: Path, cache_dir: Path | None, config: SourceSettings) -> Source:
-    if saved.is_saved_dataset(folder):
-        return saved.open_saved(folder)
-    if annotations := coco.caption_files(folder):
-        others = annotations if len(annotations) > 1 else []
-        captions = coco.open_files(str(folder), annotations, Text(config.encoding))
-        return _passing_over(captions, partial(_data_files, folder, [], others))
+def _open_folder(folder: Path, cache_dir: Path | None, config: DataSettings) -> Source:
+    if objects.is_saved_dataset(folder):
+        return objects.open_saved(folder)
+    if coco := json_files.coco_files(folder):
+        source = json_files.open_coco_folder(folder, coco, Text(config.encoding))
+        return _passing_over(source, folder, read=[], also=coco if len(coco) > 1 else [])
     files = folders.files_below(folder)
     tables = _tables_among([name for name in files if not parquet.is_download_index(folder / name)])
-    if not tables and (tables := _caption_files(folder, files)):
-        own = [folder / tables[0]]
-        listed = _open_files(str(own[0]), own, (), cache_dir, config)
-        return _passing_over(listed, partial(_data_files, folder, own))
-    if not tables:
-        if source := folders.open_images(folder, files, config):
-            return source
-        raise UserError(f"The folder {folder} holds no images, tables or shards. Give {_FORMS}.")
-    if len(tables) == 1 and _kind(tables[0]) == xlsx.SUFFIXES:
+    if len(tables) == 1 and _format(tables[0]) == "xlsx":
         book = [folder / tables[0]]
-        return _passing_over(
-            _open_files(tables[0], book, (folder,), cache_dir, config), partial(_data_files, folder, book)
-        )
-    # Splits follow the names, as on the Hub: `data/train-00000-of-00002.parquet` or `train/metadata.csv`.
-    named = {table: split_named_in(table) for table in tables}
+        return _passing_over(_open_files(tables[0], book, (folder,), cache_dir, config), folder, book)
+    if tables:
+        return _open_tables(folder, tables, cache_dir, config)
+    if captions := _caption_list(folder, files):
+        return _passing_over(_open_files(str(captions), [captions], (), cache_dir, config), folder, [captions])
+    if images := folders.open_images(folder, files, config):
+        return images
+    raise UserError(f"The folder {folder} holds no images, tables or shards. Give {_FORMS}.")
+
+
+def _open_tables(folder: Path, tables: Sequence[str], cache_dir: Path | None, config: DataSettings) -> Source:
+    """Splits follow the names, as on the Hub: `data/train-00000-of-00002.parquet` or `train/metadata.csv`."""
+    has_splits = any(map(split_named_in, tables))
     splits: dict[str, list[Path]] = {}
-    for table, split in named.items():
-        splits.setdefault(split or (Path(table).stem if any(named.values()) else "train"), []).append(folder / table)
+    for table in tables:
+        split = split_named_in(table) or (Path(table).stem if has_splits else "train")
+        splits.setdefault(split, []).append(folder / table)
     for group in splits.values():
         # Two spreadsheets are more often two versions than two parts.
-        if len({file.name for file in group}) > 1 and _kind(group[0].name) not in _KINDS[:2]:
+        if len({file.name for file in group}) > 1 and _format(group[0].name) not in ("shards", "parquet"):
             raise UserError(
                 f"The folder {folder} holds several tables: {listing(file.name for file in group[:10])}. "
                 "Name one, or join them with a pattern such as 'part-*.csv'."
             )
 
     def read(split: str) -> Table:
-        table = _read(splits[split], split, (folder,), cache_dir)
-        return table.passing_over(partial(_data_files, folder, splits[split]))
+        table = _read(splits[split], split, (folder,), cache_dir, config)
+        return table.passing_over(partial(_other_data, folder, splits[split]))
 
     return Source(str(folder), {split: partial(read, split) for split in splits})
 
 
-def _caption_files(folder: Path, files: Sequence[str]) -> list[str]:
-    """A list of all captions, such as Flickr8k's `captions.txt`."""
-    found = list(filter(_CAPTION_FILE.fullmatch, files))
+def _caption_list(folder: Path, files: Sequence[str]) -> Path | None:
+    """Return the folder's list of all captions, such as Flickr8k's `captions.txt`."""
+    if not (found := list(filter(_CAPTION_FILE.fullmatch, files))):
+        return None
     stems = {Path(name).stem for name in found}
-    rivals = [name for name in files if found and is_image_name(name) and name.rpartition(".")[0] in stems]
+    rivals = [name for name in files if is_image_name(name) and name.rpartition(".")[0] in stems]
     if len(found) > 1 or rivals:
         raise UserError(
             f"{folder} has {listing([*found, *rivals])}, so it is unclear what holds the captions. "
             "Point --data at the list of captions, or rename these."
         )
-    return found
+    return folder / found[0]
 
 
-def _passing_over(source: Source, others: Finder) -> Source:
-    def read(split: str) -> Table:
-        return source.splits[split]().passing_over(others)
+def _passing_over(source: Source, folder: Path, read: Sequence[Path], also: Sequence[Path] = ()) -> Source:
+    """Note in each split that it takes precedence over the folder's other data."""
 
-    return replace(source, splits={split: partial(read, split) for split in source.splits})
+    def table(split: str) -> Table:
+        return source.splits[split]().passing_over(partial(_other_data, folder, read, also))
+
+    return replace(source, splits={split: partial(table, split) for split in source.splits})
 
 
-def _data_files(folder: Path, but: Sequence[Path], also: Sequence[Path] = ()) -> list[Path]:
-    """Whatever could be read as the folder's data."""
+def _other_data(folder: Path, read: Sequence[Path], also: Sequence[Path] = ()) -> list[Path]:
+    """Return whatever could be read as the folder's data, and `also`, less the files that are `read`."""
     files = folders.files_below(folder)
     found = [folder / name for name in (*filter(_is_table, files), *folders.images_among(folder, files))]
-    return [file for file in (*found, *also) if file not in but]
+    return [file for file in (*found, *also) if file not in read]
 
 
 def _is_table(name: str) -> bool:
-    """`.txt` and `.json` lie beside images."""
-    return bool(_kind(name)) and not unpacked_name(name).lower().endswith((".txt", ".json"))
+    return bool(_format(name)) and not uncompressed_name(name).endswith((".txt", ".json"))  # which lie beside images
 
 
 def _tables_among(files: Sequence[str]) -> list[str]:
-    """Shards, else files named `metadata`, else Parquet, else other tables, compressed ones last."""
+    """Return the shards, else the tables named `metadata`, else Parquet, else other tables, compressed ones last."""
     tables = list(filter(_is_table, files))
     return (
-        [name for name in tables if _kind(name) == shards.SUFFIXES]
+        [name for name in tables if _format(name) == "shards"]
         or [name for name in tables if Path(name).stem.lower() == "metadata"]
-        or [name for name in tables if _kind(name) == parquet.SUFFIXES]
-        or [name for name in tables if unpacked_name(name) == name]
+        or [name for name in tables if _format(name) == "parquet"]
+        or [name for name in tables if uncompressed_name(name) == name.lower()]
         or tables
     )
-
-
-def _common_kind(files: Sequence[Path]) -> tuple[str, ...]:
-    kind = _kind(files[0].name)
-    if kind is None:
-        raise UserError(f"Cannot read {str(files[0])!r}: that kind of file is not supported. Give {_FORMS}.")
-    if other := next((file for file in files if _kind(file.name) != kind), None):
-        raise UserError(f"{str(files[0])!r} and {str(other)!r} are of different kinds. Name files of one kind.")
-    return kind
-
-
-def _read(files: Sequence[Path], split: str, roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
-    kind = _common_kind(files)
-    if len({file.parent for file in files}) == 1:  # else one file's rows could find another's images
-        roots = (files[0].parent, *roots)
-    if kind == shards.SUFFIXES:
-        return Deferred(partial(shards.read, files, cache_dir))
-    if kind == parquet.SUFFIXES:
-        return parquet.read(files, roots, cache_dir)
-    if kind == _JSON:
-        return Deferred(partial(json_lines.read, files, roots))
-    if kind == xlsx.SUFFIXES:
-        return Deferred(partial(read_grids, partial(xlsx.open_grid, split=split), "row", files, roots))
-    return Deferred(partial(delimited.read, files, roots))

@@ -1,5 +1,6 @@
-"""What every reader gives back."""
+"""What every reader returns: a `Source` of named splits, each of which is a `Table`."""
 
+import struct
 import uuid
 from array import array
 from bisect import bisect_right
@@ -7,19 +8,42 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 from datasets.table import InMemoryTable
 
-from dpclip.config.data import SourceSettings
 from dpclip.data.names import canonical_split, split_of_value
-from dpclip.data.packing import Pack
+from dpclip.data.readers.text import opened
 from dpclip.utils.errors import UserError, listing
 
 Finder = Callable[[], Iterable[Path | str]]  # of files, or of the names of a file's parts
 Splits = Mapping[str, Callable[[], "Table"]]  # each is read on demand
+REFERENCE = struct.Struct("<32sQQ")  # to an image in a `Pack`: its SHA-256, offset and size
 _HELD_OUT = ("validation", "test")  # in order of precedence
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A table's embedded images, each stored once. An offset depends on other rows, so a reference is never a key."""
+
+    contents: bytes | Path
+
+    def read(self, reference: bytes) -> bytes:
+        """Return the bytes that a `REFERENCE` points to."""
+        _, offset, size = REFERENCE.unpack(reference)
+        if isinstance(self.contents, bytes):
+            return self.contents[offset : offset + size]
+        with opened(self.contents) as file:  # anew, since threads and forked workers would share its position
+            file.seek(offset)
+            return file.read(size)
+
+    def unpack(self, cell: Any) -> Any:
+        """Return a cell of a packed column as the source has it."""
+        if isinstance(cell, dict):
+            return cell | {"bytes": self.unpack(cell["bytes"])}
+        return cell and self.read(cell)
 
 
 def _by_position(row: int) -> str:
@@ -28,6 +52,8 @@ def _by_position(row: int) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of one split, with what their reader knows about them. Workers may be sent it, so it must pickle."""
+
     rows: Dataset
     image_roots: tuple[Path, ...] = ()  # where to look for a relative image path, in order
     image_subfolder: str = ""  # tried first within each root, as COCO's `train2017`
@@ -39,7 +65,7 @@ class Table:
     samples: Sequence[int] = ()  # for each row, the row whose image is its key, where the source groups them
     pack: Pack | None = None  # if set, cells of bytes hold references into it
     inner_fields: frozenset[tuple[str, str]] = frozenset()  # a column, and a field within it that is not read
-    # The rest says how one unit could sway the reading of others.
+    # The rest says how one unit could change the reading of others, so that the checks can refuse it.
     patchy: frozenset[str] = frozenset()  # where there is no header: the columns that some rows lack
     respelt: frozenset[str] = frozenset()  # the columns that some records or files spell otherwise
     parts: Sequence[tuple[Path, int]] = ()  # the files that it joins, and how many rows each has
@@ -47,65 +73,54 @@ class Table:
     passed_over: tuple[Finder, ...] = ()  # what might be read if this table were not there
     unfit_for_training: Callable[[], str] = str  # why its rows cannot be taken as independent, if so
 
-    def resolved(self, config: SourceSettings) -> "Table":
+    def resolved(self, config: object) -> "Table":
+        """Return this table: it was read with the settings that its source was opened with."""
         return self
 
     def passing_over(self, others: Finder) -> "Table":
+        """Return this table with `others` added to `passed_over`."""
         return replace(self, passed_over=(*self.passed_over, others))
 
 
-class Deferred(Table):
-    """A table that is read once the flags are known: they may name the column that marks its header, for one."""
-
-    def __init__(self, read: Callable[[SourceSettings], Table]) -> None:
-        self._read = read
-
-    def resolved(self, config: SourceSettings) -> Table:
-        return self._read(config)
-
-    def passing_over(self, others: Finder) -> Table:
-        return Deferred(lambda config: self._read(config).passing_over(others))
-
-    @property
-    def rows(self) -> Dataset:
-        return self.resolved(SourceSettings()).rows
+def in_memory(table: pa.Table) -> Dataset:
+    """Wrap an Arrow table as a `Dataset`. Without a fingerprint of ours, `datasets` would hash every image."""
+    return Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex)
 
 
 def sharing(uses: Iterable[tuple[int, Hashable]], what: str) -> list[tuple[int, int, str]]:
-    """For `Table.shared`, from rows and the things that they use."""
+    """Return `Table.shared`, given pairs of a row and a thing that it uses."""
     first_users: dict[Hashable, int] = {}
     return [(first, row, what) for row, thing in uses if (first := first_users.setdefault(thing, row)) != row]
 
 
 class Places:
-    """The file, and the line in it, that each row came from."""
+    """The file, and the line in it, that each row came from. A reader appends each row's line to `numbers`."""
 
-    def __init__(self, noun: str = "line") -> None:
-        self._noun, self.numbers = noun, array("q")
+    def __init__(self) -> None:
+        self.numbers = array("q")
+        self.files: list[str] = []
+        self._nouns: list[str] = []
         self._starts: list[int] = []
-        self._files: list[tuple[str, str]] = []
 
-    def start(self, file: str, noun: str | None = None) -> None:
+    def start(self, file: str, noun: str) -> None:
+        """Begin the rows of another file, whose numbers count lines, rows or whatever `noun` says."""
+        self.files.append(file)
+        self._nouns.append(noun)
         self._starts.append(len(self.numbers))
-        self._files.append((file, noun or self._noun))
 
     def parts(self, files: Sequence[Path]) -> list[tuple[Path, int]]:
-        """For `Table.parts`, from the files that were started."""
+        """Return `Table.parts`, given the paths of the files that were started."""
         bounds = pairwise([*self._starts, len(self.numbers)])
         return [(file, end - start) for file, (start, end) in zip(files, bounds, strict=True)]
 
-    @property
-    def files(self) -> list[str]:
-        return [file for file, _ in self._files]
-
     def __call__(self, row: int) -> str:
-        file, noun = self._files[bisect_right(self._starts, row) - 1]
-        return f"{noun} {self.numbers[row]} of {file}"
+        file = bisect_right(self._starts, row) - 1
+        return f"{self._nouns[file]} {self.numbers[row]} of {self.files[file]}"
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A split that takes precedence over others, which would be read if it were not there."""
+    """A split that takes precedence over its `rivals`, which would be read if it were not there."""
 
     name: str
     read: Callable[[], Table]
@@ -115,41 +130,47 @@ class Choice:
 
 @dataclass(frozen=True)
 class Source:
-    """Named splits, and every choice among them. `own_split` is set where the user named one split's file."""
+    """Named splits, and every choice among them."""
 
     name: str
     splits: Splits
-    own_split: str | None = None
-    marked: Callable[[], Splits] = dict  # those that a column would make, if no file or sheet took precedence
+    own_split: str | None = None  # set where the user named one split's file
+    marked: Callable[[], Splits] = dict  # the splits that a column would make, if no file or sheet took precedence
     check: Callable[[Choice], None] = lambda _: None  # refuses a choice that one unit could have made
 
     def training_split(self, wanted: str | None) -> str:
+        """Return the name of the split to train on: `wanted`, else the only one, else `train`."""
         return self.find(wanted or self.own_split or self.only_split() or "train")
 
     def evaluation_split(self, wanted: str | None) -> str:
+        """Return the name of the split to score on: `wanted`, else the only one, else the held-out one."""
         if wanted:
             return self.find(wanted)
         split = self.find(self.own_split or self.only_split() or self.held_out_split() or "test")
-        return self._first([split, *(name for name in self.splits if name != split)], (), is_all_that_is_read=True)
+        return self._choose([split, *(name for name in self.splits if name != split)], (), is_all_that_is_read=True)
 
     def held_out_split(self) -> str | None:
+        """Return the name of the validation split, else of the test split, else None."""
         found = [name for usual in _HELD_OUT for name in reversed([*self.splits]) if canonical_split(name) == usual]
-        return self._first(found, _HELD_OUT) if found else None
+        return self._choose(found, _HELD_OUT) if found else None
 
     def fitting_split(self) -> str | None:
-        """The training split, if there is one."""
+        """Return the name of the split that is called `train`, in any letter case, or None."""
         return next((name for name in self.splits if canonical_split(name) == "train"), None)
 
     def has(self, wanted: str) -> bool:
+        """Say whether there is a split of that name, in any spelling."""
         return canonical_split(wanted) in map(canonical_split, self.splits)
 
     def only_split(self) -> str | None:
+        """Return the name of the only split, or None if there are several."""
         return next(iter(self.splits)) if len(self.splits) == 1 else None
 
     def find(self, wanted: str) -> str:
+        """Return the source's own spelling of a split's name, or refuse a split that it lacks."""
         spellings = {canonical_split(wanted), split_of_value(wanted) or canonical_split(wanted)}
         if found := [name for name in self.splits if canonical_split(name) in spellings]:
-            return self._first(sorted(found, key=wanted.__ne__), spellings - {"train"})
+            return self._choose(sorted(found, key=lambda name: name != wanted), spellings - {"train"})
         if wanted == "train" and self.own_split and self.only_split():
             return self.own_split  # `datasets` calls any lone file "train"
         raise UserError(
@@ -157,8 +178,8 @@ class Source:
             "Name one with --split or --eval-split."
         )
 
-    def _first(self, names: Sequence[str], marks: Collection[str], *, is_all_that_is_read: bool = False) -> str:
-        """The first of `names`. Its rivals are the others, and the rows that a column gives one of `marks`."""
+    def _choose(self, names: Sequence[str], marks: Collection[str], *, is_all_that_is_read: bool = False) -> str:
+        """Return the first of `names`, checked against the others and the rows that a column gives one of `marks`."""
         first, *others = names
 
         def rivals() -> Splits:
@@ -169,8 +190,3 @@ class Source:
         if others or marks or is_all_that_is_read:
             self.check(Choice(first, self.splits[first], rivals, is_all_that_is_read))
         return first
-
-
-def in_memory(table: pa.Table) -> Dataset:
-    # Without a fingerprint of ours, `datasets` would hash every image to make one.
-    return Dataset(InMemoryTable(table), fingerprint=uuid.uuid4().hex)

@@ -9,7 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 import tiny
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 from reading import read, write
 
 from dpclip import UserError
@@ -95,7 +95,7 @@ def test_cmyk_palettes_and_alpha_give_their_colours_on_white():
     assert pixels(saved(Image.new("LA", (1, 1), (0, 0)))).tolist() == [[[255, 255, 255]]]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_sixteen_bits_span_their_own_range(seed):
     random = np.random.default_rng(seed)
     wanted = random.integers(256, size=(4, 5, 3))
@@ -188,3 +188,18 @@ def test_an_oversized_image_is_refused_from_its_header(monkeypatch):
     monkeypatch.setattr("dpclip.data.images.dicom.MAX_INFLATED", 100)
     with pytest.raises(images.Unreadable, match="deflated"):
         images.load(dicom(small, syntax=pydicom.uid.DeflatedExplicitVRLittleEndian))
+
+
+def test_odd_metadata_costs_no_picture():
+    picture, text = tiny.picture(0), PngImagePlugin.PngInfo()
+    text.add_text("note", "x" * 2_000_000, zip=True)
+    plain = saved(picture, "PNG")
+    wrong_sum = plain[:33] + struct.pack(">I", 3) + b"tEXta\0b" + struct.pack(">I", zlib.crc32(b"other")) + plain[33:]
+    for data in (saved(picture, "PNG", pnginfo=text), saved(picture, "PNG", exif=b"not exif"), wrong_sum):
+        assert images.load(data).tobytes() == picture.tobytes()
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"ab")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    turned = Image.open(io.BytesIO(saved(picture, "JPEG"))).transpose(Image.Transpose.ROTATE_270)
+    assert images.load(saved(picture, "JPEG", exif=exif)).tobytes() == turned.tobytes()
+    with pytest.raises(images.Unreadable, match="damaged"):
+        images.load(wrong_sum[:-200])

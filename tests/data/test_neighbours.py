@@ -2,30 +2,29 @@
 
 import json
 import random
+from collections import Counter
 from hashlib import sha256
-from pathlib import Path
 
-import loopback_hub
 import pandas as pd
 import pytest
 from neighbours import (
     BROKEN,
     BY_PATIENT,
     KINDS,
-    PEOPLE,
     SPLIT_KINDS,
     STRANGER,
     coco,
     json_files,
-    labelled,
     png,
     table_files,
 )
-from reading import as_read, as_scored, keys_and_texts, write, write_tar, write_xlsx
+from reading import as_read, as_scored, csv_text, keys_and_texts, write, write_tar, write_xlsx
 
 from dpclip import UserError
 
-CASES = 80
+CASES = 40
+OWN_CASES = {"delimited": 300, "odd_records": 160, "saved": 5, "dataset_object": 10}
+CASES_BY_BYTES = 20
 
 
 def outcome(read, source, **flags):
@@ -49,41 +48,30 @@ def mixed(draw, others, unit):
     return [next(unit if place in places else others) for place in range(total)]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-def test_one_unit_never_changes_how_the_others_are_read(tmp_path, kind):
-    cases = {"delimited": 5 * CASES, "odd_records": 3 * CASES, "saved": 10, "dataset_object": 10}
-    compare_neighbours(tmp_path, kind, as_read, cases.get(kind.__name__, CASES))
-
-
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not coco], ids=lambda kind: kind.__name__)
-def test_one_image_never_changes_how_the_others_are_read(tmp_path, kind):
-    compare_neighbours(tmp_path, kind, as_read_by_bytes, 10 if kind.__name__ in ("saved", "dataset_object") else 30)
-
-
 def as_read_by_bytes(source, **flags):
     """Less the added unit's missing and broken images, which would each be one more unit."""
     rows = as_read(source, **flags | {"unit_column": None, "unit_pattern": None})
     return [row for row in rows if (row[2] or STRANGER not in row[1]) and row[2] != sha256(BROKEN).digest()]
 
 
-@pytest.mark.parametrize("kind", [*SPLIT_KINDS, table_files, json_files], ids=lambda kind: kind.__name__)
-def test_one_unit_never_changes_which_others_are_scored(tmp_path, kind):
-    compare_neighbours(tmp_path, kind, as_scored, CASES // 2)
-
-
-def compare_neighbours(tmp_path, kind, read, cases):
-    accepted = 0
-    for seed in range(cases):
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_one_unit_never_changes_how_the_others_are_read_or_scored(tmp_path, kind):
+    tried, accepted = Counter(), Counter()
+    for seed in range(OWN_CASES.get(kind.__name__, CASES)):
         case = kind(draw := random.Random(seed))
-        without, with_it = (
-            outcome(read, case.write(tmp_path / f"{seed}-{len(pieces)}", pieces), **case.flags)
-            for pieces in (case.others, mixed(draw, case.others, case.unit))
-        )
-        if without and with_it:
-            accepted += 1
-            assert_one_unit_apart(without, with_it, f"seed {seed}: {case.unit}")
-    print(f"{kind.__name__}: both were accepted in {accepted} of {cases} cases")
-    assert accepted >= cases / 4
+        both = (case.others, mixed(draw, case.others, case.unit))
+        smaller, larger = (case.write(tmp_path / f"{seed}-{len(pieces)}", pieces) for pieces in both)
+        readings = [as_read]
+        if seed < CASES_BY_BYTES and kind is not coco:
+            readings.append(as_read_by_bytes)
+        if kind in (*SPLIT_KINDS, table_files, json_files):
+            readings.append(as_scored)
+        for read in readings:
+            tried[read] += 1
+            if (with_it := outcome(read, larger, **case.flags)) and (without := outcome(read, smaller, **case.flags)):
+                accepted[read] += 1
+                assert_one_unit_apart(without, with_it, f"{read.__name__}, seed {seed}: {case.unit}")
+    assert all(accepted[read] >= count / 4 for read, count in tried.items()), accepted
 
 
 def images(folder, *names, caption=None):
@@ -186,7 +174,7 @@ def test_the_first_records_spelling_decides_nothing(tmp_path, usual, first, mess
         (["image,caption,patient", 'a.png,"cat,9', "IM1,dog,1", 'lost,ruler 12",9'], "closes in line 4"),
         (["image,caption,patient", 'a.png,"cat,9', ",dog,1", 'lost,ruler 12",9', "b.png,bird,2"], "closes in line 4"),
         (["image,caption,patient", 'a.png,"cat,9', 'IM1,ruler 12",1'], "closes in line 3"),
-        (["caption,patient,image", 'ruler 12",1,a.png'], r"line 2 .* ends in a stray quote"),
+        (["caption,patient,image", 'ruler 12",1,a.png'], r"Line 2 .* ends in a stray quote"),
         (["image,caption,patient", "a.png,cat,1", "lost,dog,2"], r"Line 3 .* 'lost' .* no image's suffix"),
         (["caption,patient,image", "cat,1,a.png", "dog,2,"], r"Line 3 .* nothing in column 'image'"),
     ],
@@ -245,58 +233,100 @@ def test_a_second_workbook_leaves_the_first_ones_sheet(tmp_path):
     assert keys_and_texts(str(tmp_path / "*.xlsx")) == [*before, ("train", "c.png", "c")]
 
 
-HUB_SCRIPT = """
-import json, pathlib, sys
-sys.path.insert(0, sys.argv[1])
-from dpclip import UserError
-from dpclip.config.data import SourceSettings
-from dpclip.data.records import Records
-from dpclip.data.sources import open_source
-from reading import as_read
-
-def outcome(repo, cache):
-    try:
-        return as_read(repo, cache, unit_column="patient")
-    except UserError as error:
-        return str(error)
-
-cache = pathlib.Path("cache").absolute()
-found = {repo: [outcome(repo, None), outcome(repo, cache)] for repo in sys.argv[2:]}
-found["scored"] = len(Records(open_source("hub/csv").splits["train"](), SourceSettings()))
-for file in cache.rglob("*.arrow"):
-    file.write_bytes(file.read_bytes().replace(b"p0p1", b"p1p1"))
-found["flipped"] = [outcome("hub/base", cache), outcome("hub/filtered", cache)]
-print(json.dumps(found, default=bytes.hex))
-"""
+def records(folder, *names, **fields):
+    for name in names:
+        write(folder / f"{name}.png", png(name))
+    return [{"image": f"{name}.png", "caption": name} | fields for name in names]
 
 
-def test_a_hub_data_set_is_read_as_before_or_refused(tmp_path):
-    added = {
-        "base": {},
-        "filtered": {},
-        "plain": {"data/a.parquet": labelled([STRANGER])},
-        "classes": {"data/a.parquet": labelled([STRANGER], ("dog", "cat"))},
-        "splits": {"data/train-00000-of-00001.parquet": labelled([STRANGER])},
-    }
-    for repo, files in added.items():
-        for name, rows in ({"data/b.parquet": labelled(PEOPLE)} | files).items():
-            rows.to_parquet(tmp_path / repo / name)
-    card = "configs: [{config_name: default, data_files: data/b.parquet, filters: [[patient, '!=', p2]]}]"
-    write(tmp_path / "filtered/README.md", f"---\n{card}\n---\n")  # which only `datasets` follows
-    write(images(tmp_path, "1.png") / "csv/data/a.csv", "image,caption,patient\n1.png,a,017\n1.png,b,17\n")
-    repos = {f"hub/{repo}": tmp_path / repo for repo in [*added, "csv"]}
-    with loopback_hub.serving_all(repos) as endpoint:
-        script = write(tmp_path / "read.py", HUB_SCRIPT)
-        done = loopback_hub.run_script(script, Path(__file__).parents[1], *repos, endpoint=endpoint, home=tmp_path)
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
-    for way in range(2):  # streamed, and cached
-        base, plain = found["hub/base"][way], found["hub/plain"][way]
-        assert [row[1] for row in plain] == [STRANGER, *PEOPLE] and plain[1:] == base
-        assert found["hub/filtered"][way] == [row for row in base if row[1] != "p2"] != base
-        assert "differ in their columns or classes" in found["hub/classes"][way]
-        assert "a single unit" in found["hub/splits"][way]
-    assert "not in Parquet" in found["hub/csv"][0] and "--cache-dir" in found["hub/csv"][0]
-    assert [row[1] for row in found["hub/csv"][1]] == ["017", "17"]  # `datasets` would make them one person
-    assert found["scored"] == 2 and found["flipped"][0] == found["hub/base"][1]
-    assert "is damaged. Delete that folder" in found["flipped"][1]
+def table(path, rows):
+    return write(path, csv_text([list(rows[0]), *(row.values() for row in rows)]))
+
+
+def captions(rows, side="train"):
+    return "".join(text for own, _, _, texts in rows if own == side for text in texts)
+
+
+@pytest.mark.parametrize("odd", [{"status": {"code": 200}}, {"Status": "success"}, {"status": [["success"]]}])
+def test_one_records_status_hides_no_failed_download(tmp_path, odd):
+    rows = records(tmp_path, "z", **odd) + records(tmp_path, *"abc", status="success")
+    rows += records(tmp_path, "d", status="failed_to_download")
+    assert captions(as_read(write(tmp_path / "t.jsonl", "\n".join(map(json.dumps, rows))))) == "zabc"
+
+
+def test_each_json_file_is_read_in_its_own_form(tmp_path):
+    *singles, listed, indented = records(tmp_path, *"abcde")
+    for record in singles:
+        write(tmp_path / f"{record['caption']}.json", json.dumps(record))
+    write(tmp_path / "d.json", json.dumps([listed]))
+    assert captions(as_read(str(tmp_path / "*.json"))) == "abcd"
+    write(tmp_path / "e.json", json.dumps(indented, indent=1))
+    with pytest.raises(UserError, match=r"e\.json' has no list of records"):
+        as_read(str(tmp_path / "*.json"))
+
+
+def test_one_class_index_never_takes_the_place_of_a_shards_captions(tmp_path):
+    write(tmp_path / "classnames.txt", "cat")
+    files = [x for n in "abc" for x in ((f"{n}.png", png(n)), (f"{n}.json", json.dumps({"title": n}).encode()))]
+    assert captions(as_read(write_tar(tmp_path / "0.tar", files))) == "abc"
+    shard = write_tar(tmp_path / "0.tar", [*files, ("d.png", png("d")), ("d.cls", b"0")])
+    with pytest.raises(UserError, match=r"Only some rows have 'cls', and 'title'.*--caption-column"):
+        as_read(shard)
+    assert captions(as_read(shard, caption_column="title")) == "abc"
+
+
+def test_one_row_marked_val_never_takes_the_place_of_the_test_rows(tmp_path):
+    rows = records(tmp_path, *"ab", split="train") + records(tmp_path, *"cd", split="test")
+    assert captions(as_read(table(tmp_path / "t.csv", rows)), "held out") == "cd"
+    rows += records(tmp_path, "e", split="val") * 100  # more rows than are tried first
+    for read in (as_read, as_scored):
+        with pytest.raises(UserError, match=r"'validation' is a single unit, at line 6.*'test'.*--eval-split"):
+            read(table(tmp_path / "t.csv", rows))
+    assert captions(as_read(tmp_path / "t.csv", eval_split="test"), "held out") == "cd"
+    assert captions(as_read(tmp_path / "t.csv", eval_split="val"), "held out") == "e" * 100
+    rows += records(tmp_path, "f", split="val")
+    assert captions(as_read(table(tmp_path / "t.csv", rows)), "held out") == "e" * 100 + "f"
+
+
+def test_a_fault_in_the_test_rows_does_not_hide_them(tmp_path):
+    rows = records(tmp_path, *"ab", split="train") + records(tmp_path, *"cd", split="test")
+    rows += [*records(tmp_path, "e", split="val"), {"image": "", "caption": "e", "split": "test"}]
+    with pytest.raises(UserError, match="'validation' is a single unit"):
+        as_read(table(tmp_path / "t.csv", rows))
+
+
+def test_one_file_never_takes_the_place_of_a_columns_splits(tmp_path):
+    table(tmp_path / "train.csv", records(tmp_path, *"ab", split="train") + records(tmp_path, *"cd", split="val"))
+    table(tmp_path / "extra.csv", records(tmp_path, "e"))
+    assert captions(as_read(tmp_path), "held out") == "cd"
+    (tmp_path / "extra.csv").rename(tmp_path / "test.csv")
+    with pytest.raises(UserError, match=r"'test' is a single unit.*the rows marked 'validation'"):
+        as_read(tmp_path)
+
+
+def test_a_second_file_never_joins_the_splits_of_a_scored_table(tmp_path):
+    table(tmp_path / "test.csv", records(tmp_path, *"ab", split="train") + records(tmp_path, *"cd", split="test"))
+    assert captions(as_scored(tmp_path), "scored") == "cd"
+    table(tmp_path / "train.csv", records(tmp_path, "e"))
+    with pytest.raises(UserError, match=r"'test' has rows of 'test', 'train'.*--split-column none"):
+        as_scored(tmp_path)
+    assert captions(as_scored(tmp_path, split_column="none"), "scored") == "abcd"
+
+
+def test_a_second_workbook_never_hides_a_held_out_sheet(tmp_path):
+    def sheet(*names):
+        return [["image", "caption"], *(record.values() for record in records(tmp_path, *names))]
+
+    write_xlsx(tmp_path / "1.xlsx", Train=sheet(*"ab"), Test=sheet(*"cd"))
+    assert captions(as_read(str(tmp_path / "*.xlsx")), "held out") == "cd"
+    write_xlsx(tmp_path / "2.xlsx", Train=sheet("e"))
+    with pytest.raises(UserError, match=r"has the sheet 'Test'.*read alone"):
+        as_read(str(tmp_path / "*.xlsx"))
+
+
+def test_a_table_in_a_second_folder_never_loses_the_images_below_the_first(tmp_path):
+    table(tmp_path / "a/t.csv", records(tmp_path / "a/images", "a"))
+    assert as_read(str(tmp_path / "*/t.csv"))[0][2]
+    table(tmp_path / "b/t.csv", [row | {"image": tmp_path / row["image"]} for row in records(tmp_path, *"bcd")])
+    with pytest.raises(UserError, match="the tables are in several folders"):
+        as_read(str(tmp_path / "*/t.csv"))

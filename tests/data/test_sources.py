@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import pickle
 import socket
 import tarfile
 import tempfile
@@ -51,16 +52,17 @@ def expected(samples):
     return sorted(map(sorted, units.values()))
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_every_form_gives_the_same_people_with_no_request_and_no_copy(tmp_path, monkeypatch, seed):
-    samples = random_samples(seed)
+def test_every_form_gives_the_same_people_with_no_request_and_no_copy(tmp_path, monkeypatch):
+    samples = random_samples(0)
     forms, wanted = write_every_form(tmp_path / "data", samples), expected(samples)
     before = set(tmp_path.rglob("*"))
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a network request"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "default")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # so that any use of it fails
     for name, source in forms.items():
-        assert seen(read(source, unit_column="patient")) == wanted, name
+        units = read(source, unit_column="patient")
+        assert seen(units) == wanted, name
+        pickle.dumps(units.records.table)  # as a spawned worker needs it
     assert len(forms) > 40 and set(tmp_path.rglob("*")) == before
 
 

@@ -1,22 +1,33 @@
-"""Storage that is damaged, or goes away: it is noticed, and never read as less data."""
+"""A table's images are kept once each. Storage that is damaged or goes away is noticed, never read as less data."""
 
+import hashlib
 import multiprocessing
 import os
+import pickle
 import shutil
 import struct
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 import tiny
 from datasets import Dataset, load_from_disk
-from reading import csv_text, read, texts, write
+from pyarrow import parquet
+from reading import as_read, csv_text, read, seen, texts, write, write_tar
 
 from dpclip import UserError
-from dpclip.data.readers import storage
+from dpclip.data.readers import storage, text
 from dpclip.data.units import Pair
 from dpclip.encoding.pixels import Decoder, PixelFeed
 
 PNG = tiny.png(tiny.picture(0))
+IMAGES = [tiny.png(tiny.picture(number)) + bytes([number]) * 50_000 for number in range(6)]
+ORDER = [*range(6), *(number for number in range(6) for _ in range(4))]  # repeats lie apart, and together
+
+
+@pytest.fixture(autouse=True)
+def any_size_is_cached(monkeypatch):
+    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
 
 
 def records_of(folder, names, missing=(), **settings):
@@ -26,8 +37,7 @@ def records_of(folder, names, missing=(), **settings):
     return read(write(folder / "t.csv", csv_text(rows)), **settings).records
 
 
-@pytest.mark.parametrize("absolute", [False, True])
-@pytest.mark.parametrize("fault", ["vanished", "emptied", "cut to nothing"])
+@pytest.mark.parametrize(("fault", "absolute"), [("vanished", False), ("emptied", True), ("cut to nothing", False)])
 def test_a_drive_that_goes_away_is_named(tmp_path, fault, absolute):
     drive = tmp_path / "drive"
     names = [f"{drive if absolute else 'drive'}/{i % 7}/{i}.png" for i in range(200)]
@@ -58,9 +68,8 @@ def test_losing_most_images_is_noticed_and_losing_one_is_not(tmp_path):
 
 
 @pytest.fixture(params=["cache", "save_to_disk"])
-def mapped(request, tmp_path, monkeypatch, rows):
+def mapped(request, tmp_path, rows):
     """Records that are mapped from the one `.arrow` file below `tmp_path`."""
-    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     source = tmp_path / ("a.parquet" if request.param == "cache" else "saved")
     (rows.to_parquet if request.param == "cache" else rows.save_to_disk)(source)
     return read(source, tmp_path / "cache").records
@@ -82,7 +91,7 @@ def test_no_read_touches_a_file_that_was_cut(tmp_path, mapped, rows):
     """In a child, which SIGBUS would kill."""
 
     def read_on():
-        assert [text for [text] in captions] == rows["caption"]
+        assert [caption for [caption] in captions] == rows["caption"]
         for use in (lambda: mapped.image(31), lambda: mapped.classes(from_rows_if_unnamed=False)):
             with pytest.raises(UserError, match="was cut"):
                 use()
@@ -122,10 +131,11 @@ def many_rows():
     return Dataset.from_dict({"image": [PNG] * 1001, "caption": [f"thing {row}" for row in range(1001)]})
 
 
-@pytest.mark.parametrize("damage", [cut_after_a_batch, flip_a_bit, lambda file: os.truncate(file, 5000)])
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize(
+    ("damage", "version"),
+    [(cut_after_a_batch, "v3"), (flip_a_bit, "v3"), (lambda file: os.truncate(file, 5000), "v3"), (flip_a_bit, "v1")],
+)
 def test_a_damaged_copy_in_the_cache_is_made_again(tmp_path, monkeypatch, damage, version):
-    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
     many_rows().to_parquet(tmp_path / "a.parquet")
     wanted = texts(read(tmp_path / "a.parquet", tmp_path / "cache"))
     [file] = tmp_path.glob("cache/*.arrow")
@@ -136,8 +146,7 @@ def test_a_damaged_copy_in_the_cache_is_made_again(tmp_path, monkeypatch, damage
     assert len(read(tmp_path / "a.parquet", tmp_path / "cache", label_column="caption", labels=["thing 0"])) == 1
 
 
-def test_another_process_may_make_the_same_copy(tmp_path, monkeypatch, rows):
-    monkeypatch.setattr(storage, "MEMORY_LIMIT", 0)
+def test_another_process_may_make_the_same_copy(tmp_path, rows):
     rows.to_parquet(tmp_path / "a.parquet")
     first = read(tmp_path / "a.parquet", tmp_path / "cache").records
     shutil.rmtree(tmp_path / "cache")
@@ -157,3 +166,121 @@ def test_a_saved_dataset_that_was_cut_or_points_outside_itself_is_refused(tmp_pa
     write(file, whole.replace(offsets, struct.pack("<3i", len(PNG), 2 * len(PNG) | 1 << 30, 3 * len(PNG))))
     with pytest.raises(UserError, match="Save it again"):
         read(tmp_path)
+
+
+def repeating(folder, form="parquet"):
+    if form == "tar":
+        files = (((f"{row}.png", IMAGES[number]), (f"{row}.txt", b"a")) for row, number in enumerate(ORDER))
+        return write_tar(folder / "a.tar", [file for sample in files for file in sample])
+    rows = pa.table({"image": [IMAGES[number] for number in ORDER], "caption": ["a"] * len(ORDER)})
+    parquet.write_table(rows, folder / "a.parquet", row_group_size=7)
+    return folder / "a.parquet"
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("form", ["parquet", "tar"])
+def test_each_distinct_image_is_kept_once(tmp_path, form):
+    records = read(repeating(tmp_path, form), tmp_path / "cache").records
+    assert 1 <= bytes_in(tmp_path / "cache") / sum(map(len, IMAGES)) <= 1.2
+    assert records.image_digests() == [hashlib.sha256(IMAGES[number]).digest() for number in ORDER]
+    in_a_worker = pickle.loads(pickle.dumps(records.table.pack))
+    assert in_a_worker == records.table.pack and len(pickle.dumps(in_a_worker)) < 1000
+    assert [records.image(row).tobytes() for row in range(30)] == [tiny.picture(number).tobytes() for number in ORDER]
+
+
+def test_of_several_processes_one_makes_the_copy(tmp_path, monkeypatch):
+    source, context, start = repeating(tmp_path), multiprocessing.get_context("fork"), storage.Packer.__init__
+    together, copies = context.Barrier(4), context.Value("i")
+
+    def counted(*arguments):
+        with copies.get_lock():
+            copies.value += 1
+        start(*arguments)
+
+    def use():
+        together.wait()
+        assert read(source, tmp_path / "cache").records.image(29).tobytes() == tiny.picture(5).tobytes()
+
+    monkeypatch.setattr(storage.Packer, "__init__", counted)
+    processes = [context.Process(target=use) for _ in range(4)]
+    for step in ("start", "join"):
+        for process in processes:
+            getattr(process, step)()
+    assert [process.exitcode for process in processes] == [0] * 4 and copies.value == 1
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary_view()])
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_packed_cells_are_read_as_unpacked_ones(tmp_path, kind, cache):
+    """Keys may be bytes too, and must not become references."""
+    write(tmp_path / "file.png", IMAGES[3])
+    cells = [{"bytes": data, "path": "a.png"} for data in IMAGES[:3]]
+    cells += [{"path": str(tmp_path / "file.png")}, {"bytes": b"", "path": "none.png"}, None, cells[0]]
+    images = pa.array(cells, pa.struct({"path": pa.string(), "bytes": kind}))
+    table = pa.table({"image": images, "caption": list("abcdefg"), "who": [b"%d" % (i // 2) * 60 for i in range(7)]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    for look in (as_read, lambda *given, **flags: seen(read(*given, **flags))):
+        packed = look(tmp_path / "a.parquet", cache and tmp_path / cache, unit_column="who")
+        assert packed == look(Dataset(table), unit_column="who")
+
+
+def test_files_may_each_have_their_own_categories(tmp_path):
+    for part in "ab":
+        people = pd.Categorical([f"{part}{number}" for number in range(100)])
+        frame = pd.DataFrame({"image": [IMAGES[0]] * 100, "caption": "a", "who": people})
+        frame.to_parquet(tmp_path / f"data-{part}.parquet")
+    assert len(read(str(tmp_path / "data-*.parquet"), tmp_path / "cache", unit_column="who")) == 200
+
+
+def one_value_repeated(path, column, value, rows):
+    """As the footer has it, the file unpacks to little more than one value."""
+    cells = pa.DictionaryArray.from_arrays(pa.array([0] * rows, pa.int32()), [value])
+    table = pa.table({"image": [IMAGES[0][:-50_000]] * rows, "caption": ["a"] * rows} | {column: cells})
+    parquet.write_table(table, path, store_schema=False)
+    return path
+
+
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_a_small_file_that_repeats_one_image_stays_small(tmp_path, cache):
+    source = one_value_repeated(tmp_path / "a.parquet", "image", image := IMAGES[0] + os.urandom(130_000), 2000)
+    before = pa.total_allocated_bytes()
+    records = read(source, cache and tmp_path / cache).records
+    assert records.image_digests() == [hashlib.sha256(image).digest()] * 2000
+    assert pa.total_allocated_bytes() - before < 1 << 20 and bytes_in(tmp_path) < 1 << 20
+    assert cache or records.table.pack.contents == image
+
+
+def test_a_repeated_text_is_held_to_the_limit_on_expansion(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_EXPANSION_ALLOWED_ANYWAY", 1 << 20)
+    source = one_value_repeated(tmp_path / "a.parquet", "caption", os.urandom(5000).hex(), 2000)
+    with pytest.raises(UserError, match="expands to more than the limit of 100 times"):
+        read(source, tmp_path / "cache")
+    assert bytes_in(tmp_path / "cache") == 0
+
+
+def test_kept_images_are_read_again_only_if_they_were_touched(tmp_path, monkeypatch):
+    source, checked, checksum = repeating(tmp_path), [], storage._checksum
+    records = read(source, tmp_path / "cache").records
+    [pack] = tmp_path.glob("cache/*.pack")
+    whole, times = pack.read_bytes(), pack.stat()
+    monkeypatch.setattr(storage, "_checksum", lambda file: checked.append(file) or checksum(file))
+    read(source, tmp_path / "cache")
+    assert checked and pack not in checked
+    write(pack, bytes(len(whole)))
+    with pytest.raises(UserError, match=r"\.pack', which holds the data's rows, was cut, replaced"):
+        records.image(0)
+    os.utime(pack, ns=(times.st_atime_ns, times.st_mtime_ns))
+    read(source, tmp_path / "cache")
+    assert pack.read_bytes() == whole
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o1777, 0o2770])
+def test_a_shared_cache_folder_keeps_its_mode_and_shows_nothing(tmp_path, mode):
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(mode)
+    read(repeating(tmp_path), shared)
+    [own] = shared.iterdir()
+    assert shared.stat().st_mode & 0o7777 == mode and own.stat().st_mode & 0o777 == 0o700 and bytes_in(own)

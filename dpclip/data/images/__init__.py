@@ -1,48 +1,82 @@
-"""Decoding an image, and making augmented views of it."""
+"""Decoding an image to upright 8-bit RGB, and making augmented views of it."""
 
 import io
 import math
+import re
+import struct
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFile, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageEnhance, ImageFile, UnidentifiedImageError
 
 from dpclip.data.images import dicom
-from dpclip.data.images.depth import deep_values, stretched
-from dpclip.data.images.metadata import PNG_SIGNATURE, bare_png, upright
+from dpclip.data.images.dicom import to_8_bits
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 100  # CLIP scales the short side up, so a sliver would become gigabytes
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")  # EPS would run Ghostscript
 NEEDS_DICOM_EXTRA = "DICOM, and pydicom is not installed"
 REDUCED = "dpclip reduced"  # in an image's `info`
-
 LEAST_VIEW_SIDE = 0.6  # as a share of the image's
 VIEW_DRAWS = 6
 View = tuple[float, ...]  # VIEW_DRAWS uniform numbers, which fix the view
 
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")  # EPS would run Ghostscript
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_WHITE_IS_ZERO = 0
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 
 class Unreadable(Exception):
-    """Says why, in a few words."""
+    """An image cannot be used. The message says why, in a few words."""
 
 
 def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
-    """With `least_side`, a JPEG may come smaller, which is quicker and finds the same faults."""
+    """Decode an image, or raise `Unreadable`.
+
+    Args:
+        source: An image file, or its bytes.
+        least_side: If given, a JPEG may be reduced to no less than this, which is quicker and finds the same faults.
+
+    Returns:
+        The first frame in RGB, upright, with any transparency on white.
+    """
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, refusing_truncation():
-            return _to_rgb(_load_dicom(file) if dicom.is_dicom(file) else _load_despite_metadata(file, least_side))
+            image = _load_dicom(file) if dicom.is_dicom(file) else _load_despite_metadata(file, least_side)
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB")
     except Unreadable:
         raise
+    except Image.DecompressionBombError as error:
+        raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from error
+    except UnidentifiedImageError as error:
+        raise Unreadable("not in a known image format") from error
+    except PermissionError as error:
+        raise Unreadable("no permission to read it") from error
     except Exception as error:  # decoders raise many kinds, and a crash that one record causes would reveal it
-        raise Unreadable(_reason(error)) from error
+        raise Unreadable("truncated or damaged") from error
 
 
 @contextmanager
 def refusing_truncation() -> Iterator[None]:
-    """Many scripts tell Pillow to fill in the missing part of an image. The switch is shared by all threads."""
+    """Keep Pillow from filling in the missing part of an image, as many scripts tell it to. All threads share this."""
     before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield
@@ -50,23 +84,9 @@ def refusing_truncation() -> Iterator[None]:
         ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):
-        return _too_many_pixels()
-    if isinstance(error, UnidentifiedImageError):
-        return "not in a known image format"
-    if isinstance(error, PermissionError):
-        return "no permission to read it"
-    return "truncated or damaged"
-
-
-def _too_many_pixels() -> str:
-    return f"over the limit of {MAX_PIXELS:,} pixels"
-
-
 def _require_modest(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise Unreadable(_too_many_pixels())
+        raise Image.DecompressionBombError
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise Unreadable(f"more than {MAX_ASPECT_RATIO} times as long as it is wide")
 
@@ -90,13 +110,21 @@ def _load_dicom(file: IO[bytes]) -> Image.Image:
 
 
 def _load_despite_metadata(file: IO[bytes], least_side: int | None) -> Image.Image:
+    """Pillow refuses a PNG if any chunk is too large or has a wrong checksum, so try again with the pixels alone."""
     try:
         return _load_plain(file, least_side)
     except (ValueError, SyntaxError, UnidentifiedImageError):
         file.seek(0)
-        if file.read(len(PNG_SIGNATURE)) != PNG_SIGNATURE:
+        if file.read(len(_PNG_SIGNATURE)) != _PNG_SIGNATURE:
             raise
-        return _load_plain(bare_png(file), least_side)
+    kept = [_PNG_SIGNATURE]
+    while len(head := file.read(8)) == 8:
+        size, kind = struct.unpack(">I4s", head)
+        if kind in _PIXEL_CHUNKS:
+            kept.append(head + file.read(size + 4))
+        else:
+            file.seek(size + 4, io.SEEK_CUR)
+    return _load_plain(io.BytesIO(b"".join(kept)), least_side)
 
 
 def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
@@ -106,27 +134,57 @@ def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
         whole = image.size
         image.draft(None, (least_side, least_side))
         image.info[REDUCED] = image.size != whole
-    values = deep_values(image, file)
+    values = _deep_values(image, file)
     if values is None:
-        return upright(image)
+        return _upright(image)
     if values.ndim == 3 and values.shape[2] in (2, 4):  # alpha has no range of its own to stretch
-        return Image.fromarray(np.dstack([stretched(values[..., :-1]), (values[..., -1] >> 8).astype(np.uint8)]))
-    return Image.fromarray(stretched(values))
+        return Image.fromarray(np.dstack([to_8_bits(values[..., :-1]), (values[..., -1] >> 8).astype(np.uint8)]))
+    return Image.fromarray(to_8_bits(values))
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` writes all the tags again, and fails on any of the wrong type."""
+    image.load()
+    turn = None
+    with suppress(Exception):  # Pillow raises many kinds for a malformed block
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _deep_values(image: ImageFile.ImageFile, file: IO[bytes]) -> NDArray[Any] | None:
+    """Return the samples of an image of more than 8 bits. Pillow would clip grey to white, and cut colour to a byte."""
+    if image.mode.startswith(("I", "F")):
+        is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+        values = np.asarray(_upright(image))
+        return -values.astype(np.float32) if is_inverted else values
+    layout = _DEEP_COLOUR.fullmatch(str(_tile_arguments(image.tile[0])[0])) if image.tile else None
+    if layout is None:
+        return None
+    if layout[1] == "LA":  # its four bytes a pixel fit RGBA as they are
+        return np.ascontiguousarray(_unpacked_as("RGBA", file)).view(">u2")
+    high = np.asarray(_upright(image)).astype(np.uint16)
+    # Told that the bytes are in the other order, Pillow keeps the low one.
+    return high << 8 | _unpacked_as(f"{layout[1]};16{_OTHER_BYTE_ORDER[layout[2]]}", file)
+
+
+def _tile_arguments(tile: Any) -> tuple[Any, ...]:
+    return tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
+
+
+def _unpacked_as(raw_mode: str, file: IO[bytes]) -> NDArray[Any]:
+    image = Image.open(file, formats=("PNG", "TIFF"))
+    image.tile = [tile._replace(args=(raw_mode, *_tile_arguments(tile)[1:])) for tile in image.tile]
+    return np.asarray(_upright(image))
 
 
 def augment(image: Image.Image, view: View) -> Image.Image:
-    """A crop of half to all of the area, with brightness and contrast within 20%.
+    """Return a crop of half to all of the image's area, with brightness and contrast within 20%, as `view` fixes them.
 
-    No flip and no change of hue: captions name sides and colours.
+    There is no flip and no change of hue: captions name sides and colours.
     """
     area, stretch, across, down, brightness, contrast = view
-    side, ratio = math.sqrt(0.5 + area / 2), (4 / 3) ** (stretch - 0.5)
+    side = math.sqrt(0.5 + area / 2)
+    ratio = (4 / 3) ** (stretch - 0.5)
     width = min(image.width, math.ceil(image.width * side * ratio))
     height = min(image.height, math.ceil(image.height * side / ratio))
     left, top = round(across * (image.width - width)), round(down * (image.height - height))

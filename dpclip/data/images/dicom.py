@@ -10,25 +10,23 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpclip.data.images.depth import stretched
-
 _PREAMBLE = 128
 _MAGIC = b"DICM"
 _FILE_META_GROUP = 2
 _FIRST_TAG = re.compile(rb"[\x02\x08]\x00[\x00-\x18]\x00(?:UL|UI|CS|OB|DA|TM|.\x00\x00\x00)", re.DOTALL)
-MAX_INFLATED, _BYTES_A_READ = 256 << 20, 1 << 14
+MAX_INFLATED = 256 << 20
 warnings.filterwarnings("ignore", "Expected (ex|im)plicit VR, but found")  # pydicom reads such a file rightly
 
 
 def is_dicom(file: IO[bytes]) -> bool:
-    """Old files have no preamble and no mark, and start with a tag of the first groups."""
+    """Say whether a file is DICOM. Old ones have no preamble and no mark, and start with a tag of the first groups."""
     start = file.read(_PREAMBLE + len(_MAGIC))
     file.seek(0)
     return start[_PREAMBLE:] == _MAGIC or bool(_FIRST_TAG.match(start))
 
 
 def read_header(file: IO[bytes]) -> Any:
-    """None if the whole file is deflated and too large: pydicom would inflate it with no bound."""
+    """Return the file's tags, or None if it is deflated and too large: pydicom would inflate it with no bound."""
     from pydicom import dcmread, filereader, uid
 
     file.seek(_PREAMBLE + len(_MAGIC) if file.read(_PREAMBLE + len(_MAGIC))[_PREAMBLE:] == _MAGIC else 0)
@@ -36,7 +34,7 @@ def read_header(file: IO[bytes]) -> Any:
     meta = filereader.read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != _FILE_META_GROUP)
     if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
         inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        while data := file.read(_BYTES_A_READ):
+        while data := file.read(1 << 14):
             if (size := size + len(inflater.decompress(data))) > MAX_INFLATED:
                 return None
     file.seek(0)
@@ -44,7 +42,7 @@ def read_header(file: IO[bytes]) -> Any:
 
 
 def missing_decoder(header: Any) -> str | None:
-    """The packages that read its compression, unless they are installed."""
+    """Return the packages that read the file's compression, unless they are installed."""
     from pydicom import uid
 
     syntax = header.file_meta.get("TransferSyntaxUID")
@@ -74,14 +72,14 @@ def _first_frame(file: IO[bytes], header: Any) -> NDArray[Any]:
 
 
 def displayed(file: IO[bytes], header: Any) -> NDArray[np.uint8]:
-    """The first frame, through the file's rescaling, its first window, and its inversion."""
+    """Return the first frame, through the file's rescaling, its first window, and its inversion."""
     from pydicom import pixels
 
     values = _first_frame(file, header)
     if header.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, header)
     if values.ndim == 3:
-        return values if values.dtype == np.uint8 else stretched(values)
+        return values if values.dtype == np.uint8 else to_8_bits(values)
     values = pixels.apply_modality_lut(values, header)
     limits: tuple[float, float] | None = (0, 255) if values.dtype == np.uint8 else None
     if header.get("WindowCenter") is not None and header.get("WindowWidth") is not None:
@@ -91,6 +89,16 @@ def displayed(file: IO[bytes], header: Any) -> NDArray[np.uint8]:
             values, limits = pixels.apply_windowing(values, header), (low, high)
     elif tables := header.get("VOILUTSequence"):
         values, limits = pixels.apply_voi(values.astype(np.int64), header), (0, 2 ** tables[0].LUTDescriptor[2] - 1)
-    grey = stretched(values, limits)
+    grey = to_8_bits(values, limits)
     inverted = header.PhotometricInterpretation == "MONOCHROME1" or header.get("PresentationLUTShape") == "INVERSE"
     return 255 - grey if inverted else grey
+
+
+def to_8_bits(values: NDArray[Any], limits: tuple[float, float] | None = None) -> NDArray[np.uint8]:
+    """Scale values so that 0 to 255 spans the window `limits`, or else their own minimum to their maximum."""
+    scaled = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = limits or (scaled.min(), scaled.max())
+    scaled -= low
+    scaled /= (high - low) or 1
+    scaled *= 255
+    return scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8)

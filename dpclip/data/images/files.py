@@ -20,7 +20,7 @@ _SUFFIXES_TRIED = (".jpg", ".png", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".
 
 
 def image_parts(cell: Any) -> tuple[bytes | None, str | None]:
-    """The bytes and the path in a cell of the image column. A path has one spelling, since it may be a key."""
+    """Return the bytes and the path in a cell of the image column. A path has one spelling, since it may be a key."""
     if isinstance(cell, dict):
         data, path = cell.get("bytes"), cell.get("path")
     else:
@@ -32,29 +32,34 @@ def image_parts(cell: Any) -> tuple[bytes | None, str | None]:
 
 
 def search_path(usual_roots: Iterable[Path], image_root: str | None) -> tuple[Path, ...]:
+    """Return the folders to look in: --image-root, else the usual roots, the working directory and any `images`."""
     if image_root:
         return (Path(image_root).expanduser(),)
     roots = list(usual_roots)
-    below = [own for root in roots[:1] for own in sorted(_folders_in(root)) if own.name.lower() in IMAGE_FOLDERS]
-    return *roots, Path(), *below
+    below = [root / name for root in roots[:1] for name in _list_folder(root) if name.lower() in IMAGE_FOLDERS]
+    return *roots, Path(), *sorted(filter(os.path.isdir, below))
 
 
-def _folders_in(folder: Path) -> list[Path]:
+def _list_folder(folder: Path) -> list[str]:
     try:
-        return [folder / entry.name for entry in os.scandir(folder) if entry.is_dir()]
-    except OSError:
+        return os.listdir(folder)  # noqa: PTH208 (a million paths are slow to make)
+    except (OSError, ValueError):
         return []
 
 
 class ImageFiles:
+    """Finds the file that a path names: in each of `roots` in turn, and first in its `subfolder`."""
+
     def __init__(self, roots: Iterable[Path], subfolder: str = "") -> None:
         self.roots = list(dict.fromkeys(path for root in roots for path in (root / subfolder, root)))
 
     def find(self, path: str) -> Path | None:
+        """Return the first file that answers to `path`. A name with no image suffix is tried with the usual ones."""
         return next(self._matches(path), None)
 
     def rivals(self, paths: Iterable[str]) -> Iterator[tuple[Path, Path]]:
-        """Files with other contents that answer to one path. Listings spare a look at each of a million files."""
+        """Yield pairs of files that answer to one path and differ in their contents."""
+        # Listings spare a look at each of a million files.
         names = cache(lambda folder: [_names_in(root / folder) for root in self.roots])
         for path in (path for path in paths if not (path.isascii() and path.startswith("/"))):
             folder, _, name = path.rpartition("/")
@@ -76,11 +81,8 @@ class ImageFiles:
 
 
 def _names_in(folder: Path) -> Counter[str]:
-    """How many files answer to each name, with or without their suffix."""
-    try:
-        names = [file.name.casefold() for file in os.scandir(folder)]
-    except (OSError, ValueError):
-        return Counter()
+    """Count the files that answer to each name, with or without their suffix."""
+    names = [name.casefold() for name in _list_folder(folder)]
     return Counter([*names, *(name.rpartition(".")[0] for name in names)])
 
 
@@ -100,6 +102,7 @@ class WatchedImages:
         self._counts = _count_by_folder(self._files)
 
     def require_readable(self) -> None:
+        """Refuse to go on if a whole folder of them is gone, or most of them are."""
         lost = [file for file in self._files if not _is_readable(file)]
         emptied = [folder for folder, count in _count_by_folder(lost).items() if count == self._counts[folder] > 1]
         if gone := emptied or [file.parent for file in lost if not os.access(file.parent, os.F_OK)]:

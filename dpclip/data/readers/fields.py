@@ -1,4 +1,7 @@
-"""Tables from records that name their own fields, and so have no header: JSON objects, and files beside an image."""
+"""Tables from records that name their own fields, and so have no header: JSON objects, and files beside an image.
+
+Every such record goes through `tabulate`, and every value through `_cell`, which is all that looks into nested ones.
+"""
 
 import io
 import json
@@ -12,7 +15,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from dpclip.data.captions import TEXT_FIELDS, text_of
-from dpclip.data.names import DOWNLOAD_STATUS, IMAGE_COLUMNS, folded
+from dpclip.data.names import DOWNLOAD_STATUS, folded
 from dpclip.data.readers.text import MAX_CELL, MAX_LINE, Text, long_cell, storable
 from dpclip.data.table import Table, in_memory
 from dpclip.utils.errors import UserError, first_line
@@ -22,58 +25,58 @@ Fields = dict[str, Any]
 SIDECAR_SUFFIXES = (".txt", ".cls", ".json")
 MAX_FIELDS = 1000
 _ROWS_A_BATCH = 8192
-_TEXTS, _TEXT_FIELDS = pa.list_(pa.string()), frozenset(TEXT_FIELDS)
+_ABSENT = object()
+_TEXT_FIELDS = frozenset(TEXT_FIELDS)
+_TEXTS = pa.list_(pa.string())
 _NESTED = pa.struct({"nested JSON": pa.null()})  # fits no role, so choosing such a column is refused
-
-
 # Numbers stay text: a float would round a long id into another person's.
-DECODER = json.JSONDecoder(
+_DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=refuse_repeated_keys, strict=False
 )
 
 
 def parse_object(text: str, place: str) -> Fields:
+    """Return the JSON object in `text`, with its numbers as text. A refusal names `place`."""
     try:
-        fields = DECODER.decode(text)
+        fields = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         fault = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
         raise UserError(f"Cannot read {place} as JSON ({fault}). It must be one whole object, {{...}}.") from error
     if not isinstance(fields, dict):
         raise UserError(f'Cannot read {place}: it must be a JSON object, such as {{"caption": "a cat"}}.')
-    require_short_cells(fields, len(text), place)
+    if len(text) > MAX_CELL:
+        require_short_cells(fields.values(), place)
     return fields
 
 
-def require_short_cells(value: Any, length: int, place: str) -> None:
-    """`length` is that of its JSON."""
-    if length > MAX_CELL and any(len(str(cell)) > MAX_CELL for cell in _cells_of(value)):
+def require_short_cells(cells: Iterable[Any], place: str) -> None:
+    """Refuse a text or a list that is longer than `MAX_CELL`."""
+    if any(isinstance(cell, str | list) and len(str(cell)) > MAX_CELL for cell in cells):
         raise long_cell(place)
 
 
-def _cells_of(value: Any) -> list[Any]:
-    return [cell for cell in (value.values() if isinstance(value, dict) else [value]) if isinstance(cell, str | list)]
-
-
 def sidecar_fields(file: IO[bytes], name: str, reader: Text) -> Fields:
-    """`txt` or `cls` with the file's text, or the fields of a JSON file, less any that would pass for the image."""
+    """Return the fields of a file beside an image: `txt` or `cls` with its text, or those of its JSON object."""
     suffix = name.rpartition(".")[2].lower()
     most = MAX_LINE if suffix == "json" else MAX_CELL
-    data = file.read(4 * most + 1)
+    data = file.read(4 * most + 1)  # a character takes at most four bytes
     if len(data) > 4 * most or len(text := "\n".join(line for _, line in reader.lines(io.BytesIO(data), name))) > most:
         raise UserError(f"{name!r} is longer than the limit of {most:,} characters. Shorten it.")
     if suffix != "json":
         return {suffix: text}
     fields = parse_object(text, repr(name))
-    return {field: value for field, value in fields.items() if folded(field) not in (IMAGE_COLUMNS[0], "txt", "cls")}
+    return {field: value for field, value in fields.items() if folded(field) not in ("image", "txt", "cls")}
 
 
 def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
-    """Columns of text or lists of text. It notes those that some records lack, and those spelt in two ways."""
+    """Return records as columns of text or lists of text, noting those that some records lack or spell otherwise."""
     spellings: dict[str, str] = {}  # the first of each folded name
     columns: dict[str, str] = {}  # for each field as it is spelt
     counts: Counter[str] = Counter()
-    batches, inner, unread = [], set[tuple[str, str]](), iter(records)
-    while batch := list(islice(unread, _ROWS_A_BATCH)):
+    inner: set[tuple[str, str]] = set()
+    batches = []
+    records = iter(records)
+    while batch := list(islice(records, _ROWS_A_BATCH)):
         cells: dict[str, list[Any]] = {}
         for row, record in enumerate(batch):
             for field, value in record.items():
@@ -82,13 +85,13 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
                     if len(spellings) > MAX_FIELDS:
                         raise UserError(f"The records have more than {MAX_FIELDS:,} fields. Remove the unused ones.")
                 if (name := columns[field]) not in cells:
-                    cells[name] = [...] * len(batch)
-                if cells[name][row] is not ...:
+                    cells[name] = [_ABSENT] * len(batch)
+                if cells[name][row] is not _ABSENT:
                     raise UserError(f"A record has two fields that are both spelt like {name!r}. Rename one.")
                 cells[name][row] = value
                 if type(value) is dict and len(inner) < MAX_FIELDS:
                     inner.update((name, key) for key in _keys_within(value))
-        counts.update({name: len(batch) - values.count(...) for name, values in cells.items()})
+        counts.update({name: len(batch) - values.count(_ABSENT) for name, values in cells.items()})
         if status := cells.get(spellings.get(DOWNLOAD_STATUS, DOWNLOAD_STATUS)):
             # No flag names this column, so an object in it could not be refused. It must not hide the others' marks.
             status[:] = [None if isinstance(_cell(value), dict) else value for value in status]
@@ -102,12 +105,13 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
 def _keys_within(value: dict[Any, Any]) -> Iterator[str]:
     unread = [value]
     while unread:
-        yield from map(str, own := unread.pop())
+        own = unread.pop()
+        yield from map(str, own)
         unread += (cell for cell in own.values() if type(cell) is dict)
 
 
 def _cell(value: Any) -> Any:
-    """Text, None or a list of those. Anything else comes back as a dict."""
+    """Return a value as text, None or a list of those. Anything else comes back as an empty dict."""
     if isinstance(value, str):
         return storable(value)
     if isinstance(value, bool):
@@ -135,7 +139,7 @@ def _array(values: list[Any]) -> pa.Array:
 
 
 def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
-    """In the widest of their types. One text and a list of one mean the same, so no row changes another."""
+    """Join arrays in the widest of their types. One text and a list of one mean the same, so no row changes another."""
     kind = next(kind for kind in (_NESTED, _TEXTS, pa.string()) if any(array.type == kind for array in arrays))
 
     def widened(array: pa.Array) -> pa.Array:

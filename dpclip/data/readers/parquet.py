@@ -1,4 +1,4 @@
-"""Local Parquet files, read without a network request or the default cache of `datasets`."""
+"""Parquet files, read without a network request or the default cache of `datasets`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,9 +13,8 @@ from datasets.table import table_cast
 from pyarrow import parquet
 
 from dpclip.data.names import DOWNLOAD_COLUMNS, IMAGE_COLUMNS, folded
-from dpclip.data.packing import Packer
-from dpclip.data.readers.storage import stored
-from dpclip.data.readers.text import most_expanded, reading, require_modest_expansion
+from dpclip.data.readers import storage
+from dpclip.data.readers.text import max_expanded_size, reading, require_modest_expansion
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError
 
@@ -26,51 +25,57 @@ _reading = partial(reading, form="Parquet", remedy="Export it again", faults=(pa
 
 
 def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path | None) -> Table:
-    schema, parts, total = None, [], 0
+    """Return the rows of local Parquet files as one table. Large ones are copied to `cache_dir`."""
+    with _reading(files[0]):
+        schema = parquet.read_schema(files[0])
+    parts, size = [], 0
     for file in files:
         with _reading(file):
-            own, metadata = parquet.read_schema(file), parquet.read_metadata(file)
-            schema = own if schema is None else schema
-            if not are_alike(own, schema):
+            if not are_alike(parquet.read_schema(file), schema):
                 raise UserError(f"{file} and {files[0]} differ in their columns or classes. Name matching files only.")
-        size = sum(_group_sizes(metadata))
-        require_modest_expansion(file, file.stat().st_size, size)
-        total += size
+            metadata = parquet.read_metadata(file)
         parts.append((file, metadata.num_rows))
-    table = stored(partial(_batches, files, schema), schema, files, total, cache_dir)
+        size += sum(_group_sizes(metadata))
+
+    def batches(packer: storage.Packer) -> Iterator[pa.RecordBatch]:
+        for file in files:
+            with _reading(file):
+                yield from packed_batches(file, str(file), file.stat().st_size, schema, packer)
+
+    table = storage.store(batches, schema, storage.identity_of(files), storage.cache_for(size, cache_dir))
     return replace(table, image_roots=image_roots, parts=parts)
 
 
 def is_download_index(file: Path) -> bool:
-    """img2dataset writes one beside each folder of images. It has no images of its own."""
-    if not file.name.lower().endswith(SUFFIXES):
-        return False
-    with suppress(pa.ArrowException, OSError):  # reading it will say why
-        names = parquet.read_schema(file).names
-        return set(names) >= DOWNLOAD_COLUMNS and not set(map(folded, names)) & set(map(folded, IMAGE_COLUMNS))
+    """Say whether this is the table that img2dataset writes beside a folder of images. It has none of its own."""
+    if file.name.lower().endswith(SUFFIXES):
+        with suppress(pa.ArrowException, OSError):  # reading it will say why
+            names = parquet.read_schema(file).names
+            return set(names) >= DOWNLOAD_COLUMNS and not set(map(folded, names)) & set(map(folded, IMAGE_COLUMNS))
     return False
 
 
 def are_alike(first: pa.Schema, second: pa.Schema) -> bool:
-    """Class names and `Image` types lie in the metadata, and one file's would be taken for all."""
+    """Say whether two files have the same columns, down to the class names and `Image` types in their metadata."""
     if not first.equals(second):
         return False
     return first.metadata == second.metadata or Features.from_arrow_schema(first) == Features.from_arrow_schema(second)
 
 
 def packed_batches(
-    file: Path | IO[bytes], name: str, size: int, schema: pa.Schema, packer: Packer
+    file: Path | IO[bytes], name: str, size: int, schema: pa.Schema, packer: storage.Packer
 ) -> Iterator[pa.RecordBatch]:
-    """The footer counts a repeated value once, so the limit on expansion is held to what is really kept."""
+    """Yield a file's rows in `schema`, packed, and refuse a file that expands too far beyond its `size`."""
     with parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False) as reader:
-        sizes, kept = _group_sizes(reader.metadata), 0
+        sizes = _group_sizes(reader.metadata)
         require_modest_expansion(name, size, sum(sizes))
-        rows = most_expanded(size) // max([1, *sizes])  # each row may repeat a value as large as its whole group
+        rows = max_expanded_size(size) // max([1, *sizes])  # each row may repeat a value as large as its whole group
+        kept = 0  # the footer counts a repeated value once, so the limit also holds for what is really kept
         for batch in reader.iter_batches(min(max(rows, _LEAST_ROWS), _MOST_ROWS), use_threads=False):
             is_cast = not batch.schema.equals(schema)  # to the features on a Hub data set's card
-            for part in table_cast(pa.table(batch), schema).to_batches() if is_cast else [batch]:
-                packed = packer.packed(part)
-                require_modest_expansion(name, size, kept := kept + _plain_size(packed))
+            for packed in map(packer.pack, table_cast(pa.table(batch), schema).to_batches() if is_cast else [batch]):
+                kept += _plain_size(packed)
+                require_modest_expansion(name, size, kept)
                 yield packed
 
 
@@ -81,9 +86,3 @@ def _plain_size(batch: pa.RecordBatch) -> int:
 
 def _group_sizes(metadata: parquet.FileMetaData) -> list[int]:
     return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
-
-
-def _batches(files: Sequence[Path], schema: pa.Schema, packer: Packer) -> Iterator[pa.RecordBatch]:
-    for file in files:
-        with _reading(file):
-            yield from packed_batches(file, str(file), file.stat().st_size, schema, packer)

@@ -1,4 +1,4 @@
-"""Where rows that hold their images are kept: in memory, or mapped from files that must stay as they are."""
+"""Where rows that hold their images are kept: in memory, or in the cache, with each distinct image once."""
 
 import hashlib
 import io
@@ -6,47 +6,87 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import xxhash
 from datasets import Dataset
 from filelock import FileLock
 
-from dpclip.data.packing import Pack, Packer
 from dpclip.data.readers.text import opened
-from dpclip.data.table import Table, in_memory
+from dpclip.data.table import REFERENCE, Pack, Table, in_memory
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.files import atomic_write, make_private_folder, stamp
 
+Batches = Callable[["Packer"], Iterable[pa.RecordBatch]]  # gives the rows, each batch packed
 FORMAT_VERSION = 3  # in each copy's name
 MEMORY_LIMIT = 1 << 30  # larger tables are kept in the cache, where there is one
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
-_ROWS_A_CHUNK, _BYTES_A_CHUNK = 8192, 16 << 20
+_ROWS_A_CHUNK = 8192
+_BYTES_A_CHUNK = 16 << 20
 _MADE_AT = 1_000_000_000  # a fixed time, so that a run does not take the same copy, made again, for a change
-Batches = Callable[[Packer], Iterable[pa.RecordBatch]]  # gives the rows, each batch packed
 
 
-def stored(
-    batches: Batches, schema: pa.Schema, files: Sequence[Path], size: int, cache_dir: Path | None, variant: str = ""
-) -> Table:
-    """`batches` come from `files`, and are not read if the cache has a sound copy of those as they now are.
+def holds_bytes(kind: pa.DataType) -> bool:
+    """Say whether a column of this type is packed. Any column of bytes may be named as the images, so all are."""
+    return kind in _BINARY or (pa.types.is_struct(kind) and any(f.name == "bytes" and f.type in _BINARY for f in kind))
 
-    A reader that comes to give other rows for the same files names a new `variant`.
+
+class Packer:
+    """Writes each distinct value of bytes to a `Pack`'s file once."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._references: dict[bytes, bytes] = {}
+        self._latest = (b"", b"")  # an image's rows are mostly neighbours, and comparing is quicker than hashing
+
+    def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Return the batch with references in place of its bytes."""
+        columns = [self._column(column) if holds_bytes(column.type) else column for column in batch.columns]
+        return pa.record_batch(columns, schema=batch.schema)
+
+    def _column(self, cells: pa.Array) -> pa.Array:
+        if cells.type in _BINARY:
+            return pa.array([data and self._reference(data) for data in cells.to_pylist()], cells.type)
+        fields = list(cells.type)
+        parts = [
+            self._column(cells.field(place)) if field.name == "bytes" else cells.field(place)
+            for place, field in enumerate(fields)
+        ]
+        return pa.StructArray.from_arrays(parts, fields=fields, mask=cells.is_null())
+
+    def _reference(self, data: bytes) -> bytes:
+        if data != self._latest[0]:
+            digest = hashlib.sha256(data).digest()
+            if digest not in self._references:
+                self._references[digest] = REFERENCE.pack(digest, self._file.tell(), len(data))
+                with explaining(OSError, "Cannot copy the images", "Free some space, or give another --cache-dir."):
+                    self._file.write(data)  # or the reader would blame its source
+            self._latest = data, self._references[digest]
+        return self._latest[1]
+
+
+def cache_for(size: int, cache_dir: Path | None) -> Path | None:
+    """Return the folder to copy local files of that size to, or None if they are to stay in memory."""
+    return cache_dir if size > MEMORY_LIMIT else None
+
+
+def identity_of(files: Sequence[Path]) -> str:
+    """Return a text that changes when any of the files does."""
+    return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files])
+
+
+def store(batches: Batches, schema: pa.Schema, identity: str, cache_dir: Path | None) -> Table:
+    """Return the rows of `batches` as a table: mapped from `cache_dir` or, without one, in memory.
+
+    The cache has one copy for each `identity`. The first process to ask makes it, the others wait, and `batches` is
+    not called while that copy is sound.
     """
-    if cache_dir is None or size <= MEMORY_LIMIT:
-        return held(batches, schema)
-    states = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
-    return cached(batches, schema, repr(states) + variant, cache_dir)
-
-
-def held(batches: Batches, schema: pa.Schema) -> Table:
-    images = io.BytesIO()
-    rows = pa.Table.from_batches(_chunks(batches(Packer(images))), schema)
-    return Table(in_memory(rows), pack=Pack(images.getvalue()))
-
-
-def cached(batches: Batches, schema: pa.Schema, identity: str, cache_dir: Path) -> Table:
-    """One copy for each `identity`. The first process to ask makes it, and the others wait."""
+    if cache_dir is None:
+        memory = io.BytesIO()
+        table = pa.Table.from_batches(_chunks(batches(Packer(memory))), schema)
+        return Table(in_memory(table), pack=Pack(memory.getvalue()))
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     rows = make_private_folder(cache_dir) / f"{name}.v{FORMAT_VERSION}.arrow"
     images = cache_dir / f"{name}-images.v{FORMAT_VERSION}.pack"
@@ -54,30 +94,35 @@ def cached(batches: Batches, schema: pa.Schema, identity: str, cache_dir: Path) 
         explaining(OSError, f"Cannot copy the data to {cache_dir}", "Free some space, or give another --cache-dir."),
         FileLock(rows.with_suffix(".lock")),
     ):
-        if not (is_intact(rows) and is_intact(images, trusting_stamp=True)):
+        if not (_is_intact(rows) and _is_intact(images, trust_stamp=True)):
             for old in cache_dir.glob(f"{name}*"):  # of any version; first, so that two never need room
                 if old.suffix != ".lock":
                     old.unlink()
-            with (
-                atomic_write(rows) as rows_draft,
-                atomic_write(images) as images_draft,
-                images_draft.open("wb") as file,
-                pa.ipc.new_stream(str(rows_draft), schema) as writer,
-            ):
-                for chunk in _chunks(batches(Packer(file))):
-                    writer.write_batch(chunk)
-            for made in (images, rows):
-                os.utime(made, (_MADE_AT, _MADE_AT))
-                seal(made)
+            _write_copy(batches, schema, rows, images)
         return Table(Dataset.from_file(str(rows)), pack=Pack(images))
 
 
+def _write_copy(batches: Batches, schema: pa.Schema, rows: Path, images: Path) -> None:
+    with (
+        atomic_write(rows) as rows_draft,
+        atomic_write(images) as images_draft,
+        images_draft.open("wb") as file,
+        pa.ipc.new_stream(str(rows_draft), schema) as writer,
+    ):
+        for chunk in _chunks(batches(Packer(file))):
+            writer.write_batch(chunk)
+    for made in (images, rows):
+        os.utime(made, (_MADE_AT, _MADE_AT))
+        _save_checksum(made, _checksum(made))
+
+
 def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Readers take few rows at a time, since images are large. Packed rows are quicker to use in longer runs."""
+    """Join small batches. Readers take few rows at a time, and packed rows are quicker to use in longer runs."""
     waiting, rows, size = [], 0, 0
     for batch in batches:
         waiting.append(batch)
-        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        rows += len(batch)
+        size += batch.get_total_buffer_size()
         if rows >= _ROWS_A_CHUNK or size >= _BYTES_A_CHUNK:
             yield from _joined(waiting)
             waiting, rows, size = [], 0, 0
@@ -90,42 +135,44 @@ def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     return batches
 
 
-def seal_of(file: Path) -> Path:
-    return file.with_suffix(".checksum")
+def require_intact(rows: Dataset) -> None:
+    """Refuse a copy of the `datasets` library's that has changed since its first use. It never checks its own."""
+    for file in (Path(entry["filename"]) for entry in rows.cache_files):
+        with FileLock(file.with_suffix(".lock")):
+            if not file.with_suffix(".checksum").exists():
+                _save_checksum(file, _checksum(file))
+            elif not _is_intact(file):
+                raise UserError(f"The cached copy in {file.parent} is damaged. Delete that folder, to make it again.")
 
 
-def seal(file: Path, checksum: bytes | None = None) -> None:
-    seal_of(file).write_bytes((checksum or _checksum(file)) + b" " + _stamp(file))
-
-
-def is_intact(file: Path, *, trusting_stamp: bool = False) -> bool:
-    """Whether it has the bytes that it was sealed with. `trusting_stamp` spares reading one that was not touched."""
+def _is_intact(file: Path, *, trust_stamp: bool = False) -> bool:
+    """Compare a file with its saved checksum. `trust_stamp` spares reading one that was not touched."""
     with suppress(OSError):
-        checksum, _, sealed_stamp = seal_of(file).read_bytes().partition(b" ")
-        if trusting_stamp and sealed_stamp == _stamp(file):
+        checksum, _, saved_stamp = file.with_suffix(".checksum").read_text("ascii", "replace").partition(" ")
+        if trust_stamp and saved_stamp == stamp(file.resolve()).hex():
             return True
         if checksum == _checksum(file):
-            if trusting_stamp:  # it was only moved or copied
-                seal(file, checksum)
+            if trust_stamp:  # it was only moved or copied
+                _save_checksum(file, checksum)
             return True
     return False
 
 
-def _stamp(file: Path) -> bytes:
-    return stamp(file.resolve()).hex().encode()
+def _save_checksum(file: Path, checksum: str) -> None:
+    file.with_suffix(".checksum").write_text(f"{checksum} {stamp(file.resolve()).hex()}", "ascii")
 
 
-def _checksum(file: Path) -> bytes:
+def _checksum(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest().encode()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 class MappedFiles:
-    """The files that a data set is mapped from. Touching a part that was cut off would kill the process."""
+    """The files that a table is mapped from, if any. Touching a part that was cut off would kill the process."""
 
     def __init__(self, table: Table) -> None:
         files = (Path(entry["filename"]) for entry in table.rows.cache_files)
-        self._states = {file: state for file in files if (state := _state(file))}
+        self._states = {file: state for file in files if (state := _size_and_time(file))}
         for file, (size, _) in self._states.items():
             with opened(file) as stream:  # Arrow takes a cut between two batches for the end
                 stream.seek(max(0, size - len(_END_OF_STREAM)))
@@ -135,21 +182,22 @@ class MappedFiles:
                         "Save or copy the data set again or, if this is a cache, delete its folder."
                     )
         if table.pack and isinstance(images := table.pack.contents, Path):
-            self._states[images] = _state(images) or (0, 0)
+            self._states[images] = _size_and_time(images) or (0, 0)
 
     def __bool__(self) -> bool:
         return bool(self._states)
 
     def require_unchanged(self) -> None:
+        """Refuse to go on if a file's size or time has changed since the table was opened."""
         for file, state in self._states.items():
-            if _state(file) != state:
+            if _size_and_time(file) != state:
                 raise UserError(
                     f"{str(file)!r}, which holds the data's rows, was cut, replaced or removed while in use. "
                     "Check its drive, and keep other programs from changing it."
                 )
 
 
-def _state(path: Path) -> tuple[int, int] | None:
+def _size_and_time(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Bytes to text. A file has one encoding, which its content never chooses."""
+"""Opening files and decoding their text, within limits that keep one file from filling memory."""
 
 import bz2
 import codecs
@@ -17,53 +17,37 @@ from typing import IO, Any
 from dpclip.utils.errors import Faults, UserError, explaining
 
 Line = tuple[int, str]  # its number from 1, and its text with no line ending
-UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_BYTES_A_READ = 1 << 20
+MAX_CELL = 100_000  # characters
+MAX_LINE = 1_000_000  # characters
+MAX_EXPANSION = 100
+_EXPANSION_ALLOWED_ANYWAY = 64 << 20
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` answers for a byte-order mark
-_AS_NUL = "dpclip.nul"  # a strict decoder fails for a whole buffer, and so could not name the line
 # UTF-16 decodes nearly any bytes. A row that was appended in another encoding loses its line feed to the block
 # U+0A00, and would join the next row. Punjabi and Gujarati, which have that block, do not follow other scripts so.
 _LOST_LINE_FEED = re.compile("[^\0-\xff\u0a00-\u0aff]{2}[\u0a00-\u0aff]")
-codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))
-
-
-def unpacked_name(name: str) -> str:
-    stem, dot, suffix = name.rpartition(".")
-    return stem if dot + suffix.lower() in UNPACKERS else name
-
-
-@contextmanager
-def unpacked(path: Path) -> Iterator[IO[bytes]]:
-    """A compressed file is first read through, so that its size and its soundness are known before any row."""
-    with opened(path) as file:
-        if (unpack := UNPACKERS.get(path.suffix.lower())) is None:
-            yield file
-            return
-        faults = (OSError, EOFError, zlib.error, lzma.LZMAError)
-        with unpack(file) as stream:
-            with reading(path, "a compressed file", "Copy or compress it again", faults):
-                while stream.read(_BYTES_A_READ):
-                    require_modest_expansion(path, path.stat().st_size, stream.tell())
-                stream.seek(0)
-            yield stream
+# A strict decoder fails for a whole buffer, and so could not name the line.
+codecs.register_error("dpclip.nul", lambda error: ("\0", error.end))
 
 
 class Text:
-    """Reads text files: as a byte-order mark says, else in the `encoding` that the user names, else as UTF-8."""
+    """Reads text files: as a byte-order mark says, else in `encoding`, else as UTF-8. No row has a say in it."""
 
     def __init__(self, encoding: str | None = None) -> None:
         self._encoding = encoding or "utf-8"
 
     def file_lines(self, path: Path) -> Iterator[Line]:
-        with unpacked(path) as file:
+        """Yield the lines of a file, which may be compressed."""
+        with _decompressed(path) as file:
             yield from self.lines(file, str(path))
 
     def lines(self, file: IO[bytes], name: str) -> Iterator[Line]:
-        with self._decoding(file, name) as stream:
-            is_wide = codecs.lookup(stream.encoding).name.startswith("utf-16")
+        """Yield the lines of an open file, and refuse one that is too long or does not decode."""
+        with self._decoded(file, name) as stream:
+            is_utf16 = codecs.lookup(stream.encoding).name.startswith("utf-16")
             for number, line in enumerate(iter(partial(stream.readline, MAX_LINE + 1), ""), 1):
                 line = line.removesuffix("\n")
-                if "\0" in line or (is_wide and _LOST_LINE_FEED.search(line)):
+                if "\0" in line or (is_utf16 and _LOST_LINE_FEED.search(line)):
                     raise _not_text(name, number, stream.encoding)
                 if len(line) > MAX_LINE:
                     raise UserError(
@@ -72,8 +56,8 @@ class Text:
                 yield number, storable(line.removeprefix("\ufeff"))  # files that were joined have one mark each
 
     def pieces(self, path: Path, size: int = -1) -> Iterator[str]:
-        """The text in pieces of `size` characters, or whole, for a file whose lines may be of any length."""
-        with unpacked(path) as file, self._decoding(file, str(path)) as stream:
+        """Yield a file's text in pieces of `size` characters, or whole. Its lines may be of any length."""
+        with _decompressed(path) as file, self._decoded(file, str(path)) as stream:
             number = 1
             while piece := stream.read(size):
                 if (fault := piece.find("\0")) >= 0:
@@ -82,10 +66,10 @@ class Text:
                 yield piece
 
     @contextmanager
-    def _decoding(self, file: IO[bytes], name: str) -> Iterator[io.TextIOWrapper]:
+    def _decoded(self, file: IO[bytes], name: str) -> Iterator[io.TextIOWrapper]:
         mark = json.detect_encoding(file.read(4))
         file.seek(0)
-        with io.TextIOWrapper(file, mark if mark in _MARKED else self._encoding, _AS_NUL) as stream:
+        with io.TextIOWrapper(file, mark if mark in _MARKED else self._encoding, errors="dpclip.nul") as stream:
             try:
                 yield stream
             except UnicodeError as error:  # `--encoding utf-16` needs a mark
@@ -101,34 +85,35 @@ def _not_text(name: str, line: int, encoding: str) -> UserError:
 
 
 def storable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    """Return `text` with any half of a surrogate pair escaped: JSON can spell one, and UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-MAX_CELL = 100_000  # characters
-MAX_LINE = 1_000_000  # characters
-MAX_EXPANSION = 100
-_EXPANSION_ALLOWED_ANYWAY = 64 << 20
+def uncompressed_name(name: str) -> str:
+    """Return a file's name in lower case, less any `.gz`, `.bz2` or `.xz`."""
+    stem, dot, suffix = name.lower().rpartition(".")
+    return stem if dot + suffix in _DECOMPRESSORS else name.lower()
 
 
-def long_cell(place: str) -> UserError:
-    return UserError(f"A cell in {place} is longer than the limit of {MAX_CELL:,} characters. Shorten it.")
-
-
-def most_expanded(archive_size: int) -> int:
-    return _EXPANSION_ALLOWED_ANYWAY + MAX_EXPANSION * archive_size
-
-
-def require_modest_expansion(archive: Path | str, archive_size: int, expanded_size: int) -> None:
-    if expanded_size > most_expanded(archive_size):
-        raise UserError(
-            f"{str(archive)!r} expands to more than the limit of {MAX_EXPANSION} times its size. "
-            "Check where it came from. If it is sound, save it without compression."
-        )
+@contextmanager
+def _decompressed(path: Path) -> Iterator[IO[bytes]]:
+    """A compressed file is first read through, so that its size and its soundness are known before any row."""
+    with opened(path) as file:
+        if (decompress := _DECOMPRESSORS.get(path.suffix.lower())) is None:
+            yield file
+            return
+        faults = (OSError, EOFError, zlib.error, lzma.LZMAError)
+        with decompress(file) as stream:
+            with reading(path, "a compressed file", "Copy or compress it again", faults):
+                while stream.read(1 << 20):
+                    require_modest_expansion(path, path.stat().st_size, stream.tell())
+                stream.seek(0)
+            yield stream
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for reading bytes, and turn an `OSError` into a message that names it."""
     try:
         with path.open("rb") as file:
             yield file
@@ -137,5 +122,24 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def reading(path: Path | str, form: str, remedy: str, faults: Faults = Exception) -> AbstractContextManager[None]:
-    """Blames the file for a library's `faults`, which often share no narrower base class."""
+    """Turn a library's `faults` into "Cannot read `path` as `form` (the cause). `remedy`."."""
     return explaining(faults, f"Cannot read {str(path)!r} as {form}", f"{remedy}.")
+
+
+def long_cell(place: str) -> UserError:
+    """Return the error for a cell that is longer than `MAX_CELL`."""
+    return UserError(f"A cell in {place} is longer than the limit of {MAX_CELL:,} characters. Shorten it.")
+
+
+def max_expanded_size(archive_size: int) -> int:
+    """Return how many bytes a compressed file of that size may hold."""
+    return _EXPANSION_ALLOWED_ANYWAY + MAX_EXPANSION * archive_size
+
+
+def require_modest_expansion(archive: Path | str, archive_size: int, expanded_size: int) -> None:
+    """Refuse a compressed file that holds more than `max_expanded_size`."""
+    if expanded_size > max_expanded_size(archive_size):
+        raise UserError(
+            f"{str(archive)!r} expands to more than the limit of {MAX_EXPANSION} times its size. "
+            "Check where it came from. If it is sound, save it without compression."
+        )

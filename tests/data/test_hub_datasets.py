@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,32 +16,42 @@ from dpclip import UserError
 from dpclip.data.readers import hub
 
 SCRIPT = """
-import json, pathlib, sys
-sys.path.insert(0, sys.argv[1])
-from dpclip import DPConfig, UserError
+import json, pathlib, shutil, sys
+tests, model, *repos = sys.argv[1:]
+sys.path.insert(0, tests)
+from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.config.data import SourceSettings
-from dpclip.data.inspection.report import inspect_data
+from dpclip.data.inspection import inspect_data
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from reading import as_read
 
-def outcome(repo):
+def outcome(read, repo, *arguments, **flags):
     try:
-        return as_read(repo, pathlib.Path("cache"), unit_column="patient")
+        return read(f"hub/{repo}", *arguments, **flags)
     except UserError as error:
         return str(error)
 
-found = {repo.removeprefix("hub/"): outcome(repo) for repo in sys.argv[2:]}
-if len(found) > 1:
-    found["inspected"] = inspect_data(DPConfig(data="hub/nested", unit_column="patient")).to_json()
-    found["scored"] = len(Records(open_source("hub/shards").splits["train"](), SourceSettings()))
-    found["streamed"] = list(Records(open_source("hub/several").splits["train"](), SourceSettings()).captions)
-    found["inspected shards"] = inspect_data(DPConfig(data="hub/several", unit_column="patient")).to_json()
-    try:
-        open_source("hub/script")
-    except UserError as error:
-        found["scored script"] = str(error)
-    found["own cache"] = as_read("hub/coco", pathlib.Path("coco-cache"))
+def trained_on(repo, cache):
+    return outcome(as_read, repo, cache and pathlib.Path(cache).absolute(), unit_column="patient")
+
+def scored_on(repo):
+    return list(Records(open_source(repo).splits["train"](), SourceSettings()).captions)
+
+def inspected(repo):
+    return inspect_data(DPConfig(data=repo, unit_column="patient")).to_json()
+
+found = {repo: trained_on(repo, "cache") for repo in repos}
+found["streamed"] = {repo: trained_on(repo, None) for repo in ("base", "filtered", "plain", "classes", "splits", "csv")}
+found["scored"] = {repo: outcome(scored_on, repo) for repo in ("several", "csv", "script")}
+found["inspected"] = {repo: outcome(inspected, repo) for repo in ("nested", "several")}
+found["own cache"] = as_read("hub/coco", pathlib.Path("coco-cache"))
+shutil.copytree("cache", "sound-cache")
+for file in pathlib.Path("cache").rglob("*.arrow"):
+    file.write_bytes(file.read_bytes().replace(b"p0p1", b"p1p1"))
+found["flipped"] = {repo: trained_on(repo, "cache") for repo in ("base", "filtered")}
+flags = {"unit_column": "patient", "accept": ["no-gain"], "epsilon": 8, "steps": 1}
+found["run"] = DPTrainer(args=DPConfig(model=model, data="hub/nested", output="run", **flags)).train().to_json()
 print(json.dumps(found, default=bytes.hex))
 """
 
@@ -98,6 +107,17 @@ JOINED = {
     "nested-joined": NESTED | samples("data/train/", [STRANGER]),
     "shards-outvoted": SHARDS | {"train-1.tar": samples("", [STRANGER])} | {f"{i}.png": png("own") for i in range(9)},
 }
+BASE = {"data/b.parquet": labelled(PEOPLE)}
+FILTERS = "configs: [{config_name: default, data_files: data/b.parquet, filters: [[patient, '!=', p2]]}]"
+OTHERS = {
+    "base": BASE,
+    "filtered": BASE | card(FILTERS),  # which only `datasets` follows
+    "plain": BASE | {"data/a.parquet": labelled([STRANGER])},
+    "classes": BASE | {"data/a.parquet": labelled([STRANGER], ("dog", "cat"))},
+    "splits": BASE | OWN_PARQUET,
+    "csv": {"data/a.csv": "image,caption,patient\n1.png,a,017\n1.png,b,17\n"},
+    "coco": {"data/train-00000-of-00001.parquet": COCO},
+}
 REFUSED = {
     "own-parquet": (NESTED | OWN_PARQUET, "a single unit"),
     "outvoted-parquet": ({"a.parquet": labelled(PEOPLE)} | table([STRANGER]) | {"2.png": png("2")}, "not in Parquet"),
@@ -115,22 +135,16 @@ REFUSED = {
 }
 
 
-def read_from(endpoint, home, *repos):
-    script = write(home / "read.py", SCRIPT)
-    done = loopback_hub.run_script(script, Path(__file__).parents[1], *repos, endpoint=endpoint, home=home)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     return tmp_path_factory.mktemp("hub")
 
 
 @pytest.fixture(scope="module")
-def found(home):
-    repos = ACCEPTED | JOINED | {repo: files for repo, (files, _) in REFUSED.items()}
-    repos["coco"] = {"data/train-00000-of-00001.parquet": COCO}
+def found(home, models):
+    """What the script read. It has a process of its own, since the libraries fix their default caches on import."""
+    repos = ACCEPTED | JOINED | OTHERS | {repo: files for repo, (files, _) in REFUSED.items()}
+    write(home / "1.png", png("1"))
     for repo, files in repos.items():
         for name, content in files.items():
             if name.endswith(".tar"):
@@ -139,9 +153,11 @@ def found(home):
                 content.to_parquet(home / repo / name)
             else:
                 write(home / repo / name, content)
-    folders = {f"hub/{repo}": home / repo for repo in repos}
-    with loopback_hub.serving_all(folders) as endpoint:
-        return read_from(endpoint, home, *folders)
+    command = [write(home / "read.py", SCRIPT), Path(__file__).parents[1], models["clip"], *repos]
+    with loopback_hub.serving_all({f"hub/{repo}": home / repo for repo in repos}) as endpoint:
+        done = loopback_hub.run_script(*command, endpoint=endpoint, home=home)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 @pytest.mark.parametrize("repo", ACCEPTED)
@@ -163,20 +179,16 @@ def test_what_would_be_read_otherwise_is_refused(found, repo):
 
 
 def test_inspect_and_eval_need_no_cache_folder_and_no_copy_strays(found, home):
-    assert found["inspected"]["units"] == found["scored"] == len(PEOPLE)
-    assert found["inspected"]["held_out"] == {"units": 1, "rows": 1, "pairs": 1}
+    assert [own["units"] for own in found["inspected"].values()] == [len(PEOPLE)] * 2
+    assert found["scored"]["several"] == [[f"of {one}"] for one in PEOPLE]
+    assert found["inspected"]["nested"]["held_out"] == {"units": 1, "rows": 1, "pairs": 1}
     assert [path.name for path in home.glob("runs/inspect/private/*/*")] == ["contact-sheet.html"]
     assert not any(b"of p0" in path.read_bytes() for path in home.glob("defaults/**/*") if path.is_file())
     assert (home / "cache").stat().st_mode & 0o777 == 0o700
 
 
-def test_several_shards_need_no_cache_folder(found):
-    assert found["streamed"] == [[f"of {one}"] for one in PEOPLE]
-    assert found["inspected shards"]["units"] == len(PEOPLE)
-
-
 def test_a_script_is_not_run_and_the_way_out_is_named(found):
-    assert found["scored script"] == found["script"] and "hub/script is a loading script" in found["script"]
+    assert found["scored"]["script"] == found["script"] and "hub/script is a loading script" in found["script"]
 
 
 def test_a_table_that_repeats_its_images_is_kept_with_each_once(found, home):
@@ -186,25 +198,8 @@ def test_a_table_that_repeats_its_images_is_kept_with_each_once(found, home):
     assert 1 <= kept / sum(map(len, PHOTOS)) <= 1.2
 
 
-def test_a_downloaded_repository_needs_no_network(found, home):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        offline = read_from(f"http://127.0.0.1:{closed.getsockname()[1]}", home, "hub/nested")
-    assert offline["nested"] == found["nested"]
-
-
-def test_a_run_trains_and_scores_from_its_own_folder_and_leaves_no_copy(models, found, home, tmp_path):
-    script = write(tmp_path / "run.py", "import runpy; runpy.run_module('dpclip', run_name='__main__')")
-    arguments = ["--model", models["clip"], "--data", "hub/nested", "--epsilon", 8, "--steps", 1, "--output", "run"]
-    arguments += ["--unit-column", "patient", "--accept", "no-gain"]
-    with loopback_hub.serving("hub/nested", home / "nested") as endpoint:
-        done = loopback_hub.run_script(script, "train", *arguments, "--json", endpoint=endpoint, home=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["tuned"] and "unreadable" not in done.stderr
-    assert not list(tmp_path.rglob("p0.*"))
-
-
-def test_a_copy_of_parquet_needs_no_network_but_ends_with_the_hubs_refusal(found, home, monkeypatch, caplog):
+@pytest.mark.parametrize("repo", ["parquet", "nested"])
+def test_a_copy_needs_no_network_but_ends_with_the_hubs_refusal(repo, found, home, monkeypatch, caplog):
     failure = ConnectionError("no route")
 
     def fail(*_, **__):
@@ -212,22 +207,34 @@ def test_a_copy_of_parquet_needs_no_network_but_ends_with_the_hubs_refusal(found
 
     monkeypatch.setattr(hub.HfApi, "dataset_info", fail)
     monkeypatch.setattr(hub.datasets, "load_dataset_builder", fail)
-    offline = as_read("hub/parquet", home / "cache", unit_column="patient")
-    assert json.loads(json.dumps(offline, default=bytes.hex)) == found["parquet"] and "as it was" in caplog.text
+    offline = as_read(f"hub/{repo}", home / "sound-cache", unit_column="patient")
+    assert json.loads(json.dumps(offline, default=bytes.hex)) == found[repo] and "as it was" in caplog.text
     failure = DatasetNotFoundError("it is gone")
-    with pytest.raises(UserError, match="it is gone"):
-        as_read("hub/parquet", home / "cache", unit_column="patient")
+    failure.response = SimpleNamespace(status_code=401) if repo == "nested" else None
+    with pytest.raises(UserError, match=r"it is gone.*hf auth login"):
+        as_read(f"hub/{repo}", home / "sound-cache", unit_column="patient")
 
 
-def test_an_earlier_copy_is_not_used_once_the_hub_refuses_the_repository(tmp_path, monkeypatch, caplog):
-    write(tmp_path / "repositories/org--data/latest", "abc")
-    failure = ConnectionError("no route")
+def test_a_run_trains_and_scores_from_its_own_folder_and_leaves_no_copy(found, home):
+    assert found["run"]["tuned"] and all(image for _, _, image, _ in found["nested"])
+    assert not [*home.glob("run/**/p0.*"), *home.glob("defaults/**/p0.*")]
 
-    def fail(*_):
-        raise failure
 
-    monkeypatch.setattr(hub.HfApi, "dataset_info", fail)
-    assert hub.download("org/data", tmp_path).name == "abc" and "as it was at commit abc" in caplog.text
-    failure.response = SimpleNamespace(status_code=401)
-    with pytest.raises(UserError, match="hf auth login"):
-        hub.download("org/data", tmp_path)
+@pytest.mark.parametrize("way", ["cached", "streamed"])
+def test_parquet_with_one_more_unit_is_read_as_before_or_refused(found, way):
+    own = found["streamed"] if way == "streamed" else found
+    assert [row[1] for row in own["plain"]] == [STRANGER, *PEOPLE] and own["plain"][1:] == own["base"]
+    assert own["filtered"] == [row for row in own["base"] if row[1] != "p2"] != own["base"]
+    assert "differ in their columns or classes" in own["classes"]
+    assert "a single unit" in own["splits"]
+
+
+def test_a_table_that_is_trained_on_gets_no_types_from_its_rows(found):
+    assert "not in Parquet" in found["streamed"]["csv"] and "--cache-dir" in found["streamed"]["csv"]
+    assert [row[1] for row in found["csv"]] == ["017", "17"]  # `datasets` would make them one person
+    assert len(found["scored"]["csv"]) == 2
+
+
+def test_a_damaged_copy_is_made_again_or_refused(found):
+    assert found["flipped"]["base"] == found["base"]
+    assert "is damaged. Delete that folder" in found["flipped"]["filtered"]

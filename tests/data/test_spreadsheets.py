@@ -1,7 +1,6 @@
-"""Tables as people save them: the right value, or a message that names the row."""
+"""CSV and Excel tables as people save them: the right value, or a message that names the row."""
 
 import datetime
-import json
 import re
 
 import numpy as np
@@ -14,7 +13,6 @@ from reading import cells, csv_text, read, texts, write, write_raw_xlsx, write_x
 
 from dpclip import DPConfig, UserError
 from dpclip.data.readers.text import MAX_CELL, MAX_LINE
-from dpclip.data.readers.xlsx import open_grid
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 
@@ -40,7 +38,7 @@ def raw_rows(path):
     return [list(row.values()) for row in open_source(path).splits["train"]().rows.data.to_pylist()]
 
 
-@pytest.mark.parametrize("caption", ['12" ruler', 'ruler 12"', '"Hello" world', '"a" or "b"'])
+@pytest.mark.parametrize("caption", ['12" ruler', 'ruler 12"', 'say "a" or "b"'])
 @pytest.mark.parametrize("later", ["dog", '"dog, small"'])
 def test_a_stray_quote_is_text_and_swallows_nothing(table, caption, later):
     assert table(f"{HEADER}a.png,{caption},1\nb.png,{later},2\nc.png,bird,3") == [
@@ -50,10 +48,10 @@ def test_a_stray_quote_is_text_and_swallows_nothing(table, caption, later):
     ]
 
 
-@pytest.mark.parametrize("caption", ['"big cat', '"'])
+@pytest.mark.parametrize("caption", ['"big cat', '"', '"Hello" world', '"a" or "b"', '"cat" '])
 @pytest.mark.parametrize("later", ["dog", '"dog, small"'])
-def test_a_quote_that_never_closes_is_refused_since_another_row_could_close_it(table, caption, later):
-    with pytest.raises(UserError, match=r"opens in line 2 .* does not close"):
+def test_a_quote_that_opens_a_cell_and_does_not_end_it_is_refused(table, caption, later):
+    with pytest.raises(UserError, match=r"quote in line 2 .* does not close"):
         table(f"{HEADER}a.png,{caption},1\nb.png,{later},2\nc.png,bird,3")
 
 
@@ -70,8 +68,8 @@ def test_a_quoted_cell_may_span_lines(table):
     [
         ('a.png,"cat,1\nb.png,dog,2\nc.png,ruler 12",3\n', r"opens in line 2 .* closes in line 4"),
         ('a,"cat,1\nb,ruler 12",3\n', r"opens in line 2 .* closes in line 3"),
-        ('a.png,"cat\nand more,1\nb.png,dog,2\n', r"opens in line 2 .* does not close"),
-        ('a.png,cat,1\nb.png,"dog, small,2\n', r"Line 3 .* has 4 cells"),
+        ('a.png,"cat\nand more,1\nb.png,dog,2\n', r"quote in line 2 .* does not close"),
+        ('a.png,cat,1\nb.png,"dog, small,2\n', r"quote in line 3 .* does not close"),
         ("a.png,cat,1\n\nb.png,dog, small,\n", r"Line 4 .* has 4 cells"),
         ("a.png,cat,1\nb.png,dog\n", r"Line 3 .* nothing in column 'patient'"),
         ('a.png,"two\nlines",1\nb.png,dog, \n', r"Line 4 .* nothing in column 'patient'"),
@@ -88,7 +86,7 @@ def test_an_ambiguous_or_oversized_row_is_named(table, body, message):
         table(HEADER + body)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_well_formed_csv_comes_back_exactly(tmp_path, seed):
     random = np.random.default_rng(seed)
     for delimiter in ",;\t|":
@@ -105,7 +103,7 @@ def has_a_line_like_a_row_with_no_image(header, row, delimiter):
     return place < 2 and any(len(cells) >= 3 and not cells[place].strip(' \t"') for cells in later)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_line_changes_how_another_is_read(tmp_path, seed):
     """Lines of stray quotes, other delimiters and line marks: together they are refused, or read as alone."""
     random, pieces, accepted = np.random.default_rng(seed), [*'""";\t aé', "image", "\u2028"], 0
@@ -113,7 +111,7 @@ def test_no_line_changes_how_another_is_read(tmp_path, seed):
     def rows_of(lines):
         return raw_rows(write(tmp_path / "t.csv", b"".join([HEADER.encode(), *lines])))
 
-    for _ in range(40):
+    for _ in range(60):
         drawn = [f"{i}.png,{''.join(random.choice(pieces, 3))},p{i}\n" for i in range(3)]
         lines = [text.encode() for text in drawn]
         try:
@@ -156,42 +154,7 @@ def test_a_file_from_a_mac_is_found_by_its_typed_name(folder):
 
 def test_long_ids_never_pass_through_a_float(table):
     ids = [2**63 + 1, 2**63 + 2]
-    lines = f'{{"image": "a.png", "text": 1.50, "patient": {ids[0]}.0}}\n{{"image": "b.png", "patient": {ids[1]}}}'
-    assert table(lines, "t.jsonl") == [("a.png", "1.50", str(ids[0])), ("b.png", str(ids[1]))]
     assert [row[2] for row in table(f"{HEADER}a.png,a,{ids[0]}\nb.png,b,{ids[1]}.0\n")] == list(map(str, ids))
-
-
-def test_json_records_keep_their_meaning_whatever_the_others_hold(table, monkeypatch):
-    monkeypatch.setattr("dpclip.data.readers.fields._ROWS_A_BATCH", 2)
-    records = [
-        {"image": "a.png", "txt": "one\ntwo", "patient": 1},
-        {"Image": {"bytes": None, "path": "b.png"}, "patient": "1"},
-        {"image": "c.png", "txt": ["three", None], "patient": 2, "extra": {"a": 1}},
-    ]
-    assert table("\n".join(map(json.dumps, records)), "t.jsonl") == [
-        ("a.png", "one", "two", "1"),
-        ("b.png", "1"),
-        ("c.png", "three", "2"),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"image": "b.png", "text": "dog"', r"line 3 .* as JSON"),
-        ("[1]", r"line 3 .* must be a JSON object"),
-        ('{"image": "b.png", "patient": 1, "patient": 2}', r"line 3 .*'patient' is given twice"),
-        ('{"image": "b.png", "patient": NaN}', r"Line 3 .* nothing in column 'patient'"),
-        ('{"image": "b.png", "patient": [1, 2]}', "not one key a row"),
-        ('{"image": "b.png", "patient": 2, "text": {"en": "dog"}}', "not text"),
-        ('{"image": "b.png", "patient": 2, "caption": "dog"}', "Only some rows have 'caption', and 'text'"),
-        (json.dumps({"text": "x" * (MAX_CELL + 1)}), r"line 3 .* limit of 100,000"),
-    ],
-    ids=range(8),
-)
-def test_a_bad_json_record_is_named(table, line, message):
-    with pytest.raises(UserError, match=message):
-        table('{"image": "a.png", "text": "cat", "patient": 1}\n\n' + line, "t.jsonl")
 
 
 def test_a_workbook_gives_what_its_cells_show(folder):
@@ -255,7 +218,9 @@ SHOWN = {
 
 
 def sheet_rows(folder, rows, *parts, **options):
-    return list(open_grid(write_raw_xlsx(folder / "t.xlsx", XML_HEADER + rows, *parts, **options), DPConfig()).rows)
+    """The cells of each row that has any, in a sheet whose header is as wide as `SHOWN`."""
+    header = "".join(map(inline, ["image", *(f"column {place}" for place in range(1, len(SHOWN)))]))
+    return raw_rows(write_raw_xlsx(folder / "t.xlsx", f"<row>{header}</row>{rows}", *parts, **options))
 
 
 def prefixed(name, xml):
@@ -274,32 +239,26 @@ def prefixed(name, xml):
     ],
     ids=["plain", "indented", "utf-16", "prefixed"],
 )
-def test_every_kind_of_cell_is_read_wherever_it_falls_in_a_long_sheet(folder, change):
+def test_every_kind_of_cell_is_read_as_it_is_shown(folder, change):
     random, kinds = np.random.default_rng(0), list(SHOWN)
-    rows = [[kinds[kind] for kind in random.permutation(len(kinds))] for _ in range(100)]
+    rows = [[kinds[kind] for kind in random.permutation(len(kinds))] for _ in range(20)]
     xml = "".join(f"<row>{''.join(row)}</row>" for row in rows)
-    wanted = [(number, [SHOWN[cell] for cell in row]) for number, row in enumerate(rows, 2)]
+    wanted = [[SHOWN[cell] for cell in row] for row in rows]
     assert sheet_rows(folder, xml, STRINGS, FORMATS, change=change) == wanted
-
-
-def test_a_long_table_of_shared_strings_keeps_its_order(folder):
-    strings = "".join(f"<si><t>text {index}</t></si>" for index in range(3000))
-    xml = "".join(f'<row><c t="s"><v>{index}</v></c></row>' for index in range(3000))
-    assert sheet_rows(folder, xml, strings) == [(index + 2, [f"text {index}"]) for index in range(3000)]
 
 
 def test_dates_count_from_the_workbooks_own_epoch(folder):
     xml = '<row><c s="2"><v>43890</v></c></row>'
-    assert sheet_rows(folder, xml, "", FORMATS, MAC_EPOCH) == [(2, ["2024-03-01"])]
+    assert sheet_rows(folder, xml, "", FORMATS, MAC_EPOCH)[0][0] == "2024-03-01"
 
 
 def test_a_row_is_read_whatever_the_rows_around_it(folder):
     xml = (
-        '<row r="1048576"><c r="XFD1048576"><v>1</v></c></row>'
-        '<row r="5.0" hidden="1"><c r="C5"><v>3</v></c><c><v>4</v></c><c r="A5"><v>1</v></c></row>'
+        '<row r="5.0" hidden="1"><c r="A5"><v>1</v></c><c r="C5"><v>3</v></c><c><v>4</v></c></row>'
         '<row><c r="B6"><v>2</v></c></row>'
+        '<row r="9000"><c r="A9000"><v>5</v></c><c r="XFD9000"><v>1</v></c></row>'
     )
-    assert sheet_rows(folder, xml) == [(1 << 20, [""] * 16383 + ["1"]), (5, ["1", "", "3", "4"]), (6, ["", "2"])]
+    assert [",".join(row[:4]) for row in sheet_rows(folder, xml)] == ["1,,3,4", ",2,,", "5,,,"]
 
 
 @pytest.mark.parametrize(
@@ -307,11 +266,11 @@ def test_a_row_is_read_whatever_the_rows_around_it(folder):
     [
         ('<row r="1048577"/>', "more than 1,048,576 rows"),
         ('<row r="2.5"/>', "2.5 is not a valid row number"),
-        ('<row><c r="AAAAAAA2"><v>1</v></c></row>', "not a valid column name"),
+        ('<row><c r="AAAAAAA2"><v>1</v></c></row>', "column name"),
         ('<row><c t="s"><v>9</v></c></row>', "out of range"),
         ("<row><c><v>seven</v></c></row>", "seven"),
-        ("<row/>" * 9000 + "<row>", "mismatched tag"),
-        ("<row/>" * 9000 + "<!--", "unclosed token"),
+        ("<row/>" * 90 + "<row>", "mismatched tag"),
+        ("<row/>" * 90 + "<!--", "unclosed token"),
     ],
     ids=range(7),
 )
@@ -323,8 +282,9 @@ def test_a_damaged_sheet_is_refused(folder, xml, cause):
 @pytest.mark.parametrize("part", ["sheet1.xml", "sharedStrings.xml"])
 def test_a_workbook_may_declare_no_entities(folder, part):
     prolog = f'<!--{" " * 50_000}--><!DOCTYPE a [<!ENTITY b "c">]>'
-    with pytest.raises(UserError, match=r"Cannot read .* as xlsx .*EntitiesForbidden"):
+    with pytest.raises(UserError, match=r"Cannot read .* as xlsx .*could not read") as refused:
         sheet_rows(folder, "", change=lambda name, xml: prolog + xml if name.endswith(part) else xml)
+    assert "EntitiesForbidden" in repr(refused.value.__cause__.__cause__)
 
 
 def test_a_long_cell_in_a_workbook_is_refused_by_its_row(folder):

@@ -2,11 +2,8 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
-import struct
-import zlib
 from contextlib import suppress
 from functools import partial
 
@@ -16,15 +13,12 @@ import pytest
 import tiny
 from datasets import Dataset
 from neighbours import png
-from PIL import Image, PngImagePlugin
 from reading import as_read, csv_text, write, write_tar, write_xlsx
 from reading import keys_and_texts as seen
 from releases import card_of, refusal, train_on
 
 from dpclip import DPConfig, UserError
-from dpclip.data import images
 from dpclip.data.inspection import inspect_data
-from dpclip.data.readers.text import MAX_CELL, MAX_LINE
 from dpclip.release.verify import verify
 
 NAMES = ["1.png", "2.png", "3.png", "4.png"]
@@ -91,42 +85,10 @@ def test_a_layout_is_read_alike_in_any_encoding_and_compression(folder, name):
         seen(write(folder / f"{name}.gz", gzip.compress(text.encode())[:-9]))
 
 
-def test_a_long_document_is_read_across_its_chunks(folder, monkeypatch):
-    monkeypatch.setattr("dpclip.data.readers.json_document.MAX_LINE", 150)
-    for indent in (None, 1):
-        assert seen(write(folder / "t.json", json.dumps(RECORDS * 40, indent=indent))) == ALL * 40
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (json.dumps(RECORDS)[:-1], "']' is missing"),
-        (json.dumps(RECORDS) * 2, "more follows"),
-        ('[{"image": "1.png"},\n]', "line 2"),
-        ("[" * 100_000, "as JSON"),
-        ("[]", "no list of records"),
-        ("", "it is empty"),
-        ("\n// exported\n[]", "line 2: it starts with '/'"),
-        (json.dumps([{"caption": "x" * (MAX_CELL + 1)}]), "limit of 100,000"),
-        (json.dumps([{"caption": "x" * 6 * MAX_LINE}]), "limit of 1,000,000"),
-        ('{"1.png": "a",\n"train": []}', "Only some keys"),
-        ('[{"image": "1.png", "caption": "é"}]'.encode("cp1252"), "--encoding"),
-    ],
-    ids=range(11),
-)
-def test_a_bad_document_is_named(folder, text, message):
-    with pytest.raises(UserError, match=message):
-        seen(write(folder / "t.json", text))
-
-
-def test_an_array_under_the_suffix_of_json_lines_is_named(folder):
-    with pytest.raises(UserError, match=r"holds an array.*suffix \.json"):
-        seen(write(folder / "t.jsonl", json.dumps(RECORDS, indent=1)))
-
-
-def test_a_compressed_table_may_not_swell(folder):
+def test_a_compressed_table_may_not_swell(folder, monkeypatch):
+    monkeypatch.setattr("dpclip.data.readers.text._EXPANSION_ALLOWED_ANYWAY", 0)
     with pytest.raises(UserError, match="expands to more than"):
-        seen(write(folder / "t.csv.gz", gzip.compress(b"\n" * (120 << 20), 6)))
+        seen(write(folder / "t.csv.gz", gzip.compress(b"\n" * (1 << 20))))
 
 
 def test_python_objects_and_parquet(folder, monkeypatch):
@@ -220,6 +182,7 @@ def test_unquoted_commas_join_only_a_last_caption_that_follows_the_image(folder)
         "image,caption\n1.png,cat,17",
         "image,patient,caption\n1.png,Doe, Jo,cat",
         'image,caption\n1.png,"a", b',
+        'image,caption\n1.png,"a\nb", c',
     ):
         with pytest.raises(UserError, match="but the header names"):
             seen(write(folder / "t.csv", text))
@@ -363,22 +326,3 @@ def test_inspect_counts_pairs_and_the_share_that_is_cut(folder):
     table = write(folder / "t.json", json.dumps([MARKED[0], MARKED[1] | {"captions": ["a " * 70, "b"]}, MARKED[2]]))
     found = inspect_data(DPConfig(data=table, output=folder / "run"))
     assert (found.pairs, found.held_out["pairs"], found.cut_share) == (4, 1, 0.25) and "25.0%" in str(found)
-
-
-def test_odd_metadata_costs_no_picture():
-    def saved(kind, **options):
-        picture.save(file := io.BytesIO(), kind, **options)
-        return file.getvalue()
-
-    picture, text = tiny.picture(0), PngImagePlugin.PngInfo()
-    text.add_text("note", "x" * 2_000_000, zip=True)
-    plain = saved("PNG")
-    wrong_sum = plain[:33] + struct.pack(">I", 3) + b"tEXta\0b" + struct.pack(">I", zlib.crc32(b"other")) + plain[33:]
-    for data in (saved("PNG", pnginfo=text), saved("PNG", exif=b"not exif"), wrong_sum):
-        assert images.load(data).tobytes() == picture.tobytes()
-    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"ab")  # a resolution as text
-    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
-    turned = Image.open(io.BytesIO(saved("JPEG"))).transpose(Image.Transpose.ROTATE_270)
-    assert images.load(saved("JPEG", exif=exif)).tobytes() == turned.tobytes()
-    with pytest.raises(images.Unreadable, match="damaged"):
-        images.load(wrong_sum[:-200])

@@ -1,0 +1,384 @@
+"""CSV, TSV and Excel tables: a header below any title, then rows in which every cell is text."""
+
+import csv
+import datetime
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import openpyxl
+import pyarrow as pa
+from openpyxl.utils.escape import unescape
+
+from dpclip.config.data import SourceSettings
+from dpclip.data.images.files import ImageFiles, image_parts, search_path
+from dpclip.data.names import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    LESSER_CAPTION_COLUMNS,
+    SPLIT_WORDS,
+    canonical_split,
+    folded,
+    is_image_name,
+)
+from dpclip.data.readers.text import (
+    MAX_CELL,
+    Line,
+    Text,
+    long_cell,
+    reading,
+    require_modest_expansion,
+    storable,
+    uncompressed_name,
+)
+from dpclip.data.table import Places, Source, Table, in_memory
+from dpclip.utils.errors import UserError, listing
+
+Cells = list[str]
+Row = tuple[int, Cells]  # its number in the file, and its cells
+CSV_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+XLSX_SUFFIXES = (".xlsx", ".xlsm")
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
+_MOST_ROWS_OF_TITLE = 50
+_MOST_ROWS_OF_SHEET = 1 << 20  # Excel's own limit
+_ROWS_A_BATCH = 8192
+_ID = re.compile(r"[\w-]+|\d+\.0")  # pandas writes the second for a column that once had a gap
+_END_OF_QUOTED_CELL = re.compile(r'((?:[^"]|"")*+)"')
+_ZERO_PADDED = re.compile(r"0{2,}")
+_reading_xlsx = partial(reading, form="xlsx", remedy="Save it again with no password, or as CSV")
+
+
+@dataclass(frozen=True)
+class _Header:
+    cells: Cells
+    image: int  # the image column's place
+    delimiter: str
+
+    @property
+    def width(self) -> int:
+        return max(place for place, name in enumerate(self.cells) if name.strip()) + 1
+
+    @property
+    def names(self) -> list[str]:
+        """Blank and repeated names get their column's number, so that none is taken for another."""
+        names = [" ".join(cell.split()) for cell in self.cells[: self.width]]
+        counts = Counter(map(folded, names))
+        return [
+            name if name and counts[folded(name)] == 1 else f"{name} (column {number})".lstrip()
+            for number, name in enumerate(names, 1)
+        ]
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    name: str  # for messages
+    header: _Header
+    rows: Iterable[Row]  # below the header
+
+
+class _NoHeader(UserError):
+    pass
+
+
+def _header(rows: Iterable[Mapping[str, Cells]], config: SourceSettings, name: str) -> _Header:
+    """Return --columns, else the first of `rows` that names the image column. Each comes split by each delimiter.
+
+    No row below the header is read, so none has a say in how the others are.
+    """
+    wanted = [folded(column) for column in ([config.image_column] if config.image_column else IMAGE_COLUMNS)]
+    if config.columns:
+        rows = [{"": list(config.columns)}]
+    filled = (row for row in rows if any("".join(cells).strip(" \t,;|") for cells in row.values()))
+    widest: Cells = []
+    for row in islice(filled, _MOST_ROWS_OF_TITLE):
+        if any(is_image_name(cell) for cells in row.values() for cell in cells):
+            break
+        for delimiter, cells in row.items():
+            names = list(map(folded, cells))
+            if places := [names.index(column) for column in wanted if column in names]:
+                return _Header(cells, places[0], delimiter)
+            widest = max(widest, [cell.strip() for cell in cells if cell.strip()], key=len)
+    if config.columns:
+        raise UserError("--columns must name the image column: call it image, or give --image-column.")
+    if not widest:
+        raise _NoHeader(f"{name} has no header. Name its columns in their order, as in --columns caption image.")
+    fault = f"no column {config.image_column!r}" if config.image_column else "no image column"
+    raise _NoHeader(
+        f"Found {fault} in {name}. Its header seems to be: {listing(cell[:40] for cell in widest[:30])}. "
+        "Name the right one with --image-column or, if it has no header, name all with --columns."
+    )
+
+
+def _table(sheets: Iterable[_Sheet], noun: str, files: Sequence[Path], image_roots: tuple[Path, ...]) -> Table:
+    """Join one sheet for each of `files`. `noun` is what their rows' numbers count."""
+    places, batches = Places(), []
+    schema, respelt = None, set[str]()
+    for sheet in sheets:
+        if schema is None:
+            schema = pa.schema(dict.fromkeys(sheet.header.names, pa.string()))
+            batches.append(schema.empty_table())
+        elif list(map(folded, schema.names)) != list(map(folded, sheet.header.names)):
+            raise UserError(f"{sheet.name} and {str(files[0])!r} differ in their columns. Name matching files only.")
+        respelt |= set(schema.names) - set(sheet.header.names)
+        places.start(sheet.name, noun)
+        rows = _filled_rows(sheet, places)
+        while batch := list(islice(rows, _ROWS_A_BATCH)):
+            batches.append(pa.table(list(zip(*batch, strict=True)), schema=schema))
+    table = in_memory(pa.concat_tables(batches[1:] or batches))
+    return Table(table, image_roots, place=places, respelt=frozenset(respelt), parts=places.parts(files))
+
+
+def _filled_rows(sheet: _Sheet, places: Places) -> Iterator[Cells]:
+    """Yield rows as wide as the header. Empty rows are left out, and so is the header where it is repeated."""
+    width = sheet.header.width
+    header = sheet.header.cells[:width]
+    for number, cells in sheet.rows:
+        if len(cells) != width:
+            cells = cells[:width] + [""] * (width - len(cells))
+        text = "".join(cells)
+        if text.strip() and cells != header:
+            places.numbers.append(number)
+            if len(text) > MAX_CELL and max(map(len, cells)) > MAX_CELL:
+                raise long_cell(places(len(places.numbers) - 1))
+            yield cells
+
+
+def read_csv(files: Sequence[Path], image_roots: tuple[Path, ...], config: SourceSettings) -> Table:
+    """Return the rows of CSV or TSV files as one table."""
+    images = ImageFiles(search_path(image_roots, config.image_root))
+    return _table((_csv_sheet(file, images, config) for file in files), "line", files, image_roots)
+
+
+def _csv_sheet(path: Path, images: ImageFiles, config: SourceSettings) -> _Sheet:
+    name = repr(str(path))
+    lines = Text(config.encoding).file_lines(path)
+    rows = ({delimiter: _parse_line(line, delimiter) for delimiter in _DELIMITERS.values()} for _, line in lines)
+    header = _header(rows, config, name)
+    if config.columns:  # no row may have a say in the delimiter
+        usual = "comma" if uncompressed_name(path.name).endswith(".csv") else "tab"
+        header = replace(header, delimiter=_DELIMITERS[config.delimiter or usual])
+    return _Sheet(name, header, _CsvRows(name, header, images, config).read(lines))
+
+
+def _parse_line(line: str, delimiter: str) -> Cells:
+    """Return one line's cells, or none if they are not well formed."""
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
+    return []
+
+
+class _CsvRows:
+    """The records that `csv` reads, refused wherever a stray quote could give one person's text to another.
+
+    Quotes cannot tell a cell of several lines from rows between two stray quotes, so the image does: every row must
+    have one in its place, and no later line of a record may pass for a row.
+    """
+
+    def __init__(self, name: str, header: _Header, images: ImageFiles, config: SourceSettings) -> None:
+        self._name = name
+        self._header = header
+        self._images = images
+        self._delimiter = header.delimiter
+        self._width = header.width
+        names = list(map(folded, header.names))
+        self._holds_ids = names[header.image].endswith("id")  # which stand for files with any suffix
+        given = [config.caption_column] if isinstance(config.caption_column, str) else config.caption_column
+        captions = map(folded, given or CAPTION_COLUMNS + LESSER_CAPTION_COLUMNS)
+        # An image just before the last caption shows that no earlier cell has spilt over.
+        self._allows_commas = header.image == len(names) - 2 and names[-1] in captions
+        self._hint = " With --columns, check --delimiter too." if config.columns else ""
+
+    def read(self, lines: Iterator[Line]) -> Iterator[Row]:
+        """Yield each record with the number of its first line."""
+        record: list[Line] = []
+
+        def texts() -> Iterator[str]:
+            for line in lines:
+                record.append(line)
+                yield line[1] + "\n"
+
+        try:
+            for cells in csv.reader(texts(), delimiter=self._delimiter, strict=True, skipinitialspace=True):
+                number, line = record[0]
+                if len(record) > 1:
+                    self._require_one_row(record, cells)
+                record.clear()
+                if len(cells) > self._width:
+                    cells = self._with_commas_joined(line, cells)
+                fault = self._fault(line, cells)
+                if fault and "".join(cells).strip() and cells[: self._width] != self._header.cells[: self._width]:
+                    raise UserError(f"Line {number} of {self._name} {fault}")
+                yield number, cells
+        except csv.Error as error:
+            raise UserError(
+                f"A quote in line {record[0][0]} of {self._name} does not close at the end of a cell, or the cell is "
+                f"past the limit of {MAX_CELL:,} characters ({error}). Put a cell that starts with a quote in double "
+                f"quotes, and double each quote inside it.{self._hint}"
+            ) from error
+
+    def _with_commas_joined(self, line: str, cells: Cells) -> Cells:
+        """Take extra cells for an unquoted caption's own commas, if each has its space. Other cells have none."""
+        parts = line.split(self._delimiter)
+        if not self._allows_commas or len(parts) != len(cells) or any(part.lstrip().startswith('"') for part in parts):
+            return cells
+        is_prose = all(part.startswith(" ") and part.strip() for part in parts[self._width :])
+        return line.split(self._delimiter, self._width - 1) if is_prose else cells
+
+    def _fault(self, line: str, cells: Cells) -> str:
+        """Say why a record is no row, given its first line. Empty if it is one."""
+        place = self._header.image
+        # Even an empty extra cell may mean that a caption has pushed the key out of its column.
+        if len(cells) > self._width and (len(cells) > len(self._header.cells) or "".join(cells[self._width :]).strip()):
+            return (
+                f"has {len(cells)} cells, but the header names {self._width}. "
+                f"Put double quotes around text that holds {self._delimiter!r}, or name every column."
+            )
+        if place and '"' in line and self._closes_a_quote(line):
+            return (
+                "has a cell that ends in a stray quote, so it may end the row above. "
+                "Put the cell in double quotes, and double each quote inside it."
+            )
+        if place < len(cells) and self._has_image(cells):
+            return ""
+        column = self._header.names[place]
+        if not (name := "".join(cells[place : place + 1]).strip()):
+            return f"has nothing in column {column!r}. Fill it in, or remove it.{self._hint}"
+        return (
+            f"has {name[:200]!r} in column {column!r}, which has no image's suffix and is no file in: "
+            f"{listing(map(str, self._images.roots))}. Mend or remove the line, "
+            f"or check --image-root and --image-column.{self._hint}"
+        )
+
+    def _closes_a_quote(self, line: str) -> bool:
+        """Whether the line could end a quoted cell left of the image, whose row would take this image for its own."""
+        end = _END_OF_QUOTED_CELL.match(line)
+        if not end or not line.startswith(self._delimiter, end.end()):
+            return False
+        cells = end[1].split(self._delimiter)
+        return len(cells) <= self._header.image and bool(cells[-1].strip(' "'))  # quotes alone may open a cell too
+
+    def _has_image(self, cells: Cells) -> bool:
+        """A name with an image's suffix, a file, or a gap in a whole row. Prose may well end in a comma."""
+        place = self._header.image
+        if is_image_name(cells[place]) or (self._holds_ids and _ID.fullmatch(cells[place])):
+            return True
+        if path := image_parts(cells[place])[1]:
+            return is_image_name(path) or self._images.find(path) is not None
+        return place + 1 < self._width <= len(cells) and bool("".join(cells).strip())
+
+    def _require_one_row(self, record: Sequence[Line], cells: Cells) -> None:
+        """Refuse a record whose lines could also be several rows. One row names its image once."""
+        image = "".join(cells[self._header.image : self._header.image + 1])
+        has_suffix = is_image_name(image) and "\n" not in image  # without one, the lines' widths must tell too
+        split = [line.split(self._delimiter) for _, line in record]
+        like_rows = sum(any(map(is_image_name, own)) or (not has_suffix and len(own) >= self._width) for own in split)
+        if like_rows > 1 or any(self._could_start_a_row(line) for _, line in record[1:]):
+            raise UserError(
+                f"The quote that opens in line {record[0][0]} of {self._name} closes in line {record[-1][0]}, and "
+                "these lines also look like separate rows. If they are, remove the stray quotes. "
+                "If they are one row, save the table as xlsx or Parquet."
+            )
+
+    def _could_start_a_row(self, line: str) -> bool:
+        """Whether the line would be accepted, or start a row that is, if no quote were open above it."""
+        # Where the line opens a quote of its own, its last cell goes on in the next line.
+        cells = _parse_line(line, self._delimiter) or _parse_line(line + '"', self._delimiter)[:-1]
+        return not self._fault(line, self._with_commas_joined(line, cells))
+
+
+def open_workbook(path: Path, own_split: str, image_roots: tuple[Path, ...], config: SourceSettings) -> Source:
+    """Open a workbook, whose visible sheets are splits. Unless one is `own_split`, that is the one with a header."""
+    sheets = _visible_sheets(path)
+
+    def read(titles: Sequence[str]) -> Table:
+        with warnings.catch_warnings(action="ignore"):  # about the styles and extensions that openpyxl drops
+            table = _table([_only_table(path, sheets, titles, config)], "row", [path], image_roots)
+        return table.passing_over(partial(list, [title for title in sheets if title not in titles]))
+
+    splits = {title: partial(read, [title]) for title in sheets}
+    if len(sheets) == 1 and canonical_split(only := next(iter(sheets))) in SPLIT_WORDS:
+        own_split = only  # else it would be on both sides
+    elif own_split not in map(canonical_split, sheets):
+        splits[own_split] = partial(read, _not_named_for_splits(sheets))
+    return Source(str(path), splits, own_split)
+
+
+def read_workbooks(files: Sequence[Path], split: str, image_roots: tuple[Path, ...], config: SourceSettings) -> Table:
+    """Return several workbooks as one table: of each, the sheet that it would give for `split` if it were alone."""
+
+    def sheet_of(path: Path) -> _Sheet:
+        sheets = _visible_sheets(path)
+        titles = [title for title in sheets if canonical_split(title) == split] or _not_named_for_splits(sheets)
+        if unread := [title for title in sheets if canonical_split(title) in SPLIT_WORDS and title not in titles]:
+            raise UserError(
+                f"{str(path)!r} has the sheet {unread[0]!r}, but sheets are splits only in a workbook that is read "
+                "alone. Point --data at that workbook, or move the sheet to a file of its own."
+            )
+        return _only_table(path, sheets, titles, config)
+
+    with warnings.catch_warnings(action="ignore"):
+        return _table(map(sheet_of, files), "row", files, image_roots)
+
+
+def _not_named_for_splits(sheets: Mapping[str, Any]) -> list[str]:
+    return [title for title in sheets if canonical_split(title) not in SPLIT_WORDS] or list(sheets)
+
+
+def _visible_sheets(path: Path) -> dict[str, Any]:
+    with _reading_xlsx(path), warnings.catch_warnings(action="ignore"):
+        with ZipFile(path) as archive:  # which never gives more of a member than its stated size
+            require_modest_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+        # From memory, so that no file stays open for the sheets that are never read.
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True, keep_links=False)
+    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+
+def _only_table(path: Path, sheets: Mapping[str, Any], titles: Sequence[str], config: SourceSettings) -> _Sheet:
+    """Return the one sheet among `titles` that has a header."""
+    tables, faults = {}, []
+    for title in titles:
+        name = f"sheet {title!r} of {str(path)!r}"
+        rows = _sheet_rows(path, sheets[title])
+        try:
+            tables[title] = _Sheet(name, _header(({"": cells} for _, cells in rows), config, name), rows)
+        except _NoHeader as fault:
+            faults.append(str(fault))
+    if len(tables) > 1:
+        raise UserError(f"{str(path)!r} has tables in several sheets: {listing(tables)}. Name one with --split.")
+    if not tables:
+        raise UserError(faults[0] if faults else f"{str(path)!r} has no visible sheet. Unhide the one to use.")
+    return next(iter(tables.values()))
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
+    with _reading_xlsx(path):
+        sheet.reset_dimensions()  # many programs state too few rows
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            if number > _MOST_ROWS_OF_SHEET:
+                raise ValueError(f"it has more than {_MOST_ROWS_OF_SHEET:,} rows")
+            if row:
+                yield number, list(map(_shown, row))
+
+
+def _shown(cell: Any) -> str:
+    """Return the text that a cell shows. An error such as #N/A is no value."""
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, str):
+        return storable(unescape(value)) if "_x" in value else value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    text = str(value).removesuffix(".0")
+    return text.zfill(len(cell.number_format)) if _ZERO_PADDED.fullmatch(cell.number_format) else text
