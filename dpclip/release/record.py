@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dpclip.config import DPConfig
+from dpclip.config import BudgetConfig
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.privacy.composition import Guarantee, Run, min_total_units, stated, total
@@ -48,10 +48,10 @@ _IMAGE_KEYS = {
 }
 
 
-def run_record(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[str, Any]) -> Record:
+def run_record(config: BudgetConfig | PrototypeConfig, mechanism_statement: Mapping[str, Any]) -> Record:
     """Return one run's record: its method and its unit, and the guarantee and events that its mechanism states."""
     run: Record = {
-        "method": config.method,
+        "method": config.method if isinstance(config, BudgetConfig) else "prototypes",
         "unit": defined_unit(config) or "image",
         "unit_column": defined_unit(config),
     }
@@ -59,7 +59,8 @@ def run_record(config: DPConfig | PrototypeConfig, mechanism_statement: Mapping[
         run["unit_pattern"] = config.unit_pattern
     if image_key := image_key_of(config):
         run["image_key"] = image_key
-    return run | {"pairs_per_unit": config.pairs_per_unit, "disjoint": config.disjoint_units, **mechanism_statement}
+    pairs_per_unit = config.pairs_per_unit if isinstance(config, BudgetConfig) else None
+    return run | {"pairs_per_unit": pairs_per_unit, "disjoint": config.disjoint_units, **mechanism_statement}
 
 
 def with_own_guarantee(run: Record) -> Record:

@@ -25,17 +25,17 @@ def cohort_of(people, copies):
 
 def assert_covers(intervals, truth):
     coverage = np.mean([low <= truth <= high for low, high in intervals])
-    print(f"coverage {coverage:.3f}")
     assert 0.93 <= coverage <= 0.97
 
 
 @SIZES
 def test_a_share_and_a_paired_difference(people, copies):
     random, (cohort, images), scores, differences = np.random.default_rng(0), cohort_of(people, copies), [], []
+    low, high = norm.ppf([0.2, 0.3])
     for _ in range(TRIALS):
         base = noise(random, people, copies)
         tuned = 0.8 * base + 0.6 * noise(random, people, copies)
-        before, after = cohort.share(images, base < norm.ppf(0.2)), cohort.share(images, tuned < norm.ppf(0.3))
+        before, after = cohort.share(images, base < low), cohort.share(images, tuned < high)
         scores.append(before.interval)
         differences.append([after.minus(before)[end] for end in ("low", "high")])
     assert_covers(scores, 0.2)
@@ -64,9 +64,10 @@ def test_recall_with_a_gallery_that_is_drawn_too(people, copies):
 def test_the_mean_recall_of_the_classes(people, copies):
     random, (cohort, images), intervals = np.random.default_rng(0), cohort_of(people, copies), []
     recalls = np.array([0.9, 0.7, 0.5, 0.4])
+    thresholds = norm.ppf(recalls)
     for _ in range(TRIALS):
         labels = random.choice(4, people, p=[0.4, 0.3, 0.18, 0.12]).repeat(copies)
-        ranks = noise(random, people, copies) > norm.ppf(recalls[labels])
+        ranks = noise(random, people, copies) > thresholds[labels]
         intervals.append(Classification(images, labels, ranks, labels, 4).estimates(cohort)["mean_per_class_recall"])
     assert_covers([one.interval for one in intervals], recalls.mean())
 

@@ -8,7 +8,6 @@ import dp_accounting as dp
 import numpy as np
 import pytest
 import releases
-import tiny
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -75,19 +74,6 @@ def test_the_card_says_what_a_privacy_officer_asks(release):
     assert Image.open(release / picture).format == "PNG" and picture in stated["files"]
     assert card.data.tags == ["dpclip", "differential-privacy"]
     assert (card.data.base_model, card.data.license, card.data.eval_results) == (None, None, None)
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_snippet_runs_and_the_scores_are_indexed(trainer, monkeypatch, family):
-    result = trainer(family, held_out=tiny.dataset(6, 50), eval_public=True, license="Apache-2.0").train()
-    card, printed = ModelCard(card_of(result.model_folder)), []
-    [snippet] = re.findall(r"```python\n(.*?)```", card.text, re.DOTALL)
-    monkeypatch.chdir(result.model_folder)
-    exec(snippet, {"print": printed.append})
-    assert printed[0].shape == (1, 2) and printed[0].sum().item() == pytest.approx(1)
-    indexed = {each.metric_type: each.metric_value for each in card.data.eval_results}
-    assert indexed == pytest.approx({name: x for name, x in result.tuned.items() if x is not None}, abs=1e-4)
-    assert card.data.license == "apache-2.0"
 
 
 def test_a_licence_must_be_an_id():

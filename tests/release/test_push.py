@@ -17,6 +17,7 @@ from dpclip.release.push import check_destination
 hub, release = releases.hub, releases.release  # fixtures
 
 REPO = "org/tuned"
+READ, WRITE = ["repo.content.read"], ["repo.content.read", "repo.write"]
 
 
 def uploaded(hub, repo=REPO):
@@ -224,3 +225,40 @@ def test_the_trainer_pushes_on_request(hub, models, rows, tmp_path):
         run.push_to_hub(REPO)
     folder = run.train().model_folder
     assert not hub.calls and run.push_to_hub(REPO).private and uploaded(hub) == files_in(folder)
+
+
+@pytest.mark.parametrize(
+    ("repo", "scopes", "may"),
+    [
+        ("org/new", [("org", "org", WRITE)], True),
+        ("Org/new", [("org", "org", ["repo.contribute.write"])], True),
+        ("new", [("user", "me", WRITE)], True),
+        ("org/new", [("a later kind", "group", WRITE)], True),
+        ("org/new", [], False),
+        ("org/new", [("user", "me", WRITE), ("org", "org", [*READ, "discussion.write"])], False),
+        ("org/new", [("model", "org/other", WRITE), ("dataset", "org/new", WRITE)], False),
+        ("new", [("org", "org", WRITE), ("user", "me", READ)], False),
+    ],
+)
+def test_a_new_repository_needs_a_scope_that_covers_it(hub, caplog, repo, scopes, may):
+    hub.role, hub.scopes = "fineGrained", scopes
+    if may:
+        check_destination(repo, public=False)
+    else:
+        with pytest.raises(UserError, match=r"may not write to \w+/new.*token settings"):
+            check_destination(repo, public=False)
+    assert hub.calls == ["whoami", "info"] and "Cannot check" not in caplog.text
+
+
+@pytest.mark.parametrize("role", ["fineGrained", "write"])
+def test_the_hub_is_asked_about_an_existing_repository_before_training(hub, trainer, tmp_path, caplog, role):
+    hub.role, hub.repos["org/old"] = role, Repo(private=True, writable=False)
+    with pytest.raises(UserError, match="may not write to org/old"):
+        trainer(push_to_hub="org/old", output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    hub.faults["may_write"] = [503]
+    check_destination("org/old", public=False)
+    assert caplog.text.count("Cannot check") == 1
+    hub.repos["org/old"].writable = True
+    check_destination("org/old", public=False)
+    assert caplog.text.count("Cannot check") == 1 and set(hub.calls) == {"whoami", "info", "may_write"}

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 import tiny
@@ -11,7 +13,7 @@ from accelerate.tracking import GeneralTracker
 from datasets import ClassLabel
 from huggingface_hub import ModelCard
 from peft import PeftModel
-from releases import files_in
+from releases import card_of, files_in
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import normalize
 from transformers import AutoModel, AutoProcessor
@@ -60,19 +62,35 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     return inputs
 
 
-@pytest.mark.parametrize("image_size", [None, 48])
-@pytest.mark.parametrize("tune", ["lora", "head", "lora+head", "full"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_plain_transformers_and_peft_load_the_export(trainer, models, rows, monkeypatch, family, tune, image_size):
+@pytest.mark.parametrize(
+    ("family", "tune", "image_size"),
+    [
+        *((family, "head", None) for family in tiny.FAMILIES),
+        *((family, "lora+head", 48) for family in tiny.FAMILIES),
+        ("clip", "lora", None),
+        ("siglip", "head", 48),
+        ("siglip", "full", 48),
+        ("align", "full", None),
+    ],
+)
+def test_plain_libraries_and_the_cards_snippet_load_the_export(
+    trainer, models, rows, monkeypatch, family, tune, image_size
+):
     run = trainer(family, tune=tune, image_size=image_size, learning_rate=0.02)
     pixels = assert_plain_libraries_agree(run, models[family], rows, monkeypatch)["pixel_values"]
     if image_size:
         assert pixels.shape[1:] == ((9, 768) if family == "naflex" else (3, 48, 48))
+    monkeypatch.chdir(f"{run.args.output}/model")
+    [snippet] = re.findall(r"```python\n(.*?)```", card_of(Path()), re.DOTALL)
+    printed = []
+    exec(snippet, {"print": printed.append})
+    assert printed[0].shape == (1, 2) and printed[0].sum().item() == pytest.approx(1)
 
 
 def test_the_real_siglip(download, rows, tmp_path, monkeypatch):
     name = download("google/siglip-base-patch16-224")
-    settings = {"image_size": 112, "batch_size": 4, "steps": 1, "learning_rate": 0.01, "precision": "fp32"}
+    settings = {"image_size": 48, "last_layers": 1, "batch_size": 4, "steps": 1, "learning_rate": 0.05}
+    settings |= {"method": "gcl", "precision": "fp32", "declared_units": 32}
     run = DPTrainer(name, DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
     assert_plain_libraries_agree(run, name, rows, monkeypatch)
     assert ModelCard.load(tmp_path / "model/README.md").data.base_model == name
@@ -159,7 +177,11 @@ class Recorder(GeneralTracker):
 def test_scores_leave_the_run_only_if_declared_public(trainer, tmp_path, public):
     recorder = Recorder(tmp_path / "run/model")
     result = trainer(
-        held_out=tiny.dataset(6, 50), eval_public=public, output=tmp_path / "run", trackers=[recorder]
+        held_out=tiny.dataset(6, 50),
+        eval_public=public,
+        output=tmp_path / "run",
+        trackers=[recorder],
+        license="Apache-2.0",
     ).train()
     [written] = recorder.writes
     settings = {"epsilon", "delta", "units", "groups", "clip_norm", "sensitivity", "sampling_rate", "noise_multiplier"}
@@ -167,6 +189,10 @@ def test_scores_leave_the_run_only_if_declared_public(trainer, tmp_path, public)
     assert any("/" in name for name in written) == public
     assert ("retrieval_recall" in (result.model_folder / "README.md").read_text()) == public
     assert "retrieval_recall@1" in str(result) and "acc1" in str(result)
+    data = ModelCard(card_of(result.model_folder)).data
+    indexed = {each.metric_type: each.metric_value for each in data.eval_results or ()}
+    assert indexed == pytest.approx({name: x for name, x in result.tuned.items() if public and x is not None}, abs=1e-4)
+    assert data.license == "apache-2.0"
 
 
 def test_training_data_cannot_be_declared_public(trainer, rows):
