@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dpclip.config import EvalConfig
-from dpclip.data.checks import drop_trained_units, drop_units, spelling_refusals, trained_on
+from dpclip.data.checks import spelling_refusals
 from dpclip.data.names import canonical_split
-from dpclip.data.overlap import units_of_run
+from dpclip.data.overlap import drop_trained_units, drop_units, trained_on, units_of_run
 from dpclip.data.records import Records
 from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.assessment import Assessment, Assessor, assess

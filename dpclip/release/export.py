@@ -110,8 +110,9 @@ def _save_model(encoder: Encoder, folder: Path) -> None:
             tower.projection_dim = config.projection_dim
     encoder.model.save_pretrained(folder)
     if encoder.has_text:
-        encoder.tokenised([""])  # a tokenizer saves its last call's settings, which private captions may have chosen
         _write_sentence_transformers_files(encoder, folder)
+        # A tokenizer saves the settings of its last call. They must be training's, and owe nothing to a caption.
+        encoder.tokenised([""])
     encoder.processor.save_pretrained(folder)
 
 
