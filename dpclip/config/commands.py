@@ -1,7 +1,6 @@
 """The config of each command, put together from the settings of each owner."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from dpclip.config.base import Numbers, option
 from dpclip.config.data import DataSettings, SourceSettings, UnitSettings
@@ -126,10 +125,6 @@ class PrototypeConfig(ReleaseSettings, DataSettings, ModelSettings, PrivacySetti
         "for public: the low and high cosine between which a unit's vote grows (default: from the candidates)"
     )
     output: str | None = option("a new folder for the run", common=True)
-
-    # What privacy.json states. They are no settings here.
-    method: ClassVar[str] = "prototypes"
-    pairs_per_unit: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
