@@ -81,12 +81,13 @@ def _argparse_options(setting: Field[Any], has_positionals: bool) -> dict[str, A
         return {"nargs": 1 if has_positionals else "+", "action": "extend", "metavar": "COLUMN"}
     if "choices" in setting.metadata:
         return {"choices": setting.metadata["choices"]}
-    return {
+    by_kind: dict[Any, dict[str, Any]] = {
         Lines: {"nargs": "+", "metavar": "NAME"},
         Numbers: {"nargs": "+", "metavar": "X", "type": float},
         int: {"metavar": "N", "type": whole_number},
         float: {"metavar": "X", "type": float},
-    }.get(kind, {"metavar": setting.name.split("_")[-1].upper(), "type": kind})
+    }
+    return by_kind.get(kind, {"metavar": setting.name.split("_")[-1].upper(), "type": kind})
 
 
 def read_flags(
