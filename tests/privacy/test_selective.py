@@ -142,7 +142,7 @@ def test_rejections_leave_no_trace(trainer, monkeypatch, tmp_path, settings):
             run = trainer(train=sixteen_with_the_last_broken(), cache_dir=tmp_path / f"cache{rejections}", **settings)
             private = run.train().model_folder.parent / "private"
         assert next(attempts, None) is None
-        cache = sorted(path.read_bytes() for path in (tmp_path / f"cache{rejections}").rglob("*.index"))
+        cache = sorted(path.read_bytes() for path in (tmp_path / f"cache{rejections}").rglob("*.sqlite"))
         files = [(private / name).read_bytes() for name in ("steps.jsonl", "ledger.json", "../model/model.safetensors")]
         assert cache
         return files, cache, shown
@@ -165,10 +165,10 @@ def test_the_cache_is_filled_by_the_frozen_layers_alone_and_then_sealed(models, 
     with monkeypatch.context() as patch:
         patch.delattr(towers, "embed_from")
         pairs.complete_and_seal_cache(engine.units, engine.world)
-    filled = {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
+    filled = {path: path.read_bytes() for path in tmp_path.rglob("*.sqlite")}
     [pair] = engine.units.draw_pairs(0)
     pairs.embed([pair._replace(caption="red green blue red green")], Tape())
-    assert len(filled) == 2 and filled == {path: path.read_bytes() for path in tmp_path.rglob("*.index")}
+    assert len(filled) == 2 and filled == {path: path.read_bytes() for path in tmp_path.rglob("*.sqlite")}
 
 
 def test_only_a_finished_run_exports(stop, trainer, cli, models, tmp_path):
