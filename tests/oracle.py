@@ -12,20 +12,27 @@ from dpclip.privacy.plan import clip_weights
 
 
 def assert_same_as_reference(engine, terms, micro_batch, tolerance=2e-4):
-    norms = reference.clipped_sum(engine.objective, terms, partial(clip_weights, clip_norm=math.inf)).norms
+    """`micro_batch` may be a tuple, since the reference is the slow part."""
+    objective, names = engine.objective, {parameter: name for name, parameter in engine.tuning.trained.items()}
+    alone = [reference.clipped_sum(objective, [term], partial(clip_weights, clip_norm=math.inf)) for term in terms]
+    norms = torch.cat([own.norms for own in alone])
     clip_rule = partial(clip_weights, clip_norm=float(norms[norms > 0].mean()))  # clips some terms, not all
-    expected = reference.clipped_sum(engine.objective, terms, clip_rule)
-    engine.objective.prefetch(terms, micro_batch)
-    result = fast_path.clipped_sum(engine.objective, terms, clip_rule, micro_batch)
-    scale = flat(expected.sums).norm()
+    weights = clip_rule(norms).tolist()
+    sums = [
+        sum(weight * own.sums[i] for weight, own in zip(weights, alone, strict=True))
+        for i in range(len(objective.parameters))
+    ]
+    scale = flat(sums).norm()
     assert scale > 0
-    torch.testing.assert_close(result.norms, expected.norms, rtol=tolerance, atol=1e-6)
-    torch.testing.assert_close(result.loss, expected.loss, rtol=tolerance, atol=1e-6)
-    assert result.dropped_rows == expected.dropped_rows
-    names = {parameter: name for name, parameter in engine.tuning.trained.items()}
-    for name, got, want in zip(map(names.get, engine.objective.parameters), result.sums, expected.sums, strict=True):
-        assert got.dtype == torch.float32
-        assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), name
+    for size in micro_batch if isinstance(micro_batch, tuple) else [micro_batch]:
+        objective.prefetch(terms, size)
+        result = fast_path.clipped_sum(objective, terms, clip_rule, size)
+        torch.testing.assert_close(result.norms, norms, rtol=tolerance, atol=1e-6)
+        torch.testing.assert_close(result.loss, sum(own.loss for own in alone), rtol=tolerance, atol=1e-6)
+        assert result.dropped_rows == sum(own.dropped_rows for own in alone)
+        for parameter, got, want in zip(objective.parameters, result.sums, sums, strict=True):
+            assert got.dtype == torch.float32
+            assert (got - want).norm() <= tolerance * (want.norm() + scale / 100), names.get(parameter)
 
 
 def logit_loss(cosines, temperature, spread_out):

@@ -2,6 +2,7 @@
 
 import zlib
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from torch.nn import functional
 
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.gradients import parallel
-from dpclip.training.engine import Engine
 
 C, UNITS, GROUP = 1e-3, 44, 4
 CAPTIONS = ["a cat", "a dog", "red car", "blue sky"]
@@ -48,39 +48,51 @@ def long_models(tmp_path_factory):
 
 
 @pytest.fixture
-def run(parquet, tmp_path):
-    """One step on all of the rows, with no noise. Gives the run's private folder."""
-    outputs = (tmp_path / f"run{number}" for number in range(100))
+def settings_for(parquet):
+    """Those of one step on all of the rows, with no noise."""
+
+    def complete(rows, settings):
+        defaults = {"method": "gcl", "batch_size": len(rows), "group_size": GROUP, "caption_column": "caption"}
+        public = {"negatives": parquet / "validation.parquet"} if settings.get("negatives") == "PUBLIC" else {}
+        return defaults | ONE_PLAIN_STEP | EACH_ROW_A_UNIT | settings | public
+
+    return complete
+
+
+@pytest.fixture
+def run(settings_for, tmp_path_factory):
+    """A whole run, with its dry run. Gives its private folder."""
 
     def train(model, rows, **settings):
-        if settings.get("negatives") == "PUBLIC":
-            settings["negatives"] = parquet / "validation.parquet"
-        defaults = {
-            "method": "gcl",
-            "batch_size": len(rows),
-            "insecure_seed": 0,
-            "caption_column": "caption",
-            **ONE_PLAIN_STEP,
-        }
-        config = DPConfig(output=next(outputs), **defaults | EACH_ROW_A_UNIT | settings)
+        config = DPConfig(output=tmp_path_factory.mktemp("run"), insecure_seed=0, **settings_for(rows, settings))
         return DPTrainer(model, config, Dataset.from_list(rows)).train().model_folder.parent / "private"
 
     return train
 
 
 @pytest.fixture
-def weights_after(run, monkeypatch):
-    """The base, less the clipped sum in units of the clip."""
+def prepared(settings_for, tmp_path_factory):
+    """An engine before its step, and its mechanism. It has had no dry run, so no fallback to fp32 can hide a fault."""
 
-    update = Engine._update
+    def prepare(model, rows, steps_done=0, **settings):
+        folder = tmp_path_factory.mktemp("engine")
+        engine = tiny.engine(model, Dataset.from_list(rows), folder / "cache", **settings_for(rows, settings))
+        engine.steps_done, mechanism = steps_done, engine.method.mechanism(folder / "ledger.json", 0)
+        engine.prepare(mechanism, folder)
+        return engine, mechanism
 
-    def measure(model, rows, only_step=None, **settings):
-        if only_step is not None:  # of lora+head's two
-            settings["steps"] = 2
-            monkeypatch.setattr(Engine, "_update", lambda own, sums: own.steps_done == only_step and update(own, sums))
-        divisor = round(settings.get("batch_size", len(rows)) / GROUP) if settings["method"] == "gcl" else len(rows)
-        private = run(model, rows, learning_rate=divisor / C, group_size=GROUP, **settings)
-        return tiny.flat(tensor for _, tensor in sorted(load_file(private / "checkpoint.safetensors").items()))
+    return prepare
+
+
+@pytest.fixture
+def step_sum(prepared):
+    """What a step hands to the mechanism, in units of the clip."""
+
+    def measure(model, rows, **settings):
+        (engine, mechanism), seen = prepared(model, rows, **settings), []
+        mechanism.release_ = lambda sums: seen.append(tiny.flat(sums))
+        engine.step(mechanism)
+        return seen[0] / C
 
     return measure
 
@@ -108,11 +120,16 @@ def shape_shows(monkeypatch):
     monkeypatch.setattr(functional, "scaled_dot_product_attention", by_mask)
 
 
-def test_one_long_caption_does_not_move_a_thousand_units_that_share_four(weights_after, tmp_path):
+def test_one_long_caption_does_not_move_a_thousand_units_that_share_four(run, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 12, "max_position_embeddings": 77}
     model, rows = tiny.save_model("clip", tmp_path / "model", **sizes), ordinary(1024)
     settings = {"method": "anchored", "tune": "head", "precision": "bf16", "negatives": "PUBLIC"}
-    without, alone, both = (weights_after(model, some, **settings) for some in (rows, [HOSTILE], [HOSTILE, *rows]))
+
+    def head_after(rows):
+        stored = load_file(run(model, rows, learning_rate=len(rows) / C, **settings) / "checkpoint.safetensors")
+        return tiny.flat(tensor for _, tensor in sorted(stored.items()))
+
+    without, alone, both = map(head_after, (rows, [HOSTILE], [HOSTILE, *rows]))
     assert without.norm() > 100 and alone.norm() == pytest.approx(1, rel=1e-3)
     assert (both - alone - without).norm() <= 0.01
 
@@ -126,48 +143,54 @@ CASES = [
 
 
 @pytest.fixture
-def grouped_weights(weights_after, long_models, shape_shows, monkeypatch):
+def grouped_sum(step_sum, long_models, shape_shows, monkeypatch):
     """A hostile unit has a group to itself, which has no negative and so no gradient."""
 
-    def weights(family, rows, **settings):
+    def sum_of(family, rows, **settings):
         def groups(sample, *_):
             others = np.array([unit for unit in sample if rows[unit]["label"] == "a"])
             own = [np.array([unit]) for unit in sample if rows[unit]["label"] == "b"]
             return [*own, *np.split(others, [3, 5, 10, 14, 17, 23, 27, 31, 33, 40])]
 
         monkeypatch.setattr("dpclip.privacy.plan.independent_groups", groups)
-        return weights_after(long_models[family], rows, method="gcl", micro_batch_size=12, **settings)
+        return step_sum(long_models[family], rows, method="gcl", micro_batch_size=12, **settings)
 
-    return weights
+    return sum_of
 
 
 @PRECISIONS
 @pytest.mark.parametrize(("family", "settings"), CASES)
-def test_a_hostile_unit_moves_no_other_group(grouped_weights, family, settings, precision):
-    rows, weights = ordinary(UNITS), partial(grouped_weights, family, precision=precision, **settings)
-    without = weights(rows)
+def test_a_hostile_unit_moves_no_other_group(grouped_sum, family, settings, precision):
+    rows, sum_of = ordinary(UNITS), partial(grouped_sum, family, precision=precision, **settings)
+    without = sum_of(rows)
     for _, more in grown(rows):
-        assert (weights(more) - without).norm() <= 0.01 * 2
-    assert (weights([*rows[:-1], HOSTILE | {"label": "a"}]) - without).norm() > 0.1  # the measure sees a real change
+        assert (sum_of(more) - without).norm() <= 0.01 * 2
+    assert (sum_of([*rows[:-1], HOSTILE | {"label": "a"}]) - without).norm() > 0.1  # the measure sees a real change
 
 
 @pytest.mark.parametrize("tune", ["lora", "head", "full"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_in_every_family_hostile_units_move_no_other_group(grouped_weights, caplog, family, tune):
-    rows, weights = ordinary(UNITS), partial(grouped_weights, family, precision="bf16", tune=tune)
+def test_in_every_family_hostile_units_move_no_other_group(grouped_sum, family, tune):
+    rows, sum_of = ordinary(UNITS), partial(grouped_sum, family, precision="bf16", tune=tune)
     long = HOSTILE | {"image": {"bytes": HOSTILE["image"]["bytes"], "path": "long.png"}}
-    without, more = weights(rows), weights([NEIGHBOUR, *rows, long], declared_units=UNITS, batch_size=UNITS)
-    assert (more - without).norm() <= 0.01 * 2 and "falls back" not in caplog.text
+    without, more = sum_of(rows), sum_of([NEIGHBOUR, *rows, long], declared_units=UNITS, batch_size=UNITS)
+    assert (more - without).norm() <= 0.01 * 2
+
+
+@pytest.mark.parametrize(("family", "tune"), list(zip(tiny.FAMILIES, cycle(["lora", "head", "full"]))))
+def test_no_family_falls_back_where_only_the_shape_of_a_pass_shows(run, long_models, shape_shows, caplog, family, tune):
+    run(long_models[family], ordinary(8), precision="bf16", tune=tune, micro_batch_size=12)
+    assert "falls back" not in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"tune": "lora"}, {"tune": "head"}, {"last_layers": 1}])
 @pytest.mark.parametrize("family", ["vit-bert", "naflex"])
-def test_one_padded_input_does_not_bring_a_mask_to_a_pass_that_had_none(grouped_weights, family, settings):
+def test_one_padded_input_does_not_bring_a_mask_to_a_pass_that_had_none(grouped_sum, family, settings):
     """Every other caption fills the context, and every other image fills NaFlex's patches."""
     rows = [row(i, tiny.picture(i % 4).resize((64, 48)), CAPTIONS[i // 2 % 4] * 30) for i in range(UNITS)]
     padded = row("padded", tiny.picture(99).resize((40, 40)), "x" * 60, label="b")
-    weights = partial(grouped_weights, family, precision="bf16", long_text="cut", **settings)
-    assert (weights([padded, *rows]) - weights(rows)).norm() <= 0.01 * 2
+    sum_of = partial(grouped_sum, family, precision="bf16", long_text="cut", **settings)
+    assert (sum_of([padded, *rows]) - sum_of(rows)).norm() <= 0.01 * 2
 
 
 @PRECISIONS
@@ -179,60 +202,59 @@ def test_one_padded_input_does_not_bring_a_mask_to_a_pass_that_had_none(grouped_
         ("clip", {"tune": "lora", "freeze": "image"}),
         ("naflex", {"tune": "lora", "freeze": "text", "last_layers": 1}),
         ("clip", {"tune": "lora", "last_layers": 1}),
-        ("naflex", {"tune": "lora+head", "last_layers": 1, "only_step": 0}),
-        ("naflex", {"tune": "lora+head", "last_layers": 1, "only_step": 1}),
+        ("naflex", {"tune": "lora+head", "last_layers": 1, "steps": 2}),
+        ("naflex", {"tune": "lora+head", "last_layers": 1, "steps": 2, "steps_done": 1}),
     ],
 )
 def test_a_hostile_unit_moves_no_other_anchored_unit(
-    weights_after, long_models, shape_shows, family, settings, cache, precision
+    step_sum, long_models, shape_shows, family, settings, cache, precision
 ):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": precision, "cache": cache, **settings}
     model, rows = long_models[family], ordinary(UNITS)
-    without = weights_after(model, rows, **settings)
-    start = weights_after(model, [HOSTILE | {"caption": ""}], accept=["no-text"], **settings)  # a unit with no pair
+    sum_of = partial(step_sum, model, **settings)
+    without, alone = sum_of(rows), {one["caption"]: sum_of([one]) for one in (HOSTILE, NEIGHBOUR)}
     for hostile, more in grown(rows):
-        own = weights_after(model, [hostile], **settings) - start
+        own = alone[hostile["caption"]]
         assert own.norm() == pytest.approx(1, rel=1e-3)
-        assert (weights_after(model, more, **settings) - own - without).norm() <= 0.01
+        assert (sum_of(more) - own - without).norm() <= 0.01
 
 
 @PRECISIONS
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize(("family", "settings"), [("clip", {"tune": "head"}), ("naflex", {"last_layers": 1})])
 def test_a_hostile_unit_moves_no_other_cosine(
-    weights_after, long_models, shape_shows, monkeypatch, family, settings, cache, precision
+    step_sum, long_models, shape_shows, monkeypatch, family, settings, cache, precision
 ):
     """The loss's weights rightly depend on the batch. Here they are 1, and 0 wherever the hostile unit is."""
     rows, settings = ordinary(6), {"method": "logit", "precision": precision, "cache": cache, **settings}
 
-    def weights(rows):
+    def sum_of(rows):
         counted = torch.tensor([one["label"] == "a" for one in rows], dtype=torch.float64)
         monkeypatch.setattr(
             "dpclip.gradients.pairwise.BatchLoss.coefficients",
             lambda loss, block: (loss.cosines(block)[0], counted[block, None] * counted),
         )
-        return weights_after(long_models[family], rows, micro_batch_size=4, **settings)
+        return step_sum(long_models[family], rows, micro_batch_size=4, **settings)
 
-    without = weights(rows)
+    without = sum_of(rows)
     for _, more in grown(rows):
-        assert (weights(more) - without).norm() <= 0.01  # of one clip, and the sensitivity is 16.8
+        assert (sum_of(more) - without).norm() <= 0.01  # of one clip, and the sensitivity is 16.8
 
 
 @PRECISIONS
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize(("family", "tune"), [("clip", "head"), ("naflex", "head"), ("clip", "lora")])
 def test_a_hostile_unit_moves_no_other_term_of_the_sketch(
-    run, long_models, shape_shows, family, tune, cache, precision
+    prepared, long_models, shape_shows, family, tune, cache, precision
 ):
     def sums(rows):
-        private = run(long_models[family], rows, method="anchored", tune=tune, precision=precision, cache=cache)
-        sketch = load_file(private / "sketch.safetensors")
-        return len(rows) * torch.stack([sketch["image/mean"], sketch["text/mean"]]).double()
+        engine, _ = prepared(long_models[family], rows, method="anchored", tune=tune, precision=precision, cache=cache)
+        return len(rows) * torch.stack([sketch.mean for sketch in engine.objective.sketches.values()]).double()
 
     rows = ordinary(4 * 32)
-    without = sums(rows)
+    without, alone = sums(rows), {one["caption"]: sums([one]) for one in (HOSTILE, NEIGHBOUR)}
     for hostile, more in grown(rows):
-        assert (sums(more) - sums([hostile]) - without).norm(dim=1).max() <= 1e-4
+        assert (sums(more) - alone[hostile["caption"]] - without).norm(dim=1).max() <= 1e-4
 
 
 @pytest.mark.parametrize("cache", [True, False])
@@ -253,37 +275,31 @@ def test_a_hostile_unit_leaves_another_classs_prototype_bit_for_bit(
 
 
 @pytest.mark.parametrize("declared", [None, 3])
-def test_a_large_batch_has_fixed_shapes_in_fp32_too(run, long_models, monkeypatch, declared):
+def test_a_large_batch_has_fixed_shapes_in_fp32_too(step_sum, long_models, monkeypatch, declared):
     """Small errors add up over many terms. These are made larger, to stand for far more units."""
     change_linear(monkeypatch, lambda output: output * (1 + 1e-3 * (output.numel() % 7)))
     settings = {"method": "anchored", "negatives": "PUBLIC", "tune": "lora", "freeze": "image", "precision": "fp32"}
     rows, blank = ordinary(1010), HOSTILE | {"image": {"bytes": b"broken", "path": "hostile.png"}}
-    monkeypatch.setattr("dpclip.training.trainer.dry_run_step", lambda *_: None)  # it would notice so large an error
-
-    def weights(rows):
-        size = declared or len(rows)
-        sizes = {"batch_size": size, "learning_rate": size / C} | ({"declared_units": declared} if declared else {})
-        stored = load_file(run(long_models["clip"], rows, **sizes, **settings) / "checkpoint.safetensors")
-        return tiny.flat(tensor for _, tensor in sorted(stored.items()))
-
-    assert (weights([blank, *rows]) - weights(rows)).norm() <= 0.01
+    sizes = {"batch_size": declared, "declared_units": declared} if declared else {}
+    sum_of = partial(step_sum, long_models["clip"], **sizes, **settings)
+    assert (sum_of([blank, *rows]) - sum_of(rows)).norm() <= 0.01
 
 
-def test_what_another_run_left_in_the_cache_changes_nothing(weights_after, long_models, shape_shows, tmp_path):
+def test_what_another_run_left_in_the_cache_changes_nothing(step_sum, long_models, shape_shows, tmp_path):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "bf16", "cache_dir": tmp_path / "cache"}
     model, rows = long_models["clip"], ordinary(UNITS)
-    cold = weights_after(model, rows, **settings | {"cache_dir": None})
-    weights_after(model, [HOSTILE, *rows[:3]], **settings)
-    weights_after(model, rows[3:9], micro_batch_size=5, **settings)
-    assert torch.equal(weights_after(model, rows, **settings), cold)
+    cold = step_sum(model, rows, **settings | {"cache_dir": None})
+    step_sum(model, [HOSTILE, *rows[:3]], **settings)
+    step_sum(model, rows[3:9], micro_batch_size=5, **settings)
+    assert torch.equal(step_sum(model, rows, **settings), cold)
 
 
-def test_a_cache_that_another_device_filled_is_not_used(weights_after, long_models, monkeypatch, tmp_path):
+def test_a_cache_that_another_device_filled_is_not_used(step_sum, long_models, monkeypatch, tmp_path):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "bf16", "cache_dir": tmp_path / "cache"}
     with monkeypatch.context() as patch:
         change_linear(patch, lambda output: output * 1.01)
-        weights_after(long_models["clip"], ordinary(3), **settings)
-    warm, cold = (weights_after(long_models["clip"], ordinary(8), **settings | s) for s in ({}, {"cache_dir": None}))
+        step_sum(long_models["clip"], ordinary(3), **settings)
+    warm, cold = (step_sum(long_models["clip"], ordinary(8), **settings | s) for s in ({}, {"cache_dir": None}))
     assert torch.equal(warm, cold)
 
 
@@ -376,11 +392,11 @@ def test_a_running_sum_of_very_many_terms_does_not_round_by_their_order(models, 
     assert (total(range(8)) - total(range(7, -1, -1))).norm() <= 0.01 * C
 
 
-def test_a_sum_in_float64_gives_the_same_step(weights_after, long_models, monkeypatch):
+def test_a_sum_in_float64_gives_the_same_step(step_sum, long_models, monkeypatch):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": "fp32", "tune": "full", "freeze": "image"}
-    narrow = weights_after(long_models["clip"], ordinary(8), **settings)
+    narrow = step_sum(long_models["clip"], ordinary(8), **settings)
     monkeypatch.setattr(parallel, "_MOST_TERMS_IN_FLOAT32", 4)
-    torch.testing.assert_close(weights_after(long_models["clip"], ordinary(8), **settings), narrow, rtol=0, atol=1e-5)
+    torch.testing.assert_close(step_sum(long_models["clip"], ordinary(8), **settings), narrow, rtol=0, atol=1e-5)
 
 
 def test_shapes_are_fixed_where_a_low_noisy_count_could_make_the_batch_large(models):

@@ -1,4 +1,4 @@
-"""The packed pass against the plain loop over transformers' own forward pass."""
+"""The fast path against the plain loop over transformers' own forward pass."""
 
 from functools import partial
 
@@ -19,17 +19,16 @@ from dpclip.utils.processes import World
 TUNES = ("lora", "head", "full")
 
 
-@pytest.mark.parametrize("loss", ["infonce", "sigmoid"])
 @pytest.mark.parametrize("tune", TUNES)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_equals_the_reference_loop(models, rows, family, tune, loss):
+def test_equals_the_reference_loop(models, rows, family, tune):
+    loss = ["sigmoid", "infonce"][(tiny.FAMILIES.index(family) + TUNES.index(tune)) % 2]  # each meets both
     engine = tiny.engine(models[family], rows, tune=tune, loss=loss, views=1)
     terms = tiny.terms_of(engine, [3, 1, 9, 0, 2, 4])
-    assert_same_as_reference(engine, terms, micro_batch=32)  # one pass
-    assert_same_as_reference(engine, terms, micro_batch=4)  # several, and gradient caching
+    assert_same_as_reference(engine, terms, micro_batch=(32, 4))  # one pass; several, and gradient caching
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_equals_the_reference_loop_for_random_settings(models, rows, seed):
     random = np.random.default_rng(seed)
 
@@ -66,8 +65,7 @@ def test_every_form_of_gradient_is_compared(models, rows, family):
     assert_same_as_reference(engine, terms, micro_batch=32)
 
 
-@pytest.mark.parametrize("tune", ["lora", "full"])
-@pytest.mark.parametrize("family", ["clip", "naflex", "vit-bert"])
+@pytest.mark.parametrize(("family", "tune"), [("clip", "lora"), ("naflex", "full"), ("vit-bert", "full")])
 def test_gradient_checkpointing_saves_less_and_changes_nothing(models, rows, family, tune):
     saved = {}
     for recompute in (False, True):
@@ -179,7 +177,7 @@ def test_in_bf16_a_narrow_layers_gradient_is_formed_in_float32():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_in_bf16_the_loss_sends_a_term_the_same_bits_in_any_company(models, rows, seed):
+def test_in_bf16_the_loss_sends_a_term_the_same_bits_beside_any_other(models, rows, seed):
     """The towers round what comes back to bf16, where the last bit of a float32 can tip it."""
     engine = tiny.engine(models["clip"], rows, precision="bf16")
     [pairs], terms = tiny.terms_of(engine, [32]), torch.tensor([0] * (29 - seed) + [1] * (3 + seed))

@@ -29,8 +29,7 @@ WHOLE = (1.0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5)  # the draws that leave an
 def test_equals_the_reference_loop(vision_models, rows, family, tune):
     engine = tiny.engine(vision_models[family], rows, tune=tune, views=1)
     terms = tiny.terms_of(engine, [3, 1, 6, 0, 2])
-    assert_same_as_reference(engine, terms, micro_batch=32)  # one pass
-    assert_same_as_reference(engine, terms, micro_batch=4)  # several, and gradient caching
+    assert_same_as_reference(engine, terms, micro_batch=(32, 4))  # one pass; several, and gradient caching
 
 
 @pytest.mark.parametrize(

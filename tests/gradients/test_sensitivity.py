@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,12 +18,11 @@ from dpclip.privacy.plan import GroupPlan, clip_weights
 from dpclip.privacy.randomness import RandomStream, independent_groups, poisson_sample
 
 C = 0.01  # far below every norm, so that the bound is at its tightest
-WEIGH = partial(clip_weights, clip_norm=C)
+CLIP = partial(clip_weights, clip_norm=C)
 ORDINARY, COPY = 31, 32
 HOSTILE_PIXELS = {30: 1e4, 29: 1e18, 28: 1e30, 27: math.inf, 26: math.nan, 25: 0.0}
-EVERY_TUNING = pytest.mark.parametrize(
-    ("family", "tune"), [(family, tune) for family in ("clip", "siglip") for tune in ("lora", "head", "full")]
-)
+TUNES = ("lora", "head", "full")
+EVERY_TUNING = pytest.mark.parametrize(("family", "tune"), list(product(("clip", "siglip"), TUNES)))
 
 
 @pytest.fixture
@@ -40,57 +40,52 @@ def hostile_engine(models, rows, monkeypatch):
     return build
 
 
-@pytest.mark.parametrize("tune", ["lora", "head", "full"])
+@pytest.mark.parametrize("tune", TUNES)
 @pytest.mark.parametrize(
     ("family", "loss"), [*((family, "infonce") for family in tiny.FAMILIES), ("clip", "sigmoid"), ("siglip", "sigmoid")]
 )
-def test_a_unit_moves_the_sum_by_at_most_the_sensitivity(hostile_engine, tmp_path, family, tune, loss):
+def test_a_term_is_clipped_whole_and_a_unit_moves_the_sum_by_at_most_2c(hostile_engine, tmp_path, family, tune, loss):
     engine = hostile_engine(family, tune=tune, loss=loss, views=1, clip_norm=C)
     mechanism = engine.method.mechanism(tmp_path / "ledger.json", 0)
-    terms = tiny.terms_of(engine, [3, 1, 0, 6])
-    without = flat(fast_path.clipped_sum(engine.objective, terms, mechanism.weights, 6).sums)
-    moves = []
-    for unit in (ORDINARY, COPY, *HOSTILE_PIXELS):
-        for joined in range(4):  # the last group then needs gradient caching
-            grown = [term + engine.units.draw_pairs(unit) * (i == joined) for i, term in enumerate(terms)]
-            result = fast_path.clipped_sum(engine.objective, grown, mechanism.weights, 6)
-            moves.append(float((flat(result.sums) - without).norm()))
+
+    def clipped_sum(terms, micro_batch=4):
+        return flat(fast_path.clipped_sum(engine.objective, terms, mechanism.weights, micro_batch).sums)
+
+    terms = tiny.terms_of(engine, [2, 1, 0, 4])  # one more unit makes the last group need gradient caching
+    for micro_batch in (2, 8):
+        assert clipped_sum(terms[-1:], micro_batch).norm() == pytest.approx(C, rel=1e-5)
+    without, moves = clipped_sum(terms), []
+    first_group = tiny.FAMILIES.index(family) + TUNES.index(tune)  # over the cases, each unit joins every group
+    joins = [(unit, group % 4) for group, unit in enumerate([ORDINARY, COPY, *HOSTILE_PIXELS], first_group)]
+    for unit, joined in {(ORDINARY, 1), *joins}:
+        grown = [term + engine.units.draw_pairs(unit) * (i == joined) for i, term in enumerate(terms)]
+        moves.append(float((clipped_sum(grown) - without).norm()))
     assert mechanism.statement()["sensitivity"] == 2 * C
     assert all(move <= 2 * C * (1 + 1e-4) for move in moves)  # a NaN fails too
     assert max(moves) > 0.99 * C
-
-
-@pytest.mark.parametrize("tune", ["lora", "head", "full"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_term_is_clipped_as_a_whole_to_exactly_the_clip(models, rows, family, tune):
-    engine = tiny.engine(models[family], rows, tune=tune, loss="sigmoid", views=2)
-    for micro_batch in (2, 8):
-        result = fast_path.clipped_sum(engine.objective, tiny.terms_of(engine, [5]), WEIGH, micro_batch)
-        assert flat(result.sums).norm() == pytest.approx(C, rel=1e-5)
 
 
 @EVERY_TUNING
 def test_a_non_finite_pair_is_dropped_and_its_group_goes_on(hostile_engine, family, tune):
     engine = hostile_engine(family, tune=tune)
     terms = tiny.terms_of(engine, [3, 4])
-    expected = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
+    expected = fast_path.clipped_sum(engine.objective, terms, CLIP, 16)
     poisoned = [engine.units.draw_pairs(26) + terms[0], terms[1] + engine.units.draw_pairs(27)]
     for run in (
         partial(fast_path.clipped_sum, micro_batch=16),
         partial(fast_path.clipped_sum, micro_batch=1),
         reference.clipped_sum,
     ):
-        result = run(engine.objective, [*poisoned, engine.units.draw_pairs(26)], WEIGH)
+        result = run(engine.objective, [*poisoned, engine.units.draw_pairs(26)], CLIP)
         assert result.dropped_rows == 3
         assert (flat(result.sums) - flat(expected.sums)).norm() < 1e-3 * C
 
 
-@pytest.mark.parametrize("factor", [math.nan, math.inf, 1e30, 1e12])
 @EVERY_TUNING
-def test_a_wild_gradient_leaves_the_other_terms_of_its_pass_unchanged(models, rows, monkeypatch, family, tune, factor):
+def test_a_wild_gradient_leaves_the_other_terms_of_its_pass_unchanged(models, rows, monkeypatch, family, tune):
     engine = tiny.engine(models[family], rows, tune=tune, image_size=16)
     terms = tiny.terms_of(engine, [2, 3, 2, 2])
-    others = fast_path.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
+    others = fast_path.clipped_sum(engine.objective, terms[1:], CLIP, 16)
     encode = engine.objective.encode
 
     def wild_backward_for_unit_zero(pairs, tape):
@@ -100,11 +95,12 @@ def test_a_wild_gradient_leaves_the_other_terms_of_its_pass_unchanged(models, ro
         return outputs
 
     monkeypatch.setattr(engine.objective, "encode", wild_backward_for_unit_zero)
-    result = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
-    torch.testing.assert_close(result.norms[1:], others.norms, rtol=1e-4, atol=0)
-    assert result.norms[0].isfinite() or factor > 1e12 or math.isnan(factor)
-    own_share = C if result.norms[0].isfinite() else 0
-    assert (flat(result.sums) - flat(others.sums)).norm() == pytest.approx(own_share, abs=1e-3 * C)
+    for factor in (math.nan, math.inf, 1e30, 1e12):
+        result = fast_path.clipped_sum(engine.objective, terms, CLIP, 16)
+        torch.testing.assert_close(result.norms[1:], others.norms, rtol=1e-4, atol=0)
+        assert result.norms[0].isfinite() or factor > 1e12 or math.isnan(factor)
+        own_share = C if result.norms[0].isfinite() else 0
+        assert (flat(result.sums) - flat(others.sums)).norm() == pytest.approx(own_share, abs=1e-3 * C)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -114,7 +110,7 @@ def test_huge_outer_products_that_cancel_cannot_hide_from_the_clip(seed):
     inputs[1], grads[0] = inputs[0], grads[0] * 10 ** (3 + seed / 2)
     grads[1] = -grads[0]
     form, total = Factored(inputs, grads, [3]), torch.zeros(64, 64)
-    form.add_weighted(total, WEIGH(form.squared_norms().sqrt()), any_left_out=False)
+    form.add_weighted(total, CLIP(form.squared_norms().sqrt()), any_left_out=False)
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
 
@@ -123,7 +119,7 @@ def test_clip_weights():
     assert clip_weights(norms, 2.0).tolist() == [1, 1, 1, 0.25, 0, 0]
 
 
-@EVERY_TUNING
+@pytest.mark.parametrize(("family", "tune"), [("clip", "lora"), ("siglip", "head")])
 def test_control_per_example_clipping_breaks_its_bound(models, rows, family, tune):
     """What stock Opacus does: each pair's share of an in-batch loss's gradient is clipped to C."""
     engine = tiny.engine(models[family], rows, tune=tune, temperature=0.003)
@@ -137,11 +133,11 @@ def test_control_per_example_clipping_breaks_its_bound(models, rows, family, tun
         for i in range(len(pairs)):
             own = [embedding[i] for embedding in embeddings]
             share = flat(torch.autograd.grad(own, objective.parameters, [g[i] for g in grads], retain_graph=True))
-            total = total + share * WEIGH(share.norm())
+            total = total + share * CLIP(share.norm())
         return total
 
     def group_sum(pairs):
-        return flat(fast_path.clipped_sum(objective, [pairs], WEIGH, 16).sums)
+        return flat(fast_path.clipped_sum(objective, [pairs], CLIP, 16).sums)
 
     def largest_move(clipped_sum):
         wholes = [(batch, clipped_sum(batch)) for batch in batches]

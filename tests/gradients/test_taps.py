@@ -47,8 +47,8 @@ def hooked(models):
 def test_a_hook_is_part_of_what_is_differentiated(hooked, rows, tmp_path, hook, settings):
     with_it, without = (tiny.engine(model, rows, tmp_path, **settings) for model in (hooked(*HOOKS[hook]), hooked()))
     terms = tiny.terms_of(with_it, [3, 1, 5])
-    for engine in (without, with_it):  # they share a cache's folder
-        assert_same_as_reference(engine, terms, micro_batch=4)
+    without.objective.prefetch(terms, 4)  # fills the cache's folder, which they share
+    assert_same_as_reference(with_it, terms, micro_batch=4)
     first, second = (tiny.flat(engine.objective.encode(terms[0], None)[:2]) for engine in (with_it, without))
     assert (first - second).abs().max() > 1e-3
 

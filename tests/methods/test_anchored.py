@@ -17,7 +17,7 @@ from dpclip.privacy.plan import clip_weights
 from dpclip.release.verify import verify
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
-WEIGH = partial(clip_weights, clip_norm=C)
+CLIP = partial(clip_weights, clip_norm=C)
 CLASSES = {
     "negatives": "classes",
     "label_column": "colour",
@@ -98,7 +98,7 @@ def test_a_unit_moves_a_step_by_at_most_the_clip_and_changes_no_other_unit(ready
 def test_a_wild_gradient_leaves_the_other_units_unchanged(ready, monkeypatch, factor):
     engine, _ = ready("clip")
     terms, encode = tiny.terms_of(engine, [1, 1, 2]), engine.objective.encode
-    others = fast_path.clipped_sum(engine.objective, terms[1:], WEIGH, 16)
+    others = fast_path.clipped_sum(engine.objective, terms[1:], CLIP, 16)
 
     def wild_for_unit_zero(pairs, tape):
         outputs, is_wild = encode(pairs, tape), torch.tensor([[pair.unit == 0] for pair in pairs])
@@ -106,7 +106,7 @@ def test_a_wild_gradient_leaves_the_other_units_unchanged(ready, monkeypatch, fa
         return outputs
 
     monkeypatch.setattr(engine.objective, "encode", wild_for_unit_zero)
-    result = fast_path.clipped_sum(engine.objective, terms, WEIGH, 16)
+    result = fast_path.clipped_sum(engine.objective, terms, CLIP, 16)
     own_share = C if result.norms[0].isfinite() else 0
     assert (flat(result.sums) - flat(others.sums)).norm() == pytest.approx(own_share, abs=1e-3 * C)
 
@@ -121,7 +121,7 @@ def test_own_and_bank_parts_that_cancel_cannot_hide_from_the_clip(seed):
         bank_cosines.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, [1]),
         torch.zeros(32, 32),
     )
-    form.add_weighted(total, WEIGH(form.squared_norms().sqrt()), any_left_out=False)
+    form.add_weighted(total, CLIP(form.squared_norms().sqrt()), any_left_out=False)
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
 
