@@ -189,7 +189,7 @@ def write_every_form(folder, samples):
     files_by_name, sheets = table_variants(rows)
     forms = {name: write(folder / "tables" / name, content) for name, content in files_by_name.items()}
     for name, layout in sheets.items():
-        forms[f"{name}.xlsx"] = write_xlsx(folder / f"tables/{name}.xlsx", StartupCache=[["see next"]], Scans=layout)
+        forms[f"{name}.xlsx"] = write_xlsx(folder / f"tables/{name}.xlsx", Notes=[["see next"]], Scans=layout)
     forms["metadata file"] = write(folder / "described/metadata.csv", csv_text([["file_name", *HEADER[1:]], *rows[1:]]))
     forms["metadata file"] = forms["metadata file"].parent
 

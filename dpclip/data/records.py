@@ -37,7 +37,6 @@ class Records(Rows):
     def __init__(
         self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True, hasher: Hasher | None = None
     ) -> None:
-        table = table.resolved(config)
         self.accepted = config.as_a(AcceptSettings).accept
         self.has_given_labels = bool(config.labels)
         # A loader may have made a source's own class names from everyone's folders or rows.

@@ -160,7 +160,6 @@ def require_no_lone_choice(config: SourceSettings, choice: Choice) -> None:
 
 def _some_rows(table: Table, config: SourceSettings) -> Rows | None:
     """All of them, or enough to show two units. None if there are none."""
-    table = table.resolved(config)
     every = range(len(table.rows)) if table.selected is None else table.selected
     if len(every) > _ROWS_TRIED_FIRST and not table.samples:  # a sample's key may lie in any of its rows
         first = Rows(replace(table, selected=every[:_ROWS_TRIED_FIRST]), config, needs_unit_column=False)

@@ -73,10 +73,6 @@ class Table:
     passed_over: tuple[Finder, ...] = ()  # what might be read if this table were not there
     unfit_for_training: Callable[[], str] = str  # why its rows cannot be taken as independent, if so
 
-    def resolved(self, config: object) -> "Table":
-        """Return this table: it was read with the settings that its source was opened with."""
-        return self
-
     def passing_over(self, others: Finder) -> "Table":
         """Return this table with `others` added to `passed_over`."""
         return replace(self, passed_over=(*self.passed_over, others))
