@@ -44,7 +44,8 @@ def test_each_unit_joins_by_its_own_coin(ledger_path, monkeypatch):
 
 @pytest.mark.parametrize(("batch_size", "group_size", "groups"), [(40, 8, 5), (40, 7, 6), (3, 8, 1), (40, 40, 1)])
 def test_the_release_is_the_noisy_sum_over_a_public_constant(ledger_path, batch_size, group_size, groups):
-    mechanism = ClippingMechanism(plan(batch_size=batch_size, group_size=group_size), ledger_path, 0)
+    planned = plan(batch_size=batch_size, group_size=group_size)
+    mechanism = ClippingMechanism(planned, ledger_path, 0, population=300)  # which N = 200 hides
     for _ in range(3):
         mechanism.draw()
         sums = [torch.full((300, 301), 6.0)]
