@@ -40,9 +40,11 @@ _MOST_BYTES_IN_MEMORY = 1 << 29
 _KEYS_A_QUERY = 900
 _LIBRARIES = (__version__, version("transformers"), version("torch"), version("pillow"))
 # Not WAL, which fails on a network's file system. Nothing is synced, since checksums show what a power cut damaged.
+# SQLite's temporary files would put private data outside the cache's folder.
 _SCHEMA = """
     PRAGMA page_size = 16384;
     PRAGMA synchronous = OFF;
+    PRAGMA temp_store = MEMORY;
     CREATE TABLE IF NOT EXISTS states (key BLOB PRIMARY KEY, width INTEGER, checksum BLOB, data BLOB);
 """
 

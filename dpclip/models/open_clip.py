@@ -146,8 +146,9 @@ def _weights_file(origin: Origin) -> Path:
     """The file that was named, else the one that open_clip publishes, else the only one that its training left."""
     file = origin.checkpoint
     if not file and origin.folder and not origin.has(OPEN_CLIP_WEIGHTS, _BIN):
-        file, *others = sorted(origin.folder.glob("*.pt"), reverse=True) or [None]
-        if others:
+        checkpoints = list(origin.folder.glob("*.pt"))
+        file = max(checkpoints, default=None)
+        if len(checkpoints) > 1:
             raise UserError(f"{origin.name} has several checkpoints. Give --model one of them, as in {file}.")
     if file:
         if file.suffix != ".safetensors":

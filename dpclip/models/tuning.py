@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from dpclip.config import BudgetConfig
+from dpclip.config import BudgetConfig, DPConfig
 from dpclip.gradients.reference import wrongly_tapped
 from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
@@ -46,9 +46,7 @@ class Tuning:
         peft_config: The user's own LoRA, in place of the default one.
     """
 
-    def __init__(
-        self, encoder: Encoder, config: BudgetConfig | None = None, peft_config: LoraConfig | None = None
-    ) -> None:
+    def __init__(self, encoder: Encoder, config: DPConfig | None = None, peft_config: LoraConfig | None = None) -> None:
         self.encoder, self._peft_model = encoder, encoder.peft_model
         self.accepted = config.accept if config else ()
         self.base_fingerprint = encoder.fingerprints()
