@@ -184,6 +184,3 @@ def pad_with_dummies(rows: Sequence[Row], size: int) -> list[Row]:
 
 def _chunks(rows: int, micro_batch: int) -> list[slice]:
     return [slice(start, start + micro_batch) for start in range(0, rows, micro_batch)]
-
-
-alike, filled = group_by, pad_with_dummies

@@ -33,12 +33,14 @@ def ordinary(count):
 
 
 HOSTILE = row("hostile", tiny.picture(99).resize((64, 48)), "x" * 70, label="b")  # NaFlex gives it the most patches
-NEIGHBOUR = HOSTILE | {"caption": "x" * 28}  # the longest of the short captions, whose passes it shares
+# The longest of the short captions, whose passes it shares.
+NEIGHBOUR = row("neighbour", tiny.picture(99).resize((64, 48)), "x" * 28, label="b")
+LAST = row("last", tiny.picture(99).resize((64, 48)), "x" * 70, label="b")
 
 
-def grown(rows):
-    """Each hostile unit, and the rows with it."""
-    return [(HOSTILE, [HOSTILE, *rows]), (HOSTILE, [*rows, HOSTILE]), (NEIGHBOUR, [NEIGHBOUR, *rows])]
+def with_hostile(rows):
+    """Three hostile units together must move the others no more than one may."""
+    return [HOSTILE, NEIGHBOUR, *rows, LAST]
 
 
 @pytest.fixture(scope="module")
@@ -163,8 +165,7 @@ def grouped_sum(step_sum, long_models, shape_shows, monkeypatch):
 def test_a_hostile_unit_moves_no_other_group(grouped_sum, family, settings, precision):
     rows, sum_of = ordinary(UNITS), partial(grouped_sum, family, precision=precision, **settings)
     without = sum_of(rows)
-    for _, more in grown(rows):
-        assert (sum_of(more) - without).norm() <= 0.01 * 2
+    assert (sum_of(with_hostile(rows)) - without).norm() <= 0.01 * 2
     assert (sum_of([*rows[:-1], HOSTILE | {"label": "a"}]) - without).norm() > 0.1  # the measure sees a real change
 
 
@@ -172,9 +173,7 @@ def test_a_hostile_unit_moves_no_other_group(grouped_sum, family, settings, prec
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_in_every_family_hostile_units_move_no_other_group(grouped_sum, family, tune):
     rows, sum_of = ordinary(UNITS), partial(grouped_sum, family, precision="bf16", tune=tune)
-    long = HOSTILE | {"image": {"bytes": HOSTILE["image"]["bytes"], "path": "long.png"}}
-    without, more = sum_of(rows), sum_of([NEIGHBOUR, *rows, long], declared_units=UNITS, batch_size=UNITS)
-    assert (more - without).norm() <= 0.01 * 2
+    assert (sum_of(with_hostile(rows)) - sum_of(rows)).norm() <= 0.01 * 2
 
 
 @pytest.mark.parametrize(("family", "tune"), list(zip(tiny.FAMILIES, cycle(["lora", "head", "full"]))))
@@ -210,13 +209,12 @@ def test_a_hostile_unit_moves_no_other_anchored_unit(
     step_sum, long_models, shape_shows, family, settings, cache, precision
 ):
     settings = {"method": "anchored", "negatives": "PUBLIC", "precision": precision, "cache": cache, **settings}
-    model, rows = long_models[family], ordinary(UNITS)
-    sum_of = partial(step_sum, model, **settings)
-    without, alone = sum_of(rows), {one["caption"]: sum_of([one]) for one in (HOSTILE, NEIGHBOUR)}
-    for hostile, more in grown(rows):
-        own = alone[hostile["caption"]]
-        assert own.norm() == pytest.approx(1, rel=1e-3)
-        assert (sum_of(more) - own - without).norm() <= 0.01
+    rows = ordinary(UNITS)
+    without, own, both = (
+        step_sum(long_models[family], some, **settings) for some in (rows, with_hostile([]), with_hostile(rows))
+    )
+    assert 0.999 < own.norm() <= 3.001  # each is at its clip, and two are the same
+    assert (both - own - without).norm() <= 0.01
 
 
 @PRECISIONS
@@ -236,9 +234,7 @@ def test_a_hostile_unit_moves_no_other_cosine(
         )
         return step_sum(long_models[family], rows, micro_batch_size=4, **settings)
 
-    without = sum_of(rows)
-    for _, more in grown(rows):
-        assert (sum_of(more) - without).norm() <= 0.01  # of one clip, and the sensitivity is 16.8
+    assert (sum_of(with_hostile(rows)) - sum_of(rows)).norm() <= 0.01  # of one clip, and the sensitivity is 16.8
 
 
 @PRECISIONS
@@ -252,9 +248,7 @@ def test_a_hostile_unit_moves_no_other_term_of_the_sketch(
         return len(rows) * torch.stack([sketch.mean for sketch in engine.objective.sketches.values()]).double()
 
     rows = ordinary(4 * 32)
-    without, alone = sums(rows), {one["caption"]: sums([one]) for one in (HOSTILE, NEIGHBOUR)}
-    for hostile, more in grown(rows):
-        assert (sums(more) - alone[hostile["caption"]] - without).norm(dim=1).max() <= 1e-4
+    assert (sums(with_hostile(rows)) - sums(with_hostile([])) - sums(rows)).norm(dim=1).max() <= 1e-4
 
 
 @pytest.mark.parametrize("cache", [True, False])
@@ -314,14 +308,16 @@ def by_place(dtypes, size):
 
 
 @pytest.mark.parametrize("settings", [{"tune": "lora"}, {"method": "anchored"}, {"method": "logit", "batch_size": 4}])
-@pytest.mark.parametrize("faulty", [False, True])
-def test_a_device_that_fails_the_check_in_bf16_trains_in_fp32(trainer, monkeypatch, caplog, settings, faulty):
-    change_linear(monkeypatch, by_place([torch.bfloat16] * faulty, 2**-7))
-    settings = settings | {"noise_multiplier": 0, "optimizer": "sgd", "learning_rate": 0.1}
-    rough, exact = (trainer(precision=name, insecure_seed=0, **settings).train() for name in ("bf16", "fp32"))
-    assert ("falls back to fp32" in caplog.text) == faulty
-    rough, exact = (tiny.flat(load_file(one.model_folder / "model.safetensors").values()) for one in (rough, exact))
-    assert torch.allclose(rough, exact, rtol=0, atol=1e-6) == faulty
+def test_a_device_that_fails_the_check_in_bf16_trains_in_fp32(trainer, monkeypatch, caplog, settings):
+    def weights(precision):
+        plain = {"noise_multiplier": 0, "optimizer": "sgd", "learning_rate": 0.1, "insecure_seed": 0}
+        folder = trainer(precision=precision, **plain, **settings).train().model_folder
+        return tiny.flat(load_file(folder / "model.safetensors").values())
+
+    exact = weights("fp32")
+    assert not torch.allclose(weights("bf16"), exact, rtol=0, atol=1e-6) and "falls back" not in caplog.text
+    change_linear(monkeypatch, by_place([torch.bfloat16], 2**-7))
+    assert torch.allclose(weights("bf16"), exact, rtol=0, atol=1e-6) and "falls back to fp32" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -142,13 +142,6 @@ def test_the_export_follows_from_the_sums_and_the_published_n_alone(trainer, mon
     assert not totals and files_in(first) == files_in(second)
 
 
-def test_the_embeddings_wait_in_the_private_folder(trainer):
-    run = trainer("clip", method="moments")
-    with mock.patch.object(tempfile, "TemporaryFile", wraps=tempfile.TemporaryFile) as opened:
-        run.train()
-    assert [call.kwargs.get("dir") for call in opened.call_args_list] == [run._folder.private]
-
-
 def test_an_images_texts_are_those_of_its_own_unit(trainer):
     rows = [*person("a1", [0, 1], "shared"), *person("b2", [0], "of another")]
     units = trainer(
@@ -204,11 +197,13 @@ def test_the_model_stays_nearer_the_base_as_the_noise_grows(trainer, models):
     assert moves[0] > 10 * moves[1] > 100 * moves[2] and moves[2] < 1e-4
 
 
-def test_unreadable_images_and_blank_captions_leave_empty_units(trainer, rows):
+def test_embeddings_wait_in_the_private_folder_and_unusable_pairs_are_dropped(trainer, rows):
     broken = [{"image": {"bytes": b"broken", "path": None}, "caption": "a"}, rows.data.to_pylist()[0] | {"caption": ""}]
     data = Dataset.from_list([*tiny.dataset(20, start=50).data.to_pylist(), *broken])
     run = trainer("clip", data, method="moments", noise_multiplier=1e-2)
-    run.train()
+    with mock.patch.object(tempfile, "TemporaryFile", wraps=tempfile.TemporaryFile) as opened:
+        run.train()
+    assert [call.kwargs.get("dir") for call in opened.call_args_list] == [run._folder.private]
     log = json.loads(run._folder.steps.read_text())
     assert (log["pairs"], log["dropped_pairs"]) == (21, 1)
 

@@ -33,10 +33,9 @@ from dpclip.methods.anchored import banks
 from dpclip.methods.base import LARGEST_BATCH, PrivateMethod
 from dpclip.methods.base.contrastive import ContrastiveObjective, Matches
 from dpclip.methods.base.sketch_file import SketchFile
-from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.plan import UnitPlan
-from dpclip.privacy.sketch import Sketch
+from dpclip.privacy.sketch import AnchoredMechanism, Sketch
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
 

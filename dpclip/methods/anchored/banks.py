@@ -16,9 +16,8 @@ from dpclip.data.units import Pair, Units
 from dpclip.encoding.pairs import PairEncoder
 from dpclip.methods.base.sketch_file import SketchFile, parts_of
 from dpclip.models.encoder import Encoder
-from dpclip.privacy.anchored import AnchoredMechanism
 from dpclip.privacy.randomness import RandomStream
-from dpclip.privacy.sketch import Sketch, fit_public
+from dpclip.privacy.sketch import AnchoredMechanism, Sketch, fit_public
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
 from dpclip.utils.refusals import refuse
@@ -88,9 +87,6 @@ class Bank:
         encoder, generator = self._encoder, torch.Generator().manual_seed(0)
         rows = {side: torch.randn(self._size, encoder.width, generator=generator) for side in self._sides}
         return Negatives({side: some.to(encoder.device) for side, some in rows.items()}, range(self._size))
-
-
-SketchBank = Bank
 
 
 class _EncodedBank(Bank):
