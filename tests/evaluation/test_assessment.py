@@ -86,6 +86,7 @@ def test_training_ends_with_a_verdict_and_reports_groups_and_the_public_set(trai
     assert str(result).splitlines()[-1].startswith("The tuned model is better than the base model, with +")
     page = (result.model_folder.parent / "private/report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page
+    assert page.count('<td class="good">') > 1 and '<td class="good">' in page.partition("Groups by site")[2]
     assert all(title in page for title in ("Groups by site", "Zero-shot by class", "confuses", "What it forgot"))
     record, card = record_of(result.model_folder), card_of(result.model_folder)
     assert record["public_set_scores"]["tuned"] == result.public_set["metrics"] and record["scores"]["n"] == 60

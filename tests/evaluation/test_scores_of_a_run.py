@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -39,8 +40,7 @@ def paid(done, train):
 
 
 @pytest.mark.parametrize("unit", [BY_PATIENT, ("--unit-pattern", r"(k\d+)/")])
-@pytest.mark.parametrize("budget", [("--epsilon", 1), ("--account", "account", "--share", 0.1)])
-def test_held_out_rows_without_the_runs_unit_get_no_private_scores(cli, done, train, unit, budget):
+def test_held_out_rows_without_the_runs_unit_get_no_private_scores(cli, done, train, unit):
     def with_paths(rows, folder_of):
         paths = [f"{folder_of(row)}/{number}.png" for number, row in enumerate(rows)]
         for path, row in zip(paths, rows, strict=True):
@@ -52,7 +52,9 @@ def test_held_out_rows_without_the_runs_unit_get_no_private_scores(cli, done, tr
     with_paths(people(24, 102), lambda row: "scans").remove_columns("patient").to_parquet("other.parquet")
     done("account", "open", "account", "--epsilon", 8, *unit)
     train(*unit, "--eval-data", "other.parquet", "--accept", "held-out-key")
-    assert "each row's unit" in refusal(cli("eval", "retrieval", "--run", "run", *budget, "--accept", "held-out-key"))
+    command = ["eval", "retrieval", "--run", "run", "--accept", "held-out-key"]
+    for budget in (["--epsilon", 1], ["--account", "account", "--share", 0.1]):
+        assert "each row's unit" in refusal(cli(*command, *budget))
     assert not Account("account").entries and done("eval", "retrieval", "--run", "run")["n"] == 24
 
 
@@ -63,23 +65,21 @@ def test_private_scores_count_the_runs_units_and_leave_out_those_it_trained_on(d
     assert done("eval", "retrieval", "--run", "run")["units"] == 6
 
 
-@pytest.mark.parametrize(
-    "scored",
-    [
+def test_the_account_that_paid_for_a_run_pays_for_its_scores(done, paid, models):
+    shutil.copytree(models["clip"], "base")
+    for scored in (
         ("--run", "run"),
         ("--run", "run", "--disjoint-units"),
         ("--model", "run/model", "--data", "other.parquet", *BY_PATIENT),
         ("--model", "base", "--baseline", "run/model", "--data", "other.parquet", *BY_PATIENT),
         ("--run", "run", "--model", "base"),
-    ],
-    ids=" ".join,
-)
-def test_the_account_that_paid_for_a_run_pays_for_its_scores(done, paid, models, scored):
-    shutil.copytree(models["clip"], "base")
-    before, privacy = Account("account").used, done("eval", "retrieval", *scored, "--epsilon", 1)["privacy"]
-    books = Account("account")
-    assert [event.to_json() for event in books.entries[-1].books["run"]] == privacy["events"]
-    assert books.used > before and (privacy["epsilon"], privacy["account_id"]) == (8, books.id)
+    ):
+        before = Account("account")
+        privacy = done("eval", "retrieval", *scored, "--epsilon", 1)["privacy"]
+        after = Account("account")
+        assert len(after.entries) == len(before.entries) + 1 and after.used > before.used, scored
+        assert [event.to_json() for event in after.entries[-1].books["run"]] == privacy["events"]
+        assert (privacy["epsilon"], privacy["account_id"]) == (8, after.id)
 
 
 def test_scores_that_their_account_cannot_pay_for_are_refused(cli, done, paid):
@@ -136,12 +136,6 @@ def test_the_total_has_the_scores_of_a_models_ancestors(done, train):
     assert together["epsilon"] > 7 and together["earlier_scores"]
 
 
-def test_disjoint_units_is_refused_for_the_models_own_data(cli, train):
-    train(*BY_PATIENT)
-    flags = ["--model", "run/model", "--data", "train.parquet", *BY_PATIENT, "--epsilon", 1, "--disjoint-units"]
-    assert "--disjoint-units is untrue" in refusal(cli("eval", "retrieval", *flags))
-
-
 @pytest.mark.parametrize("scores", [(), ("--private-scores",)])
 def test_exact_scores_of_the_training_file_are_of_its_held_out_part(done, train, scores):
     held_out = train(*BY_PATIENT, "--eval-fraction", 0.4, *scores)["tuned"]
@@ -151,11 +145,12 @@ def test_exact_scores_of_the_training_file_are_of_its_held_out_part(done, train,
         assert result["n"] < 36 and result["trained_on"] is False
 
 
-def test_scores_of_training_units_give_no_verdict(cli, done, train, models):
+def test_a_models_own_training_units_give_no_verdict_and_are_not_disjoint(cli, done, train, models):
     train(*BY_PATIENT)
     command = ["eval", "retrieval", "--model", "run/model", "--baseline", models["clip"], "--data", "train.parquet"]
     assert done(*command)["trained_on"] is True
     assert "trained on these units" in (text := cli(*command)[1]) and "the baseline" not in text
+    assert "--disjoint-units is untrue" in refusal(cli(*command, *BY_PATIENT, "--epsilon", 1, "--disjoint-units"))
 
 
 @pytest.mark.parametrize("budget", [(), ("--epsilon", 1)])
@@ -166,10 +161,9 @@ def test_scored_keys_pass_the_checks_of_training_keys(cli, done, models, budget)
     assert "key-spelling" not in json.dumps(done(*command, "--accept", "key-spelling"))
 
 
-@pytest.mark.parametrize("budget", [(), ("--epsilon", 1)])
-def test_json_names_no_local_folder(done, train, tmp_path, budget):
+def test_json_names_no_local_folder(done, train, tmp_path):
     train(*BY_PATIENT, "--eval-data", tmp_path / "other.parquet")
     by_path = ("--model", tmp_path / "run/model", "--data", tmp_path / "other.parquet", *BY_PATIENT)
-    for scored in (("--run", tmp_path / "run"), by_path):
+    for scored, budget in product([("--run", tmp_path / "run"), by_path], [(), ("--epsilon", 1)]):
         result = done("eval", "retrieval", *scored, *budget)
         assert "/" not in json.dumps(result) and result["dataset"] == (None if budget else "other.parquet")
