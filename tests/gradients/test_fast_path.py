@@ -1,5 +1,7 @@
 """The fast path against the plain loop over transformers' own forward pass."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from oracle import assert_same_as_reference
 from tiny import flat
 
-from dpclip.gradients import fast_path, parallel
+from dpclip.gradients import fast_path, parallel, reference
 from dpclip.gradients.tape import Dense, Factored, Sparse, Tape
 from dpclip.methods.base import contrastive
 from dpclip.models import towers
@@ -208,3 +210,40 @@ def test_a_lone_group_keeps_its_shapes_among_several_processes(models, rows, mon
     terms = tiny.terms_of(engine, [4])
     parallel.clipped_sum(engine.objective, terms, torch.ones_like, 8, world)
     assert sizes == [set(terms[0])]
+
+
+class Thread(World):
+    """A process's part in the collectives, played by a thread."""
+
+    def __init__(self, device, rank, barrier, offered):
+        super().__init__(device, rank=rank, size=barrier.parties)
+        self._barrier, self._offered = barrier, offered
+
+    def gather(self, rows):
+        self._offered[self.rank] = rows.clone()
+        self._barrier.wait()
+        whole = torch.cat([self._offered[rank] for rank in range(self.size)])
+        self._barrier.wait()
+        return whole
+
+    def sum_on_main_(self, tensors):
+        for tensor in tensors:
+            tensor.copy_(self.gather(tensor[None]).sum(0))
+
+
+@pytest.mark.parametrize("sizes", [[7], [2], [0], [3, 1, 4, 2]], ids=["split", "an idle process", "empty", "whole"])
+def test_several_processes_give_the_reference_loops_sum(models, rows, sizes):
+    engines = [tiny.engine(models["clip"], rows, tune="head") for _ in range(3)]
+    terms, clip_rule = tiny.terms_of(engines[0], sizes), partial(clip_weights, clip_norm=0.01)
+    barrier, offered = threading.Barrier(len(engines), timeout=60), {}
+
+    def work(rank):
+        world = Thread(engines[rank].world.device, rank, barrier, offered)
+        return parallel.clipped_sum(engines[rank].objective, terms, clip_rule, 2, world)
+
+    with ThreadPoolExecutor(len(engines)) as pool:
+        result, *_ = list(pool.map(work, range(len(engines))))
+    expected = reference.clipped_sum(engines[0].objective, terms, clip_rule)
+    torch.testing.assert_close(result.sums, expected.sums, rtol=1e-3, atol=1e-7)
+    torch.testing.assert_close(result.norms.sort().values, expected.norms.sort().values, rtol=1e-3, atol=1e-6)
+    assert float(result.loss) == pytest.approx(float(expected.loss), rel=1e-4)

@@ -193,7 +193,7 @@ def test_the_model_stays_nearer_the_base_as_the_noise_grows(trainer, models):
     base, moves = AutoModel.from_pretrained(models["clip"]).text_projection.weight, []
     for noise in (0.1, 1.0, 100.0):
         (run := trainer("clip", method="moments", noise_multiplier=noise, insecure_seed=0)).train()
-        moves.append(float((run.model.text_projection.weight - base).norm() / base.norm()))
+        moves.append(((run.model.text_projection.weight - base).norm() / base.norm()).item())
     assert moves[0] > 10 * moves[1] > 100 * moves[2] and moves[2] < 1e-4
 
 
