@@ -89,8 +89,8 @@ def test_plain_libraries_and_the_cards_snippet_load_the_export(
 
 def test_the_real_siglip(download, rows, tmp_path, monkeypatch):
     name = download("google/siglip-base-patch16-224")
-    settings = {"image_size": 48, "last_layers": 1, "batch_size": 4, "steps": 1, "learning_rate": 0.05}
-    settings |= {"method": "gcl", "precision": "fp32", "declared_units": 32}
+    settings = {"image_size": 48, "micro_batch_size": 4, "batch_size": 4, "steps": 1, "learning_rate": 0.01}
+    settings |= {"method": "gcl", "precision": "fp32", "declared_units": 32, "loss": "sigmoid"}
     run = DPTrainer(name, DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
     assert_plain_libraries_agree(run, name, rows, monkeypatch)
     assert ModelCard.load(tmp_path / "model/README.md").data.base_model == name
