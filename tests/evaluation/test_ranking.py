@@ -63,9 +63,9 @@ def decoded_here(monkeypatch):
     """The rows whose images this process opens."""
     image, own, rows = Records.image, os.getpid(), []
 
-    def witnessed(records, row):
+    def witnessed(records, row, *size):
         rows.extend([row] * (os.getpid() == own))
-        return image(records, row)
+        return image(records, row, *size)
 
     monkeypatch.setattr(Records, "image", witnessed)
     return rows
