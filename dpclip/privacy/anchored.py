@@ -1,3 +1,0 @@
-from dpclip.privacy.sketch import AnchoredMechanism
-
-__all__ = ["AnchoredMechanism"]
