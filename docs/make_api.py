@@ -56,7 +56,7 @@ def _signature(name: str, function: Any) -> str:
 
 def _settings_rows(config: Any) -> dict[str, str]:
     rows = {}
-    for field in dataclasses.fields(config):
+    for field in sorted(dataclasses.fields(config), key=lambda field: field.name):
         choices = ", ".join(f"`{choice}`" for choice in field.metadata.get("choices", ()))
         kind = inspect.formatannotation(field.type).removesuffix(" | None").replace(" | ", " or ")
         default = "" if field.default in (None, ()) else f"`{field.default!r}`"

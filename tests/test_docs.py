@@ -19,6 +19,7 @@ from dpclip.cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+HELP = ["--help-all", "--help"]  # a command with few flags has only the second
 OURS = re.compile(r"\bdpclip (?:account )?[a-z]+\b|\b(?:recipes|eval)/\w+\.py")
 OTHER_PROGRAMS = re.compile(r"\s*(?:accelerate|docker|git|pip|pytest|ruff|torchrun)\b|.*\b(?:benchmarks/|-m pytest)")
 
@@ -81,14 +82,15 @@ def flags():
     """The flags that each command and script lists in its help."""
     helps = {"dpclip": help_of(main, ["--help"])}
     for name in re.findall(r"^ {4}([a-z]+)\b", helps["dpclip"], re.M):
-        helps[f"dpclip {name}"] = help_of(main, [name, "--help"])
+        helps[f"dpclip {name}"] = help_of(main, [name, *HELP])
     for name in re.findall(r"^ {4}([a-z]+)\b", helps["dpclip account"], re.M):
-        helps[f"dpclip account {name}"] = help_of(main, ["account", name, "--help"])
+        helps[f"dpclip account {name}"] = help_of(main, ["account", name, *HELP])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["script", "--help"])
+        patch.setattr(sys, "argv", ["script", *HELP])
         for path in (*ROOT.glob("recipes/*.py"), *ROOT.glob("eval/*.py")):
             helps[path.relative_to(ROOT).as_posix()] = help_of(runpy.run_path, str(path), run_name="__main__")
-    return {name: {"--help", *FLAG.findall(text.partition("\n\n")[0])} for name, text in helps.items()}
+    listed = {name: re.findall(r"^  (-.*?)(?:  |$)", text, re.M) for name, text in helps.items()}
+    return {name: set(FLAG.findall(" ".join(entries))) for name, entries in listed.items()}
 
 
 @pytest.fixture(scope="module")
