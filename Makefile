@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := tests/test_imports.py tests/test_docs.py tests/config tests/training/test_format_1.py \
+# Without cached bytecode, each process that a test starts would compile torch and transformers anew.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist loadfile
+QUICK := tests/test_imports.py tests/test_docs.py tests/config tests/runs/test_format_1.py \
 	tests/privacy/test_mechanism.py tests/gradients/test_taps.py tests/methods/test_losses.py tests/data/test_data.py
 
 .PHONY: install demo test quick lint
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/dpclip demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST)
 
 quick: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK)
+	$(PYTEST) $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .

@@ -153,7 +153,7 @@ def stop(trainer, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def unrehearsed(monkeypatch):
+def no_dry_run(monkeypatch):
     """For tests that count what is encoded: no made-up input is."""
     monkeypatch.setattr("dpclip.encoding.cache._try_device", lambda *_: (True, ""))
     monkeypatch.setattr("dpclip.training.trainer.dry_run_step", lambda *_: None)

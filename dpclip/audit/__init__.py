@@ -2,7 +2,6 @@
 
 import logging
 import math
-import uuid
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
@@ -18,11 +17,10 @@ from dpclip.models.loading import load_encoder
 from dpclip.privacy.accounting import default_delta
 from dpclip.privacy.audit import SIGNIFICANCE, Game, Outcome
 from dpclip.privacy.mechanism import Mechanism
-from dpclip.training import auto, identity
+from dpclip.runs.folder import RunFolder
+from dpclip.training import auto
 from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
-from dpclip.training.preflight import check_settings, require_fitting
-from dpclip.training.run_folder import RunFolder
 from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.files import unused_path, write_json
@@ -121,17 +119,15 @@ def run_audit(
         raise UserError("An audit exports no model, so there is nothing to push. Drop --push-to-hub.")
     if config.account:
         raise UserError("An audit's result has no guarantee, so an account cannot pay for it. Audit on public data.")
-    check_settings(config)
+    auto.check_settings(config)
     accelerator = start_accelerator()
     world = world_of(accelerator)
-    folder = RunFolder(*world.on_main(lambda: [_new_folder(config.output), uuid.uuid4().hex]))
-    world.on_main(lambda: folder.check(resume=False))
+    folder = RunFolder.checked(world.on_main(lambda: _new_folder(config.output)), world)
     with ExitStack() as cleanup:
         cleanup.callback(folder.remove_scratch)
         model, processing_class = deepcopy((config.model if model is None else model, processing_class))
         encoder = load_encoder(model, processing_class, config.image_size, how=config)
         config = auto.resolved(config, encoder)
-        require_fitting(config, encoder)
         cache_dir = config.cache_folder or folder.scratch
         records, _ = read_splits(config, data, config.eval_data, cache_dir)
         # Canaries fill slots or leave them empty, so their coins cannot change N, and it needs no noise.
@@ -139,7 +135,7 @@ def run_audit(
         engine = Engine(encoder, records, config, accelerator, folder.layer_cache)
         cleanup.callback(engine.feed.close)
         if world.size > 1:
-            identity.require_one_run(engine, config, identity.fingerprints(engine))
+            engine.require_one_run(engine.fingerprints())
         dry_run_step(engine, config)
         canaries = GradientCanaries(engine, config) if config.canary == "gradient" else PairCanaries(engine, config)
         game = Game(len(canaries.pairs), _guesses(config, engine.method, len(canaries.pairs)), config.insecure_seed)
@@ -173,7 +169,7 @@ def _new_folder(output: str | None) -> str:
 
 
 def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
-    cleanup.callback(folder.claim(resume=False).release)
+    cleanup.callback(folder.claim().release)
 
 
 def _guesses(config: AuditConfig, method: Method, canaries: int) -> int:

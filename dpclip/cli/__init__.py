@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _demo(config: DPConfig) -> Report:
-    from dpclip.data.digits import load_digits
+    from dpclip.data.sources import load_digits
     from dpclip.training.trainer import DPTrainer
 
     config = replace(config, output=config.output or unused_path("runs/demo"))
@@ -53,7 +53,8 @@ def _inspect(config: DPConfig) -> Report:
         return inspect_data(config)
     # These are slow to import, and needed only for tokens, the rule for keys and the budget.
     from dpclip.models.loading import load_encoder
-    from dpclip.release.lineage import ancestors_of, run_of, with_image_key
+    from dpclip.release.lineage import ancestors_of, run_of
+    from dpclip.runs.ancestors import with_image_key
     from dpclip.training import auto
 
     encoder = load_encoder(config.model, how=config) if config.model else None
@@ -97,7 +98,7 @@ COMMANDS = (
     Command(
         "export",
         "Make a release of a run's latest checkpoint, with the ε of the run so far.",
-        _lazy("dpclip.training.checkpoint_export:export_checkpoint"),
+        _lazy("dpclip.training.export:export_checkpoint"),
         ExportConfig,
         {"folder": {"metavar": "RUN", "help": "a run's folder; the run may be finished, stopped or going on"}},
     ),

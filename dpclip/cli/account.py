@@ -27,7 +27,7 @@ def _open(path: str, config: AccountConfig) -> Report:
 def _refund(path: str, number: int) -> Report:
     from dpclip.privacy.account import Account
     from dpclip.runs.accounts import refusing
-    from dpclip.training.restored_accounts import catch_up_entry
+    from dpclip.runs.recovery import catch_up_entry
 
     with refusing():
         account = Account(path)

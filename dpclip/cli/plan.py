@@ -32,8 +32,7 @@ def _plan(config: PlanConfig) -> Report:
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units.")
     from dpclip.training import auto
-    from dpclip.training.advice import recommend
-    from dpclip.training.footprint import forecast_footprint
+    from dpclip.training.forecast import forecast_footprint, recommend
 
     method = auto.planned(config, units)
     values = method.describe()

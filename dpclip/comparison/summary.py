@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Row:
+    """One method at one budget."""
+
     label: str
     epsilon: float | None
     scores: list[float]  # one a seed
@@ -41,6 +43,7 @@ class Comparison:
     folder: Path
 
     def rows(self) -> list[Row]:
+        """Return the runs, grouped by method, rate and budget."""
         cells = defaultdict(list)
         for run in self.runs:
             cells[run["label"] + ("" if run["rate"] == 1 else f", rate × {run['rate']:g}"), run["epsilon"]].append(run)
@@ -50,6 +53,7 @@ class Comparison:
         ]
 
     def table(self) -> str:
+        """Return each row's mean, range and gain, as Markdown."""
         lines = [["base model", "", percent(self.base), "", "", ""]]
         for row in self.rows():
             mean, epsilon = fmean(row.scores), "none" if row.epsilon is None else f"{row.epsilon:g}"
@@ -59,7 +63,7 @@ class Comparison:
         return table(["method", "ε", f"{self.score} (%)", "seeds", "gain", "standard error"], lines)
 
     def save_plot(self, path: Path) -> None:
-        """Score against ε."""
+        """Draw the score against ε, into the image file `path`."""
         figure = Figure(figsize=(7.2, 3.8), layout="constrained")
         axes, rows = figure.subplots(), self.rows()
         for place, label in enumerate(dict.fromkeys(row.label for row in rows)):
@@ -114,6 +118,7 @@ class PaidComparison:
         return max((run for run in self.runs if run["score"] is not None), key=lambda run: run["score"], default=None)
 
     def table(self) -> str:
+        """Return each candidate's noisy score, as Markdown."""
         named = [self.base | {"flags": "base model"}, *self.runs]
         rows = [[run["flags"], with_interval(run["score"], run["interval"])] for run in named]
         return table(["candidate", f"noisy {self.score} (%), with its 95% interval"], rows)

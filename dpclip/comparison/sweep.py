@@ -1,108 +1,169 @@
-"""Running a comparison's trials, over one cache."""
+"""Running a comparison's trials, over one model, one data set and one cache."""
 
+import json
 import logging
+import random
 import tempfile
-import uuid
-from contextlib import ExitStack
+from collections.abc import Hashable
+from contextlib import closing, suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from accelerate import Accelerator
 
-from dpclip.comparison import storage
-from dpclip.comparison.bench import Bench
-from dpclip.comparison.paid import PaidSweep
-from dpclip.comparison.scores import image_scores, score_name
-from dpclip.comparison.summary import Comparison, PaidComparison
-from dpclip.comparison.trials import PUBLIC_ALONE, Trial, trials
+from dpclip.comparison.summary import FORMAT_VERSION, Comparison
+from dpclip.comparison.trials import PUBLIC_ALONE, Trial
+from dpclip.config import DPConfig
 from dpclip.config.compare import CompareConfig
-from dpclip.methods.anchored.banks import public_records
-from dpclip.runs.accounts import Payment
-from dpclip.training.run_folder import RunFolder
-from dpclip.training.scoring import Scorer
-from dpclip.utils.devices import start_accelerator, world_of
-from dpclip.utils.errors import UserError
-from dpclip.utils.files import make_private_folder
-from dpclip.utils.refusals import record_accepted
+from dpclip.data.images import View
+from dpclip.data.keys import digest
+from dpclip.data.records import Records
+from dpclip.evaluation.ranking import ONE_PROCESS, SelectedRows, first_hit_ranks, retrieval_ranks
+from dpclip.evaluation.scorer import Scorer
+from dpclip.evaluation.tasks import Embeddings, EvalSet
+from dpclip.methods.anchored.banks import kind_of_negatives, public_records
+from dpclip.models.loading import load_encoder
+from dpclip.release import lineage
+from dpclip.runs.ancestors import with_image_key
+from dpclip.runs.fingerprints import differences, fixed_settings
+from dpclip.runs.folder import RunFolder
+from dpclip.training.datasets import load_data
+from dpclip.training.engine import Engine
+from dpclip.utils.devices import world_of
+from dpclip.utils.errors import DATA_CODES, UNREADABLE, UserError, explaining
+from dpclip.utils.files import write_json
+from dpclip.utils.processes import World
 
 logger = logging.getLogger(__name__)
-_WARNING = (
-    "A sweep spends privacy. Its scores have no guarantee, and no ledger shows a choice that rests on them. "
-    "Compare on public data, or pay for the sweep with --account and --share."
-)
 
 
-def compare(config: CompareConfig) -> Comparison | PaidComparison:
-    """Run the trials that `OUTPUT/private/comparison.json` lacks, and write the table and the plot beside it.
-
-    With an `account`, the trials share its `share`, and the result is a `PaidComparison`.
+class Sweep:
+    """What the trials share, and `comparison.json`, from which they go on. Every process makes the same calls.
 
     Args:
-        config: What the trials share, and what they vary. It must have `data`, `output` and data to score on.
-
-    Example:
-        config = CompareConfig(model="google/siglip-base-patch16-224", data="public/", output="runs/sweep")
-        print(compare(config))
+        config: The sweep's settings.
+        sample: Those of any one trial, for the engine `untrained`.
+        accelerator: Has the device and the processes.
+        folder: The sweep's, which the main process has locked.
     """
-    if config.data is None or config.output is None:
-        raise UserError("Name the training data with --data, and a folder for the results with --output.")
-    folder = RunFolder(config.output, uuid.uuid4().hex)
-    private = folder.private
-    config = replace(config, cache_dir=config.cache_dir or str(private / "cache"))
-    config = storage.as_begun(config, private / storage.FILE_NAME)
-    wanted, payment, accelerator = trials(config), Payment.of(config), start_accelerator()
-    world = world_of(accelerator)
-    if not payment:
-        logger.warning(_WARNING)
-    with ExitStack() as cleanup:
-        make_private_folder(private)
-        world.on_main(lambda: _claim(folder, cleanup))
-        cleanup.callback(folder.remove_scratch)
-        bench = Bench(config, wanted[-1].config, accelerator, make_private_folder(folder.scratch))
-        world.on_main(lambda: record_accepted(private, config.accept))
-        comparison = PaidSweep(bench, wanted, payment, private).run() if payment else _exactly(bench, wanted, private)
-        world.on_main(lambda: _publish(comparison))
-    return comparison
+
+    def __init__(self, config: CompareConfig, sample: DPConfig, accelerator: Accelerator, folder: RunFolder) -> None:
+        self._accelerator, self.folder, self.world = accelerator, folder, world_of(accelerator)
+        self.encoder = load_encoder(config.model, image_size=config.image_size, how=config)
+        self.encoder.at_own_size = None  # or each trial would copy it
+        config = self.config = with_image_key(config, lineage.ancestors_of(self.encoder))
+        if config.account is None:  # it states no ε, for people or for images
+            config = replace(config, accept=(*config.accept, "person-key"))
+        cache_dir, base_run = config.cache_folder or folder.scratch, lineage.run_of(self.encoder)
+        records, eval_set = load_data(
+            config, str(config.data), config.eval_data, cache_dir, world=self.world, base_run=base_run
+        )
+        if eval_set is None:
+            raise UserError("A comparison needs scores. Give --eval-data or --eval-fraction.")
+        self.records, self.eval_set = _some_units(records, config.units), eval_set
+        self._views: dict[Hashable, tuple[View, ...]] = {}  # one set for all runs, so that it is encoded once
+        self.untrained = self.engine(sample)
+        inputs = self.untrained.fingerprints()
+        self.untrained.require_one_run(inputs)
+        inputs["scored"] = digest([*eval_set.contents(), *eval_set.records.image_digests()])
+        inputs["negatives"] = kind_of_negatives(config)
+        if inputs["negatives"] == "public":
+            public = public_records(config, folder.scratch)
+            inputs["negatives"] = digest([*public.training_texts()[0], *public.image_digests()])
+        self.identity = inputs | fixed_settings(config)
+
+    def engine(self, config: DPConfig, records: Records | None = None) -> Engine:
+        """Return an engine for one trial, on the sweep's data or else on `records`."""
+        encoder = self.encoder if config.tune == "head" else deepcopy(self.encoder)  # head leaves the model alone
+        engine = Engine(encoder, records or self.records, config, self._accelerator, self.folder.scratch)
+        if config.views and engine.units.fixed_views is not None:
+            engine.units.fixed_views = self._views
+        return engine
+
+    def load(self, start: dict[str, object]) -> dict[str, Any]:
+        """Return what is stored, or else a new sweep with the fields of `start`. Refuse another sweep's file."""
+        if not (path := self.folder.comparison).exists():
+            return {"format_version": FORMAT_VERSION, "identity": self.identity, **start, "runs": []}
+        with explaining(UNREADABLE, f"Cannot read {path}", "Restore it, or choose another --output."):
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] != FORMAT_VERSION:
+                raise UserError(f"{path} is from a later dpclip. Upgrade to go on with it.")
+            earlier = fixed_settings(DPConfig(image_key="path")) | stored["identity"]  # it may be older than a setting
+            changed = "; ".join(differences(earlier, self.identity))
+            stored["runs"] = [dict(run) for run in stored["runs"]]
+        if changed:
+            raise UserError(f"{path} is of another comparison. These differ: {changed}. Choose another --output.")
+        return stored
+
+    def save(self, stored: dict[str, Any]) -> None:
+        """Write what `load` gave, with the runs that were added since."""
+        with explaining(OSError, f"Cannot write {self.folder.comparison}", "Free some space, and repeat the command."):
+            write_json(self.folder.comparison, stored)
+
+    def run_exactly(self, wanted: list[Trial]) -> Comparison:
+        """Run those of the `wanted` trials that are not stored, with exact scores."""
+        data, world = self.eval_set, self.world
+        embeddings = self._embeddings(self.untrained)
+        base_scores = image_scores(data, embeddings, world)
+        name = "mean recall@1" if "retrieval" in data.links(embeddings) else "zero-shot accuracy"
+        stored = world.on_main(lambda: self.load({"score": name, "base": float(base_scores.mean())}))
+        for number, trial in enumerate(wanted, start=1):
+            if not any(trial.name.items() <= run.items() for run in stored["runs"]):
+                stored["runs"].append(trial.name | self._run(trial, base_scores))
+                world.on_main(lambda: self.save(stored))
+                logger.info("%d of %d: %s", number, len(wanted), stored["runs"][-1])
+        runs = [run for trial in wanted for run in stored["runs"] if trial.name.items() <= run.items()]
+        return Comparison(stored["score"], stored["base"], runs, self.folder.private)
+
+    def _run(self, trial: Trial, base_scores: torch.Tensor) -> dict[str, float]:
+        public = public_records(self.config, self.folder.scratch) if trial.label == PUBLIC_ALONE else None
+        engine, seed = self.engine(trial.config, public), trial.config.insecure_seed
+        engine.plan_for(engine.method.count.drawn(seed))
+        with closing(engine.feed), tempfile.TemporaryDirectory(dir=self.folder.scratch) as own:
+            mechanism = engine.method.mechanism(Path(own, "ledger.json"), seed) if self.world.is_main else None
+            engine.prepare(mechanism, Path(own))
+            engine.train(mechanism, title=trial.label)
+        scores = image_scores(self.eval_set, self._embeddings(engine), self.world)
+        error = (scores - base_scores).std().nan_to_num() / len(scores) ** 0.5
+        return self.world.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
+
+    def _embeddings(self, engine: Engine) -> Embeddings:
+        return Scorer(engine.tuning, self.eval_set, engine.config, self.world).embeddings()
 
 
-def _exactly(bench: Bench, wanted: list[Trial], private: Path) -> Comparison:
-    untrained, data, path = bench.untrained, bench.eval_set, private / storage.FILE_NAME
-    embeddings = Scorer(untrained, data, untrained.config).embeddings()
-    base_scores = image_scores(data, embeddings, untrained.world)
-    base = {"score": score_name(data, embeddings), "base": float(base_scores.mean())}
-    stored = untrained.world.on_main(lambda: storage.resume(path, bench.identity, base))
-    for number, trial in enumerate(wanted, start=1):
-        if not any(trial.name.items() <= run.items() for run in stored["runs"]):
-            stored["runs"].append(trial.name | _run(bench, trial, base_scores))
-            untrained.world.on_main(lambda: storage.write(path, stored))
-            logger.info("%d of %d: %s", number, len(wanted), stored["runs"][-1])
-    runs = [run for trial in wanted for run in stored["runs"] if trial.name.items() <= run.items()]
-    return Comparison(stored["score"], stored["base"], runs, private)
+def as_begun(config: CompareConfig, folder: RunFolder) -> CompareConfig:
+    """Keep a stored sweep's rule for keys. One that stored none began with its data unchecked, and goes on so."""
+    with suppress(*UNREADABLE):
+        stored = json.loads(folder.comparison.read_bytes())["identity"].get("--image-key")
+        accept = config.accept if stored else DATA_CODES
+        return replace(config, image_key=config.image_key or stored or "path", accept=accept)
+    return config
 
 
-def _run(bench: Bench, trial: Trial, base_scores: torch.Tensor) -> dict[str, float]:
-    public = public_records(bench.config, bench.scratch) if trial.label == PUBLIC_ALONE else None
-    engine, seed = bench.engine(trial.config, public), trial.config.insecure_seed
-    engine.plan_for(engine.method.count.drawn(seed))
-    with ExitStack() as cleanup:
-        cleanup.callback(engine.feed.close)
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=bench.scratch)))
-        mechanism = engine.method.mechanism(folder / "ledger.json", seed) if engine.world.is_main else None
-        engine.prepare(mechanism, folder)
-        engine.train(mechanism, title=trial.label)
-    scores = image_scores(bench.eval_set, Scorer(engine, bench.eval_set, trial.config).embeddings(), engine.world)
-    error = (scores - base_scores).std().nan_to_num() / len(scores) ** 0.5
-    return engine.world.on_main(lambda: {"score": float(scores.mean()), "paired_error": float(error)})
+def image_scores(data: EvalSet, embeddings: Embeddings, world: World = ONE_PROCESS) -> torch.Tensor:
+    """Return a score for each image. Their mean is recall@1 over both directions or, with no captions, accuracy."""
+    links = data.links(embeddings)
+    images, targets = links.get("retrieval") or links["zeroshot"]
+    scored, owners = images.unique(return_inverse=True)
+
+    def by_image(ranks: torch.Tensor) -> torch.Tensor:
+        return owners.bincount((ranks < 1).double()) * len(scored) / len(owners)
+
+    if "retrieval" not in links:
+        queries, classes = SelectedRows(embeddings.images, images), data.class_embeddings(embeddings)
+        return by_image(first_hit_ranks(queries, classes, targets, torch.arange(len(classes)), world))
+    ranks = retrieval_ranks(SelectedRows(embeddings.texts, targets), embeddings.images, images, world)
+    return (by_image(ranks["image"]) + (ranks["text"] < 1)) / 2
 
 
-def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
-    cleanup.callback(folder.lock().release)
-    folder.remove_leftovers()
-
-
-def _publish(comparison: Comparison | PaidComparison) -> None:
-    is_exact = isinstance(comparison, Comparison)
-    text = f"{comparison.table()}\n\n{_WARNING}" if is_exact else str(comparison)
-    (comparison.folder / "comparison.md").write_text(f"{text}\n", encoding="utf-8")
-    if isinstance(comparison, Comparison):
-        comparison.save_plot(comparison.folder / "comparison.png")
+def _some_units(records: Records, count: int | None) -> Records:
+    if count is None:
+        return records
+    keys = list(dict.fromkeys(records.unit_keys))
+    if count > len(keys):
+        raise UserError(f"--units is {count}, but the data has {len(keys)}. Use fewer, or leave it out.")
+    chosen = set(random.Random(0).sample(keys, count))
+    return records.subset([row for row, key in enumerate(records.unit_keys) if key in chosen])

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -33,6 +33,8 @@ _REFUSED_IF_PAID = _NEVER_TAKEN | {
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     label: str
     config: DPConfig
     rate_factor: float
@@ -54,7 +56,7 @@ class Trial:
 
 
 def trials(config: CompareConfig) -> list[Trial]:
-    """Seed by seed, so that a sweep that is cut short still has every row."""
+    """List the trials seed by seed, so that a sweep that is cut short still has every row."""
     for name, remedy in (_REFUSED_IF_PAID if config.account else _REPLACED).items():
         if getattr(config, name) != getattr(CompareConfig, name) and (name, getattr(config, name)) != ("seeds", 1):
             raise UserError(f"A comparison{' with --account' * bool(config.account)} takes no {flag(name)}. {remedy}.")
@@ -72,7 +74,7 @@ def trials(config: CompareConfig) -> list[Trial]:
 
 
 def _settings(config: CompareConfig) -> Iterator[tuple[str, DPConfig]]:
-    given = DPConfig(**{setting.name: getattr(config, setting.name) for setting in fields(DPConfig)})
+    given = config.as_a(DPConfig)
     is_paid, is_default = config.account is not None, config.methods == CompareConfig.methods
     for name in dict.fromkeys(config.methods):
         if is_paid and is_default and name == "nonprivate":

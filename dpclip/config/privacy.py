@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Settings, option
-from dpclip.utils.errors import UserError, listing
-from dpclip.utils.refusals import CODES
+from dpclip.utils.errors import CODES, UserError, listing
 
 
 @dataclass(frozen=True, kw_only=True)

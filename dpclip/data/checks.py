@@ -24,14 +24,13 @@ from dpclip.data import overlap, row_checks
 from dpclip.data.captions import count_texts
 from dpclip.data.keys import normalised
 from dpclip.data.names import folded
-from dpclip.data.overlap import drop_trained_units, drop_units, trained_on  # noqa: F401
+from dpclip.data.overlap import trained_on
 from dpclip.data.records import Records
 from dpclip.data.splits import read_negatives, read_public_set
 from dpclip.data.table import Places
 from dpclip.privacy.account import Account
 from dpclip.privacy.events import PlanError
-from dpclip.utils.errors import UserError, listing
-from dpclip.utils.refusals import Refusal
+from dpclip.utils.errors import Refusal, UserError, listing
 
 _ACCIDENTAL_SHARE = 0.01  # of the images, which ordinary data such as COCO repeats by accident
 _MOST_COPIES = 4  # of one such image

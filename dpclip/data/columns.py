@@ -81,7 +81,7 @@ def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: b
     columns = Columns(header, image, tuple(captions), label, coco_id, unit)
     if columns.key:
         _require_type(table, columns.key, lambda kind: not pa.types.is_nested(kind), "one key a row", "--unit-column")
-    if not has_unit and coco_id in table.patchy:
+    if not has_unit and coco_id in table.partial_columns:
         raise column_error(header, f"Only some rows have {coco_id!r}, so it cannot be the key", "--unit-column")
     return columns
 
@@ -134,7 +134,7 @@ def _choose(
 
 def _require_no_rival(table: Table, chosen: Sequence[str], rivals: Sequence[str], flag: str) -> None:
     """One record's extra field must not decide how all the others are read."""
-    if chosen and rivals and table.patchy.issuperset(chosen):
+    if chosen and rivals and table.partial_columns.issuperset(chosen):
         fault = f"Only some rows have {chosen[0]!r}, and {rivals[0]!r} may be meant"
         raise column_error(table.rows.column_names, fault, flag)
 
@@ -153,7 +153,7 @@ def _listed(given: str | Lines, table: Table) -> Sequence[str]:
         return given
     header, parts = table.rows.column_names, given.split(",")
     whole = by_name(header, [given])
-    if len(parts) > 1 and table.patchy.intersection(whole) and all(by_name(header, [part]) for part in parts):
+    if len(parts) > 1 and table.partial_columns.intersection(whole) and all(by_name(header, [part]) for part in parts):
         raise UserError(f"Only some rows have {given!r}, which may also name several columns. Rename that field.")
     return [given] if whole else parts
 

@@ -25,9 +25,8 @@ from dpclip.data.overlap import trained_on
 from dpclip.data.readers.hub import NoCacheFolder
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
-from dpclip.utils.errors import UserError, explaining
+from dpclip.utils.errors import Refusal, UserError, explaining
 from dpclip.utils.files import atomic_write, make_private_folder
-from dpclip.utils.refusals import Refusal
 
 FORMAT_VERSION = 1
 _NOTICE = "This output is private: no guarantee covers it. Share it only as you would share the data."

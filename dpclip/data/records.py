@@ -18,8 +18,7 @@ from dpclip.data.columns import column_error, is_list, named_column, type_of
 from dpclip.data.keys import key_text
 from dpclip.data.rows import Hasher, Rows
 from dpclip.data.table import Table
-from dpclip.utils.errors import UserError
-from dpclip.utils.refusals import Refusal
+from dpclip.utils.errors import Refusal, UserError
 
 logger = logging.getLogger(__name__)
 

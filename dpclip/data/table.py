@@ -66,7 +66,7 @@ class Table:
     pack: Pack | None = None  # if set, cells of bytes hold references into it
     inner_fields: frozenset[tuple[str, str]] = frozenset()  # a column, and a field within it that is not read
     # The rest says how one unit could change the reading of others, so that the checks can refuse it.
-    patchy: frozenset[str] = frozenset()  # where there is no header: the columns that some rows lack
+    partial_columns: frozenset[str] = frozenset()  # where there is no header: the columns that some rows lack
     respelt: frozenset[str] = frozenset()  # the columns that some records or files spell otherwise
     parts: Sequence[tuple[Path, int]] = ()  # the files that it joins, and how many rows each has
     shared: Sequence[tuple[int, int, str]] = ()  # two rows, and what both take their text from

@@ -83,4 +83,4 @@ class Embedder:
         if self._whole_towers:
             encoder = encoder.frozen_towers(self._whole_towers)
         with exact_float32(self._world.device):
-            return encoder.survey(pairs, [side], self._world, f"Encoding {side}s")[side].cpu()
+            return encoder.embed_all(pairs, [side], self._world, f"Encoding {side}s")[side].cpu()

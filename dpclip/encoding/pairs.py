@@ -122,7 +122,7 @@ class PairEncoder:
             if layers.store:
                 layers.store.forget()
 
-    def expect(self, passes: Iterable[Sequence[Pair]], sides: Sequence[str] = ("image", "text")) -> None:
+    def prefetch(self, passes: Iterable[Sequence[Pair]], sides: Sequence[str] = ("image", "text")) -> None:
         """Prepare for a step's calls of `embed`, in their order: fill the cache, and start decoding images.
 
         What the cache lacks is encoded now, since a few misses in each call would cost a whole pass each.
@@ -132,10 +132,10 @@ class PairEncoder:
         for side in sides:
             self.frozen[side].refresh()
             if (unfrozen := self._computed_by(side)) and self.frozen[side].store is None:
-                unfrozen.expect(passes, [side])
+                unfrozen.prefetch(passes, [side])
             self._fill_cache(side, [pair for pairs in passes for pair in pairs])
         if "image" in sides and self.feed.workers and not self._computed_by("image"):
-            self.feed.expect(self._images_to_decode(passes))
+            self.feed.prefetch(self._images_to_decode(passes))
 
     def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Return what the loss compares, after any head and in float32.
@@ -179,7 +179,9 @@ class PairEncoder:
 
     @torch.no_grad()
     @explaining_dead_workers()
-    def survey(self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str) -> dict[str, torch.Tensor]:
+    def embed_all(
+        self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str
+    ) -> dict[str, torch.Tensor]:
         """Embed any number of pairs with no gradient, in passes of a fixed shape.
 
         Args:
@@ -196,7 +198,7 @@ class PairEncoder:
             if side == "text" and not self._images_only:
                 self._captions.learn(pair.caption for pair in own)
             passes = self.frozen[side].passes(range(len(own)), self.pairs_at_once, self._kinds(side, own))
-            self.expect([_at(own, places) for places in passes], [side])
+            self.prefetch([_at(own, places) for places in passes], [side])
             rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
             for places in progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main):
                 real = len(set(places))  # the rest are dummies
@@ -230,9 +232,9 @@ class PairEncoder:
         passes = frozen.passes(frozen.missing(keys), self.pairs_at_once, self._kinds(side, pairs))
         coming = [_at(pairs, places) for places in passes]
         if unfrozen := self._computed_by(side):
-            unfrozen.expect(coming, [side])
+            unfrozen.prefetch(coming, [side])
         elif side == "image":
-            self.feed.expect(coming)
+            self.feed.prefetch(coming)
         with self.autocast():
             for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
                 if frozen.store.is_growing:

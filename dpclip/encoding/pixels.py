@@ -193,7 +193,7 @@ class PixelFeed:
         self._stop_workers: Callable[[], object] = lambda: None
         self._loader: DataLoader[Inputs] | None = None
 
-    def expect(self, passes: Sequence[Pairs]) -> None:
+    def prefetch(self, passes: Sequence[Pairs]) -> None:
         """Start decoding for the coming calls of `take`, in their order."""
         if not self.workers or not passes:
             return

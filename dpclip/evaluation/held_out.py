@@ -16,8 +16,7 @@ from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 from dpclip.data.table import Source
-from dpclip.utils.errors import UNREADABLE, UserError, explaining
-from dpclip.utils.refusals import DATA_CODES, refuse
+from dpclip.utils.errors import DATA_CODES, UNREADABLE, UserError, explaining, refuse
 
 logger = logging.getLogger(__name__)
 _FROM_THE_RUN = {*(setting.name for setting in fields(ScoringSettings)), "unit_column", "unit_pattern", "image_key"}

@@ -23,8 +23,7 @@ from dpclip.data.row_checks import require_independent_units
 from dpclip.encoding.embedder import Embedder
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import ACCURACY, MEAN_RECALL, Estimate, Task, gallery_count
-from dpclip.utils.errors import UserError
-from dpclip.utils.refusals import Refusal, refuse
+from dpclip.utils.errors import Refusal, UserError, refuse
 
 MAIN_SCORES = {"retrieval": MEAN_RECALL, "zeroshot": ACCURACY}
 Embedded = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by task: images, and captions or classes
@@ -171,7 +170,7 @@ def public_tasks(records: Records, config: SourceSettings) -> list[str]:
     }
     for name, (column, named) in columns.items():
         # One unit could have brought the column, and so a second score.
-        if has_classes and records.columns.caption and column in records.table.patchy and not named:
+        if has_classes and records.columns.caption and column in records.table.partial_columns and not named:
             raise UserError(
                 f"Only some rows have {column!r}, so one of them could decide which scores are published. "
                 f"Name it with --{name}-column, or remove it."

@@ -72,7 +72,7 @@ class Evaluation:
     tuned: Embeddings
 
 
-def write_report(private: Path, training: Any, result: Any, evaluation: Evaluation | None = None) -> None:
+def write_report(private: Path, training: TrainingSummary, result: Any, evaluation: Evaluation | None = None) -> None:
     """Write `report.html`. A full disk is only a warning: the model is safe by now.
 
     Args:
@@ -81,10 +81,6 @@ def write_report(private: Path, training: Any, result: Any, evaluation: Evaluati
         result: What `DPTrainer.train` returns.
         evaluation: The embeddings to answer sample queries with, if the run was scored.
     """
-    if not isinstance(training, TrainingSummary):
-        engine, config = training, training.config
-        how = engine.tuning.encoder.name, engine.method.describe(), engine.method.epsilon_after
-        training = TrainingSummary(*how, engine.parameter_count, config.optimizer, engine.peak_rate, config.by)
     path = private / "report.html"
     try:
         with atomic_write(path) as draft:

@@ -22,10 +22,9 @@ from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage
 from dpclip.utils.devices import start_accelerator, world_of
-from dpclip.utils.errors import UserError
+from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.hub import is_hub_id
 from dpclip.utils.processes import World
-from dpclip.utils.refusals import refuse
 
 logger = logging.getLogger(__name__)
 

@@ -73,7 +73,7 @@ class LogitObjective(ContrastiveObjective):
         cosines, rows = _Cosines(self.pairs, self.parameters, self._plan), [pair for term in terms for pair in term]
         return pairwise.clipped_sum(cosines, rows, clip_rule, micro_batch, world, on_progress)
 
-    def stand_in(self, pairs: PairEncoder) -> "_Cosines":
+    def for_dry_run(self, pairs: PairEncoder) -> "_Cosines":
         return _Cosines(pairs, self.parameters, self._plan)
 
     def dry_run_row(self, pair: Pair) -> CrossPair:
@@ -90,14 +90,14 @@ class _Cosines:
 
     @torch.no_grad()
     def sides(self, rows: Sequence[Pair], world: World) -> list[Side]:
-        tuning, inputs = self._pairs.tuning, self._pairs.survey(rows, SIDES, world, "Encoding the batch")
+        tuning, inputs = self._pairs.tuning, self._pairs.embed_all(rows, SIDES, world, "Encoding the batch")
         return [Side(tuning.apply_head(side, inputs[side]), inputs[side], tuning.head_maps.get(side)) for side in SIDES]
 
     def kind_of(self, term: Sequence[CrossPair]) -> Hashable:
         return self._pairs.kind_of([row.second for row in term])
 
     def prefetch(self, terms: Sequence[Sequence[CrossPair]], micro_batch: int) -> None:
-        self._pairs.expect([row.first for row in rows] for rows in fast_path.passes(terms, micro_batch, self))
+        self._pairs.prefetch([row.first for row in rows] for rows in fast_path.passes(terms, micro_batch, self))
 
     def encode(self, rows: Sequence[CrossPair], tape: Tape | None) -> Outputs:
         def directions(side: str, pairs: list[Pair]) -> torch.Tensor:

@@ -8,8 +8,7 @@ from torch.nn import functional
 from dpclip.models.encoder import Encoder
 from dpclip.models.synthetic import varied_inputs
 from dpclip.utils.devices import exact_float32
-from dpclip.utils.errors import UserError
-from dpclip.utils.refusals import Refusal, refuse
+from dpclip.utils.errors import Refusal, UserError, refuse
 from dpclip.utils.tensor_files import not_finite
 
 CODE = "collapsed-model"

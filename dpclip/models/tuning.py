@@ -82,7 +82,7 @@ class Tuning:
         self.state = self.trained | {name: tensor for name, tensor in named.items() if ADAPTER_TENSOR.search(name)}
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
 
-        self.at_start = health.embeddings_of(encoder) if config else {}
+        self.base_embeddings = health.embeddings_of(encoder) if config else {}
         self.calibration_start = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
         growth = _MOST_IN_FLOAT16 if config and (config.is_plain_sgd or config.method == "moments") else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}

@@ -15,7 +15,10 @@ _TINY = 1e-6
 
 
 def with_prior(sums: Array, noise_std: float, texts: Array) -> Array:
-    """(classes, width). Each would have length 1 but for its noise, which must not count against a rare class."""
+    """Return a prototype for each class, from its noisy sum and its text's embedding. All are (classes, width).
+
+    Each would have length 1 but for its noise, which must not count against a rare class.
+    """
     classes, width = sums.shape
     noise_std = max(noise_std, _TINY)
     shared, sizes = _shared_direction(sums, noise_std)

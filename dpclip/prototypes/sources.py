@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -13,13 +13,13 @@ import torch
 from dpclip.config import Lines
 from dpclip.config.commands import PrototypeConfig
 from dpclip.config.data import SourceSettings
-from dpclip.data.checks import data_refusals, drop_trained_units, missing_text_warning, usable_unit_refusals
+from dpclip.data.checks import data_refusals, missing_text_warning, usable_unit_refusals
 from dpclip.data.keys import number_units
+from dpclip.data.overlap import drop_trained_units
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
 from dpclip.data.splits import read_splits
-from dpclip.utils.errors import UserError, listing
-from dpclip.utils.refusals import refuse
+from dpclip.utils.errors import UserError, listing, refuse
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Labelled:
 
     @classmethod
     def of(cls, records: Records, classes: Lines, *, multi_label: bool, limit: int | None = None) -> "Labelled":
-        """By name, since two sources may number their classes differently.
+        """Match labels to `classes` by name, since two sources may number theirs differently. Keep `limit` rows.
 
         With `multi_label`, an image is one row with the classes of all its rows, which may be none.
         """
@@ -54,7 +54,7 @@ class Labelled:
 
     @property
     def labels(self) -> torch.Tensor:
-        """Where each row has one class."""
+        """Each row's class, where it has one."""
         return self.targets.view(torch.uint8).argmax(1)
 
 
@@ -69,6 +69,8 @@ def _labels_of(records: Records, multi_label: bool) -> tuple[Lines, Sequence[tup
 
 @dataclass(frozen=True)
 class Sources:
+    """All the data of a run."""
+
     classes: Lines
     units: int  # exact, and so private; those with nothing usable count too
     private: Labelled
@@ -77,7 +79,7 @@ class Sources:
     candidates: Records | None
 
     def identity(self) -> list[object]:
-        """What decides the rows that are encoded, and whose they are. Private, like the data."""
+        """Return what decides the rows that are encoded, and whose they are. Private, like the data."""
         labelled = [(part.rows, part.records.image_digests()) for part in (self.private, self.held_out) if part]
         candidates = self.candidates and self.candidates.image_digests()
         return [self.classes, self.private.records.templates, self.owners, labelled, candidates]
@@ -91,6 +93,7 @@ def read_sources(
     cache_dir: Path | None,
     base_run: Path | None = None,
 ) -> Sources:
+    """Read the data, and refuse what is unsafe. `base_run` is the private folder of the base model's run."""
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
     labelling, multi_label = records.labelling(from_rows_if_unnamed=False), config.multi_label
     classes = labelling.names
@@ -131,13 +134,16 @@ def _held_out(records: Records, classes: Lines, config: PrototypeConfig) -> Labe
 
 def _read_candidates(config: PrototypeConfig, data: Data, cache_dir: Path | None) -> Records:
     """Only the images are read. They come from elsewhere, so the images' column may have another name."""
+
+    def read(image_column: str | None) -> Records:
+        own = SourceSettings(image_column=image_column, split_column="none")
+        source = open_source(data, cache_dir, own)
+        return Records(source.splits[source.training_split(None)](), own, needs_unit_column=False)
+
     try:
-        source = open_source(data, cache_dir)
-        table = source.splits[source.training_split(None)]()
-        settings = SourceSettings()
         if config.image_column:
             with suppress(UserError):
-                return Records(table, replace(settings, image_column=config.image_column), needs_unit_column=False)
-        return Records(table, settings, needs_unit_column=False)
+                return read(config.image_column)
+        return read(None)
     except UserError as error:
         raise UserError(f"Cannot read --candidates. {error}") from error

@@ -27,11 +27,14 @@ _VOTING_QUANTILES = (0.5, 0.99)
 
 @dataclass(frozen=True)
 class Variant:
+    """A plan, and what turns its release into a classifier."""
+
     plan: MeanPlan | PublicPlan | ProbePlan
     texts: torch.Tensor | None = None  # the prior
     share: float = 0.0  # of the cap of the account that pays
 
     def classifier(self, drawn: Drawn) -> Classifier | Probe:
+        """Return the classifier of what was `drawn`. This is post-processing."""
         if isinstance(self.plan, ProbePlan):
             return Probe.of(drawn)
         if isinstance(self.plan, PublicPlan):
@@ -44,6 +47,7 @@ class Variant:
         return Classifier(prototypes[:, None].float(), drawn.centre.float())
 
     def describe(self) -> dict[str, Any]:
+        """Return its fields of the statement."""
         if isinstance(self.plan, PublicPlan):
             return {"variant": "public"}
         return {
@@ -53,6 +57,7 @@ class Variant:
 
 
 def planned_count(config: PrototypeConfig, units: int) -> Count:
+    """Return the count that the settings ask for, before its noise."""
     epsilon = payment.nominal_epsilon if (payment := Payment.of(config)) else config.epsilon
     return Count.planned(units, config.declared_units, epsilon, config.noise_multiplier)
 
@@ -66,10 +71,14 @@ def variant_of(
     *,
     shape: tuple[int, int] = (0, 0),
 ) -> Variant:
-    """`texts` are the classes' embeddings, and `candidates` are those that `embed_candidates` gives.
+    """Plan the release that `config` asks for.
 
-    With no `count`, this is a forecast from the exact number of `units`, which may still be refused.
-    A probe with no `texts` starts from zeros of `shape`: (classes, width).
+    Args:
+        config: The settings.
+        units: The exact number of units.
+        texts, candidates: What `embed_classes` and `embed_candidates` give.
+        count: The published count. With none, this is a private forecast, which may still be refused.
+        shape: (classes, width), for a probe with no `texts`, which starts from zeros.
     """
     delta = usable_delta(count.units, config.delta) if count else config.delta
     count = count or planned_count(config, units)
@@ -97,7 +106,7 @@ def variant_of(
 
 
 def embed_classes(embedder: Embedder, records: Records, names: Lines) -> torch.Tensor | None:
-    """The direction of each class's prompts, as zero-shot classification has it. None with no text tower."""
+    """Return the direction of each class's prompts, as in zero-shot classification. None with no text tower."""
     if not embedder.tuning.encoder.has_text:
         return None
     texts = embedder.texts(records, [text for name in names for text in prompts(name, records.templates)])
@@ -105,7 +114,7 @@ def embed_classes(embedder: Embedder, records: Records, names: Lines) -> torch.T
 
 
 def embed_candidates(embedder: Embedder, candidates: Records) -> torch.Tensor:
-    """Each distinct readable image's direction, in the source's order."""
+    """Return each distinct readable image's direction, in the source's order."""
     embeddings, _ = embedder.images(candidates, first_rows(candidates))
     return functional.normalize(embeddings[embeddings.isfinite().all(1)], dim=1)
 

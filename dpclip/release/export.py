@@ -12,9 +12,9 @@ from dpclip.models.tuning import Tuning
 from dpclip.release import lineage, record
 from dpclip.release.card import licence_metadata, write_card
 from dpclip.release.record import Record
+from dpclip.utils.errors import Refusal, refuse
 from dpclip.utils.files import write_json
 from dpclip.utils.hub import is_hub_id
-from dpclip.utils.refusals import Refusal, refuse
 from dpclip.version import __version__
 
 _LIBRARIES = ("opacus", "torch", "transformers", "peft", "accelerate", "cryptography", "numpy", "scipy")
@@ -94,7 +94,7 @@ def _require_sound(tuning: Tuning, divergence: str | None) -> None:
     health.require_finite(tuning.encoder.model, _NOT_EXPORTED, embeddings)
     faults = [
         f"The tuned {side} tower has collapsed: it gives different inputs the same embedding."
-        for side in health.collapsed_sides(tuning.at_start, embeddings)
+        for side in health.collapsed_sides(tuning.base_embeddings, embeddings)
     ]
     if divergence:
         faults.append(f"Training has diverged: {divergence}.")

@@ -17,9 +17,8 @@ from dpclip.privacy.composition import Run
 from dpclip.privacy.events import shortfall
 from dpclip.release.record import FILE_NAME, Record, runs_of
 from dpclip.release.verify import Release, loadable, verify
-from dpclip.utils.errors import UserError, explaining, listing
+from dpclip.utils.errors import Refusal, UserError, explaining, listing, refuse
 from dpclip.utils.hub import status_of
-from dpclip.utils.refusals import Refusal, refuse
 from dpclip.utils.tables import table
 
 logger = logging.getLogger(__name__)

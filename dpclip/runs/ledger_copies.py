@@ -1,4 +1,4 @@
-"""The ledger as it stood when another file of the run was written. An older ledger cannot then hide a release."""
+"""A copy of the ledger in each file that a run writes, so that an older ledger cannot hide a release."""
 
 import json
 from contextlib import suppress
@@ -9,22 +9,23 @@ from xxhash import xxh3_64_hexdigest
 from dpclip.privacy.events import Event, event_from_json
 from dpclip.privacy.ledger import Ledger
 
-KEY = "receipt"  # in a log's line, and in a safetensors file's metadata
+KEY = "receipt"  # its stored name, in a log's line and in a safetensors file's metadata
 
 
 def of_ledger(ledger: Path, run_id: str) -> str:
+    """Return the ledger's events as text, with a checksum that ties them to the run."""
     events = json.dumps([event.to_json() for event in Ledger(ledger, resume=True).events])
-    return f"{_seal(events, run_id)} {events}"
+    return f"{_checksum(events, run_id)} {events}"
 
 
-def events_in(receipt: str, run_id: str) -> list[Event]:
-    """None if it is damaged or another run's: budget must not go to what was never released."""
-    seal, _, events = receipt.partition(" ")
+def events_in(copy: str, run_id: str) -> list[Event]:
+    """Return a copy's events. One that is damaged or another run's has none, or budget would go to waste."""
+    checksum, _, events = copy.partition(" ")
     with suppress(ValueError):
-        if seal == _seal(events, run_id):
+        if checksum == _checksum(events, run_id):
             return list(map(event_from_json, json.loads(events)))
     return []
 
 
-def _seal(events: str, run_id: str) -> str:
+def _checksum(events: str, run_id: str) -> str:
     return xxh3_64_hexdigest(f"{run_id} {events}".encode())

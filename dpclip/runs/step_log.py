@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
-    """After a crash, a line may be cut short and have the next one joined to it."""
+    """Yield each step's values. After a crash, a line may be cut short and have the next one joined to it."""
     with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
         for line in file:
             with suppress(ValueError):

@@ -1,1 +1,1 @@
-"""The one training loop, which every method runs in."""
+"""Fine-tuning. `trainer.py` is a whole run from top to bottom, and `engine.py` the one loop that every method uses."""

@@ -12,80 +12,81 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
-from dpclip.models.tuning import Tuning
-from dpclip.runs import ledger_copies
-from dpclip.training.engine import Engine
-from dpclip.training.run_folder import RunFolder
+from dpclip.runs import fingerprints, ledger_copies
+from dpclip.runs.folder import RunFolder
 from dpclip.utils import tensor_files
 from dpclip.utils.files import atomic_write
-from dpclip.utils.tensor_files import Damaged
 
 FORMAT_VERSION = 2
+Weights = Mapping[str, torch.Tensor]
 _HEADER_FIELDS = ("format_version", "run_id", "steps_done", "steps_lost", "steps_planned", "runs")
-_HEADER_BYTES, _ENTRY_BYTES = 1 << 14, 1 << 10  # generous, for the accounts and for each weight's entries
+_HEADER_BYTES, _ENTRY_BYTES = 1 << 14, 1 << 10  # generous, for the header and for each weight's entries
 
 
 class Checkpoint(NamedTuple):
+    """One that was read. The `runs` of its header are what an export needs to state ε without the data."""
+
     path: Path
     header: dict[str, Any]
     tensors: dict[str, torch.Tensor]
 
 
-def reserve_room(engine: Engine, folder: RunFolder) -> None:
-    """Take the room of two checkpoints, of which `save` then needs no more. At least one is really written."""
-    parameters = engine.tuning.state.values()
-    size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + engine.moments) * parameter.nbytes for parameter in parameters)
+def reserve_room(folder: RunFolder, weights: Weights, optimizer_slots: int) -> None:
+    """Take the disk space of two checkpoints, so that `save` needs no more. Each weight has `optimizer_slots`."""
+    size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + optimizer_slots) * weight.nbytes for weight in weights.values())
     folder.room.mkdir(exist_ok=True)
     for number in range(1 if folder.checkpoints else 2):
         tensor_files.save_filler(size, folder.room / str(number))
 
 
-def save(engine: Engine, folder: RunFolder, accounts: Mapping[str, Any], receipt: str) -> None:
-    """`accounts` goes in the header: it is what an export needs to state ε without the data."""
+def save(folder: RunFolder, weights: Weights, optimizer: Optimizer, header: Mapping[str, Any]) -> None:
+    """Write the latest checkpoint, with a copy of the ledger. `header` says how far the run has got."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, parameter in engine.tuning.state.items():
-        slots = {"weight": parameter, **engine.optimizer.state.get(parameter, {})}
+    for name, weight in weights.items():
+        slots = {"weight": weight, **optimizer.state.get(weight, {})}
         tensors |= {f"{slot}/{name}": value for slot, value in slots.items() if value is not None}
-    header = {"format_version": FORMAT_VERSION, "steps_done": engine.steps_done, "steps_lost": engine.steps_lost}
-    header |= {"steps_planned": engine.method.steps, **accounts}
+    metadata = {
+        "dpclip": json.dumps({"format_version": FORMAT_VERSION, **header}),
+        ledger_copies.KEY: ledger_copies.of_ledger(folder.ledger, header["run_id"]),
+    }
     next(folder.room.glob("*"), folder.previous_checkpoint).unlink(missing_ok=True)
     with atomic_write(folder.checkpoint) as draft:
-        tensor_files.save(tensors, draft, {"dpclip": json.dumps(header), ledger_copies.KEY: receipt})
+        tensor_files.save(tensors, draft, metadata)
         if folder.checkpoint.exists():
             folder.checkpoint.replace(folder.previous_checkpoint)
 
 
-def load_weights(tuning: Tuning, folder: RunFolder, run_id: str) -> Checkpoint:
-    """Gives `tuning` those of the latest checkpoint that is whole."""
+def load(folder: RunFolder, weights: Weights, optimizer: Optimizer | None = None) -> Checkpoint:
+    """Copy the latest intact checkpoint into `weights`, and return it. With an `optimizer`, the run goes on from it."""
     remedy = "Restore it from a copy, or delete it to spend the remaining steps from the base model."
-    return tensor_files.load_first_intact(folder.checkpoints, "checkpoint", partial(_restore, tuning, run_id), remedy)
-
-
-def load(engine: Engine, folder: RunFolder, run_id: str) -> None:
-    path, header, tensors = load_weights(engine.tuning, folder, run_id)
-    parameters = engine.tuning.state
-    order = [parameter for group in engine.optimizer.param_groups for parameter in group["params"]]
+    restore = partial(_restore, weights, fingerprints.run_id(folder))
+    found = tensor_files.load_first_intact(folder.checkpoints, "checkpoint", restore, remedy)
+    if optimizer is None:
+        return found
+    order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(order)}
     state: dict[int, dict[str, torch.Tensor]] = {}
-    for slot, name in (key.split("/", 1) for key in tensors):
+    for key, tensor in found.tensors.items():
+        slot, name = key.split("/", 1)
         if slot != "weight":
-            state.setdefault(places[parameters[name]], {})[slot] = tensors[f"{slot}/{name}"]
-    engine.optimizer.load_state_dict(engine.optimizer.state_dict() | {"state": state})
-    engine.steps_done, engine.steps_lost = header["steps_done"], header["steps_lost"]
-    if path != folder.checkpoint:  # or the next save would drop the only good copy
+            state.setdefault(places[weights[name]], {})[slot] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    if found.path != folder.checkpoint:  # or the next save would drop the only good copy
         with suppress(FileNotFoundError):
             folder.checkpoint.replace(folder.checkpoint.with_suffix(".damaged"))  # its fault may pass
-        path.replace(folder.checkpoint)
+        found.path.replace(folder.checkpoint)
+    return found
 
 
 @torch.no_grad()
-def _restore(tuning: Tuning, run_id: str, path: Path) -> Checkpoint:
+def _restore(weights: Weights, run_id: str, path: Path) -> Checkpoint:
     tensors, metadata = tensor_files.load(path)
     header = {name: json.loads(metadata["dpclip"])[name] for name in _HEADER_FIELDS}
     tensor_files.check_header(path, header, metadata, run_id, FORMAT_VERSION)
-    if not {key.partition("/")[2] for key in tensors} <= set(tuning.state):
-        raise Damaged("it names weights that this model lacks")
-    for name, parameter in tuning.state.items():
-        parameter.copy_(tensors[f"weight/{name}"])
+    if not {key.partition("/")[2] for key in tensors} <= set(weights):
+        raise tensor_files.Damaged("it names weights that this model lacks")
+    for name, weight in weights.items():
+        weight.copy_(tensors[f"weight/{name}"])
     return Checkpoint(path, header, tensors)

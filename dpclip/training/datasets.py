@@ -1,22 +1,28 @@
-"""A run's training and evaluation data."""
+"""A run's training and held-out data: reading it, and what its owner is told of it."""
 
 import logging
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from dpclip.config import DPConfig
-from dpclip.data.checks import data_refusals, drop_trained_units, training_text_refusals
-from dpclip.data.hashing import StartupCache, hash_files
+from dpclip.data import row_checks
+from dpclip.data.checks import data_refusals, missing_text_warning, training_text_refusals
+from dpclip.data.hashing import StartupCache, hash_files, unreadable_images
+from dpclip.data.overlap import drop_trained_units
 from dpclip.data.records import Records
 from dpclip.data.sources import Data
 from dpclip.data.splits import read_splits
+from dpclip.data.units import Units
 from dpclip.evaluation.probe import ProbeSet
 from dpclip.evaluation.tasks import EvalSet, tasks_of
-from dpclip.utils.errors import UserError
+from dpclip.privacy.count import Count
+from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.processes import World
-from dpclip.utils.refusals import refuse
 
 logger = logging.getLogger(__name__)
+_UNREADABLE_LISTED = 100
+_FAR = 0.2  # of the number of units
 
 
 def load_data(
@@ -25,15 +31,23 @@ def load_data(
     eval_data: Data | None,
     cache_dir: Path,
     has_text: bool = True,
-    *,
     notes: StartupCache | None = None,
     world: World | None = None,
     base_run: Path | None = None,
 ) -> tuple[Records, EvalSet | None]:
-    """Read the data, and refuse what is unsafe. With no `eval_data`, a part of `train_data` may be held out.
+    """Read the data, and refuse what is unsafe. Every process calls it.
 
-    The processes of a `world` share the hashing of image files, and must all call this. `base_run` is the private
-    folder of the run that made the base model.
+    Args:
+        config: The run's settings.
+        train_data, eval_data: The sources. With no `eval_data`, a part of `train_data` may be held out.
+        cache_dir: A private folder for copies.
+        has_text: Whether the model has a text tower.
+        notes: Keeps the digests of image files between runs.
+        world: The processes, which share the hashing of those files.
+        base_run: The private folder of the run that made the base model.
+
+    Returns:
+        The training data, and the held-out data if any can be scored.
     """
     hasher = partial(hash_files, notes=notes or StartupCache(), world=world) if world else None
     records, held_out = read_splits(config, train_data, eval_data, cache_dir, hasher)
@@ -75,3 +89,48 @@ def _has_two_classes(records: Records) -> bool:
         return len(set(records.label_names()) - {None}) > 1
     except UserError:
         return False
+
+
+def announce_data(
+    units: Units, count: Count, config: DPConfig, world: World, notes: StartupCache | None = None
+) -> None:
+    """Log what the training data holds, and `announce_unreadable`. `count` is the planned one."""
+    records, columns = units.records, units.records.columns
+    if columns.unit:
+        rows = f"{len(records)} rows with images in {columns.image!r} and {units.partners}"
+        most = f"at most {config.pairs_per_unit} of a unit's pairs a step"
+        logger.info("Data: %d units by %r, from %s; %s.", len(units), columns.unit, rows, most)
+    else:
+        key = repr(columns.key) if columns.key else f"their {config.image_key or 'bytes'}"
+        logger.info("Data: %d images in %r, told apart by %s, with %s.", len(units), columns.image, key, units.partners)
+    for warning in filter(None, [missing_text_warning(records, units.texts), far_count(count, len(units))]):
+        logger.warning("%s", warning)
+    announce_unreadable(records, world, notes)
+
+
+def announce_unreadable(records: Records, world: World, notes: StartupCache | None = None) -> None:
+    """Try every image, list those that fail, and refuse the data if most do. Every process calls it."""
+    rows = row_checks.first_rows(records)
+    faults = unreadable_images(records, rows, notes or StartupCache(), world)
+    world.on_main(lambda: row_checks.require_mostly_readable(records, faults, len(rows)))
+    if faults:
+        lines = [row_checks.describe(records, row, fault) for row, fault in islice(faults.items(), _UNREADABLE_LISTED)]
+        if len(faults) > len(lines):
+            lines.append("and more, which `dpclip inspect` lists")
+        effect = "Each is left out, and its unit still counts in N"
+        logger.warning("%d of %d images are unreadable. %s:\n  %s", len(faults), len(rows), effect, "\n  ".join(lines))
+
+
+def far_count(planned: Count, units: int) -> str | None:
+    """Return a warning, for the terminal alone, if N will be far from the exact number of `units`."""
+    if abs(planned.units - units) > _FAR * units:
+        return (
+            f"--declared-units is {planned.units:,}, which is far from the {units:,} units that the data has. "
+            "ε holds, but batches will be larger or smaller than planned, by the same factor."
+        )
+    if planned.noise_std > _FAR * units:
+        return (
+            f"N is published with noise of about ±{planned.noise_std:.0f}, which is much for {units:,} units. "
+            "--declared-units takes a figure that does not depend on who is in the data, at no cost."
+        )
+    return None

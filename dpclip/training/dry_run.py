@@ -1,4 +1,9 @@
-"""A step on made-up inputs, on the real device, before any budget is spent. It follows from the settings alone."""
+"""The dry run: a step on synthetic inputs, on the real device, before any budget is spent.
+
+It follows from the settings alone. It shows whether the largest pass fits in memory, and whether rounding lets one unit
+change another's gradient, which would break the sensitivity. The drift is how far a sum of terms moves, as a share of
+their length, when they have other neighbours in their pass.
+"""
 
 import logging
 import math
@@ -23,7 +28,7 @@ from dpclip.utils.devices import exact_float32
 from dpclip.utils.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
-# Of a term's length, by its company. Float32's own summing stays below the first, and a flipped bit of bf16 does not.
+# Float32's own summing stays below the first, and a flipped bit of bf16 does not.
 # Float32 in fixed shapes has no fallback. Its errors do not line up, so 10,000 terms at the second move by 1%.
 _MOST_DRIFT, _MOST_DRIFT_AT_LAST = 1e-5, 1e-4
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
@@ -31,7 +36,11 @@ Sums = list[torch.Tensor]
 
 
 def dry_run_step(engine: Engine, config: DPConfig) -> None:
-    """Refuse what would not fit, and fall back to fp32 where a term depends on its company. All processes call it."""
+    """Try a step, and fall back to fp32 in fixed shapes if it drifts. Every process calls it.
+
+    Raises:
+        UserError: If the step runs out of memory, or drifts even then.
+    """
     require_finite(engine.tuning.encoder.model, "Use a base model whose weights are whole.")
     engine.follow_main()
     engine.world.on_each(engine.tuning.require_clippable)  # again, for hooks that came after the trainer
@@ -71,10 +80,10 @@ def _drift_of_a_step(engine: Engine, config: DPConfig) -> float:
             engine.tuning.nonzero_weights(),
             TemporaryDirectory() as own,
         ):
-            stage = _Stage(engine, config, Path(own))
-            stage.take_the_largest_passes()
-            if engine.method.units_per_term is not None:  # a lone term has no company
-                compared.extend(stage.in_two_companies())
+            step = _SyntheticStep(engine, config, Path(own))
+            step.take_largest_passes()
+            if engine.method.units_per_term is not None:  # a lone term has no neighbours
+                compared.extend(step.sums_with_other_neighbours())
 
     world.on_each(run)
     drifts = [0.0]
@@ -91,8 +100,8 @@ def _drift_of_a_step(engine: Engine, config: DPConfig) -> float:
     return float(world.gather(torch.tensor([max(drifts)])).max())
 
 
-class _Stage:
-    """The engine's objective on made-up pairs, with a cache of its own."""
+class _SyntheticStep:
+    """The engine's objective on synthetic pairs, with a cache of its own."""
 
     def __init__(self, engine: Engine, config: DPConfig, cache: Path) -> None:
         self._views, self._most_pairs = config.views, config.pairs_per_unit
@@ -114,12 +123,13 @@ class _Stage:
         )
         if engine.objective.pairs.has_frozen_towers:
             self._pairs = self._pairs.frozen_towers(layers_like(engine.objective.pairs))
-        self._objective: Objective[Any] = engine.objective.stand_in(self._pairs)
+        self._objective: Objective[Any] = engine.objective.for_dry_run(self._pairs)
 
-    def take_the_largest_passes(self) -> None:
-        """With terms of the usual size, and with as many terms as a pass can have."""
+    def take_largest_passes(self) -> None:
+        """Take a pass with terms of the usual size, and one with as many terms as a pass can have."""
         engine, method, most = self._engine, self._engine.method, self._most_pairs
-        moments = [torch.ones_like(weight) for weight in engine.tuning.trained.values() for _ in range(engine.moments)]
+        weights = engine.tuning.trained.values()
+        moments = [torch.ones_like(weight) for weight in weights for _ in range(engine.optimizer_slots)]
         rows = min(self._size, method.max_units_per_step * most)
         # Past one pass a term is encoded twice, in the same memory whatever its size.
         usual = min((method.units_per_term or method.max_units_per_step) * most, self._size + 1)
@@ -127,8 +137,8 @@ class _Stage:
             fast_path.clipped_sum(self._objective, self._terms(max(1, rows // size), size), method.weights, self._size)
         del moments
 
-    def in_two_companies(self) -> Iterator[tuple[Sums, Sums, torch.Tensor]]:
-        """For each kind of pass: two sums of the same terms, in other rows and beside another. Also their size."""
+    def sums_with_other_neighbours(self) -> Iterator[tuple[Sums, Sums, torch.Tensor]]:
+        """Yield, for each kind of pass, two sums of the same terms beside other neighbours, and their length."""
         fixed = self._objective.fixed_shapes
         # A pass of a free shape is cut to its contents, so a short one shows more, and costs less.
         count = max(1, self._size // 2 - 1) if fixed else 2

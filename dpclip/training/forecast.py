@@ -1,34 +1,94 @@
-"""How long a run will take on a CPU, from timing the model on made-up inputs."""
+"""What the owner is told before a run: its plan, its likely gain, and the time, disk and memory that it takes."""
 
 import logging
 import math
 import operator
 import timeit
+from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 
-from dpclip.config import DPConfig
-from dpclip.data.units import VIEWS_A_PAIR
+from dpclip.config import BudgetConfig, DPConfig, PlanConfig
+from dpclip.config.data import defined_unit
+from dpclip.data.units import VIEWS_A_PAIR, Units
+from dpclip.encoding.cache import SHARE_FOR_LAYERS
+from dpclip.encoding.pairs import PairEncoder
 from dpclip.methods import METHODS, Method
-from dpclip.methods.moments.closed_form import MAX_TEXTS_PER_IMAGE
+from dpclip.methods.base import PrivateMethod
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
-from dpclip.training.preflight import check_settings
+from dpclip.training.optimizer import signal_share
 from dpclip.utils.devices import start_accelerator
 
 logger = logging.getLogger(__name__)
 _TIMED_INPUTS = 4
 _LONG_SECONDS = 600
+_LEAST_USEFUL = 1 / 3  # of an ample signal
+_USUAL_CAPTION = "a " * 12
+_FLOAT = 4
+# SigLIP B/16
+_WIDTH, _PATCH, _TEXT_TOKENS, _MODEL_BYTES = 768, 16, 64, 813e6
+_MEMORY_A_ROW, _MEMORY_AN_ENTRY, _MEMORY_AT_START = 500, 350, 1.5e9
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What `--method auto` would choose and why, and its refusal if it has one."""
+
+    settings: dict[str, object]  # by field of `DPConfig`
+    reasons: list[str]
+    too_small: str | None
+
+
+def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
+    """Say what `--method auto` does with a pretrained dual encoder, so many `units` and this budget."""
+    config = BudgetConfig(epsilon=epsilon, delta=delta)
+    choices, refusal = auto.choices(config), next(auto.no_gain(auto.planned(config, units)), None)
+    settings = {choice.name: choice.value for choice in choices}
+    return Advice(settings, list(map(str, choices)), f"--method auto would stop. {refusal}" if refusal else None)
+
+
+def too_small(method: Method, has_text: bool = True) -> str | None:
+    """Return a warning if noise will leave the model much as it was."""
+    if isinstance(method, PrivateMethod) and not method.takes_steps:
+        needed = auto.units_to_gain(method)
+    else:
+        needed = method.units * _LEAST_USEFUL / signal_share(method, of_head=method.config.trains_head)
+    if needed <= method.units:
+        return None
+    better = "moments" if has_text else "gcl"
+    remedy = f"Try --method {better}, more units, or a higher --epsilon."
+    remedy = auto.enough(needed) if method.config.method == better else remedy
+    return f"{method.units:,} units are too few for this budget and these settings, so expect little gain. {remedy}"
+
+
+def announce_plan(method: Method, weights: int, peak_rate: float, bf16: bool) -> None:
+    """Log what a run will do, once its count is published. It trains so many `weights`."""
+    config, precision = method.config, "bf16" if bf16 else "fp32"
+    noun = "units" if defined_unit(config) else "images"
+    if method.takes_steps:
+        work = f"{method.steps} steps of {method.batch_size} {noun}; --tune {config.tune} ({weights:,} weights)"
+        logger.info("Training: %s, %s at rate %.3g, in %s.", config.method, work, peak_rate, precision)
+    else:
+        logger.info("Training: %s, which embeds the %s once, in %s, and sets the head.", config.method, noun, precision)
+    if config.tune == "lora+head":
+        logger.info("The adapter trains in the first %d steps, and then the head.", len(method.tower_steps))
+    plan, noise = method.describe(), "a noise multiplier of %(noise_multiplier).4g. The published N is %(units)d."
+    if method.payment:
+        logger.info("Privacy: " + noise, plan)
+    elif plan["epsilon"] is not None and config.insecure_seed is None:
+        logger.info("Privacy: ε = %(epsilon)s at δ = %(delta).3g, by " + noise, plan)
 
 
 def forecast(config: DPConfig, *, units: int, scored_images: int, captions_each: int) -> None:
     """Announce the time for data of a known size that has not been downloaded yet."""
     accelerator = start_accelerator()
     if accelerator.device.type == "cpu" and not config.resume:
-        check_settings(config)
+        auto.check_settings(config)
         images = min(scored_images, config.eval_limit or scored_images)
         encoder = load_encoder(config.model, image_size=config.image_size, how=config)
         config = auto.resolved(config, encoder)
@@ -56,7 +116,7 @@ def announce_cpu_time(
     if config.own_size and encoder.at_own_size and scored[0]:
         seconds += scored[0] * _seconds_each(encoder.at_own_size, "image")
     seconds /= processes
-    logger.info("On this CPU the run will take roughly %s.", duration(seconds))
+    logger.info("On this CPU the run will take roughly %s.", _duration(seconds))
     if seconds > _LONG_SECONDS:
         flags = " ".join(_cheaper_flags(encoder, config, method, scored[0]))
         logger.info("To try less: %sa smaller --data. For the whole run, use a GPU.", flags and f"{flags}, or ")
@@ -82,7 +142,7 @@ def estimate_seconds(
     forward: dict[str, float],
     texts: int | None = None,
 ) -> float:
-    """From `forward`, each tower's seconds for one input. A backward pass takes about as long, or twice."""
+    """Return a run's time from `forward`, each tower's seconds an input. A backward pass takes that, or twice it."""
     pairs, tower_pairs = method.steps * method.batch_size, len(method.tower_steps) * method.batch_size
     backward = (2 if config.tune == "full" else 1) + config.gradient_checkpointing
     total: float = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
@@ -92,7 +152,7 @@ def estimate_seconds(
         trained = min(1, (config.last_layers or depth) / depth) if side in config.trained_towers else 0
         cached = config.cache and (inputs == 1 or config.tune == "head")
         distinct = texts if side == "text" and texts else method.units
-        drawn = pairs if method.takes_steps or side == "image" else min(distinct, MAX_TEXTS_PER_IMAGE * pairs)
+        drawn = pairs if method.takes_steps or side == "image" else min(distinct, method.texts_per_image * pairs)
         total += seconds * inputs * (1 - trained) * (min(drawn, distinct) if cached else drawn)
         total += seconds * inputs * trained * tower_pairs * method.passes_per_pair * (1 + backward)
         frozen_towers = pairs - tower_pairs  # encoded once before the adapter trains, and once after
@@ -100,7 +160,7 @@ def estimate_seconds(
     return total
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -112,3 +172,87 @@ def _seconds_each(encoder: Encoder, side: str) -> float:
     rows = _TIMED_INPUTS * encoder.batch_multiplier
     embed = partial(encoder.embed, side, synthetic_inputs(encoder, side, rows))
     return min(timeit.repeat(embed, number=1, repeat=2)) / rows  # the first call also pages the weights in
+
+
+def skip_what_does_not_fit(pairs: PairEncoder, units: Units, method: Method) -> None:
+    """Turn off the cache of a tower that would not fit whole. One miss costs a whole pass, so a part saves nothing."""
+    drawn, promised = method.steps * method.batch_size * method.config.pairs_per_unit, 0.0
+    for side, layers in pairs.frozen.items():
+        if layers.store is None or not layers.store.is_growing:
+            continue
+        distinct = len(set(units.records.image_keys)) if side == "image" else units.distinct_texts
+        lacking = max(0, min(distinct, drawn) - layers.store.entries)
+        needed, room = lacking * _entry_bytes(pairs.tuning.encoder, side, layers.depth), layers.store.room - promised
+        if needed <= max(0, room):
+            promised += needed
+            if needed > 1e9:
+                logger.info("The cache of the frozen %s layers will take about %s.", side, _size(needed))
+            continue
+        layers.store.seal()
+        logger.warning(
+            "The frozen %s layers are not cached, so the run is slower: they need about %s, and there is room for %s. "
+            "Raise --cache-limit, or give --cache-dir on a larger disk.",
+            *(side, _size(needed), _size(max(0, room))),
+        )
+
+
+def _entry_bytes(encoder: Encoder, side: str, depth: int | None) -> int:
+    if depth is None:
+        return _FLOAT * encoder.width
+    config = encoder.tower(side).config
+    if side == "text":
+        tokens = encoder.lengths(encoder.tokenised([_USUAL_CAPTION]))[0]
+    elif encoder.family.masks_patches:
+        tokens = encoder.image_processor.max_num_patches
+    else:
+        tokens = math.prod(encoder.input_size) // config.patch_size**2
+    return _FLOAT * tokens * config.hidden_size
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, on each node, for SigLIP B/16. The data's own copy, if it needs one, comes on top."""
+
+    cache: int
+    cache_skipped: int  # what does not fit --cache-limit
+    run_folder: int
+    memory: int  # of the host, for each process, besides a pass's activations
+
+    def __str__(self) -> str:
+        skipped = f" A further {_size(self.cache_skipped)} of cache would pass --cache-limit, and is skipped."
+        return (
+            f"For SigLIP B/16: {_size(self.cache)} of disk for the cache and {_size(self.run_folder)} for the run, and "
+            f"{_size(self.memory)} of host memory a process, besides activations. "
+            "Images inside a table or archive may be copied, once each."
+        ) + (skipped if self.cache_skipped else "")
+
+
+def forecast_footprint(method: Method) -> Footprint:
+    """Return the disk and memory that the method of a `PlanConfig` takes."""
+    config = cast(PlanConfig, method.config)
+    images = config.images or method.units
+    captions, drawn = config.captions or images, method.steps * method.batch_size
+    counts = {
+        "image": min(images, drawn),
+        "text": min(captions, method.texts_per_image * drawn),
+    }
+    tokens = {"image": (config.image_size // _PATCH) ** 2, "text": _TEXT_TOKENS}
+    wanted = [(side, side not in config.trained_towers) for side in counts]
+    if config.tune == "lora+head":  # the image tower's embeddings, before and after its adapter trains
+        wanted += [("image", True)] * 2
+    cache = skipped = entries = 0
+    for side, is_whole in wanted:
+        needed = _FLOAT * _WIDTH * counts[side] * (1 if is_whole else tokens[side] * bool(config.last_layers))
+        if cache + needed > config.cache_limit * 1e9 * (1 if is_whole else SHARE_FOR_LAYERS):
+            skipped += needed
+        elif needed:
+            cache, entries = cache + needed, entries + counts[side]
+    # Two checkpoints of the weights and AdamW's moments, and the export.
+    run_folder = _MODEL_BYTES * (7 if config.tune == "full" else 1.1)
+    run_folder += 0 if method.takes_steps else 2 * _FLOAT * _WIDTH * drawn  # the embeddings that moments reads again
+    memory = _MEMORY_AT_START + _MEMORY_A_ROW * captions + _MEMORY_AN_ENTRY * entries
+    return Footprint(cache, skipped, round(run_folder), round(memory))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"

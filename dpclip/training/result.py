@@ -1,19 +1,15 @@
 """What a finished run reports to its owner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from dpclip.evaluation.assessment import describe, verdict
 from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.wording import describe, verdict
 from dpclip.release.result import SCORES_ARE_PRIVATE, RunResult
 from dpclip.utils.tables import comparison, noisy_score_table
 
-_OWN_FIELDS = (
-    *("base", "tuned", "scores_are_public", "steps_lost", "scored_on", "pushed"),
-    *("private_scores", "assessment", "public_set"),
-)
 _OVERALL = ("n", "units", "queries", "intervals", "baseline_intervals", "difference", "baseline_at_own_size")
 
 
@@ -49,16 +45,19 @@ class TrainResult(RunResult):
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any], model_folder: Path) -> "TrainResult":
-        privacy = {name: values[name] for name in values if name not in ("format_version", "model", *_OWN_FIELDS)}
-        return cls(model_folder, privacy, **{name: values[name] for name in _OWN_FIELDS if name in values})
+        """Return the result whose `to_json` gave `values`, with its export now in `model_folder`."""
+        own = {field.name: values[field.name] for field in fields(cls) if field.name in values}
+        privacy = {name: values[name] for name in values if name not in ("format_version", "model", *own)}
+        return cls(model_folder, privacy, **own)
 
     def public_scores(self) -> dict[str, Any] | None:
+        """Return the held-out scores that may be published, if there are any."""
         if self.scores_are_public and self.base and self.tuned:
             return {"dataset": self.scored_on, "base": self.base, "tuned": self.tuned} | _overall(self.assessment)
         return self.private_scores
 
     def published(self) -> dict[str, Any]:
-        """The scores of `privacy.json`. They have no group or class, whose names are the user's."""
+        """Return the scores of `privacy.json`. They have no group or class, whose names are the user's."""
         found = {"scores": self.public_scores()}
         if public := self.public_set:
             own = {"dataset": public["dataset"], "base": public["baseline"], "tuned": public["metrics"]}
@@ -66,6 +65,7 @@ class TrainResult(RunResult):
         return found
 
     def public_values(self) -> dict[str, Any]:
+        """Return what an outside tracker may have, by name."""
         values, events = dict(self.privacy), self.privacy["events"]
         for place, event in enumerate(events):
             prefix = f"event_{place + 1}/" if len(events) > 1 else ""

@@ -1,6 +1,8 @@
 """The device, the processes and the precision, through Accelerate."""
 
+import ctypes
 import os
+import platform
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -104,3 +106,26 @@ def default_workers(device: torch.device) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare_cores = cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1) - 1
     return 0 if device.type == "cpu" else max(0, min(32, spare_cores))
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USUAL_MMAP_THRESHOLD = 32 << 20  # where glibc's own tuning ends up, with a trim threshold of twice that
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Keep freed memory while training on the CPU, as PyTorch does on a GPU.
+
+    glibc hands a pass's activations back to the system, and the next pass pays a page fault for every 4 kB. The price
+    is a heap with holes in it. Whoever prefers memory to speed sets MALLOC_MMAP_THRESHOLD_.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP_THRESHOLD)

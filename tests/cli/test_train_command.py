@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dpclip import DPConfig, DPTrainer, UserError
-from dpclip.data.digits import load_digits
+from dpclip.data.sources import load_digits
 from dpclip.methods import METHODS
 from dpclip.training import forecast
 

@@ -10,12 +10,12 @@ import tiny
 
 from dpclip import DPConfig, UserError
 from dpclip.comparison import CompareConfig, compare, sweep
-from dpclip.comparison.scores import image_scores
+from dpclip.comparison.sweep import image_scores
 from dpclip.encoding.embedder import Embedder
+from dpclip.evaluation.scorer import Scorer
 from dpclip.evaluation.tasks import EvalSet
 from dpclip.methods import METHODS
-from dpclip.training.optimization import default_learning_rate
-from dpclip.training.scoring import Scorer
+from dpclip.training.optimizer import default_learning_rate
 
 
 @pytest.fixture
@@ -84,12 +84,12 @@ def test_scores_through_the_cache_equal_those_of_transformers_with_several_capti
     engine = tiny.engine(models["clip"], rows, last_layers=1, cache_dir=tmp_path)
     plain = data.embed(Embedder(engine.tuning, engine.world, 4))
     for _ in ("cold", "warm"):
-        cached = Scorer(engine, data, engine.config).embeddings()
+        cached = Scorer(engine.tuning, data, engine.config, engine.world).embeddings()
         assert cached.readable.tolist() == plain.readable.tolist() == [False] + [True] * 7
         assert tiny.flat([cached.images - plain.images, cached.texts - plain.texts]).abs().max() < 1e-5
     scores = data.score(plain)
     expected = (scores["image_retrieval_recall@1"] + scores["text_retrieval_recall@1"]) / 2
-    assert float(image_scores(data, plain).mean()) == pytest.approx(expected) and list(tmp_path.rglob("*.data"))
+    assert float(image_scores(data, plain).mean()) == pytest.approx(expected) and list(tmp_path.rglob("*.sqlite"))
 
 
 @pytest.mark.parametrize("method", ["anchored", "gcl", "batch"])

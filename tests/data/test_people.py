@@ -15,8 +15,7 @@ from dpclip.data.keys import is_held_out
 from dpclip.data.splits import hold_out
 from dpclip.data.units import Pair
 from dpclip.gradients import fast_path
-from dpclip.training.announcements import announce_plan
-from dpclip.training.datasets import load_data
+from dpclip.training.datasets import announce_data, load_data
 from dpclip.utils.files import make_private_folder
 
 PNG = [tiny.png(tiny.picture(seed)) for seed in range(64)]
@@ -159,7 +158,7 @@ def test_an_unreadable_image_is_listed_first_stays_in_n_and_is_never_replaced(tr
     write(tmp_path / "cut.png", PNG[9][:300])
     engine = trainer(train=write(tmp_path / "t.csv", "\n".join(lines)), unit_column="patient", batch_size=6)._engine
     with caplog.at_level(logging.INFO, "dpclip"):
-        announce_plan(engine, engine.config)
+        announce_data(engine.units, engine.method.count, engine.config, engine.world)
     assert "6 units by 'patient'" in caplog.text and "3 of 8 images are unreadable" in caplog.text
     assert "'lost.png', no such file" in caplog.text and "'cut.png', truncated or damaged" in caplog.text
     assert [engine.units.records.image(row) is None for row in range(4)] == [True, True, True, False]

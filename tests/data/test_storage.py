@@ -109,7 +109,7 @@ def test_a_worker_that_meets_a_changed_file_gives_the_plain_message(tmp_path, ma
     write(tmp_path / "other", b"other").replace(next(tmp_path.rglob("*.arrow")))
     with pytest.raises(UserError) as plain:
         mapped.require_reachable()
-    feed.expect([pairs])
+    feed.prefetch([pairs])
     with pytest.raises(UserError) as raised:
         feed.take(pairs)
     feed.close()

@@ -19,7 +19,7 @@ RECOMPUTED = {"tune": "full", "last_layers": 1, "freeze": "text", "gradient_chec
 
 
 @pytest.fixture
-def encoded(monkeypatch, unrehearsed):
+def encoded(monkeypatch, no_dry_run):
     """Counts the inputs that go through the frozen layers."""
     counts, compute = Counter(), towers.lower_states
 

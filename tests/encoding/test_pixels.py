@@ -80,13 +80,13 @@ def test_reduced_and_whole_images_never_share_a_cache_entry(models, rows):
 def test_workers_share_a_pass_and_an_unannounced_one_changes_nothing():
     decoder = Decoder(records_of("PNG", [(9, 9)] * 40), PROCESSORS[0], reduces=True)
     helped, passes = PixelFeed(decoder, workers=2), [pairs_of(range(37)), pairs_of([3]), pairs_of(range(20, 40))]
-    helped.expect(passes)
+    helped.prefetch(passes)
     for pairs in (passes[0], pairs_of([7, 8]), *passes[1:]):
         assert torch.equal(helped.take(pairs)["pixel_values"], PixelFeed(decoder).take(pairs)["pixel_values"])
     helped.close()
 
 
-def test_a_killed_worker_gives_a_message_and_the_run_resumes(trainer, tmp_path, unrehearsed):
+def test_a_killed_worker_gives_a_message_and_the_run_resumes(trainer, tmp_path, no_dry_run):
     class Killer(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             for child in set(multiprocessing.active_children()) - others:
@@ -105,7 +105,7 @@ def test_workers_follow_the_cores_that_each_process_may_use(monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{"views": 1}, {"last_layers": 1}])
-def test_workers_decode_every_image_and_change_nothing(trainer, rows, monkeypatch, caplog, unrehearsed, settings):
+def test_workers_decode_every_image_and_change_nothing(trainer, rows, monkeypatch, caplog, no_dry_run, settings):
     broken = Dataset.from_list([{"image": {"bytes": b"broken", "path": None}, "caption": "a", "colour": 0}])
     table = Dataset.from_list([*rows.data.to_pylist(), *broken.data.to_pylist()])
     settings = settings | {"train": table, "insecure_seed": 0, "batch_size": 33, "group_size": 6, "micro_batch_size": 8}

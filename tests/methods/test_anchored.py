@@ -268,7 +268,7 @@ def test_giving_up_on_a_second_sketch_and_restoring_the_first_loses_no_step(trai
     kept = sketch.rename(folder / "kept")
     (folder / "private/sketch.spare.safetensors").unlink()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("dpclip.encoding.pairs.PairEncoder.survey", lambda *_: 1 / 0)
+        patch.setattr("dpclip.encoding.pairs.PairEncoder.embed_all", lambda *_: 1 / 0)
         trainer(output=folder, resume=True, **settings).train()
     kept.rename(sketch)
     assert trainer(output=folder, resume=True, **settings).train().steps_lost == 1

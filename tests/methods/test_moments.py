@@ -258,7 +258,7 @@ def test_a_signal_or_a_full_disk_after_the_charge_loses_nothing(trainer, tmp_pat
         patch.setattr(
             estimation, "maps_for_both_towers", lambda score: (signal.raise_signal(signal.SIGTERM), solve(score))[1]
         )
-        patch.setattr("dpclip.training.refit.write_json", mock.Mock(side_effect=OSError("No space left")))
+        patch.setattr("dpclip.training.export.write_own", mock.Mock(side_effect=OSError("No space left")))
         trainer(output=tmp_path / "run", **settings).train()
     (resumed := trainer(output=tmp_path / "run", resume=True, **settings)).train()
     assert torch.equal(whole.model.text_projection.weight, resumed.model.text_projection.weight)

@@ -136,9 +136,9 @@ def test_rejections_leave_no_trace(trainer, monkeypatch, tmp_path, settings):
         with monkeypatch.context() as patch:
             patch.setattr(ClippingMechanism, "draw", scripted)
             patch.setattr(BiasTest, "accepts", lambda *_: verdict[0])
-            patch.setattr("dpclip.training.identity.uuid", SimpleNamespace(uuid4=lambda: SimpleNamespace(hex="one id")))
+            patch.setattr("dpclip.runs.job.uuid", SimpleNamespace(uuid4=lambda: SimpleNamespace(hex="one id")))
             patch.setattr(engine_module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-            patch.setattr("dpclip.training.progress.Progress.advance", lambda _, share: shown.append(share))
+            patch.setattr("dpclip.training.engine.Progress.advance", lambda _, share: shown.append(share))
             run = trainer(train=sixteen_with_the_last_broken(), cache_dir=tmp_path / f"cache{rejections}", **settings)
             private = run.train().model_folder.parent / "private"
         assert next(attempts, None) is None
@@ -226,7 +226,7 @@ def test_a_comparison_gives_each_method_its_own_settings():
 
 @pytest.mark.parametrize("outlet", ["push", "tracker"])
 def test_nothing_outside_records_when_a_run_ends(trainer, monkeypatch, tmp_path, outlet):
-    monkeypatch.setattr("dpclip.training.trainer.check_destination", lambda *_, **__: None)
+    monkeypatch.setattr("dpclip.runs.job.check_destination", lambda *_, **__: None)
     settings = {"push_to_hub": "org/model"} if outlet == "push" else {"trackers": [object()]}
     with pytest.raises(UserError, match="how many batches were rejected"):
         trainer(selective_release=True, output=tmp_path / "run", **settings)

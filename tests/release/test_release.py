@@ -23,13 +23,13 @@ from dpclip.config.file import read_settings
 from dpclip.gradients.tape import Tape
 from dpclip.privacy.accounting import compose
 from dpclip.privacy.events import PoissonGaussian
-from dpclip.training import run_store
+from dpclip.runs import job
 
 
 @torch.no_grad()
 def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
     """The export, and the adapter on the base model, give the embeddings that training ended with."""
-    engine, export, trained = run._engine, run_store.export, []
+    engine, export, trained = run._engine, job.export, []
     pairs = tiny.terms_of(engine, [3])[0]
 
     def embed_then_export(*arguments, **options):
@@ -38,7 +38,7 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
         trained.extend([normalize(images[:, 0]).cpu(), normalize(texts).cpu()])
         export(*arguments, **options)
 
-    monkeypatch.setattr(run_store, "export", embed_then_export)
+    monkeypatch.setattr(job, "export", embed_then_export)
     with torch.enable_grad():
         folder = run.train().model_folder
     captions = [text.lower() if engine.tuning.encoder.family.lower_case else text for text in rows[:3]["caption"]]

@@ -88,7 +88,7 @@ def test_a_drive_that_goes_away_during_the_encoding_costs_no_release(
     (drive, rows), run, cat = on_a_drive, tmp_path / "run", torch.cat
 
     def unplug_once_encoding(*arguments, **options):
-        if any((tmp_path / "cache").rglob("*.index")) and drive.exists():
+        if any((tmp_path / "cache").rglob("*.sqlite")) and drive.exists():
             drive.rename(tmp_path / "away")
         return cat(*arguments, **options)
 
@@ -224,7 +224,7 @@ def test_finite_adapters_that_overflow_when_merged_are_not_exported(trainer, tmp
 
 def test_a_cache_that_is_cut_in_mid_run_changes_nothing(trainer, tmp_path):
     def cut_the_cache(_):
-        files = list((tmp_path / "cache").rglob("*.data"))
+        files = list((tmp_path / "cache").rglob("*.sqlite"))
         assert files
         for path in files:
             os.truncate(path, 100)

@@ -1,6 +1,5 @@
 """Whole image-only runs: what moves, the release, resuming and several processes."""
 
-import gzip
 import json
 import re
 import runpy
@@ -222,27 +221,3 @@ def test_the_recipe_and_the_probe_script(parquet, tmp_path, capsys):
     assert not any("projector" in name for name in load_file(tmp_path / "run/model/model.safetensors"))
     run_script("eval/probe.py", "--model", result["model"], "--data", parquet / "validation.parquet", "--json")
     assert json.loads(capsys.readouterr().out)["metrics"] == result["tuned"]
-
-
-def test_the_benchmark_scores_every_kind_of_feature(tmp_path, monkeypatch, capsys):
-    random = np.random.default_rng(0)
-    for prefix, count in (("train", 48), ("t10k", 20)):
-        labels = np.arange(count) % 2
-        images = random.integers(0, 50, (count, 28, 28)) + 200 * labels[:, None, None]
-        for name, values in (("images-idx3", images), ("labels-idx1", labels)):
-            header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
-            (tmp_path / f"{prefix}-{name}-ubyte.gz").write_bytes(gzip.compress(header + values.astype("u1").tobytes()))
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import from_scratch
-
-    for method in from_scratch.START:
-        monkeypatch.setitem(from_scratch.START, method, from_scratch.START[method] | {"batch_size": 40})
-        monkeypatch.setitem(from_scratch.MOVES, method, [])
-    monkeypatch.setattr(from_scratch, "LONG_REACHES", [1])
-    monkeypatch.setattr(from_scratch, "EPOCHS", from_scratch.SHORT_EPOCHS)
-    monkeypatch.setattr(sys, "argv", ["", "--data", str(tmp_path), "--output", str(tmp_path / "out")])
-    from_scratch.main()
-    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[-5:]]
-    assert {row[1].strip(): float(row[2]) for row in rows} == dict.fromkeys(
-        ["gcl", "batch", "nonprivate", "untrained", "raw pixels"], 100.0
-    )

@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoProcessor
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.gradients import parallel, reference
 from dpclip.models.encoder import Encoder
-from dpclip.training.optimization import rate_factor
+from dpclip.training.optimizer import rate_factor
 
 PLAIN_SGD = {"optimizer": "sgd", "schedule": "constant", "learning_rate": 1.0}
 EVERY_TUNING = pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
     assert {name for name in base if not torch.equal(base[name], tuned[name])} == set(filter(moved, base)) | refitted
 
 
-def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, unrehearsed):
+def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, no_dry_run):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
     monkeypatch.setattr("dpclip.release.export._require_sound", lambda *_: None)  # these two embed made-up inputs
     monkeypatch.setattr("dpclip.models.calibration.of_synthetic_inputs", lambda *_: None)

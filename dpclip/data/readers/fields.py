@@ -97,9 +97,9 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
             status[:] = [None if isinstance(_cell(value), dict) else value for value in status]
         batches.append((len(batch), {name: _array(values) for name, values in cells.items()}))
     table = pa.table({name: _joined([arrays.get(name, pa.nulls(size)) for size, arrays in batches]) for name in counts})
-    patchy = frozenset(name for name, count in counts.items() if count < len(table))
+    partial_columns = frozenset(name for name, count in counts.items() if count < len(table))
     respelt = frozenset(name for field, name in columns.items() if storable(field.strip()) != name)
-    return Table(in_memory(table), patchy=patchy, respelt=respelt, inner_fields=frozenset(inner))
+    return Table(in_memory(table), partial_columns=partial_columns, respelt=respelt, inner_fields=frozenset(inner))
 
 
 def _keys_within(value: dict[Any, Any]) -> Iterator[str]:

@@ -44,7 +44,7 @@ def read(rows: pd.DataFrame | list[Any]) -> Table:
         cells = [images.get(row, {"path": path}) for row, path in enumerate(columns[name].to_pylist())]
         columns[name] = pa.array(cells, datasets.Image.pa_type)
     if isinstance(rows, pd.DataFrame):  # pandas gives every record the fields of any one, with gaps for their values
-        table = replace(table, patchy=frozenset(name for name, column in columns.items() if column.null_count))
+        table = replace(table, partial_columns=frozenset(name for name, column in columns.items() if column.null_count))
     return replace(table, rows=in_memory(pa.table(columns)))
 
 

@@ -167,7 +167,7 @@ class AnchoredObjective(ContrastiveObjective):
     def begin_step(self, world: World) -> None:
         self._set_negatives(self._bank.draw(world))
 
-    def stand_in(self, pairs: PairEncoder) -> Self:
+    def for_dry_run(self, pairs: PairEncoder) -> Self:
         other = copy.copy(self)
         other.pairs = pairs
         other._set_negatives(self._bank.synthetic())

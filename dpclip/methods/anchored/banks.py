@@ -18,9 +18,8 @@ from dpclip.methods.base.sketch_file import SketchFile, parts_of
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.sketch import AnchoredMechanism, Sketch, fit_public
-from dpclip.utils.errors import UserError
+from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.processes import World
-from dpclip.utils.refusals import refuse
 from dpclip.utils.signals import holding_signals
 
 _SKETCH_BANK, _PUBLIC_BANK = 256, 1024  # more draws from one Gaussian add nothing; more real pairs do
@@ -66,7 +65,7 @@ class Bank:
         parts = list(parts_of(own).values())
         if world.on_main(lambda: mechanism.needs_sketch):
             pairs = _draw_on_main(world, units, lambda: mechanism.units_to_sketch().tolist())
-            embeddings = frozen.survey(pairs, self._sketched, world, "Sketching")
+            embeddings = frozen.embed_all(pairs, self._sketched, world, "Sketching")
             owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long, device=world.device)
             world.on_each(units.records.require_reachable)
             world.on_main(lambda: file.require_room(sum(part.nbytes for part in parts)))
@@ -93,7 +92,7 @@ class _EncodedBank(Bank):
     """Draws from real embeddings, which are computed once a phase."""
 
     def _fill(self, frozen: PairEncoder, pairs: Sequence[Pair], world: World) -> None:
-        embeddings = frozen.survey(pairs, self._sides, world, "Encoding negatives")
+        embeddings = frozen.embed_all(pairs, self._sides, world, "Encoding negatives")
         usable = torch.stack([rows.isfinite().all(1) for rows in embeddings.values()]).all(0)
         if not usable.any():
             raise UserError("--negatives has no readable image with a caption. Check its columns.")

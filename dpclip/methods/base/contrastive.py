@@ -60,7 +60,7 @@ class ContrastiveObjective:
 
     def prefetch(self, terms: Terms, micro_batch: int) -> None:
         self.pairs.preload(pair for term in terms for pair in term)
-        self.pairs.expect(fast_path.passes(terms, micro_batch, self))
+        self.pairs.prefetch(fast_path.passes(terms, micro_batch, self))
 
     def encode(self, rows: Sequence[Pair], tape: Tape | None) -> Outputs:
         """Return each row's images (the original, then its views) and text at length 1, log of the scale, and bias."""
@@ -131,7 +131,7 @@ class ContrastiveObjective:
         """Return what the optimizer gets for a parameter's noisy release. This must read no private value."""
         return release
 
-    def stand_in(self, pairs: PairEncoder) -> Objective[Any]:
+    def for_dry_run(self, pairs: PairEncoder) -> Objective[Any]:
         """Return what a step differentiates, for a dry run. It reads `pairs`, and no private or released value."""
         other = copy.copy(self)
         other.pairs = pairs

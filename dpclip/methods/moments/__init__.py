@@ -90,8 +90,8 @@ class ClosedForm(ContrastiveObjective):
             drawn = world.on_main(partial(_draw_with_texts, units, chunk))
             pairs, counts = [Pair.from_json(pair) for pair, _ in drawn], [len(texts) for _, texts in drawn]
             captions = [Pair(0, 0, text, 0) for _, texts in drawn for text in texts]
-            images = frozen.survey(pairs, ["image"], world, "Encoding images")["image"]
-            texts = frozen.survey(captions, ["text"], world, "Encoding texts")["text"]
+            images = frozen.embed_all(pairs, ["image"], world, "Encoding images")["image"]
+            texts = frozen.embed_all(captions, ["text"], world, "Encoding texts")["text"]
             world.on_main(partial(self._write, pairs, images.cpu(), _mean_directions(texts.cpu(), counts)))
             frozen.forget()
 

@@ -19,11 +19,11 @@ from transformers import AutoModel
 
 from dpclip import DPConfig, DPTrainer, UserError
 from dpclip.encoding.embedder import Embedder
+from dpclip.evaluation import scorer
 from dpclip.evaluation.private import ScoredUnits
 from dpclip.privacy.events import event_from_json
 from dpclip.privacy.randomness import RandomStream
 from dpclip.release.verify import verify
-from dpclip.training import run_store, settlement
 from dpclip.utils.processes import World
 
 SCORED = {"private_scores": True, "epsilon": 3, "noise_multiplier": None}
@@ -172,7 +172,7 @@ def test_disjoint_units_does_not_speak_for_other_evaluation_data(trainer, parque
 def test_a_resumed_run_releases_no_score_twice(trainer, cli, models, held_out, tmp_path, monkeypatch):
     settings = SCORED | {"output": tmp_path / "run", "held_out": held_out, "blend": "auto", "resume": True}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_store, "export", lambda *_: 1 / 0)
+        patch.setattr("dpclip.runs.job.export", lambda *_: 1 / 0)
         trainer(**settings).train()
     stages = json.loads((tmp_path / "run/private/scores.json").read_text())["stages"]
     copies = {
@@ -268,8 +268,8 @@ def test_a_choice_by_the_classes_needs_public_ones(trainer):
 
 
 def test_a_choice_on_training_units_is_within_the_runs_epsilon(trainer, monkeypatch):
-    used, release = [], settlement.release_scores
-    monkeypatch.setattr(settlement, "release_scores", lambda *given: used.append(given[2].to_json()) or release(*given))
+    used, release = [], scorer.release_scores
+    monkeypatch.setattr(scorer, "release_scores", lambda *given: used.append(given[2].to_json()) or release(*given))
     result = trainer(blend="auto", epsilon=3, noise_multiplier=None, method="anchored").train()
     assert used == result.privacy["events"][-1:] and 2.95 < epsilon_of(result.privacy["events"]) <= result.epsilon <= 3
     assert record_of(result.model_folder)["scores"] is None

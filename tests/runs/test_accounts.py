@@ -21,7 +21,6 @@ from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap, compose
 from dpclip.privacy.events import event_from_json
 from dpclip.release.verify import verify
-from dpclip.training import run_store
 
 CAP = Cap(8.0, 1e-5)
 
@@ -317,7 +316,7 @@ def test_a_refund_never_shows_how_far_a_selective_run_got(stop, cli, paid, accou
 
 def test_a_crash_just_after_the_reservation_is_not_paid_twice(trainer, paid, shown, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_store, "Ledger", lambda *_, **__: 1 / 0)
+        patch.setattr("dpclip.runs.job.Ledger", lambda *_, **__: 1 / 0)
         trainer(output=tmp_path / "run", **paid | {"share": 1}).train()
     result = trainer(output=tmp_path / "run", resume=True, **paid | {"share": 1}).train()
     assert [entry["units"] for entry in shown()["entries"]] == [result.privacy["units"]]

@@ -1,17 +1,23 @@
-"""The optimizer and its schedule. They see released gradients only, so they cost no privacy."""
+"""The optimizer and its schedule. They see released gradients only, so they cost no privacy.
+
+The default rate follows from public values, so nobody needs to spend budget on tuning it. AdamW moves a weight by
+about its rate in each step, so noise moves it by about rate × √steps in a run: the *reach*. The rate is the one that
+gives the reach in `_PACES`, and is lower in proportion where the signal is less than ample, so that a weak run stays
+near the base model. With lora+head, the adapter and the head each have their own rate and schedule.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
-from dpclip.config import DPConfig
+from dpclip.config.method import OptimizerSettings
 from dpclip.methods import Method
 
 
 class _Pace(NamedTuple):
-    reach: float  # how far noise may move a weight over a whole run: AdamW's rate times the root of the steps
+    reach: float
     reach_without_noise: float
     ample_signal: float
 
@@ -43,12 +49,11 @@ def _steps(method: Method, of_head: bool) -> range:
 
 
 def signal_share(method: Method, *, of_head: bool) -> float:
-    """The signal in the steps that train the head, or else the towers, as a share of an ample one."""
+    """Return the signal in the steps that train the head, or else the towers, as a share of an ample one."""
     return method.signal * math.sqrt(len(_steps(method, of_head)) / method.steps) / _pace(method, of_head).ample_signal
 
 
 def _adamw_rate(method: Method, parameter_count: int, from_scratch: bool, *, of_head: bool) -> float:
-    """From public values only. The weaker the signal, the less the model moves, so that it comes to no harm."""
     pace, noise = _pace(method, of_head), method.release_noise
     reach = _REACH_FROM_SCRATCH if from_scratch else pace.reach if noise else pace.reach_without_noise
     if noise and not of_head and method.config.tune != "full":
@@ -59,7 +64,8 @@ def _adamw_rate(method: Method, parameter_count: int, from_scratch: bool, *, of_
 
 
 def default_learning_rate(method: Method, parameter_count: int, from_scratch: bool = False, *, of_head: bool) -> float:
-    config, rate = cast(DPConfig, method.config), _adamw_rate(method, parameter_count, from_scratch, of_head=of_head)
+    """Return the peak rate for `parameter_count` weights of the head, or else of the towers."""
+    config, rate = method.config, _adamw_rate(method, parameter_count, from_scratch, of_head=of_head)
     if config.optimizer == "sgd":  # AdamW divides by the size of a coordinate; SGD's rate has to
         length = _AGREEMENT * config.clip_norm if method.release_noise else 1.0
         rate *= (1 - (config.momentum or 0)) / math.hypot(method.release_noise, length / math.sqrt(parameter_count))
@@ -69,8 +75,8 @@ def default_learning_rate(method: Method, parameter_count: int, from_scratch: bo
 def build_optimizer(
     head: Sequence[torch.Tensor], towers: Sequence[torch.Tensor], method: Method, from_scratch: bool = False
 ) -> tuple[torch.optim.Optimizer, float]:
-    """Also the default peak rate: the head's if there is one, which the towers' then follows. See `set_rate`."""
-    config, noise = cast(DPConfig, method.config), method.release_noise
+    """Return the optimizer and its default peak rate: the head's if there is one, which the towers' then follows."""
+    config, noise = method.config, method.release_noise
     parts = {of_head: tensors for of_head, tensors in ((True, head), (False, towers)) if tensors}
     rates = {
         of_head: default_learning_rate(method, sum(map(torch.numel, tensors)), from_scratch, of_head=of_head)
@@ -96,15 +102,15 @@ def build_optimizer(
 
 
 def set_rate(optimizer: torch.optim.Optimizer, method: Method, peak_rate: float, step: int) -> None:
-    """Before each step. The head and the towers each follow the schedule over their own steps."""
+    """Set the rate for `step`. The head and the towers each follow the schedule over their own steps."""
     for group in optimizer.param_groups:
         steps = _steps(method, group["of_head"])
-        factor = rate_factor(cast(DPConfig, method.config), step - steps.start, len(steps)) if step in steps else 0.0
+        factor = rate_factor(method.config, step - steps.start, len(steps)) if step in steps else 0.0
         group["lr"] = peak_rate * factor * group["boost"]
 
 
-def rate_factor(config: DPConfig, step: int, steps: int) -> float:
-    """The share of the peak rate at `step`, counted from 0. AdamW warms up for 5% of a decaying schedule."""
+def rate_factor(config: OptimizerSettings, step: int, steps: int) -> float:
+    """Return the share of the peak rate at `step`, counted from 0. AdamW warms up for 5% of a decaying schedule."""
     if config.schedule == "constant":
         return 1.0
     warm_up = steps // 20 if config.optimizer == "adamw" else 0

@@ -1,0 +1,286 @@
+"""The life cycle of whatever spends: training, prototypes, private scores and comparisons.
+
+1. **Check.** `Job.check` refuses what cannot be paid for, or cannot be added to the base model's ε. It spends nothing.
+2. **Reserve.** `Job.reserve` draws the count, and holds the job's share of its account.
+3. **Release.** A mechanism of `privacy/` charges a ledger from `Job.ledger`, and then releases what it paid for.
+4. **Record.** `ModelJob.records` states what was spent, after the runs that made the base model.
+5. **Export.** `ModelJob.export` writes the model and its card, and `Job.close` frees what was not spent.
+"""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dpclip.config.commands import DPConfig, PrototypeConfig
+from dpclip.config.data import defined_unit, image_key_of
+from dpclip.config.file import write_settings
+from dpclip.data.overlap import record_units
+from dpclip.data.records import Records
+from dpclip.models.encoder import Encoder
+from dpclip.models.tuning import Tuning
+from dpclip.privacy.account import Book, Entry
+from dpclip.privacy.composition import Guarantee, Run
+from dpclip.privacy.count import Count
+from dpclip.privacy.ledger import Ledger
+from dpclip.release import lineage, record
+from dpclip.release.export import export
+from dpclip.release.push import Pushed, check_destination, push
+from dpclip.release.record import Record
+from dpclip.release.result import RunResult
+from dpclip.runs import fingerprints
+from dpclip.runs.accounts import Payment, job_details, refusing
+from dpclip.runs.ancestors import JobConfig, check_base, total_with_ancestors
+from dpclip.runs.folder import RunFolder, record_accepted, staging
+from dpclip.runs.recovery import catch_up_account
+from dpclip.utils.errors import UserError
+from dpclip.utils.files import write_json
+from dpclip.utils.processes import World
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result", bound=RunResult)
+
+
+class Job:
+    """One job's budget, and the account that pays for it, if one does. Only the main process calls its methods.
+
+    Args:
+        kind: What an account's history calls it, such as "train".
+        config: Its settings, with `image_key` filled in.
+        ancestors: The records of the runs that made the model, oldest first.
+        place: Where it runs or what it scores, for that history.
+    """
+
+    def __init__(self, kind: str, config: JobConfig, ancestors: Sequence[Record], place: object) -> None:
+        self.kind, self.config, self.ancestors, self._place = kind, config, list(ancestors), place
+        self.id = uuid.uuid4().hex  # of its entry in the account. A job that goes on takes its earlier one.
+
+    @property
+    def payment(self) -> Payment | None:
+        """Its account, as that stands now."""
+        return Payment.of(self.config)
+
+    @property
+    def entry(self) -> Entry | None:
+        """Its reservation, once it has one."""
+        return payment.account.find(self.id) if (payment := self.payment) else None
+
+    def as_run(self, planned: Run) -> Run:
+        """Return `planned` with this job's unit and account, and with no guarantee if it is seeded."""
+        config, payment = self.config, self.payment
+        return replace(
+            planned,
+            private=planned.private and config.insecure_seed is None,
+            unit_column=defined_unit(config),
+            image_key=image_key_of(config),
+            disjoint=config.disjoint_units,
+            account=payment.name if payment else None,
+        )
+
+    @refusing()
+    def check(self, planned: Run, share: float, units: int, earlier: Sequence[Run] = ()) -> Guarantee | None:
+        """Refuse the job if it cannot be paid for or composed with its ancestors.
+
+        Args:
+            planned: All that it will spend.
+            share: The part of its account's cap that it will reserve.
+            units: The exact number of units.
+            earlier: What else was released about these units since the ancestors.
+
+        Returns:
+            The guarantee of all of those together, or None if there is none.
+        """
+        guarantee = total_with_ancestors(self.ancestors, earlier, self.as_run(planned))
+        if payment := self.payment:
+            payment.require_small_delta(units)
+            self._check_account(payment, share)
+        return guarantee
+
+    def _check_account(self, payment: Payment, share: float) -> None:
+        if self.entry is None:
+            payment.account.require_room(share)
+            logger.info("%s", payment.summary(share))
+
+    @refusing()
+    def reserve(self, share: float, planned: Count | None = None) -> Count | None:
+        """Draw the `planned` count, and return it once an account has paid for it and holds `share` for the job."""
+        count = planned and planned.drawn(self.config.insecure_seed)
+        if payment := self.payment:
+            details = job_details(self.kind, self._place, self.config.accept)
+            payment.account.reserve(Entry(self.id, share, count, details))
+        return count
+
+    @refusing()
+    def ledger(self, path: Path, book: str = "run") -> Ledger:
+        """Open or create the ledger at `path`. Each charge goes first to the account, under the name `book`."""
+        ledger = Ledger(path, resume=path.exists())
+        if payment := self.payment:
+            ledger.link_account(Book(str(payment.account.folder), self.id, book))
+        return ledger
+
+    def statement(self) -> dict[str, Any]:
+        """Return the fields of its statement that an account decides, if one pays."""
+        return payment.statement() if (payment := self.payment) else {}
+
+    @refusing()
+    def close(self) -> None:
+        """End the job for good, and give the account back what was not spent."""
+        if payment := self.payment:
+            payment.account.close(self.id)
+
+
+class ModelJob(Job):
+    """A job that has a folder, and exports a model into it. Every process builds it, checks, opens and pushes.
+
+    Args:
+        kind: "train" or "prototypes".
+        config: The settings to store, with `image_key` filled in.
+        encoder: The base model.
+        folder: Its folder, which is not written to before `open`.
+        world: The processes.
+    """
+
+    config: DPConfig | PrototypeConfig
+
+    def __init__(
+        self, kind: str, config: DPConfig | PrototypeConfig, encoder: Encoder, folder: RunFolder, world: World
+    ) -> None:
+        super().__init__(kind, config, lineage.ancestors_of(encoder), folder.root.absolute())
+        self.folder, self.base_run, self._world = folder, lineage.run_of(encoder), world
+        self._held = ExitStack()
+        world.on_main(lambda: self._check_start(encoder))
+
+    def _check_start(self, encoder: Encoder) -> None:
+        config, is_resumed = self.config, self.folder.ledger.exists()
+        if repo := config.push_to_hub:
+            check_destination(
+                repo, public=config.public, accept=config.accept, ancestors=self.ancestors, is_resumed=is_resumed
+            )
+        check_base(encoder, config)
+
+    def check_run(self, planned: Run, share: float, units: int, inputs: fingerprints.Fingerprints) -> None:
+        """`check` the job, and refuse to resume a run whose settings or `inputs` were others."""
+        self._inputs = inputs
+
+        def check() -> None:
+            self._require_same_run()
+            if self.check(planned, share, units) is None and self.config.push_to_hub:
+                raise UserError("This run would have NO privacy guarantee, so it cannot be pushed. Drop --push-to-hub.")
+
+        self._world.on_main(check)
+
+    def _require_same_run(self) -> None:
+        if self.folder.ledger.exists():
+            fingerprints.require_same_run(self.folder, self.config, self._inputs)
+        if self.folder.fingerprints.exists():
+            self.id = fingerprints.run_id(self.folder)
+
+    def _check_account(self, payment: Payment, share: float) -> None:
+        is_finished = self.folder.model.exists()
+        catch_up_account(self.folder, payment.account.id, payment.account, 0.0 if is_finished else share)
+        if self.folder.ledger.exists() or self.entry:
+            if not is_finished:
+                payment.account.open_entry(self.id)
+        else:
+            super()._check_account(payment, share)
+
+    def open(self, share: float, planned: Count, data: Sequence[Records], take_room: Callable[[], object]) -> Count:
+        """Lock the folder and `reserve`, unless the run has begun. `unlock` must follow.
+
+        Args:
+            share: The part of its account's cap to reserve.
+            planned: The count, before its noise.
+            data: What the budget is spent on. Its units are recorded, for later jobs to check against.
+            take_room: Raises if the disk is too full for the job. It is called before anything is spent.
+
+        Returns:
+            The published count, which is paid for. A resumed run has its earlier one.
+        """
+        return Count(**self._world.on_main(lambda: asdict(self._open(share, planned, data, take_room))))
+
+    def _open(self, share: float, planned: Count, data: Sequence[Records], take_room: Callable[[], object]) -> Count:
+        folder = self.folder
+        with folder.writing():
+            self._held.callback(folder.claim().release)
+            self._require_same_run()
+            if not folder.ledger.exists() and (entry := self.entry):  # it was killed just after its reservation
+                Ledger(folder.ledger, count=entry.count)
+                self._require_same_run()
+            folder.remove_leftovers()
+            self._held.callback(shutil.rmtree, folder.room, ignore_errors=True)
+            take_room()
+            if not folder.ledger.exists():
+                self._begin(share, planned)
+            record_accepted(folder.private, self.config.accept)
+            record_units(folder.private, data, self.base_run)
+            count = self.ledger(folder.ledger).count
+        # Only a noisy count may differ from the plan's.
+        if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
+            raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
+        return count or Count(planned.units)  # format 1 published the exact number
+
+    def _begin(self, share: float, planned: Count) -> None:
+        """The ledger comes last, so a folder that has one has the settings and the fingerprints too."""
+        folder, self.id = self.folder, uuid.uuid4().hex
+        write_settings(self.config, folder.config)
+        fingerprints.write(folder, self.id, self._inputs)
+        try:
+            count = self.reserve(share, planned)
+        except UserError:  # another job came first, and the same command must work again
+            folder.config.unlink()
+            folder.fingerprints.unlink()
+            raise
+        Ledger(folder.ledger, count=count)
+
+    def records(self, statement: Mapping[str, Any]) -> list[Record]:
+        """Return each run's record, oldest first. `statement` has the public values of this one."""
+        own = record.run_record(self.config, {**statement, **self.statement()})
+        return [*self.ancestors, record.with_own_guarantee(own) if "held_out_events" in own else own]
+
+    def export(self, tuning: Tuning, result: Any, add: Callable[[Path], object] | None = None, **card: Any) -> None:
+        """Write the model folder, whole or not at all, and then `close`.
+
+        Args:
+            tuning: The model.
+            result: A `RunResult`. Its `privacy` and `published` scores go into the release, and all into `private/`.
+            add: Writes further public files into the folder that it is given.
+            **card: Further public values for the card.
+        """
+        folder = self.folder
+        shutil.rmtree(folder.room, ignore_errors=True)
+        with folder.writing(), staging(folder.private / "model-draft", folder.model) as draft:
+            if add:
+                add(draft)
+            export(tuning, result.privacy, draft, self.config.license, result.published(), **card)
+            write_json(folder.result, result.to_json())
+        self.close()
+
+    def close(self) -> None:
+        if payment := self.payment:  # an older copy of the account would give back what was spent
+            catch_up_account(self.folder, payment.account.id, payment.account)
+        super().close()
+
+    def unlock(self) -> None:
+        """Let other jobs have the folder."""
+        self._held.close()
+
+    def push(self, repo: str, *, public: bool, accept: Sequence[str] = ()) -> Pushed:
+        """Verify the export and push it to `repo`, as `dpclip push` does."""
+        codes = (*self.config.accept, *accept)
+        pushed = self._world.on_main(lambda: push(self.folder.exported(), repo, public=public, accept=codes).to_json())
+        return Pushed.from_json(pushed)
+
+    def push_if_asked(self, result: Result) -> Result:
+        """Follow --push-to-hub, and return `result` with what was pushed. A failure's message has the result."""
+        if (repo := self.config.push_to_hub) is None:
+            return result
+        try:
+            pushed: Any = {"pushed": self.push(repo, public=self.config.public).to_json()}
+        except UserError as error:
+            what = "training" if self.kind == "train" else "classifier"
+            raise UserError(f"{error}\n\nThe {what} itself is finished.\n{result}") from error
+        return replace(result, **pushed)

@@ -1,0 +1,163 @@
+"""What a run's export needs besides its weights, and the export of a checkpoint."""
+
+import json
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from dpclip.config import DPConfig
+from dpclip.config.commands import ExportConfig
+from dpclip.config.file import read_run_settings
+from dpclip.config.model import pinned_loading
+from dpclip.data.keys import digest
+from dpclip.evaluation.report import Evaluation
+from dpclip.evaluation.scorer import blend_of, saved_stages
+from dpclip.models import adapters, calibration
+from dpclip.models.loading import load_encoder
+from dpclip.models.tuning import Blend, Tuning
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import PlanError, extended
+from dpclip.privacy.ledger import Ledger
+from dpclip.release import record
+from dpclip.release.export import export
+from dpclip.release.record import Record
+from dpclip.runs import fingerprints
+from dpclip.runs.folder import RunFolder, read_own, require_empty, staging, write_own
+from dpclip.runs.recovery import catch_up_account, held_out_events, uncharged
+from dpclip.training import checkpoint
+from dpclip.training.result import TrainResult
+from dpclip.utils.errors import UNREADABLE, UserError, explaining
+
+_PUBLIC = "public data"
+
+
+def store_cosines(folder: RunFolder, run_id: str, cosines: dict[str, Any]) -> None:
+    """Keep what public or released values show of the "base" or the "tuned" model's cosines, for `refit`."""
+    if cosines:
+        write_own(folder.cosines, run_id, read_own(folder.cosines, run_id) | cosines)
+
+
+def refit(tuning: Tuning, folder: RunFolder, run_id: str, blend: float, public: Evaluation | None = None) -> Record:
+    """Refit SigLIP's scale and bias to the model as it stands, at `blend`, from public or released values alone.
+
+    Those are the `public` held-out data, or else the stored cosines, or else synthetic inputs.
+
+    Returns:
+        The field of the run's statement that holds the fit, or nothing where there is none.
+    """
+    if (start := tuning.calibration_start) is None or blend == 0:  # the base model keeps every bit, on any device
+        return {}
+    if public:
+        base, tuned = (calibration.of_embeddings(own.images, own.texts) for own in (public.base, public.tuned))
+        return calibration.refit(start, base, tuned, _PUBLIC)
+    stored = read_own(folder.cosines, run_id)
+    if stored.get("base") and stored.get("tuned"):
+        source = stored.get("source", "the bank of negatives")
+        return calibration.refit(start, stored["base"], stored["tuned"], source, blend)
+    moved = calibration.of_synthetic_inputs(start, tuning.encoder, tuning.apply_head)
+    return calibration.refit(start, *moved, "made-up inputs") if moved else {}
+
+
+def _refit_again(tuning: Tuning, folder: RunFolder, run_id: str, blend: float, ended_with: Record | None) -> Record:
+    """`ended_with` is the run's own statement, if this is its last checkpoint."""
+    if ended_with is None:
+        return refit(tuning, folder, "", blend)  # the stored cosines may be of later weights
+    earlier, own_blend = ended_with.get(calibration.FIELD), ended_with.get("blend", 1.0)
+    if earlier and blend == own_blend:
+        return {calibration.FIELD: earlier}
+    if tuning.calibration_start and earlier and earlier["source"] == _PUBLIC and 0 < blend < own_blend:
+        cosines = earlier["cosines_before"], earlier["cosines_after"]
+        return calibration.refit(tuning.calibration_start, *cosines, _PUBLIC, blend / own_blend)
+    return refit(tuning, folder, run_id, blend)
+
+
+def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
+    """Release a run's latest checkpoint. This reads no data and takes no lock, so the run may be going on.
+
+    Args:
+        run: The run's folder.
+        settings: Where the release goes, and its blend.
+
+    Returns:
+        The release, whose ε is that of the whole ledger. That may be ahead of the checkpoint.
+    """
+    folder = RunFolder(run)
+    if not folder.checkpoints:
+        raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
+    target = _target(settings, folder)
+    stored, inputs = read_run_settings(folder.config, DPConfig), fingerprints.read(folder)
+    config = DPConfig(**stored)
+    config = replace(config, accept=(*config.accept, *settings.accept))
+    if (base := settings.model or config.model) is None:
+        raise UserError("This run was given its base model in Python. Name that model with --model.")
+    loading = pinned_loading(settings, base, stored)
+    encoder = load_encoder(base, image_size=config.image_size, any_kind=True, how=loading)
+    tuning = Tuning(encoder, config, adapters.from_json(inputs["adapter"]) if inputs.get("adapter") else None)
+    if inputs.get("model") != digest(tuning.base_fingerprint.values()):
+        raise UserError(f"{encoder.name} is not the base model that this run tuned. Name that one with --model.")
+    blend = Blend(tuning) if config.blend is not None or settings.blend is not None else None
+    header = checkpoint.load(folder, tuning.state).header
+    is_finished = header["steps_done"] == header["steps_planned"]
+    if config.selective_release and not is_finished:
+        raise UserError(
+            "An unfinished run with --selective-release cannot be exported: how far it got shows how many batches "
+            "were rejected, which ε does not cover. Finish it with --resume."
+        )
+
+    # The ledger is read last, so it has every release that the weights and the stages have.
+    stages = saved_stages(folder, header["run_id"])
+    own, own_blend = _charged_so_far(header, folder), blend_of(config, stages)
+    if any(event not in [*own["events"], *own.get("held_out_events", [])] for event in stages.get("events", [])):
+        raise UserError(f"The run's ledgers lack scores that it released. Restore those in {folder.private}.")
+    share = own_blend if settings.blend is None else settings.blend
+    if blend and share is not None:
+        blend.require_linear()
+        blend.set(share)
+        own["blend"] = share
+    result = _result(folder) if is_finished else None
+    ended_with = result.privacy if result else None
+    own |= _refit_again(tuning, folder, header["run_id"], 1.0 if share is None else share, ended_with)
+    scores: Record = {}
+    if result and share == own_blend:
+        scores = result.published()
+        own |= {name: value for name, value in result.privacy.items() if name == "class_names_from"}
+    catch_up_account(folder, inputs.get("account"))
+
+    statement = record.statement([*header["runs"][:-1], own])
+    step = None if is_finished else header["steps_done"]
+    unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
+    with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+        export(tuning, statement, draft, settings.license or config.license, scores, step)
+    return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])
+
+
+def _target(settings: ExportConfig, folder: RunFolder) -> Path:
+    if settings.output is None:
+        raise UserError("Name a new folder for the release with --output.")
+    target = Path(settings.output).expanduser().resolve()
+    if any(target.is_relative_to(own.resolve()) for own in (folder.model, folder.private)):
+        raise UserError(f"{target} is the run's own. Choose another --output, such as {folder.root / 'checkpoint'}.")
+    require_empty(target)
+    return target
+
+
+def _charged_so_far(header: Record, folder: RunFolder) -> Record:
+    run = header["runs"][-1]
+    with explaining((OSError, PlanError), "Cannot tell what the run has spent", "Restore its ledger."):
+        events = Ledger(folder.ledger, resume=True).events
+        if run["method"] != "nonprivate":
+            events = extended(events, uncharged(folder, events, header["run_id"]))
+        if held_out := held_out_events(folder):
+            run = run | {"held_out_events": [event.to_json() for event in held_out]}
+    run = run | {"count": run.get("count", Count(run["units"]).to_json()), "events": [e.to_json() for e in events]}
+    return record.with_own_guarantee(run)
+
+
+def _result(folder: RunFolder) -> TrainResult | None:
+    with suppress(*UNREADABLE):  # the run may not have been scored yet
+        return TrainResult.from_json(json.loads(folder.result.read_bytes()), folder.model)
+    return None
