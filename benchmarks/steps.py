@@ -16,8 +16,7 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.training.engine import Engine
-from dpclip.training.heap import keeping_freed_memory
-from dpclip.utils.devices import default_workers, start_accelerator, uses_bf16
+from dpclip.utils.devices import default_workers, keeping_freed_memory, start_accelerator, uses_bf16
 
 
 def private(workload: Workload, config: DPConfig, folder: Path) -> Step:

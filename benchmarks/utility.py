@@ -21,11 +21,11 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.evaluation.intervals import Floats
 from dpclip.evaluation.outcomes import Classification, Retrieval
+from dpclip.evaluation.scorer import Scorer
 from dpclip.models.loading import load_encoder
 from dpclip.training import auto
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
-from dpclip.training.scoring import Scorer
 from dpclip.utils.devices import start_accelerator
 from dpclip.utils.tables import table
 
@@ -90,7 +90,8 @@ class Task:
     def scores(self, engine: Engine) -> Scores:
         """Score the engine's model. Recall and MRR are means of both directions."""
         found: dict[str, list[Floats]] = {}
-        for outcome in self.scored.outcomes(Scorer(engine, self.scored, engine.config).embeddings()):
+        embeddings = Scorer(engine.tuning, self.scored, engine.config, engine.world).embeddings()
+        for outcome in self.scored.outcomes(embeddings):
             if isinstance(outcome, Retrieval):
                 by_query = {"recall": outcome.ranks < self.recall_at, "mrr": 1 / (outcome.ranks + 1)}
             else:

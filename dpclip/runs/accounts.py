@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from dpclip.config.commands import DPConfig, EvalConfig, PrototypeConfig
+from dpclip.config.commands import DPConfig, EvalConfig, PlanConfig, PrototypeConfig
 from dpclip.config.data import defined_unit
 from dpclip.config.method import BudgetConfig
 from dpclip.privacy.account import Account
@@ -47,7 +47,8 @@ class Payment:
         with refusing():
             account = Account(config.account)
         other_unit = "and this job has another definition of a unit, so its cost cannot be added. Nothing was spent."
-        if defined_unit(config) != (column := account.unit_column):
+        is_unnamed = isinstance(config, PlanConfig) and not defined_unit(config)  # a plan need not name its unit
+        if defined_unit(config) != (column := account.unit_column) and not is_unnamed:
             unit, remedy = ("an image", "Drop") if column is None else (f"a value of {column!r}", "Give that as")
             raise UserError(
                 f"In the account {account.folder} a unit is {unit}, {other_unit} {remedy} --unit-column or "
