@@ -1,6 +1,7 @@
 """Trains each of `CASES` in however many processes it is launched with: distributed_runs.py MODELS OUTPUT"""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -59,11 +60,17 @@ _COMMON = {
 _COMMON |= {"optimizer": "sgd", "schedule": "constant", "learning_rate": 0.1, "precision": "fp32", "clip_norm": 1.0}
 
 
+def cases_for(processes):
+    """A third process adds uneven shares and a middle rank, which one case of each kind of step shows."""
+    of_three = ("gcl", "batch", "anchored", "logit", "moments", "idle-gcl", "idle-batch", "noise")
+    return {name: case for name, case in CASES.items() if processes < 3 or name in of_three}
+
+
 def run_all(models, output):
     rows = tiny.Dataset.from_list(
         [*tiny.dataset(23).data.to_pylist(), {"image": {"bytes": b"broken", "path": None}, "caption": "a", "colour": 0}]
     )
-    for name, (family, settings) in CASES.items():
+    for name, (family, settings) in cases_for(int(os.environ.get("WORLD_SIZE", 1))).items():
         common = {key: value for key, value in _COMMON.items() if name != "moments" or key not in STEP_SETTINGS}
         config = DPConfig(output=output / name, **common | settings)
         trainer = DPTrainer(models / family, config, rows, tiny.dataset(2 if "idle" in name else 11, start=100))

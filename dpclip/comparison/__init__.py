@@ -51,8 +51,8 @@ def compare(config: CompareConfig) -> Comparison | PaidComparison:
             cleanup.callback(folder.lock().release)
             folder.remove_leftovers()
 
-        make_private_folder(folder.private)
         world.on_main(claim)
+        make_private_folder(folder.private)  # a node may have a disk of its own
         make_private_folder(folder.scratch)
         cleanup.callback(folder.remove_scratch)
         sweep = Sweep(config, wanted[-1].config, accelerator, folder)

@@ -72,7 +72,7 @@ class PaidSweep:
         job.id = stored["entry"]
         require_sweep_recorded(Account(str(config.account)), stored)
         together = stated(job.check(planned, self._share, units))
-        return stored, job.statement() | {name: together.get(name) for name in ("private", "epsilon", "delta")}
+        return stored, job.statement | {name: together.get(name) for name in ("private", "epsilon", "delta")}
 
     def run(self) -> PaidComparison:
         """Train and score the candidates that are left. One that a crash cut short is paid for, and left out."""

@@ -138,7 +138,7 @@ def private_scores(
         sample, tasks = embed_sample(units, [task], about, config.eval_limit, embedders, random)
         released = release_scores(tasks, sample.galleries, events["scores"], ledger, random)
 
-    privacy = stated(total([own])) | {"unit_column": own.unit_column, "image_key": own.image_key} | job.statement()
+    privacy = stated(total([own])) | {"unit_column": own.unit_column, "image_key": own.image_key} | job.statement
     privacy["with_models"] = None
     if ancestors and own.private:
         figures = {name: stated(together).get(name) for name in ("private", "epsilon", "delta")}

@@ -92,10 +92,9 @@ def total_with_ancestors(ancestors: Sequence[Record], earlier: Sequence[Run], pl
     runs = [*map(Run.from_json, ancestors), *earlier, planned]
     seen_by = overlapping(runs)[:-1]
     if not all(run.private for run in seen_by):
-        cause = "The base model was tuned with no guarantee"
         if planned.account:
-            raise UserError(f"{cause}, so an account cannot pay for this. {_IF_DISJOINT}")
-        logger.warning("%s, so this run will have NO privacy guarantee. %s", cause, _IF_DISJOINT)
+            raise UserError(f"The base model was tuned with no guarantee, so no account can pay. {_IF_DISJOINT}")
+        logger.warning("This run has NO privacy guarantee: the base model was tuned without one. %s", _IF_DISJOINT)
         return None
     for run in seen_by:
         _require_same_unit(run, planned)
@@ -112,6 +111,8 @@ def total_with_ancestors(ancestors: Sequence[Record], earlier: Sequence[Run], pl
         logger.warning("%s The total of all %d runs will be about %s. %s", cause, len(seen_by) + 1, figure, remedy)
     elif planned.account:
         logger.info("The guarantee is %s, with all else that the account pays for.", figure)
+    else:
+        logger.info("The guarantee will be about %s.", figure)
     return together
 
 

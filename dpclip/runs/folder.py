@@ -33,7 +33,7 @@ class RunFolder:
     """
 
     def __init__(self, output: str | Path, scratch_name: str = "", resume: bool | None = False) -> None:
-        self.root, self._resume = Path(output).expanduser(), resume
+        self.root, self.resume = Path(output).expanduser(), resume
         self.model, self.private = self.root / "model", self.root / "private"
         self.ledger = self.private / "ledger.json"
         self.held_out_ledger = self.private / "held-out-ledger.json"
@@ -91,9 +91,9 @@ class RunFolder:
     def _require_usable(self) -> None:
         files = {path for path in self.private.glob("*") if not path.match(_CACHES) and path != self._lock}
         finished = os.path.lexists(self.model)
-        if not self._resume and (finished or files):
+        if not self.resume and (finished or files):
             remedy = "Choose another --output" + ("." if finished else ", or continue this one with --resume.")
-            if self._resume is None:
+            if self.resume is None:
                 remedy = "Another --output would spend the budget again, and the two ε add up."
             raise UserError(f"{self.root} already holds a run, and nothing is overwritten. {remedy}")
         set_up = {self.config, self.fingerprints}
@@ -123,7 +123,7 @@ class RunFolder:
             raise UserError(str(error)) from error
         except (OSError, SafetensorError) as error:
             remedy = "The ledger and the last checkpoint are whole: free some space, then add --resume."
-            if self._resume is None:
+            if self.resume is None:
                 remedy = "So nothing was released. Free some space, and choose another --output."
             raise UserError(f"Cannot write to {self.root} ({first_line(error)}). {remedy}") from error
 

@@ -58,6 +58,8 @@ class Job:
     def __init__(self, kind: str, config: JobConfig, ancestors: Sequence[Record], place: object) -> None:
         self.kind, self.config, self.ancestors, self._place = kind, config, list(ancestors), place
         self.id = uuid.uuid4().hex  # of its entry in the account. A job that goes on takes its earlier one.
+        self.statement: dict[str, Any] = {}  # the fields that an account decides, from `check` on
+        Payment.of(config)  # refuses another unit or δ than the account's, before any data is read
 
     @property
     def payment(self) -> Payment | None:
@@ -98,6 +100,7 @@ class Job:
         if payment := self.payment:
             payment.require_small_delta(units)
             self._check_account(payment, share)
+            self.statement = payment.statement()
         return guarantee
 
     def _check_account(self, payment: Payment, share: float) -> None:
@@ -121,10 +124,6 @@ class Job:
         if payment := self.payment:
             ledger.link_account(Book(str(payment.account.folder), self.id, book))
         return ledger
-
-    def statement(self) -> dict[str, Any]:
-        """Return the fields of its statement that an account decides, if one pays."""
-        return payment.statement() if (payment := self.payment) else {}
 
     @refusing()
     def close(self) -> None:
@@ -174,19 +173,20 @@ class ModelJob(Job):
         self._world.on_main(check)
 
     def _require_same_run(self) -> None:
-        if self.folder.ledger.exists():
+        if self.folder.resume and self.folder.ledger.exists():
             fingerprints.require_same_run(self.folder, self.config, self._inputs)
-        if self.folder.fingerprints.exists():
+        if self.folder.resume and self.folder.fingerprints.exists():  # otherwise they are another job's
             self.id = fingerprints.run_id(self.folder)
 
     def _check_account(self, payment: Payment, share: float) -> None:
-        is_finished = self.folder.model.exists()
-        catch_up_account(self.folder, payment.account.id, payment.account, 0.0 if is_finished else share)
-        if self.folder.ledger.exists() or self.entry:
-            if not is_finished:
-                payment.account.open_entry(self.id)
-        else:
+        folder, account = self.folder, payment.account
+        if not (folder.resume and (folder.ledger.exists() or self.entry)):
             super()._check_account(payment, share)
+        elif folder.model.exists():
+            catch_up_account(folder, account.id, account)
+        else:
+            catch_up_account(folder, account.id, account, share)
+            account.open_entry(self.id)
 
     def open(self, share: float, planned: Count, data: Sequence[Records], take_room: Callable[[], object]) -> Count:
         """Lock the folder and `reserve`, unless the run has begun. `unlock` must follow.
@@ -199,6 +199,8 @@ class ModelJob(Job):
 
         Returns:
             The published count, which is paid for. A resumed run has its earlier one.
+        self.statement: dict[str, Any] = {}  # the fields that an account decides, from `check` on
+        Payment.of(config)  # refuses another unit or δ than the account's, before any data is read
         """
         return Count(**self._world.on_main(lambda: asdict(self._open(share, planned, data, take_room))))
 
@@ -215,12 +217,13 @@ class ModelJob(Job):
             take_room()
             if not folder.ledger.exists():
                 self._begin(share, planned)
+            count = Ledger(folder.ledger, resume=True).count
+            # Only a noisy count may differ from the plan's.
+            if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
+                raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
             record_accepted(folder.private, self.config.accept)
             record_units(folder.private, data, self.base_run)
-            count = self.ledger(folder.ledger).count
-        # Only a noisy count may differ from the plan's.
-        if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
-            raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
+            self.ledger(folder.ledger)  # from now on it charges the account first
         return count or Count(planned.units)  # format 1 published the exact number
 
     def _begin(self, share: float, planned: Count) -> None:
@@ -238,7 +241,7 @@ class ModelJob(Job):
 
     def records(self, statement: Mapping[str, Any]) -> list[Record]:
         """Return each run's record, oldest first. `statement` has the public values of this one."""
-        own = record.run_record(self.config, {**statement, **self.statement()})
+        own = record.run_record(self.config, {**statement, **self.statement})
         return [*self.ancestors, record.with_own_guarantee(own) if "held_out_events" in own else own]
 
     def export(self, tuning: Tuning, result: Any, add: Callable[[Path], object] | None = None, **card: Any) -> None:

@@ -44,8 +44,8 @@ def test_the_recipe_sweeps_warns_and_adds_the_baseline_of_public_data(settings, 
 
 
 def test_a_sweep_resumes_and_refuses_other_settings(settings, monkeypatch):
-    first, ran, run = compare(CompareConfig(**settings)), [], sweep._run
-    monkeypatch.setattr(sweep, "_run", lambda *given: ran.append(given[1].name["seed"]) or run(*given))
+    first, ran, run = compare(CompareConfig(**settings)), [], sweep.Sweep._run
+    monkeypatch.setattr(sweep.Sweep, "_run", lambda *given: ran.append(given[1].name["seed"]) or run(*given))
     assert compare(CompareConfig(**settings | {"seeds": 2})).runs[:2] == first.runs and ran == [1, 1]
     for change, named in (({"steps": 3}, "--steps"), ({"eval_limit": 5}, "evaluation data")):
         with pytest.raises(UserError, match=named):
@@ -105,10 +105,8 @@ def test_the_default_rate_falls_with_the_signal_and_ignores_the_clip(method):
 
 
 @pytest.mark.parametrize("name", ["cache-killed", "scratch-killed"])
-def test_a_killed_sweeps_copies_of_the_data_are_removed(tmp_path, name):
-    folder = sweep.RunFolder(str(tmp_path), "own")
-    (folder.private / name).mkdir(parents=True)
-    (folder.private / "cache").mkdir()
-    with sweep.ExitStack() as cleanup:
-        sweep._claim(folder, cleanup)
-    assert [path.name for path in folder.private.iterdir() if path.is_dir()] == ["cache"]
+def test_a_killed_sweeps_copies_of_the_data_are_removed(settings, name):
+    private = settings["output"] / "private"
+    (private / name).mkdir(parents=True)
+    compare(CompareConfig(**settings))
+    assert [path.name for path in private.iterdir() if path.is_dir()] == ["cache"]

@@ -244,7 +244,7 @@ def test_an_adapter_that_cannot_be_blended_is_refused(models, rows, tmp_path, op
 @pytest.mark.parametrize("where", ["training units", "held-out units", "public data"])
 def test_auto_keeps_what_helps_and_drops_what_harms(trainer, held_out, where, tmp_path):
     settings = {"tune": "head", "label_column": "colour", "batch_size": 32, "steps": 10, "noise_multiplier": 0.01}
-    settings |= {"labels": LABELS}
+    settings |= {"labels": LABELS, "insecure_seed": 0}
     settings |= {"blend": "auto", "private_scores": where == "held-out units", "eval_public": where == "public data"}
     good = trainer("clip", held_out=held_out, learning_rate=0.05, **settings).train()
     assert good.privacy["blend"] > 0 and good.tuned["acc1"] > good.base["acc1"] + 0.2

@@ -22,7 +22,6 @@ from dpclip.config.file import read_settings
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
-from dpclip.prototypes import build as building
 from dpclip.release.verify import verify
 
 hub, release = releases.hub, releases.release  # fixtures
@@ -278,7 +277,7 @@ def test_a_folder_is_spent_once(command, tmp_path, monkeypatch, crashes):
 
     with monkeypatch.context() as patch:
         if crashes:
-            patch.setattr(building, "export", full_disk)
+            patch.setattr("dpclip.runs.job.export", full_disk)
         assert command("--noise-multiplier", 1)[0] == 2 * crashes
     before = files_in(tmp_path)
     assert b"gaussian" in before["run/private/ledger.json"] and (tmp_path / "run/model").exists() != crashes

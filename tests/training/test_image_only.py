@@ -67,7 +67,7 @@ def test_the_release_verifies_and_its_card_runs_in_plain_transformers(trainer, r
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"])
 def test_a_pretrained_encoder(download, rows, tmp_path, monkeypatch, name):
-    settings = {"image_size": 112, "batch_size": 4, "steps": 1, "precision": "fp32"}
+    settings = {"image_size": 112, "batch_size": 4, "micro_batch_size": 8, "steps": 1, "precision": "fp32"}
     run = DPTrainer(download(name), DPConfig(output=tmp_path, noise_multiplier=1, **settings), rows)
     assert_release_works(run, monkeypatch)
 

@@ -50,8 +50,9 @@ def weights(folder):
     return tiny.flat(load_file(folder / "model.safetensors").values())
 
 
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("case", [case for case in distributed_runs.CASES if case != "noise"])
+@pytest.mark.parametrize(
+    ("case", "count"), [(case, n) for n in (2, 3) for case in distributed_runs.cases_for(n) if case != "noise"]
+)
 def test_any_number_of_processes_gives_the_same_run(runs, models, case, count):
     alone, together = (weights(runs[number] / case / "model") for number in (1, count))
     assert (together - alone).norm() < 1e-3 * (alone - weights(models[distributed_runs.CASES[case][0]])).norm()
@@ -140,7 +141,7 @@ def test_nodes_that_differ_are_refused(models, tmp_path, flag, values, named):
 
 def test_any_error_in_the_main_process_reaches_the_others(monkeypatch):
     world, told = World(torch.device("cpu"), rank=0, size=2), []
-    monkeypatch.setattr(world, "_tell", lambda message: told.append(json.loads(message)))
+    monkeypatch.setattr(world, "_broadcast_json", lambda message: told.append(json.loads(message)))
     with pytest.raises(FileNotFoundError):
         world.on_main(Path("no such file").read_text)
     assert "no such file" in told[0]["error"]

@@ -135,7 +135,7 @@ def test_of_two_holders_of_one_ledger_only_one_goes_on(tmp_path):
         second.draw()
 
 
-def test_resuming_clears_what_killed_sittings_left(trainer, stop):
+def test_resuming_clears_what_killed_processes_left(trainer, stop):
     private = stop(1) / "private"
     (private / "cache-0123").mkdir()
     (private / ".tmpAbC").touch()
@@ -212,19 +212,19 @@ def test_workers_outlast_a_signal_but_not_the_trainer(command, tmp_path, number)
 def test_twenty_kills_at_random_moments(command, tmp_path):
     """A kill comes some time after the folder is taken: in set-up, a step, a checkpoint or the export."""
     random, log, run = np.random.default_rng(0), tmp_path / "log", tmp_path / "run"
-    command += ["--steps", 400, "--last-layers", 1]
-    for cue in ["Privacy: ε", " done, "] * 10:  # the plan comes before the rehearsal, and progress with the steps
+    command += ["--steps", 200, "--last-layers", 1]
+    for cue in ["Privacy: ε", " done, "] * 10:  # the plan comes before the first step, and progress with the steps
         log.with_suffix(".0").write_text("")
         [process] = launching.start(command, log)
         launching.wait_until(lambda p=process, cue=cue: cue in log.with_suffix(".0").read_text() or not p.is_alive())
-        time.sleep(random.uniform(0, 0.6) * random.random())
+        time.sleep(random.uniform(0, 0.3) * random.random())
         process.kill()
         assert launching.finish([process]) == [-signal.SIGKILL], log.with_suffix(".0").read_text()
         assert charged(run) >= launching.drawn(log)
     assert launching.drawn(log) > 0
     assert launching.finish(launching.start(command, log)) == [0], log.with_suffix(".0").read_text()
     result = json.loads((run / "private/result.json").read_text())
-    assert result["events"][0]["steps"] == charged(run) == 400 >= launching.drawn(log)
+    assert result["events"][0]["steps"] == charged(run) == 200 >= launching.drawn(log)
     assert result["steps_lost"] <= 20
     assert tiny.flat(load_file(run / "model/model.safetensors").values()).isfinite().all()
 

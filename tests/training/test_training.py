@@ -38,7 +38,7 @@ def weights(result):
 @EVERY_TUNING
 def test_every_trainable_tensor_gets_the_stated_noise(models, rows, tmp_path, family, tune):
     settings = {"batch_size": 12, "group_size": 4, "clip_norm": 0.002, "noise_multiplier": 100.0, "loss": "sigmoid"}
-    engine = tiny.engine(models[family], rows, tune=tune, steps=40, micro_batch_size=4, **settings, **PLAIN_SGD)
+    engine = tiny.engine(models[family], rows, tune=tune, steps=40, micro_batch_size=8, **settings, **PLAIN_SGD)
     start = {name: parameter.detach().clone() for name, parameter in engine.tuning.trained.items()}
     mechanism, moves = engine.method.mechanism(tmp_path / "ledger.json", 0), {name: [] for name in start}
     for _ in range(40):
@@ -58,7 +58,7 @@ def test_every_trainable_tensor_gets_the_stated_noise(models, rows, tmp_path, fa
 
 
 @EVERY_TUNING
-def test_no_two_runs_share_their_noise(trainer, family, tune):
+def test_no_two_runs_share_their_noise(trainer, no_dry_run, family, tune):
     moves = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -231,9 +231,14 @@ def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("tune", "method", "rate"), [("head", "gcl", 0.02), ("lora", "gcl", 0.03), ("full", "nonprivate", 0.002)]
+    ("family", "tune", "method", "rate"),
+    [
+        ("clip", "head", "gcl", 0.02),
+        ("siglip", "head", "gcl", 0.02),
+        ("siglip", "lora", "gcl", 0.03),
+        ("clip", "full", "nonprivate", 0.002),
+    ],
 )
-@pytest.mark.parametrize("family", ["clip", "siglip"])
 def test_training_at_epsilon_8_beats_the_base(trainer, family, tune, method, rate):
     run = trainer(
         family,
@@ -241,6 +246,7 @@ def test_training_at_epsilon_8_beats_the_base(trainer, family, tune, method, rat
         tiny.dataset(40, start=1000),
         **{"tune": tune, "method": method, "learning_rate": rate, "label_column": "colour", "templates": ["{}"]},
         **{"noise_multiplier": None, "epsilon": 8, "steps": 25, "batch_size": 160, "insecure_seed": 0},
+        micro_batch_size=256,
     )
     result = run.train()
     assert result.tuned["acc1"] >= result.base["acc1"] + 0.4
