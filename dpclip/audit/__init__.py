@@ -1,4 +1,4 @@
-"""An attack on the real training loop, with canaries. `dpclip.privacy.audit` turns its success into a bound on ε."""
+"""An attack on the real training loop, with canaries. `privacy/tradeoff.py` turns its success into a bound on ε."""
 
 import logging
 import math
@@ -15,8 +15,8 @@ from dpclip.data.splits import read_splits
 from dpclip.methods import Method
 from dpclip.models.loading import load_encoder
 from dpclip.privacy.accounting import default_delta
-from dpclip.privacy.audit import SIGNIFICANCE, Game, Outcome
 from dpclip.privacy.mechanism import Mechanism
+from dpclip.privacy.tradeoff import SIGNIFICANCE, Game, Outcome
 from dpclip.runs.folder import RunFolder
 from dpclip.training import auto
 from dpclip.training.dry_run import dry_run_step
@@ -138,7 +138,11 @@ def run_audit(
             engine.require_one_run(engine.fingerprints())
         dry_run_step(engine, config)
         canaries = GradientCanaries(engine, config) if config.canary == "gradient" else PairCanaries(engine, config)
-        game = Game(len(canaries.pairs), _guesses(config, engine.method, len(canaries.pairs)), config.insecure_seed)
+        count = len(canaries.pairs)
+        guesses = config.guesses or max(1, round(_GUESSED_SHARE * count * chance_sampled(engine.method)))
+        if guesses > count:
+            raise UserError(f"--guesses is {guesses}, but there are {count} canaries. Use fewer, or more --canaries.")
+        game = Game(count, guesses, config.insecure_seed)
 
         world.on_main(lambda: _claim(folder, cleanup))
         cleanup.callback(folder.remove_caches)
@@ -148,7 +152,7 @@ def run_audit(
             coins = zip(canaries.pairs, game.included, strict=True)
             planted = {pair.unit: [pair] if is_included else [] for pair, is_included in coins}
             engine.units = cast(Any, PlantedUnits(engine.units, engine.method.population, planted))
-            logger.info("Auditing %d steps with %d %s canaries.", engine.method.steps, len(planted), config.canary)
+            logger.info("Auditing %d steps with %d %s canaries.", engine.method.steps, count, config.canary)
             engine.prepare(mechanism, folder.private)
             canaries.watch()
             engine.train(mechanism, title="Auditing")
@@ -170,13 +174,6 @@ def _new_folder(output: str | None) -> str:
 
 def _claim(folder: RunFolder, cleanup: ExitStack) -> None:
     cleanup.callback(folder.claim().release)
-
-
-def _guesses(config: AuditConfig, method: Method, canaries: int) -> int:
-    guesses = config.guesses or max(1, round(_GUESSED_SHARE * canaries * chance_sampled(method)))
-    if guesses > canaries:
-        raise UserError(f"--guesses is {guesses}, but there are {canaries} canaries. Use fewer, or more --canaries.")
-    return guesses
 
 
 def _result(config: AuditConfig, method: Method, mechanism: Mechanism, outcome: Outcome) -> AuditResult:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 
-from dpclip.cli import account, evaluate, plan
-from dpclip.cli.command import Command, Group, Report, execute, run_script
+from dpclip.cli.command import Command, Group, Parser, Report, execute, run_script
 from dpclip.cli.evaluate import score
-from dpclip.cli.flags import Parser
-from dpclip.config.commands import AuditConfig, DPConfig, EmbedConfig, ExportConfig, PrototypeConfig, SearchConfig
+from dpclip.cli.plan import show_plan
+from dpclip.config import DPConfig, EvalConfig, PlanConfig
+from dpclip.config.commands import AccountConfig, AuditConfig, EmbedConfig, ExportConfig, PrototypeConfig, SearchConfig
 from dpclip.utils.files import unused_path
 from dpclip.version import __version__
 
@@ -86,14 +86,48 @@ def _lazy(name: str) -> Callable[..., Report]:
     return lambda *arguments: resolve_name(name)(*arguments)
 
 
+_PATH = {"path": {"metavar": "PATH", "help": "the account's folder, which the data's owners share"}}
+_ACCOUNT_COMMANDS = (
+    Command(
+        "open",
+        "Open an account, with a cap that can never be changed.",
+        _lazy("dpclip.cli.account:create"),
+        AccountConfig,
+        _PATH,
+    ),
+    Command(
+        "show",
+        "List who spent what, and what a next job could have.",
+        _lazy("dpclip.cli.account:show"),
+        arguments=_PATH,
+    ),
+    Command(
+        "refund",
+        "Give back what a job has reserved and not spent. That ends the job for good.",
+        _lazy("dpclip.cli.account:refund"),
+        arguments=_PATH | {"--entry": {"type": int, "required": True, "metavar": "N", "help": "as `show` lists it"}},
+    ),
+)
 COMMANDS = (
     Command("demo", "Teach SigLIP handwritten digits privately, in minutes on a CPU.", _demo, DPConfig, defaults=_DEMO),
     Command("inspect", "Show what train would see. The output is private.", _inspect, DPConfig, only_looks=True),
-    plan.COMMAND,
-    account.COMMAND,
+    Command(
+        "plan",
+        "Show a run's noise and cost, and recommend settings, before any data is read.",
+        show_plan,
+        PlanConfig,
+        only_looks=True,
+    ),
+    Group("account", "Keep one hard cap on all that is spent on a data set.", _ACCOUNT_COMMANDS),
     Command("train", "Fine-tune a model privately, score it and export it.", _train, DPConfig),
     Command("prototypes", "Build a private classifier on a frozen encoder.", _prototypes, PrototypeConfig),
-    evaluate.COMMAND,
+    Command(
+        "eval",
+        "Score a model on retrieval, on zero-shot classification, or by probes.",
+        score,
+        EvalConfig,
+        {"task": {"metavar": "TASK", "choices": ("retrieval", "zeroshot", "probe"), "help": "one of %(choices)s"}},
+    ),
     Command("audit", "Attack a run with canaries, to bound its ε below.", _lazy("dpclip.audit:run_audit"), AuditConfig),
     Command(
         "export",

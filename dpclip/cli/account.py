@@ -3,56 +3,49 @@
 import math
 from typing import Any
 
-from dpclip.cli.command import Command, Group, Report, TextReport
+from dpclip.cli.command import Report, TextReport
 from dpclip.config.commands import AccountConfig
 from dpclip.config.data import defined_unit
+from dpclip.privacy.account import Account
+from dpclip.privacy.accounting import Cap
+from dpclip.release.record import unit_of
+from dpclip.runs.accounts import refusing
+from dpclip.runs.recovery import catch_up_entry
 from dpclip.utils.errors import UserError
 from dpclip.utils.tables import printable, table
 
-_PATH = {"path": {"metavar": "PATH", "help": "the account's folder, which the data's owners share"}}
+
+@refusing()
+def create(path: str, config: AccountConfig) -> Report:
+    """Open an account at `path`, and show it."""
+    assert config.epsilon is not None
+    Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config), config.image_key or "bytes")
+    return show(path)
 
 
-def _open(path: str, config: AccountConfig) -> Report:
-    if config.epsilon is None:
-        raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
-    from dpclip.privacy.account import Account
-    from dpclip.privacy.accounting import Cap
-    from dpclip.runs.accounts import refusing
-
-    with refusing():
-        Account.create(path, Cap(config.epsilon, config.delta), defined_unit(config), config.image_key or "bytes")
-    return _show(path)
-
-
-def _refund(path: str, number: int) -> Report:
-    from dpclip.privacy.account import Account
-    from dpclip.runs.accounts import refusing
-    from dpclip.runs.recovery import catch_up_entry
-
-    with refusing():
-        account = Account(path)
-        if not 1 <= number <= len(account.entries):
-            raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
-        entry = account.entries[number - 1]
-        catch_up_entry(account, entry)
-        account.refund(entry.id)
-    return _show(path)
+@refusing()
+def refund(path: str, number: int) -> Report:
+    """Close the entry that `show` lists as `number`, and show the account."""
+    account = Account(path)
+    if not 1 <= number <= len(account.entries):
+        raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
+    entry = account.entries[number - 1]
+    catch_up_entry(account, entry)
+    account.refund(entry.id)
+    return show(path)
 
 
-def _show(path: str) -> Report:
-    from dpclip.privacy.account import Account
-    from dpclip.release.record import unit_of
-    from dpclip.runs.accounts import refusing
-
-    with refusing():
-        account = Account(path)
+@refusing()
+def show(path: str) -> Report:
+    """Report on the account's cap, its history, and what a next job could have."""
+    account = Account(path)
     cap = account.cap
     entries = [
         {
             "entry": number,
             **entry.about,
             "open": entry.is_open,
-            "share": entry.share(cap),
+            "share": entry.reserved if entry.is_open else entry.cost(cap) / cap.room.size,
             "reserved": entry.reserved,
             "spent": entry.cost(cap) / cap.room.size,
             "units": entry.count and entry.count.units,
@@ -65,8 +58,7 @@ def _show(path: str) -> Report:
     left = math.floor(round(10_000 * account.left, 6)) / 10_000  # down, so that a job with this share fits
     next_epsilon = cap.epsilon_for_share(left)
     values = {
-        "epsilon": cap.epsilon,
-        "delta": cap.delta,
+        **cap.to_json(),
         "order": cap.room.order,
         "orders": cap.room.orders,
         "unit_column": account.unit_column,
@@ -96,20 +88,3 @@ def _show(path: str) -> Report:
 def _row(entry: dict[str, Any]) -> list[str]:
     shown = [printable(str(entry[name] or "")) for name in ("entry", "who", "when", "job", "run", "units")]
     return [*shown, f"{entry['spent']:.2%}", f"{entry['share'] - entry['spent']:.2%}" if entry["open"] else ""]
-
-
-COMMAND = Group(
-    "account",
-    "Keep one hard cap on all that is spent on a data set.",
-    (
-        Command("open", "Open an account, with a cap that can never be changed.", _open, AccountConfig, _PATH),
-        Command("show", "List who spent what, and what a next job could have.", _show, arguments=_PATH),
-        Command(
-            "refund",
-            "Give back what a job has reserved and not spent. That ends the job for good.",
-            _refund,
-            arguments=_PATH
-            | {"--entry": {"type": int, "required": True, "metavar": "N", "help": "as `show` lists it"}},
-        ),
-    ),
-)

@@ -1,4 +1,4 @@
-"""How any command runs: its output, its errors and its exit status."""
+"""How any command runs: its flags, its output, its errors and its exit status."""
 
 import argparse
 import errno
@@ -9,14 +9,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NoReturn, Protocol, TextIO
 
-from dpclip.cli.flags import Parser, add_flags, read_flags
-from dpclip.config.base import Config, Settings
+from dpclip.config.base import Config, Lines, Numbers, Settings, flag, kinds
+from dpclip.config.file import merged_config, whole_number
 from dpclip.utils.errors import Interrupted, UserError, first_line
+
+_SECTIONS = ("model", "data", "privacy", "method", "output", "other")  # of --help-all; modules of dpclip.config
 
 
 class Report(Protocol):
@@ -41,39 +43,112 @@ class TextReport:
         return self.text
 
 
+class Parser(argparse.ArgumentParser):
+    """A parser that raises `UserError`, and whose `--help` gives each flag in `short_help` that text instead."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation breaks when a flag is added
+        self.short_help: dict[argparse.Action, str] = {}
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} {'--help-all' if self.short_help else '--help'}`.")
+
+    def print_help(self, file: Any = None) -> None:
+        for action, text in self.short_help.items():
+            action.help = text
+        super().print_help(file)
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        argparse.ArgumentParser.print_help(parser)
+        parser.exit()
+
+
+def _add_flags(
+    parser: Parser, config_class: type[Settings], defaults: Mapping[str, Any], *, has_positionals: bool
+) -> None:
+    """Add a flag for each field of `config_class`, `--config` and `--help-all`. `defaults` replace the fields' own."""
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag and exit")
+    sections = {name: parser.add_argument_group(name) for name in _SECTIONS}
+    for setting in sorted(fields(config_class), key=lambda each: _SECTIONS.index(_section(config_class, each))):
+        default = defaults.get(setting.name, setting.default)
+        text, is_common = setting.metadata["help"], setting.metadata["common"]
+        action = (parser if is_common else sections[_section(config_class, setting)]).add_argument(
+            flag(setting.name),
+            help=_with_default(text, default),
+            default=argparse.SUPPRESS,
+            **_argparse_options(setting, has_positionals),
+        )
+        parser.short_help[action] = _with_default(text.split(". ")[0], default) if is_common else argparse.SUPPRESS
+    parser.add_argument("--config", metavar="FILE.yaml", help="settings by name; flags override them")
+
+
+def _section(config_class: type[Settings], setting: Field[Any]) -> str:
+    first_owner = next(owner for owner in reversed(config_class.__mro__) if hasattr(owner, setting.name))
+    module = first_owner.__module__.removeprefix("dpclip.config.")
+    return module if module in _SECTIONS else "other"
+
+
+def _with_default(text: str, default: Any) -> str:
+    if default is not False and default not in (None, ()):
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        text = f"{text.split(' (default')[0]} (default: {'on' if default is True else shown})"
+    return text.replace("%", "%%")
+
+
+def _argparse_options(setting: Field[Any], has_positionals: bool) -> dict[str, Any]:
+    kind = kinds(setting)[0]
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if setting.metadata.get("repeated"):
+        return {"action": "append", "metavar": "CODE"}
+    if setting.metadata.get("several"):  # where a positional argument may follow, the flag must be repeated
+        return {"nargs": 1 if has_positionals else "+", "action": "extend", "metavar": "COLUMN"}
+    if "choices" in setting.metadata:
+        return {"choices": setting.metadata["choices"]}
+    by_kind: dict[Any, dict[str, Any]] = {
+        Lines: {"nargs": "+", "metavar": "NAME"},
+        Numbers: {"nargs": "+", "metavar": "X", "type": float},
+        int: {"metavar": "N", "type": whole_number},
+        float: {"metavar": "X", "type": float},
+    }
+    return by_kind.get(kind, {"metavar": setting.name.split("_")[-1].upper(), "type": kind})
+
+
+def _given_flags(arguments: argparse.Namespace, config_class: type[Settings]) -> dict[str, Any]:
+    given = {}
+    for setting in fields(config_class):
+        if (value := getattr(arguments, setting.name, None)) is not None:
+            given[setting.name] = value[0] if setting.metadata.get("several") and len(value) == 1 else value
+    return given
+
+
 @dataclass(frozen=True)
 class Command:
-    """One command, with its flags.
-
-    Args:
-        name, summary: What `--help` lists it by.
-        job: Called with the values of `arguments`, and then with the config if there is one.
-        config_class: Its fields become flags.
-        arguments: argparse's options for each argument that is no setting, by name.
-        defaults: Settings that `--config` and the flags override.
-        only_looks: It releases nothing, whatever budget it is given.
-    """
+    """One command. Its `job` gets the values of `arguments`, and then a `config_class` made from the flags."""
 
     name: str
     summary: str
     job: Callable[..., Report]
     config_class: type[Settings] | None = None
-    arguments: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    only_looks: bool = False
+    arguments: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # argparse's options for what is no setting
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # settings that `--config` and the flags override
+    only_looks: bool = False  # it releases nothing, whatever budget it is given
 
     def register(self, parser: Parser) -> None:
         """Add the command's flags to `parser`, and make it what `execute` runs."""
         actions = [parser.add_argument(name, **options) for name, options in self.arguments.items()]
         if self.config_class:
             parser.usage = " ".join(["%(prog)s", *(str(action.metavar) for action in actions), "[options]"])
-            add_flags(parser, self.config_class, self.defaults, has_positionals=bool(actions))
+            _add_flags(parser, self.config_class, self.defaults, has_positionals=bool(actions))
         parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
 
         def run(given: argparse.Namespace) -> Report:
             values = [getattr(given, action.dest) for action in actions]
             if self.config_class:
-                values.append(read_flags(given, self.config_class, self.defaults, only_looks=self.only_looks))
+                flags = _given_flags(given, self.config_class)
+                values.append(merged_config(self.config_class, self.defaults, given.config, flags, self.only_looks))
             return self.job(*values)
 
         parser.set_defaults(_run=run)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dpclip.cli.command import Command, Report, TextReport
+from dpclip.cli.command import Report, TextReport
 from dpclip.config import EvalConfig
 from dpclip.utils.tables import noisy_score_table
 
@@ -51,12 +51,3 @@ def _about_noise(result: dict[str, Any]) -> Iterator[str]:
         figure = f"ε = {together['epsilon']} at δ = {together['delta']}" if together["private"] else "NO guarantee"
         earlier = " and the earlier scores in their runs' folders" if together["earlier_scores"] else ""
         yield f"Together with the dpclip models that were scored{earlier}, they have {figure}."
-
-
-COMMAND = Command(
-    "eval",
-    "Score a model on retrieval, on zero-shot classification, or by probes.",
-    score,
-    EvalConfig,
-    {"task": {"metavar": "TASK", "choices": ("retrieval", "zeroshot", "probe"), "help": "one of %(choices)s"}},
-)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 
-from dpclip.cli.command import Command, Report, TextReport
+from dpclip.cli.command import Report, TextReport
 from dpclip.config import PlanConfig, flag
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.tables import table
@@ -28,7 +28,8 @@ _MEANINGS = {
 
 
 @explaining(ArithmeticError, "A setting is too large or too small to plan with", "Give it a value nearer its default.")
-def _plan(config: PlanConfig) -> Report:
+def show_plan(config: PlanConfig) -> Report:
+    """Report on the plan of `config`, with no data read."""
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units.")
     from dpclip.training import auto
@@ -65,12 +66,3 @@ def _shown(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(_shown, value)) or "none"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-COMMAND = Command(
-    "plan",
-    "Show a run's noise and cost, and recommend settings, before any data is read.",
-    _plan,
-    PlanConfig,
-    only_looks=True,
-)

@@ -178,6 +178,11 @@ class AccountConfig(UnitSettings):
     epsilon: float | None = option("the cap on all jobs together", common=True, above=0)
     delta: float = option("below 1/N, for the most units that the data will have", 1e-5, common=True, above=0, below=1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epsilon is None:
+            raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dpclip.config.base import Lines, Settings, option
 from dpclip.config.privacy import AcceptSettings
-from dpclip.utils.errors import UserError
+from dpclip.utils.errors import UserError, explaining
 
 DELIMITERS = ("comma", "semicolon", "tab", "bar")
 
@@ -46,12 +46,8 @@ class SourceSettings(Settings):
         super().__post_init__()
         if self.delimiter and not self.columns:
             raise UserError("--delimiter is for --columns. A header shows its own, so drop it.")
-        try:
+        with explaining((LookupError, ValueError), "--encoding is unknown", "Give one such as cp1251, gbk or utf-8."):
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except (LookupError, ValueError):
-            raise UserError(
-                f"--encoding {self.encoding!r} is unknown. Give one such as cp1251, gbk or utf-8."
-            ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +67,8 @@ class UnitSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
+        with explaining(re.error, "--unit-pattern is no regular expression", "Try one like '(patient\\d+)'."):
             re.compile(self.unit_pattern or "")
-        except re.error as error:
-            raise UserError(
-                f"--unit-pattern is no regular expression ({error}). Try one like '(patient\\d+)'."
-            ) from None
 
 
 def defined_unit(config: UnitSettings) -> str | None:

@@ -1,7 +1,9 @@
-"""Reading and writing settings as YAML."""
+"""Reading and writing settings as YAML, which flags override."""
 
 import contextlib
+import logging
 import re
+from collections.abc import Mapping
 from dataclasses import Field, asdict, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,10 +11,13 @@ from typing import Any
 
 import yaml
 
-from dpclip.config.base import Numbers, Settings, kinds
+from dpclip.config.base import ALTERNATIVES, Config, Numbers, Settings, kinds
+from dpclip.config.commands import EvalConfig
+from dpclip.config.output import OutputSettings
 from dpclip.utils.errors import UserError
 from dpclip.utils.files import atomic_write
 
+logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
@@ -89,17 +94,43 @@ def whole_number(text: str) -> int:
     return int(number)
 
 
-def commented_out(path: str | Path) -> dict[str, str]:
-    """Return a message for each setting whose value YAML took for a comment, by name."""
-    found = {}
-    for key, node in _entries(path):
+def merged_config(
+    config_class: type[Config], defaults: Mapping[str, Any], path: str | None, flags: dict[str, Any], only_looks: bool
+) -> Config:
+    """Return the config in which `flags` override the YAML file at `path`, and that overrides `defaults`.
+
+    A unit's key that YAML took for a comment is refused, unless the command `only_looks` or spends nothing new.
+    """
+    in_file = read_settings(path, config_class) if path else {}
+    config = config_class(**_override(_override(defaults, in_file), flags))
+    needs_unit = not only_looks and _spends_anew(config) and not flags.keys() & {"unit_column", "unit_pattern"}
+    for key, node in _entries(path) if path else ():
+        name = key.value.replace("-", "_")
         rest = (key.end_mark.buffer or "")[key.end_mark.pointer :].partition("\n")[0]
         if node.value == "" and (comment := re.match(r"\s*:\s+(#[^\0\r]*)", rest)):
-            found[key.value.replace("-", "_")] = (
+            message = (
                 f"{path}, line {key.start_mark.line + 1}: YAML reads {comment[1].strip()} as a comment, so "
                 f"{key.value} is not set. Put the value in quotes or, if you mean none, write null."
             )
-    return found
+            if name.startswith("unit_") and needs_unit:
+                raise UserError(message)
+            if name.endswith(("_column", "_pattern")) and name not in flags:
+                logger.warning("%s", message)
+    return config
+
+
+def _override(values: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `values` with `later` on top. A setting also displaces its alternative, and a model its revision."""
+    displaced = {name for pair in ALTERNATIVES if any(later.get(one) is not None for one in pair) for name in pair}
+    if values.get("model") and later.get("model") not in (None, values["model"]):
+        displaced.add("revision")
+    return {name: value for name, value in values.items() if name not in displaced} | dict(later)
+
+
+def _spends_anew(config: Settings) -> bool:
+    if isinstance(config, OutputSettings) and config.resume:
+        return not Path(config.output or "", "private/ledger.json").expanduser().exists()
+    return config.has_budget if isinstance(config, EvalConfig) else True
 
 
 def write_settings(config: Settings, path: Path) -> None:

@@ -18,7 +18,7 @@ How one step's ε arises, in the order in which to read:
 
 The other mechanisms are `sketch.py` (anchored negatives), `moments.py`, `selective.py`, `prototypes.py` and
 `scores.py`. Across runs, `composition.py` adds up a model's ancestors, and `account.py` caps all jobs on a data set.
-`tradeoff.py` bounds membership tests, and `audit.py` turns an attack's success into a lower bound on ε.
+`tradeoff.py` bounds membership tests, and turns an attack's success into a lower bound on ε.
 
 This package imports neither transformers nor the rest of dpclip, and nothing outside it draws noise or states a
 sensitivity or an ε.

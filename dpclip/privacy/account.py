@@ -42,10 +42,6 @@ class Entry:
         """Return the largest of the `costs`."""
         return max(self.costs(cap))
 
-    def share(self, cap: Cap) -> float:
-        """Return the share of the cap that the job holds: all that it reserved while open, and then what it spent."""
-        return self.reserved if self.is_open else self.cost(cap) / cap.room.size
-
     def to_json(self) -> dict[str, Any]:
         """Return the entry as the account's file stores it."""
         count = self.count and {"units": self.count.units, "count": self.count.to_json()}

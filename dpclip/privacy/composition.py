@@ -30,11 +30,10 @@ class Run:
     def from_json(cls, stored: Mapping[str, Any]) -> "Run":
         """Return the run that a release's record describes. Refuse values that no dpclip writes."""
         private, disjoint, column = stored.get("private"), stored.get("disjoint", False), stored.get("unit_column")
-        if not (type(private) is type(disjoint) is bool and isinstance(column, str | None)):
-            raise PlanError("A run's `private` and `disjoint` must be true or false, and its `unit_column` text.")
         image_key = None if column else stored.get("image_key", "path")
-        if not column and image_key not in ("bytes", "path"):
-            raise PlanError("A run's `image_key` must be bytes or path.")
+        has_unit = isinstance(column, str | None) and (column or image_key in ("bytes", "path"))
+        if not (type(private) is type(disjoint) is bool and has_unit):
+            raise PlanError("A run's `private`, `disjoint`, `unit_column` or `image_key` has an impossible value.")
         if not private:
             return cls(False, column, disjoint, image_key=image_key)
         account = _account_in(stored)

@@ -24,14 +24,9 @@ class _Lines(tqdm):
         super().close()
 
 
-def is_interactive() -> bool:
-    """Tell whether a terminal or a notebook shows the bars."""
-    return "ipykernel" in sys.modules or sys.stderr.isatty()
-
-
 def bar(*arguments: Any, **options: Any) -> Any:
     """Return a bar, given tqdm's arguments. In a log, one with `leave=False` prints only if its work is slow."""
-    if is_interactive():
+    if "ipykernel" in sys.modules or sys.stderr.isatty():
         return auto_tqdm(*arguments, **options)
     sparse = {"mininterval": _SECONDS_A_LINE, "maxinterval": 10 * _SECONDS_A_LINE, "bar_format": _LINE}
     sparse["delay"] = 0 if options.get("leave", True) else _SECONDS_A_LINE

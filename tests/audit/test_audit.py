@@ -18,8 +18,8 @@ from dpclip.data.units import Pair, Units
 from dpclip.gradients import fast_path, reference
 from dpclip.methods import METHODS
 from dpclip.privacy import mechanism, plan
-from dpclip.privacy.audit import SIGNIFICANCE, Game, Outcome
 from dpclip.privacy.randomness import RandomStream
+from dpclip.privacy.tradeoff import SIGNIFICANCE, Game, Outcome
 from dpclip.training.engine import Engine
 
 RUN = {"steps": 2, "batch_size": 12, "tune": "head", "precision": "fp32", "insecure_seed": 0}

@@ -9,7 +9,7 @@ import pytest
 
 SCRIPT = """
 import contextlib, ctypes, types
-from dpclip.training.heap import keeping_freed_memory
+from dpclip.utils.devices import keeping_freed_memory
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
