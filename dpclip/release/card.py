@@ -77,15 +77,7 @@ _SAID_ELSEWHERE = {
 
 
 def write_card(folder: Path, privacy: Record, licence: Mapping[str, str], kind: str, **details: object) -> None:
-    """Write the card and, for a private model, its picture.
-
-    Args:
-        folder: The release.
-        privacy: The fields of its `privacy.json`.
-        licence: What `licence_metadata` returns.
-        kind: The name of a template in `kinds/`.
-        details: Further values for that template.
-    """
+    """Write the card of the record `privacy`, and any picture. `details` go to the template `kind` in `kinds/`."""
     runs = record.runs_of(privacy)
     if guarantee := record.guarantee_of(runs):
         _membership_plot(guarantee, privacy["membership_test"]).save(folder / _PLOT_NAME)

@@ -49,23 +49,27 @@ def export(
     """
     encoder = tuning.encoder
     runs = record.runs_of(statement)
+    hub_id = encoder.name if is_hub_id(encoder.name) else None  # a local path would say who and where
+    adapter_base = None if encoder.is_converted else hub_id  # AutoModel must open it as the very model that was tuned
     divergence = tuning.divergence()
     with tuning.adapter() as peft_model:
         if peft_model is not None:
-            _save_adapter(peft_model, encoder, folder / "adapter")
+            _save_adapter(peft_model, folder / "adapter", adapter_base, encoder.commit)
     calibration.apply(encoder.model, statement)
     if tuning.trained:
         _require_sound(tuning, divergence)
     lineage.stamp(encoder.model, runs)
     _save_model(encoder, folder)
 
+    # A local dpclip model is named by its own base.
+    base = lineage.record_beside(encoder) or {"base_model": hub_id, "base_model_commit": encoder.commit}
     privacy = {
         "format_version": record.FORMAT_VERSION,
         **statement,
         "checkpoint_step": checkpoint_step,
         "scores": None,
         **(scores or {}),
-        **_base_model_fields(encoder),
+        **{name: base.get(name) for name in ("base_model", "base_model_commit")},
         "dpclip": __version__,
         "libraries": _library_versions(),
     }
@@ -77,8 +81,8 @@ def export(
         lower_case=encoder.needs_lower_case,
         is_resized=encoder.at_own_size is not None,
         has_bias=hasattr(encoder.model, "logit_bias"),
-        is_continued=len(runs) > 1 and not is_hub_id(encoder.name),
-        adapter_lacks_base=peft_model is not None and _adapter_base(encoder) is None,
+        is_continued=len(runs) > 1 and hub_id is None,
+        adapter_lacks_base=peft_model is not None and adapter_base is None,
         **card_details,
     )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -133,7 +137,7 @@ def _write_sentence_transformers_files(encoder: Encoder, folder: Path) -> None:
     write_json(folder / "sentence_bert_config.json", settings)
 
 
-def _save_adapter(peft_model: Any, encoder: Encoder, folder: Path) -> None:
+def _save_adapter(peft_model: Any, folder: Path, base_id: str | None, commit: str | None) -> None:
     """Save the adapter without the base model's local path, which peft writes into its card and its config."""
     adapters.mark(peft_model)
     folder.mkdir(parents=True, exist_ok=True)
@@ -142,25 +146,13 @@ def _save_adapter(peft_model: Any, encoder: Encoder, folder: Path) -> None:
     peft_model.save_pretrained(folder, save_embedding_layers=False)
     card.unlink()
     config = peft_model.peft_config["default"]
-    config.base_model_name_or_path = _adapter_base(encoder)
-    config.revision = (encoder.commit or config.revision) if config.base_model_name_or_path else None
+    config.base_model_name_or_path = base_id
+    config.revision = (commit or config.revision) if base_id else None
     config.inference_mode = True
     config.task_type = None
     base_class = type(peft_model.get_base_model())
     config.auto_mapping = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
     config.save_pretrained(folder)
-
-
-def _adapter_base(encoder: Encoder) -> str | None:
-    """Return the Hub id that AutoModel opens as the very model that the adapter was trained on, if there is one."""
-    return encoder.name if is_hub_id(encoder.name) and not encoder.is_converted else None
-
-
-def _base_model_fields(encoder: Encoder) -> Record:
-    """Name the base by its Hub id, or a local dpclip model by its own base. A local path would say who and where."""
-    if earlier := lineage.record_beside(encoder):
-        return {name: earlier.get(name) for name in ("base_model", "base_model_commit")}
-    return {"base_model": encoder.name if is_hub_id(encoder.name) else None, "base_model_commit": encoder.commit}
 
 
 @cache

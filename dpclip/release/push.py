@@ -24,7 +24,7 @@ from dpclip.utils.tables import table
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = (1, 5)  # the client retries uploads by itself, but not the commit or the calls before it
 _CREATING = {"repo.write", "repo.content.write", "repo.contribute.write"}  # rights of a fine-grained token
-_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to {repo}."
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to {repo} (see the token settings)."
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,14 @@ def push(
     for gap in verified.not_covered:
         logger.warning("dpclip 0.1 did some or all of the training. %s", gap)
     paths = {name: verified.release.path_of(name) for name in [*verified.record["files"], FILE_NAME]}
+    planned = Pushed(repo, not public, {name: path.stat().st_size for name, path in paths.items()}, None)
     if dry_run:
-        return Pushed(repo, not public, _sizes(paths), None)
+        return planned
     _require_token(repo)
     waits = list(_RETRY_SECONDS)
     while True:
         try:
-            return _commit(verified.record, paths, repo, public, accept)
+            return _commit(planned, verified.record, paths, accept)
         except UserError:
             raise
         except Exception as error:  # the HTTP client's errors share no base class
@@ -96,10 +97,11 @@ def push(
             sleep(waits.pop(0))
 
 
-def _commit(stated: Record, paths: dict[str, Path], repo: str, public: bool, accept: Sequence[str]) -> Pushed:
+def _commit(planned: Pushed, stated: Record, paths: dict[str, Path], accept: Sequence[str]) -> Pushed:
     """Add the release, and delete what only the repository's earlier release had. No other file is ever deleted."""
     api = HfApi()
-    repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+    public = not planned.private
+    repo = api.create_repo(planned.repo, private=not public, exist_ok=True).repo_id
     info = _existing(api, repo, public)  # creating leaves an existing repository's visibility as it is
     if info is None:
         raise ConnectionError("the Hub does not show the new repository yet")
@@ -117,7 +119,7 @@ def _commit(stated: Record, paths: dict[str, Path], repo: str, public: bool, acc
     commit = api.create_commit(repo, [*additions, *deletions], commit_message=message, parent_commit=info.sha)
     if public and info.private:
         logger.warning("%s stays private: opening it would publish its whole history. Do that in its settings.", repo)
-    return Pushed(repo, bool(info.private), _sizes(paths), commit.commit_url)
+    return Pushed(repo, bool(info.private), planned.files, commit.commit_url)
 
 
 def check_destination(
@@ -125,10 +127,7 @@ def check_destination(
 ) -> None:
     """Refuse, before training, what would make the push fail after it. It writes nothing to the Hub.
 
-    Args:
-        repo, public, accept: As for `push`.
-        ancestors: The runs of the base model, whose release the new one may replace.
-        is_resumed: Whether the run has begun, so that a release there may be its own. The push then decides.
+    The new release may replace one of its `ancestors`. If it `is_resumed`, one that is there may be its own.
     """
     _require_repo_id(repo)
     _require_token(repo)
@@ -140,29 +139,19 @@ def check_destination(
             raise UserError(f"The Hub token may only read. {_LOG_IN.format(repo=repo)}")
         repo = repo if "/" in repo else f"{account['name']}/{repo}"
         info = _existing(api, repo, public)
-        if not (_may_write(api, repo) if info else _may_create(token, repo)):
-            raise UserError(
-                f"The Hub token may not write to {repo}. In the Hub's token settings, give it write access to the "
-                f"repositories of {repo.split('/')[0]}{' or to that one' if info else ''}. {_LOG_IN.format(repo=repo)}"
-            )
+        if info:
+            api.auth_check(repo, write=True)
+        elif not _may_create(token, repo):
+            raise UserError(f"The token may not write to {repo}, nor create it. {_LOG_IN.format(repo=repo)}")
         if info and not is_resumed:
             _replaceable_files(Release.on_hub(repo, info), partial(_includes, ancestors), accept)
     except UserError:
         raise
     except Exception as error:
         if _is_denied(error):
-            raise UserError(f"The Hub refuses the token ({_gist(error)}). {_LOG_IN.format(repo=repo)}") from error
+            cause = f"The Hub refuses the token, so it may not write to {repo} ({_gist(error)})."
+            raise UserError(f"{cause} {_LOG_IN.format(repo=repo)}") from error
         logger.warning("Cannot check %s now (%s). The push is tried after training.", repo, _gist(error))
-
-
-def _may_write(api: HfApi, repo: str) -> bool:
-    try:
-        api.auth_check(repo, write=True)
-    except Exception as error:
-        if _is_denied(error):
-            return False
-        raise
-    return True
 
 
 def _may_create(token: dict[str, Any], repo: str) -> bool:
@@ -242,10 +231,6 @@ def _includes(runs: Sequence[Record], release: Record) -> bool:
 
 def _weights(release: Record) -> dict[str, str]:
     return {name: digest for name, digest in release["files"].items() if name.endswith(".safetensors")}
-
-
-def _sizes(paths: dict[str, Path]) -> dict[str, int]:
-    return {name: path.stat().st_size for name, path in paths.items()}
 
 
 def _is_denied(error: Exception) -> bool:

@@ -69,31 +69,21 @@ def with_own_guarantee(run: Record) -> Record:
 
 
 def statement(runs: Sequence[Record]) -> Record:
-    """Return what a model states about its privacy.
-
-    Args:
-        runs: The record of each run that trained it, oldest first.
-
-    Returns:
-        The last run's fields, with the guarantee and the units of all the runs together in place of its own.
-    """
+    """Return what a model states: the last of its `runs`, with the guarantee and the units of them all together."""
     guarantee = guarantee_of(runs)
-    fields = runs[-1] | stated(guarantee) | {"membership_test": guarantee and _membership_test(guarantee)}
+    fields = runs[-1] | stated(guarantee) | {"membership_test": None}
     if len(runs) > 1:
         fields["runs"] = list(runs)
     else:
         fields["events"] = runs[0]["events"]  # the costliest events may be its held-out ones
     if guarantee:
         fields["units"] = min_total_units(parse_runs(runs))
+        bounds = best_true_positive_rates(guarantee, _FALSE_POSITIVE_RATES)
+        fields["membership_test"] = [
+            {"false_positive_rate": rate, "true_positive_rate": math.ceil(bound * 10_000) / 10_000}
+            for rate, bound in zip(_FALSE_POSITIVE_RATES, bounds, strict=True)
+        ]
     return fields
-
-
-def _membership_test(guarantee: Guarantee) -> list[dict[str, float]]:
-    bounds = best_true_positive_rates(guarantee, _FALSE_POSITIVE_RATES)
-    return [
-        {"false_positive_rate": rate, "true_positive_rate": math.ceil(bound * 10_000) / 10_000}
-        for rate, bound in zip(_FALSE_POSITIVE_RATES, bounds, strict=True)
-    ]
 
 
 def runs_of(record: Record) -> list[Record]:
@@ -142,7 +132,9 @@ def read(path: Path, shown_as: str | None = None) -> Record:
         if record["private"]:
             for field in ("epsilon", "delta", "units"):
                 _require(_is_number(record.get(field)), field)
-            _require(_is_membership_test(record.get("membership_test")), "membership_test")
+            rows = _objects(record.get("membership_test"), "membership_test")
+            _require([row.get("false_positive_rate") for row in rows] == _FALSE_POSITIVE_RATES, "membership_test")
+            _require(all(_is_number(row.get("true_positive_rate")) for row in rows), "membership_test")
             _require(isinstance(record.get("libraries"), dict), "libraries")
         # A name must stay inside the release: `verify` opens it, and `push` uploads it.
         files = record.get("files")
@@ -152,23 +144,15 @@ def read(path: Path, shown_as: str | None = None) -> Record:
 
 def check_runs(runs: Any) -> None:
     """Raise ValueError unless `runs` is a list of records that can be accounted for and shown."""
-    _require(runs and _is_list_of_objects(runs), "runs")
-    for run in runs:
+    for run in _objects(runs, "runs"):
         _require(isinstance(run.get("method"), str), "method")
         if Run.from_json(run).private:
             _require(_is_number(run.get("epsilon")), "epsilon")
 
 
-def _is_membership_test(rows: Any) -> bool:
-    return (
-        _is_list_of_objects(rows)
-        and [row.get("false_positive_rate") for row in rows] == _FALSE_POSITIVE_RATES
-        and all(_is_number(row.get("true_positive_rate")) for row in rows)
-    )
-
-
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+def _objects(value: Any, field: str) -> list[Record]:
+    _require(value and isinstance(value, list) and all(isinstance(item, dict) for item in value), field)
+    return value
 
 
 def _is_number(value: Any) -> bool:
