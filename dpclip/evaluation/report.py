@@ -73,14 +73,7 @@ class Evaluation:
 
 
 def write_report(private: Path, training: TrainingSummary, result: Any, evaluation: Evaluation | None = None) -> None:
-    """Write `report.html`. A full disk is only a warning: the model is safe by now.
-
-    Args:
-        private: The run's private folder, which holds the log of the steps and gets the report.
-        training: How the model was trained.
-        result: What `DPTrainer.train` returns.
-        evaluation: The embeddings to answer sample queries with, if the run was scored.
-    """
+    """Write `report.html` into a run's `private` folder. A full disk is only a warning: the model is safe by now."""
     path = private / "report.html"
     try:
         with atomic_write(path) as draft:
@@ -103,7 +96,7 @@ def _render(private: Path, training: TrainingSummary, result: Any, evaluation: E
         by=training.by,
         confusion=_confusion_matrix((result.assessment or {}).get("confusion", {})),
         missing_steps=training.plan["steps"] - len(logs["step"]),
-        charts=step_charts(logs, training, is_private=result.privacy["private"]),
+        charts=list(step_charts(logs, training, is_private=result.privacy["private"])),
         queries=sample_queries(evaluation) if evaluation else {},
     )
 
@@ -126,12 +119,13 @@ def _facts(training: TrainingSummary, steps_lost: int, logs: Mapping[str, Series
         "Method": plan["method"],
         "Tuned": f"{plan['tune']}, {training.weights:,} weights",
         "Units": f"{plan['units']:,}",
-        "Steps": f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)",
-        "Optimizer": f"{training.optimizer}, peak rate {training.peak_rate:.3g}",
-        "Time in steps": str(timedelta(seconds=round(sum(logs["seconds"].values())))),
     }
+    if plan["method"] != "moments":  # a closed form has none of these
+        facts["Steps"] = f"{plan['steps']:,}, at batch size {plan['batch_size']:,} ({plan['epochs']:.3g} epochs)"
+        facts["Optimizer"] = f"{training.optimizer}, peak rate {training.peak_rate:.3g}"
+        facts["Time in steps"] = str(timedelta(seconds=round(sum(logs["seconds"].values()))))
     optional = {
-        "Clip": plan.get("clip_norm"),
+        "Clip": plan.get("clip_norm") if "Steps" in facts else None,
         "Noise multiplier": plan.get("noise_multiplier"),
         "Steps lost in crashes": steps_lost or None,
         "Unusable pairs left out": sum(logs["dropped_pairs"].values()) or None,
@@ -156,7 +150,7 @@ def _confusion_matrix(counts: Mapping[str, Mapping[str, int]]) -> dict[str, list
 
 
 class Chart:
-    """Lines by step, laid out for the page's SVG: each point's x and y go from 0 at the first tick to 1 at the last.
+    """Lines by step, laid out for the page's SVG: x goes from 0 to 1 at the last step, and y to 1 at the last tick.
 
     A line breaks at missing steps, unless it is `joined`.
     """
@@ -169,12 +163,11 @@ class Chart:
         pieces = {name: _pieces(line, steps, joined) for name, line in lines.items()}
         scale = math.log10 if log else float
         heights = [scale(y) for line in pieces.values() for piece in line for _, y in piece]
-        across = _ticks(0, steps, finest=1)
         up = _ticks(min(heights), max(heights), finest=1) if log else _ticks(min(0, *heights), max(heights))
-        self.x_labels = [f"{tick:g}" for tick in across]
+        self.x_labels = {f"{tick:g}": tick / steps for tick in _ticks(0, steps, finest=1) if tick <= steps}
         self.y_labels = [f"{10.0**tick if log else tick:g}" for tick in up]
         self.lines = {
-            name: [[(x / across[-1], (scale(y) - up[0]) / (up[-1] - up[0])) for x, y in piece] for piece in line]
+            name: [[(x / steps, (scale(y) - up[0]) / (up[-1] - up[0])) for x, y in piece] for piece in line]
             for name, line in pieces.items()
         }
 
@@ -207,6 +200,8 @@ def step_charts(logs: Mapping[str, Series], training: TrainingSummary, *, is_pri
     """Yield the charts that have something to show."""
     plan = training.plan
     steps = plan["steps"]
+    if plan["method"] == "moments":
+        return
     if logs["loss"]:
         note = "The mean over a step's clipped terms, on the training data. It should fall."
         yield Chart("Loss", note, {"": logs["loss"]}, steps)

@@ -89,6 +89,11 @@ def test_a_run_with_no_guarantee_and_no_scores_says_so_and_shows_no_epsilon(trai
     assert ("Clipped share (%)" in page.texts) == ("method" not in settings)
 
 
+def test_the_closed_form_shows_no_optimizer_and_no_curves(trainer):
+    page = Page(trainer(method="moments").train().model_folder.with_name("private"))
+    assert "Noise multiplier" in page.texts and not {"Optimizer", "Clip", "Training", "ε spent"} & set(page.texts)
+
+
 def test_charts_follow_the_log_and_a_lost_log_or_full_disk_spoils_nothing(trainer, caplog):
     private, training, result, _ = finish(trainer(tune="head"))
     noise = training.plan["noise_std"] * math.sqrt(training.weights)
@@ -138,6 +143,8 @@ def test_lines_stay_inside_the_plot_break_at_gaps_and_stay_small():
         assert 2 <= len(chart.x_labels) <= 7 and 2 <= len(set(chart.y_labels)) == len(chart.y_labels) <= 7
     assert Chart("", "", {"": {1: 0, 2: 5, 4: 10}}, 4).lines[""] == [[(0.25, 0), (0.5, 0.5)], [(1, 1)]]
     assert Chart("", "", {"": {1: 0.0}}, 1).lines[""] == [[(1, 0)]]
+    uneven = Chart("", "", {"": {101: 0.0}}, 101)
+    assert uneven.lines[""] == [[(1, 0)]] and uneven.x_labels == {"0": 0, "50": 50 / 101, "100": 100 / 101}
 
 
 def test_sample_queries_rank_as_the_scores_do_and_pass_over_unreadable_images():
