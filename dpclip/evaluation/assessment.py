@@ -1,15 +1,15 @@
 """An assessment: scores with intervals, against a baseline, overall and by group and class, as JSON and in words."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dpclip.evaluation.intervals import Cohort, Estimate, mean_of
-from dpclip.evaluation.outcomes import Classification, Estimates, Outcome, Retrieval, estimates_of, values_of
+from dpclip.evaluation.metrics import Classification, Estimates, Outcome, Retrieval, estimates_of, values_of
 from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL
@@ -30,53 +30,43 @@ def assess(
 ) -> Assessment:
     """Score a model, and compare it with a baseline. Every process calls it, and ranks a share of the queries.
 
-    Args:
-        data: What to score on.
-        tuned, base: Its embeddings by the model, and by the baseline.
-        at_own_size: Its embeddings by the baseline before --image-size changed that.
-        world: The processes.
-
-    Returns:
-        The keys of `dpclip eval --json`.
+    `at_own_size` is the baseline before --image-size changed it. The result has the keys of `dpclip eval --json`.
     """
-    assessor = Assessor(
-        tuned=data.outcomes(tuned, world),
-        base=data.outcomes(base, world) if base else None,
-        are_same=base is not None and tuned.equals(base),
-        prefers_classes=data.records.uses_labels,
-    )
-    of_own_size = data.outcomes(at_own_size, world) if at_own_size else None
-    return world.on_main(lambda: assessor.assess(data, of_own_size))
+    outcomes = data.outcomes(tuned, world)
+    comparison = _Comparison(data, outcomes, data.outcomes(base, world) if base else None, tuned.equals(base))
+    with_own_size = _Comparison(data, outcomes, data.outcomes(at_own_size, world)) if at_own_size else None
+    return world.on_main(lambda: comparison.assessment() | (with_own_size.as_own_size() if with_own_size else {}))
 
 
 @dataclass(frozen=True)
-class Assessor:
-    """Turns a model's outcomes, and perhaps a baseline's, into an assessment."""
+class _Comparison:
+    """A model's outcomes on `data`, and perhaps a baseline's."""
 
+    data: EvalSet
     tuned: list[Outcome]
     base: list[Outcome] | None
-    are_same: bool  # only equal embeddings make a difference of zero certain
-    prefers_classes: bool = False  # for the main score, where there are both captions and classes
+    are_same: bool = False  # only equal embeddings make a difference of zero certain
 
-    def assess(self, data: EvalSet, at_own_size: list[Outcome] | None = None) -> Assessment:
-        """Return the scores of all of `data`, and of each of its groups and classes."""
+    def assessment(self) -> Assessment:
+        data = self.data
         found = self._of_cohort(data.cohort)
         if data.groups:
             groups = {name: self._of_cohort(data.cohort.within(images)) for name, images in data.groups.items()}
             found["groups"] = _worst_first(groups)
-        if names := _distinct(data.class_names):
-            classes = {name: self._of_class(data.cohort, label) for label, name in enumerate(names)}
-            found["classes"] = _worst_first(classes)
+        if counts := Counter(data.class_names):  # published lists repeat some names, which then get their index
+            names = [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(data.class_names)]
+            found["classes"] = _worst_first({name: self._of_class(label) for label, name in enumerate(names)})
             for outcome in self.tuned:
                 if isinstance(outcome, Classification):
                     found["confusion"] = _confusion(outcome, names)
         if data.left_out:
             found["left_out"] = data.left_out
-        if at_own_size:
-            against = replace(self, base=at_own_size, are_same=False)._of_cohort(data.cohort)
-            own = {"metrics": against["baseline"], "intervals": against["baseline_intervals"]}
-            found["baseline_at_own_size"] = own | {name: against[name] for name in ("difference", "main", "verdict")}
         return found
+
+    def as_own_size(self) -> Assessment:
+        found = self._of_cohort(self.data.cohort)
+        own = {"metrics": found["baseline"], "intervals": found["baseline_intervals"]}
+        return {"baseline_at_own_size": own | {name: found[name] for name in ("difference", "main", "verdict")}}
 
     def _of_cohort(self, cohort: Cohort) -> Assessment:
         images = np.unique(np.concatenate([outcome.images for outcome in self.tuned]))
@@ -84,9 +74,9 @@ class Assessor:
         sizes = {"n": len(images), "units": cohort.count_units(images)}
         return sizes | self._summary(partial(estimates_of, cohort=cohort))
 
-    def _of_class(self, cohort: Cohort, label: int) -> Assessment:
+    def _of_class(self, label: int) -> Assessment:
         def estimates(outcomes: list[Outcome]) -> Estimates:
-            by_outcome = (own.of_class(cohort, label) for own in outcomes if not isinstance(own, Retrieval))
+            by_outcome = (own.of_class(self.data.cohort, label) for own in outcomes if not isinstance(own, Retrieval))
             return {name: estimate for own in by_outcome for name, estimate in own.items()}
 
         last = next(own for own in reversed(self.tuned) if not isinstance(own, Retrieval))
@@ -123,7 +113,7 @@ class Assessor:
     def _main(self, estimates: Estimates) -> tuple[str, Estimate | None]:
         by_caption = [(MEAN_RECALL, mean_of(map(estimates.get, DIRECTIONS)))]
         by_class = [(name, estimates.get(name)) for name in ("acc1", "mean_average_precision", "auroc")]
-        ranked = by_class + by_caption if self.prefers_classes else by_caption + by_class
+        ranked = by_class + by_caption if self.data.records.uses_labels else by_caption + by_class
         return next(((name, estimate) for name, estimate in ranked if estimate), ("", None))
 
 
@@ -138,12 +128,6 @@ def _confusion(outcome: Classification, names: list[str]) -> dict[str, dict[str,
     for (label, predicted), count in pairs.most_common():
         counts.setdefault(names[label], {})[names[predicted]] = count
     return counts
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """Published lists of classes repeat some names, which then get their index."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def _worst_first(parts: Mapping[str, Assessment]) -> dict[str, Assessment]:

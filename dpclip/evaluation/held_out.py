@@ -1,6 +1,5 @@
 """The rows that `dpclip eval` scores: those of a source, or a run's own held-out ones."""
 
-import json
 import logging
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 from dpclip.config import DPConfig, EvalConfig
 from dpclip.config.commands import ScoringSettings
 from dpclip.config.file import read_run_settings
-from dpclip.config.model import LoadingSettings, pinned_loading
 from dpclip.data.checks import held_out_refusals, require_private_scores_possible
 from dpclip.data.keys import digest
 from dpclip.data.records import Records
 from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 from dpclip.data.table import Source
-from dpclip.utils.errors import DATA_CODES, UNREADABLE, UserError, explaining, refuse
+from dpclip.runs import fingerprints
+from dpclip.runs.folder import RunFolder
+from dpclip.utils.errors import DATA_CODES, UserError, refuse
 
 logger = logging.getLogger(__name__)
 _FROM_THE_RUN = {*(setting.name for setting in fields(ScoringSettings)), "unit_column", "unit_pattern", "image_key"}
@@ -30,7 +30,7 @@ class StoredRun:
     private: Path  # its private folder
     stored: dict[str, Any]  # its settings as it wrote them
     config: DPConfig
-    units: str  # the digest of its training units
+    units: str | None  # the digest of its training units
     account_id: str | None  # of the account that paid
     scoring: EvalConfig  # the given settings, filled in from the run's
     is_as_trained: bool  # whether the two models are the run's own and its base
@@ -38,14 +38,13 @@ class StoredRun:
     @classmethod
     def of(cls, given: EvalConfig) -> "StoredRun":
         """Read the run in the folder `given.run`."""
-        folder = Path(str(given.run)).expanduser()
-        private = folder / "private"
-        if not (private / "config.yaml").is_file():
-            raise UserError(f"There is no run at {folder}: it has no private/config.yaml. Give a run's --output.")
-        stored = read_run_settings(private / "config.yaml", DPConfig)
+        folder = RunFolder(str(given.run))
+        if not folder.config.is_file():
+            raise UserError(f"There is no run at {folder.root}: it has no private/config.yaml. Give a run's --output.")
+        stored = read_run_settings(folder.config, DPConfig)
         flags = asdict(given)
         changes = {name: flags[name] for name, default in _SHARED_DEFAULTS.items() if flags[name] != default}
-        model = changes.pop("model", str(folder / "model"))
+        model = changes.pop("model", str(folder.model))
         if "split" in changes:
             changes["eval_split"] = changes.pop("split")
         # A run that stored no `accept` was never checked. Its exact scores stay open, but a new release is checked.
@@ -62,11 +61,10 @@ class StoredRun:
         scoring |= {"accept": run.accept, "revision": given.revision}  # the run's revision is of its base
         if given.has_budget:  # the run's would give exact scores
             scoring |= {"by": given.by, "public_eval_data": given.public_eval_data}
-        with explaining(UNREADABLE, f"Cannot read the fingerprints of {folder}", "Restore the run's private folder."):
-            known = json.loads((private / "fingerprints.json").read_bytes())
-            units = known["units"]
         is_as_trained = not (given.model or given.baseline)
-        return cls(private, stored, run, units, known.get("account"), replace(given, **scoring), is_as_trained)
+        inputs = fingerprints.read(folder)
+        config = replace(given, **scoring)
+        return cls(folder.private, stored, run, inputs.get("units"), inputs.get("account"), config, is_as_trained)
 
     def read_data(self) -> tuple[Records, Records]:
         """Return the training and the held-out records, once sure that the first are the run's."""
@@ -107,8 +105,3 @@ class HeldOut:
         if not run.config.eval_public:
             refuse(held_out_refusals(training, records), config.accept)
         return cls(records, "held-out", training=training)
-
-
-def baseline_loading(config: EvalConfig, run: StoredRun | None) -> LoadingSettings:
-    """Return how to load the baseline. --revision is of --model alone, and a run's base is at the run's commit."""
-    return pinned_loading(LoadingSettings(allow_bin=config.allow_bin), config.baseline, run.stored if run else {})

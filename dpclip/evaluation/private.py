@@ -31,13 +31,9 @@ Scored = Mapping[str, Estimate]  # by metric
 
 
 class ScoredUnits:
-    """The units that private scores are of. Building one refuses data that is unsafe or unusable.
+    """The units of `records` that private scores on `tasks` are of. Building one refuses unsafe or unusable data.
 
-    Args:
-        records: The rows.
-        tasks: Any of "retrieval" and "zeroshot".
-        is_private: False for data that is declared public, whose keys and classes need no check.
-        left_out: The keys of units to treat as absent.
+    Data that is not `is_private` needs no check of its keys and classes. The units in `left_out` count as absent.
     """
 
     def __init__(
@@ -80,13 +76,10 @@ class ScoredUnits:
         return len(self._rows)
 
     def draw(self, tasks: Collection[str], about: float, limit: int | None, random: RandomStream) -> "Sample":
-        """Draw one pair, or one labelled image, from each unit's own rows.
+        """Draw one pair, or one labelled image, from each unit's own rows, for each of `tasks`.
 
-        Args:
-            tasks: Those to draw for.
-            about: A public or released number of these units, so that the rate of `limit` is public too.
-            limit: About how many units to take, by a hash of their keys.
-            random: The secret source of the draws.
+        About `limit` units are taken, by a hash of their keys. The rate of that must be public, so `about` must be a
+        public or released number of these units.
         """
         rate = min(1.0, limit / max(1.0, about)) if limit else 1.0
         chosen = [rows for key, rows in self._rows.items() if rate == 1 or is_held_out(key, rate, b"scored")]

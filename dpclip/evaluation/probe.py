@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 import torch
@@ -15,8 +14,9 @@ from torch.nn import functional
 
 from dpclip.data.keys import is_held_out
 from dpclip.data.records import Records
+from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.intervals import Places
-from dpclip.evaluation.outcomes import Classification, Outcome
+from dpclip.evaluation.metrics import Classification, Outcome
 from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.utils.errors import UserError
@@ -40,41 +40,46 @@ class Examples:
     labels: list[str]
     images: Places  # as a cohort numbers them
 
-    def where(self, chosen: list[bool]) -> "Examples":
-        """Return the chosen ones."""
-        mask = torch.tensor(chosen, dtype=torch.bool)
-        return Examples(self.features[mask], list(compress(self.labels, chosen)), self.images[mask.numpy()])
-
 
 class ProbeSet(EvalSet):
-    """Labelled images. Alone, it fits the probes on some of its units and scores them on the others."""
+    """Labelled images. The probes are fitted on the rows of `fit_on`, or else on units that are then not scored."""
 
-    def __init__(self, records: Records, limit: int | None = None, by: str | None = None) -> None:
+    def __init__(
+        self, records: Records, limit: int | None = None, by: str | None = None, fit_on: Records | None = None
+    ) -> None:
         super().__init__(records, [], limit, by=by)
-        self._labels = [label or "" for label in records.label_names()]
+        names = records.label_names()
+        self._labels = [names[row] or "" for row in self._image_rows]
+        self._fit_on = None if fit_on is None else ProbeSet(fit_on, limit)
+        if self._fit_on:
+            self._is_scored = [True] * len(self._labels) + [False] * len(self._fit_on._labels)
+            self._labels += self._fit_on._labels
+        else:  # by a hash of its own: under --eval-fraction, the usual one is low for all of these
+            self._is_scored = [is_held_out(records.unit_keys[row], _SCORED_SHARE, b"probe") for row in self._image_rows]
 
-    def examples(self, embeddings: Embeddings) -> Examples:
-        """Return the readable images that have a label."""
-        labels = [self._labels[row] for row in self.readable_rows(embeddings)]
-        # A model that has diverged gets a poor score, and still its export.
-        features = embeddings.images.float().nan_to_num(0).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
-        return Examples(features, labels, embeddings.readable.nonzero()[:, 0].numpy()).where(list(map(bool, labels)))
+    def embed_images(self, embedder: Embedder) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those of `fit_on` follow this set's own."""
+        sets = [self, self._fit_on] if self._fit_on else [self]
+        images, readable = zip(*(EvalSet.embed_images(own, embedder) for own in sets), strict=True)
+        return torch.cat(images), torch.cat(readable)
 
     def require_scorable(self, embeddings: Embeddings) -> None:
-        _require_examples(*self._split(embeddings))
+        _require_examples(self._examples(embeddings, scored=False), self._examples(embeddings, scored=True))
 
     def outcomes(self, embeddings: Embeddings, world: World = ONE_PROCESS) -> list[Outcome]:
         """Fit and score the probes in the main process. The others get no outcome."""
         found: list[Outcome] = []
-        world.on_main(lambda: found.extend(probe_outcomes(*self._split(embeddings))))
+        sides = (self._examples(embeddings, scored=scored) for scored in (False, True))
+        world.on_main(lambda: found.extend(probe_outcomes(*sides)))
         return found
 
-    def _split(self, embeddings: Embeddings) -> tuple[Examples, Examples]:
-        examples = self.examples(embeddings)
-        keys = [self.records.unit_keys[self._image_rows[image]] for image in examples.images]
-        # By a hash of its own: under --eval-fraction, the usual one is low for all of these.
-        scored = [is_held_out(key, _SCORED_SHARE, b"probe") for key in keys]
-        return examples.where([not is_scored for is_scored in scored]), examples.where(scored)
+    def _examples(self, embeddings: Embeddings, *, scored: bool) -> Examples:
+        """Return the readable images with a label that are scored, or those that are fitted."""
+        images = embeddings.readable.nonzero()[:, 0].numpy()
+        kept = [place for place, x in enumerate(images) if self._labels[x] and self._is_scored[x] == scored]
+        # A model that has diverged gets a poor score, and still its export.
+        features = embeddings.images[kept].float().nan_to_num(0).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
+        return Examples(features, [self._labels[image] for image in images[kept]], images[kept])
 
 
 def _require_examples(fitted: Examples, scored: Examples) -> None:

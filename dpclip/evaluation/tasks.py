@@ -19,8 +19,7 @@ from dpclip.data.records import Records
 from dpclip.data.splits import explaining_public_set, read_public_set
 from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.intervals import Cohort, Places
-from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.outcomes import Classification, MultiLabel, Outcome, Retrieval, estimates_of, values_of
+from dpclip.evaluation.metrics import Classification, MultiLabel, Outcome, Retrieval, Scores, estimates_of, values_of
 from dpclip.evaluation.ranking import ONE_PROCESS, SelectedRows, cosines
 from dpclip.utils.errors import UserError, listing
 from dpclip.utils.processes import World
@@ -37,9 +36,9 @@ class Embeddings:
     readable: torch.Tensor
     texts: torch.Tensor
 
-    def equals(self, other: "Embeddings") -> bool:
+    def equals(self, other: "Embeddings | None") -> bool:
         """Return whether the two are the same, bit for bit."""
-        return self.images.equal(other.images) and self.readable.equal(other.readable) and self.texts.equal(other.texts)
+        return other is not None and all(map(torch.equal, vars(self).values(), vars(other).values()))
 
     @torch.no_grad()
     def mapped(self, through: Callable[[str, torch.Tensor], torch.Tensor]) -> "Embeddings":
@@ -48,14 +47,9 @@ class Embeddings:
 
 
 class EvalSet:
-    """The distinct images and texts of a data set, and how the tasks link them.
+    """The distinct images and texts of `records`, and how the `tasks`, "retrieval" or "zeroshot", link them.
 
-    Args:
-        records: The rows.
-        tasks: Any of "retrieval" and "zeroshot".
-        limit: How many images to take, from the first.
-        present_classes_only: Whether to leave out the classes that no row has.
-        by: A column whose values make the `groups`.
+    It takes the first `limit` images. The values of the column `by` make its `groups`.
     """
 
     def __init__(

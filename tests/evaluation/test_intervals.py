@@ -7,7 +7,7 @@ from scipy.stats import norm
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from dpclip.evaluation.intervals import Cohort
-from dpclip.evaluation.outcomes import Classification, MultiLabel, Retrieval
+from dpclip.evaluation.metrics import Classification, MultiLabel, Retrieval
 from dpclip.evaluation.ranking import first_hit_ranks
 
 TRIALS = 2000

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from dpclip.data.splits import hold_out
 from dpclip.evaluation import probe
 from dpclip.evaluation.intervals import Cohort
-from dpclip.evaluation.outcomes import estimates_of, values_of
+from dpclip.evaluation.metrics import estimates_of, values_of
 from dpclip.evaluation.probe import Examples, ProbeSet, probe_outcomes
 from dpclip.evaluation.tasks import Embeddings
 
