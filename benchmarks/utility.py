@@ -20,7 +20,7 @@ from filelock import FileLock
 from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.evaluation.intervals import Floats
-from dpclip.evaluation.outcomes import Classification, Retrieval
+from dpclip.evaluation.metrics import Classification, Retrieval
 from dpclip.evaluation.scorer import Scorer
 from dpclip.models.loading import load_encoder
 from dpclip.training import auto

@@ -23,7 +23,7 @@ from dpclip.evaluation.assessment import part_rows, verdict
 from dpclip.evaluation.ranking import cosines
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.release.record import describe_guarantee
-from dpclip.runs.step_log import logged_steps
+from dpclip.runs.folder import logged_steps
 from dpclip.utils import tables
 from dpclip.utils.errors import first_line
 from dpclip.utils.files import atomic_write

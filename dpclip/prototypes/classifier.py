@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from dpclip.config import Lines
 from dpclip.evaluation.intervals import Cohort
-from dpclip.evaluation.metrics import Scores
-from dpclip.evaluation.outcomes import MultiLabel, values_of
+from dpclip.evaluation.metrics import MultiLabel, Scores, values_of
 from dpclip.privacy.prototypes import BIAS_INPUT, Drawn
 from dpclip.release.result import SCORES_ARE_PRIVATE, RunResult
 from dpclip.utils.files import write_json

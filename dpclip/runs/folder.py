@@ -18,7 +18,7 @@ from dpclip.utils.errors import UNREADABLE, UserError, explaining, first_line
 from dpclip.utils.files import flush, make_private_folder, write_json
 from dpclip.utils.processes import World
 
-FORMAT_VERSION = 1  # of accepted.json, scores.json and cosines.json
+FORMAT_VERSION = 1  # of accepted.json, scores.json, cosines.json and steps.jsonl
 _CACHES = "cache-*"
 _KEPT = "kept"  # marks the scratch folder of a run that has begun
 
@@ -187,6 +187,18 @@ def read_own(path: Path, run_id: str) -> dict[str, Any]:
         if (stored["format_version"], stored["run_id"]) == (FORMAT_VERSION, run_id):
             return dict(stored)
     return {}
+
+
+def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield each step's raw values from steps.jsonl.
+
+    After a crash, a line may be cut short and have the next one joined to it.
+    """
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            with suppress(ValueError):
+                if (log := json.loads(line[line.rindex('{"format_version"') :]))["format_version"] == FORMAT_VERSION:
+                    yield log
 
 
 def record_accepted(private: Path, codes: Collection[str]) -> None:

@@ -15,8 +15,7 @@ from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.runs import fingerprints, ledger_copies
 from dpclip.runs.accounts import job_details, refusing
-from dpclip.runs.folder import RunFolder
-from dpclip.runs.step_log import logged_steps
+from dpclip.runs.folder import RunFolder, logged_steps
 from dpclip.utils.errors import UNREADABLE
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from accelerate.tracking import GeneralTracker, TensorBoardTracker, get_availabl
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 
 from dpclip.config import DPConfig
-from dpclip.runs import ledger_copies, step_log
-from dpclip.runs.folder import RunFolder
+from dpclip.runs import ledger_copies
+from dpclip.runs.folder import FORMAT_VERSION, RunFolder
 from dpclip.training.engine import StepLog
 from dpclip.utils.errors import UserError, first_line
 
@@ -94,7 +94,7 @@ class Trackers:
 
     def log_private(self, log: StepLog, ledger_copy: str = "") -> None:
         """Add a step's raw values to the private logs."""
-        line = {"format_version": step_log.FORMAT_VERSION, **asdict(log), ledger_copies.KEY: ledger_copy}
+        line = {"format_version": FORMAT_VERSION, **asdict(log), ledger_copies.KEY: ledger_copy}
         with self._folder.steps.open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
         if self._board and self._is_logging:
