@@ -190,22 +190,15 @@ def _checksum(key: bytes, width: int, data: Any) -> bytes:
 
 
 class FrozenLayers:
-    """The frozen part of one tower, and the store of its output.
+    """The first `depth` blocks of a tower (all of it for None), and the `store` of their output, if that is kept.
 
-    Args:
-        depth: How many blocks are frozen, or None for the whole tower.
-        store: Where states are kept, if they are.
-        batch_invariant: Whether an input has the same bits at any place in a pass. If not, each input goes alone.
+    They are `batch_invariant` if an input has the same bits at any place in a pass. If not, each input goes alone.
     """
 
     def __init__(self, depth: int | None, store: StateStore | None = None, *, batch_invariant: bool = True) -> None:
         self.depth, self.store, self.batch_invariant = depth, store, batch_invariant
         # States that are not finite are never stored: the cause may pass, and an unreadable image must be reported.
         self.unusable: dict[bytes, torch.Tensor] = {}
-
-    def refresh(self) -> None:
-        """Try the unusable inputs again from now on."""
-        self.unusable.clear()
 
     def states(self, keys: Sequence[bytes], compute: Compute, at_once: int, kind_of: KindOf) -> list[torch.Tensor]:
         """Return one matrix for each key. Those that are not stored are computed, in passes of `at_once`."""
@@ -242,18 +235,10 @@ class FrozenLayers:
 def frozen_layers(
     tuning: Tuning, config: DPConfig, bf16: bool, run_cache: Path | None, at_once: int, *, frozen_towers: bool = False
 ) -> dict[str, FrozenLayers]:
-    """Decide what is cached of each tower and where, and try the device's rounding on those layers.
+    """Return each side's frozen layers, with any store, and try the device's rounding on passes of `at_once` pairs.
 
-    Args:
-        tuning: The model, and what trains in it.
-        config: The settings of the cache, the tuning and the views.
-        bf16: Whether passes run in bfloat16.
-        run_cache: A folder that goes when the run ends, for what is not kept in `--cache-dir`.
-        at_once: The pairs in one pass.
-        frozen_towers: Give only the towers that train, whole and with their present weights.
-
-    Returns:
-        The frozen layers by side.
+    `run_cache` goes when the run ends, and takes what `--cache-dir` does not keep. With `frozen_towers`, return only
+    the towers that train, whole and with their present weights.
     """
     encoder, shared = tuning.encoder, config.cache_folder or run_cache
     if frozen_towers:

@@ -130,7 +130,7 @@ class PairEncoder:
         passes = list(passes)
         self._image_keys.clear()
         for side in sides:
-            self.frozen[side].refresh()
+            self.frozen[side].unusable.clear()
             if (unfrozen := self._computed_by(side)) and self.frozen[side].store is None:
                 unfrozen.prefetch(passes, [side])
             self._fill_cache(side, [pair for pairs in passes for pair in pairs])
@@ -138,15 +138,9 @@ class PairEncoder:
             self.feed.prefetch(self._images_to_decode(passes))
 
     def embed(self, pairs: Sequence[Pair], tape: Tape | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return what the loss compares, after any head and in float32.
+        """Return one pass's images as (pairs, 1 + views, width) and captions as (pairs, width), after any head.
 
-        Args:
-            pairs: One pass.
-            tape: Records each term's gradient. None gives the plain pass that the fast path is tested against,
-                with no cache and no workers.
-
-        Returns:
-            The images as (pairs, 1 + views, width), and the captions as (pairs, width).
+        With no `tape`, this is the plain pass that the fast path is tested against, with no cache and no workers.
         """
         head = self.tuning.apply_head
         if self._images_only:  # both sides in one pass
@@ -182,16 +176,9 @@ class PairEncoder:
     def embed_all(
         self, pairs: Sequence[Pair], sides: Sequence[str], world: World, title: str
     ) -> dict[str, torch.Tensor]:
-        """Embed any number of pairs with no gradient, in passes of a fixed shape.
+        """Return the embeddings of any number of pairs by side, before any head, from passes of a fixed shape.
 
-        Args:
-            pairs: The same in every process.
-            sides: Which towers to run.
-            world: Each process encodes a share, and all get the whole.
-            title: Of the progress bar.
-
-        Returns:
-            For each side, the embeddings before any head, as (pairs, width).
+        Every process gives the same pairs, encodes a share and gets the whole. `title` names the progress bar.
         """
         own, embeddings = pairs[world.share(len(pairs))], {}
         for side in sides:
@@ -219,7 +206,7 @@ class PairEncoder:
             self._image_keys.clear()
             self.preload(own)
             for side in stores:
-                self.frozen[side].refresh()
+                self.frozen[side].unusable.clear()
                 self._fill_cache(side, own)
         for store in stores.values():
             store.seal()

@@ -99,10 +99,7 @@ def _as_tensor(image: Image.Image) -> torch.Tensor:
 class Decoder(Dataset[Inputs]):
     """Decodes each pair's image and its views. Indexing is the host's half of the work, and `finished` the device's.
 
-    Args:
-        rows: The images.
-        image_processor: The model's own.
-        reduces: Decode a large JPEG at near the model's size. No other image's pixels differ from the processor's.
+    With `reduces`, a large JPEG is decoded at near the model's size. No other pixels differ from the processor's.
     """
 
     def __init__(self, rows: RowImages, image_processor: Any, *, reduces: bool = False) -> None:
@@ -176,12 +173,9 @@ def training_decoder(rows: RowImages, encoder: Encoder, *, reduces: bool) -> Dec
 
 
 class PixelFeed:
-    """Decodes passes in worker processes, a few ahead of the model but never past the step that has been charged.
+    """Decodes passes in `workers` processes (0 for this one), ahead of the model but never past the charged step.
 
-    Args:
-        decoder: Holds no randomness, so a worker gives the same pixels as this process would.
-        workers: How many processes decode. With 0, this one does.
-        pin_memory: Whether the pixels go on to a GPU.
+    The decoder holds no randomness, so a worker gives the same pixels as this process would.
     """
 
     def __init__(self, decoder: Decoder, workers: int = 0, pin_memory: bool = False) -> None:

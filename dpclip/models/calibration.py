@@ -105,17 +105,9 @@ def _moments(embeddings: torch.Tensor) -> Moments:
 
 
 def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float = 1.0) -> dict[str, Any]:
-    """Fit a new scale and bias.
+    """Return a statement's field with a new scale and bias, for the blend that has this `share` of the tuned model.
 
-    Args:
-        start: The model's own.
-        base: The cosines before tuning.
-        tuned: The cosines after it.
-        source: Where those come from, for the card.
-        share: Fit for this blend of the two models.
-
-    Returns:
-        The field to add to the run's statement. It is empty if nothing moved, or the cosines have no spread.
+    `source` tells the card where the cosines come from. There is no field if nothing moved, or they have no spread.
     """
     mean, spread = (before + share * (after - before) for before, after in zip(base, tuned, strict=True))
     if [mean, spread] == base or not (spread > _LEAST_SPREAD and base[1] > _LEAST_SPREAD):

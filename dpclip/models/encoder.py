@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 
 from dpclip.config import Lines
 from dpclip.data.captions import Windows, whole
-from dpclip.models.families import FAMILIES, Family
+from dpclip.models.families import FAMILIES
 from dpclip.utils.errors import UserError
 
 Inputs = dict[str, torch.Tensor]
@@ -62,17 +62,10 @@ class Encoder:
     at_own_size: "Encoder | None" = None  # as it was before --image-size changed it; it shares the weights
     trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # the cache's trials of the device's rounding
 
-    @property
-    def family(self) -> Family:
-        return FAMILIES[self.model.config.model_type]
-
-    @property
-    def has_text(self) -> bool:
-        return self.family.text is not None
-
-    @property
-    def sides(self) -> tuple[str, ...]:
-        return ("image", "text") if self.has_text else ("image",)
+    def __post_init__(self) -> None:
+        self.family = FAMILIES[self.model.config.model_type]
+        self.has_text = self.family.text is not None
+        self.sides = ("image", "text") if self.has_text else ("image",)
 
     @property
     def device(self) -> torch.device:
@@ -191,15 +184,7 @@ class Encoder:
         return inputs["input_ids"].shape[1], is_masked
 
     def embed(self, side: str, inputs: Inputs) -> torch.Tensor:
-        """Run one tower in evaluation mode, with the user's hooks.
-
-        Args:
-            side: "image" or "text".
-            inputs: As `image_inputs` or `text_inputs` gives them, on any device.
-
-        Returns:
-            Embeddings of shape (inputs, width), not normalised. An image whose pixels are NaN gets NaN.
-        """
+        """Return a tower's unnormalised embeddings of `inputs`, which may be on any device. NaN pixels give NaN."""
         if any(part.training for part in self.model.modules()):  # BatchNorm would mix these inputs, and store them
             self.model.eval()
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}

@@ -132,7 +132,15 @@ def _load_model(origin: Origin, part: str, any_kind: bool) -> Any:
 
 
 def _from_object(given: Any, processor: Any, any_kind: bool) -> Encoder:
-    given = _unwrapped(given) if isinstance(given, nn.Module) else given
+    if isinstance(given, nn.Module):  # a wrapper's prefix would be in the name of each saved weight
+        if any(hasattr(part, "autograd_grad_sample_hooks") for part in given.modules()):
+            raise UserError(
+                "The model still has Opacus's hooks, and dpclip clips and adds noise itself. Remove the hooks: pass "
+                "what the GradSampleModule's to_standard_module() returns."
+            )
+        if any("._orig_mod" in name for name, _ in given.named_modules()):
+            raise UserError("torch.compile wraps a part of the model, and so renames its weights. Pass it uncompiled.")
+        given = extract_model_from_parallel(given, keep_torch_compile=False)
     peft_model = given if isinstance(given, PeftModel) else None
     model = given.get_base_model() if peft_model else given
     _require_plain(model, peft_model, any_kind)
@@ -149,20 +157,6 @@ def _require_plain(model: Any, peft_model: Any, any_kind: bool) -> None:
         raise UserError("Pass the plain model that AutoModel loads, or a PeftModel of it.")
     if peft_model is not None:
         adapters.require_usable(peft_model)
-
-
-def _unwrapped(model: nn.Module) -> Any:
-    """Without torch.compile's or DataParallel's wrapper, whose prefix would be in the name of each saved weight."""
-    if any(hasattr(part, "autograd_grad_sample_hooks") for part in model.modules()):
-        raise UserError(
-            "The model still has Opacus's hooks, and dpclip clips and adds noise itself. Remove the hooks: pass what "
-            "the GradSampleModule's to_standard_module() returns."
-        )
-    if any("._orig_mod" in name for name, _ in model.named_modules()):
-        raise UserError(
-            "A part of the model is wrapped by torch.compile, which renames its weights. Pass it uncompiled."
-        )
-    return extract_model_from_parallel(model, keep_torch_compile=False)
 
 
 def _supported_family(model_type: str | None, name: str, any_kind: bool) -> Family:
@@ -188,13 +182,10 @@ def _load_processor(encoder: Encoder, source: Path | str) -> Any:
 def _fit_tokenizer(encoder: Encoder) -> None:
     tokenizer, config = encoder.processor.tokenizer, encoder.model.config.text_config
     # With no files, transformers makes a tokenizer of the special tokens, and for some kinds a space.
-    if tokenizer.vocab_size <= len(set(tokenizer.all_special_ids)) + 1:
-        raise UserError(
-            f"The tokenizer of {encoder.name or 'the model'} has no vocabulary, so all captions would look alike. "
-            "Save the base model's tokenizer files beside the weights."
-        )
-    if tokenizer.vocab_size > config.vocab_size:
-        raise UserError(f"The tokenizer has more tokens than {encoder.name} knows. Use the model's own.")
+    is_empty = tokenizer.vocab_size <= len(set(tokenizer.all_special_ids)) + 1
+    if is_empty or tokenizer.vocab_size > config.vocab_size:
+        fault = "no vocabulary, so all captions would look alike" if is_empty else "more tokens than the model knows"
+        raise UserError(f"The tokenizer of {encoder.name or 'the model'} has {fault}. Save its own beside the weights.")
     length = config.max_position_embeddings
     if encoder.family.text == "masked":
         layers = encoder.tower("text").named_modules()

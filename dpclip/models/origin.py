@@ -82,7 +82,7 @@ class Origin:
             )
         if self.hub_failure:
             raise UserError(download_failure("model", self.name, self.hub_failure))
-        raise self._unloadable(f"it has no {safe[0]}")
+        raise FileNotFoundError(f"it has no {safe[0]}")
 
     def read_json(self, file: Path, shape: Any = dict[str, Any], remedy: str = "Mend it, or download it again.") -> Any:
         """Return the contents of one of its files, as the type or pydantic model `shape`."""
@@ -129,25 +129,21 @@ class Origin:
     @contextmanager
     def explaining_faults(self) -> Iterator[None]:
         """Turn the errors of libraries that read these files into a `UserError`."""
-        try:
-            yield
-        except UserError:
-            raise
-        except (UnpicklingError, EOFError) as error:  # torch's own message would advise turning weights_only off
-            raise UserError(
-                f"The .bin of {self.name} is damaged, or holds more than tensors and could run code, so it is not "
-                "loaded. Download it again, or use a copy in safetensors."
-            ) from error
-        except KeyError as error:
-            raise self._unloadable(f"it lacks {error}") from error
-        except (OSError, RuntimeError, SafetensorError, StrictDataclassError, TypeError, ValueError) as error:
-            raise self._unloadable(first_line(error)) from error
-
-    def _unloadable(self, cause: str) -> UserError:
-        return UserError(
-            f"Cannot load {self.name} ({cause}). It needs its processor's files and whole weights: a pickled .bin is "
-            "never opened without --allow-bin. Download it again, or convert it with save_pretrained."
+        faults = OSError, RuntimeError, SafetensorError, StrictDataclassError, TypeError, ValueError
+        remedy = (
+            "It needs its processor's files and whole weights: a pickled .bin is never opened without --allow-bin. "
+            "Download it again, or convert it with save_pretrained."
         )
+        with explaining(faults, f"Cannot load {self.name}", remedy):
+            try:
+                yield
+            except KeyError as error:
+                raise ValueError(f"it lacks {error}") from error
+            except (UnpicklingError, EOFError) as error:  # torch's own message would advise turning weights_only off
+                raise UserError(
+                    f"The .bin of {self.name} is damaged, or holds more than tensors and could run code, so it is not "
+                    "loaded. Download it again, or use a copy in safetensors."
+                ) from error
 
 
 def _describe(fault: Any) -> str:

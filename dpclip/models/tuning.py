@@ -28,7 +28,6 @@ _TRIAL_ROWS = 3
 # serves to measure the noise itself, at any size, so it is held only to the range of float16. So is the closed form,
 # which has no rate to get wrong, and rightly magnifies embeddings that differ little.
 _MOST_GROWTH, _MOST_IN_FLOAT16 = 100.0, 65_504.0
-_LORA_FACTOR = re.compile(r"(lora_(?:embedding_)?)([AB])(?=\.)")
 
 
 class Tuning:
@@ -284,8 +283,10 @@ class Blend:
         self._trained = tuning.trained
         self._start = self._copies()
         self._tuned: dict[str, torch.Tensor] = {}
-        partners = {name: _other_lora_factor(name) for name in self._start}
-        factors = {name: other for name, other in partners.items() if other != name and other in self._start}
+        factors: dict[str, str] = {}  # each LoRA's A to its B, and B to A, where both train
+        for name in self._start:
+            if (other := re.sub(r"(lora_(?:embedding_)?)A\.", r"\1B.", name)) != name and other in self._start:
+                factors |= {name: other, other: name}
         # A LoRA's change is a product. Where one factor starts at zero, scaling that one alone scales the product.
         self._kept_whole = {name for name, other in factors.items() if not self._start[other].any()}
         is_product = any(self._kept_whole.isdisjoint(pair) for pair in factors.items())
@@ -309,7 +310,3 @@ class Blend:
 
     def _copies(self) -> dict[str, torch.Tensor]:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._trained.items()}
-
-
-def _other_lora_factor(name: str) -> str:
-    return _LORA_FACTOR.sub(lambda found: found[1] + ("B" if found[2] == "A" else "A"), name)

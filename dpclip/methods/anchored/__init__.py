@@ -138,6 +138,7 @@ class AnchoredObjective(ContrastiveObjective):
     def __init__(self, pairs: PairEncoder, config: BudgetConfig, bank: banks.Bank) -> None:
         super().__init__(pairs, config)
         self._bank, self._preconditions = bank, config.preconditions
+        self.sketches = bank.sketches  # which the bank renews in place
         self._for_clipping: dict[str, Preconditioner] = {}
         self._for_optimizer: dict[str, Preconditioner] = {}
 
@@ -145,10 +146,6 @@ class AnchoredObjective(ContrastiveObjective):
     def _maps(self) -> dict[str, torch.Tensor]:
         """The head's maps, if they train in this phase. Until they do, they are zero."""
         return {side: weight for side, weight in self.pairs.tuning.head_maps.items() if weight.requires_grad}
-
-    @property
-    def sketches(self) -> Mapping[str, Sketch]:
-        return self._bank.sketches
 
     def public_inputs(self) -> Iterable[object]:
         return self._bank.contents()
@@ -159,7 +156,7 @@ class AnchoredObjective(ContrastiveObjective):
         self._bank.encode(frozen, world)
         self._bank.sketch(frozen, units, cast(AnchoredMechanism, mechanism), world, SketchFile(folder, run_id))
         if self._preconditions and self._maps:
-            damping, gain = _damping(self._bank.sketches, self.pairs.tuning.encoder.width, world)
+            damping, gain = _damping(self.sketches, self.pairs.tuning.encoder.width, world)
             for side in self._maps:
                 self._for_clipping[side] = Preconditioner(damping[OTHER[side]], damping[side])
                 self._for_optimizer[side] = Preconditioner(gain * damping[OTHER[side]], damping[side])

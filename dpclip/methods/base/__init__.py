@@ -73,6 +73,7 @@ class Method(ABC):
     min_temperature = 0.0  # of InfoNCE, unless one is given or trained
     texts_per_image = 1  # the most that are encoded for one pair
     share = 0.0  # of the cap of the account that pays
+    release_noise = 0.0  # the standard deviation of the noise on each coordinate that the optimizer sees
 
     def __init__(
         self, config: BudgetConfig, population: int, count: Count | None = None, ancestors: Sequence[Run] = ()
@@ -169,13 +170,9 @@ class Method(ABC):
     def objective(
         self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None
     ) -> ContrastiveObjective:
-        """Build the loss. It is built from the forecast, so it must not keep anything that follows from N.
+        """Build the loss, with any copies of data in the private folder `scratch`.
 
-        Args:
-            pairs: Embeds the training pairs.
-            config: All settings of the run.
-            units: The training data.
-            scratch: A private folder for copies of data.
+        It is built from the forecast, so it must not keep anything that follows from N.
         """
         return ContrastiveObjective(pairs, config, self.min_temperature)
 
@@ -204,11 +201,6 @@ class Method(ABC):
     def releases(self) -> dict[str, Any]:
         """Further public fields of the run's record. The card quotes a sentence under "mechanism", if there is one."""
         return {"score_stages": list(self.score_events)} if self.score_events else {}
-
-    @property
-    def release_noise(self) -> float:
-        """The standard deviation of the noise on each coordinate that the optimizer sees."""
-        return 0.0
 
     @property
     def signal(self) -> float:
@@ -249,6 +241,7 @@ class PrivateMethod(Method):
             if self.payment:
                 self.share = self.payment.share_for(None if self.plan.room else self.plan.events(self.steps))
                 self.plan = replace(self.plan, room=self.plan.room or self.payment.account.cap.part(self.share))
+        self.release_noise = self.plan.noise_std / self.plan.divisor
 
     @abstractmethod
     def create_plan(self, **sizes_and_budget: Any) -> Plan:
@@ -340,10 +333,6 @@ class PrivateMethod(Method):
     @property
     def score_events(self) -> dict[str, Gaussian]:
         return self.plan.score_events
-
-    @property
-    def release_noise(self) -> float:
-        return self.plan.noise_std / self.plan.divisor
 
     def describe(self) -> dict[str, Any]:
         plan, guarantee = self.plan, self._guarantee_after(self.steps)

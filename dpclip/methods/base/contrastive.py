@@ -38,6 +38,7 @@ class ContrastiveObjective:
         encoder = pairs.tuning.encoder
         self.pairs, self.taps = pairs, pairs.tuning.taps
         self.parameters = list(pairs.tuning.trained.values())
+        self.sketches: Mapping[str, Sketch] = {}  # by side: the public or released moments, as the phase began
         self._sigmoid = config.loss == "sigmoid"
         self._scale, self._to_log_scale = encoder.scale, encoder.family.log_scale
         own = used = self._to_log_scale(self._scale.detach())
@@ -109,13 +110,8 @@ class ContrastiveObjective:
     ) -> None:
         """Get ready for a phase, or for the rest of one after --resume. This may spend budget. All processes call it.
 
-        Args:
-            frozen: Embeds with the towers as they stand, and no gradient.
-            units: The training data.
-            mechanism: The method's own in the main process, and otherwise None.
-            world: The processes.
-            folder: The run's private folder, which has its ledger.
-            run_id: Marks the files that are written there.
+        `frozen` embeds with the towers as they stand. Only the main process has the `mechanism`. Files go beside the
+        ledger in the private `folder`, marked with `run_id`.
         """
 
     def begin_step(self, world: World) -> None:
@@ -144,11 +140,6 @@ class ContrastiveObjective:
     def public_inputs(self) -> Iterable[object]:
         """Return whatever the loss reads besides the model and the training data. It must not change on --resume."""
         return ()
-
-    @property
-    def sketches(self) -> Mapping[str, Sketch]:
-        """By side: the public or released moments of the towers' embeddings, as the phase began."""
-        return {}
 
 
 class Matches:

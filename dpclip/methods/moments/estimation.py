@@ -169,16 +169,9 @@ def released_score(
 ) -> tuple[Score, torch.Tensor | None]:
     """Release the cross moment, and correct the base model's score by what that fails to predict of it.
 
-    Args:
-        towers: By side.
-        scale: What the base model multiplies its cosines by.
-        units: The published N.
-        release: Is called once.
-        unmapped: A side that gets no map, and so cannot subtract its squares.
-
-    Returns:
-        The score. With `unmapped`, also a vector whose product with that side's embedding stands in for its squares.
-        Real embeddings are skewed, so that comes close. It takes a small part of the same release.
+    The base model multiplies its cosines by `scale`, and `units` is N. An `unmapped` side gets no map, and so cannot
+    subtract its squares. A small part of the release then goes to the second result: a vector whose product with that
+    side's embedding stands in for them. Real embeddings are skewed, so that comes close.
     """
     first = unmapped or "image"
     second, share = OTHER[first], _HUB_SHARE if unmapped else 0.0
