@@ -282,17 +282,11 @@ def held_out_refusals(training: Records, held_out: Records) -> Iterator[Refusal]
             "Every held-out unit is trained on too, so the scores would flatter the model. "
             "Give other --eval-data, or use --eval-fraction.",
         )
-    elif copied and held_out.columns.unit:
+    elif (copied and held_out.columns.unit) or len(copied) > _ACCIDENTAL_SHARE * len(units):
         yield Refusal(
-            "shared-image",
+            "shared-image" if held_out.columns.unit else "held-out-overlap",
             f"{len(copied)} held-out images are trained on under another key, as at {_places(held_out, copied[:2])}. "
-            "One person may have two keys. Give the copies one key, or remove them.",
-        )
-    elif len(copied) > _ACCIDENTAL_SHARE * len(units):
-        yield Refusal(
-            "held-out-overlap",
-            f"{len(copied)} held-out images are trained on too, as at {_places(held_out, copied[:2])}, so the scores "
-            "would flatter the model. Keep each image on one side, or use --eval-fraction.",
+            "A unit may have two keys, and scores would flatter the model. Give the copies one key, or remove them.",
         )
 
 
@@ -336,22 +330,22 @@ def require_every_key(scored: Records) -> None:
 
 def _public_refusals(public: dict[str, Records], private: Records) -> Iterator[Refusal]:
     """Shared rows are refused and never left out, since the public data would then depend on the private."""
-    columns, keys, images = private.columns, overlap.key_hashes(private), overlap.image_hashes(private)
+    columns, known = private.columns, overlap.UnitRecord.of([private])
     for flag, records in public.items():
         if columns.unit:
-            rows = overlap.rows_with_keys(records, keys, columns.key, columns.pattern)
+            rows = overlap.rows_with_keys(records, known.keys, columns.key, columns.pattern)
         else:
             ids = trained_on(private, records) if columns.key else set()
             rows = [row for row, key in enumerate(records.unit_keys) if key in ids]
         _require_none(rows, "a key of the private data", records, flag)
         for name in filter(_names_a_person, records.columns.header):
-            if rows := overlap.rows_with_keys(records, keys, name):
+            if rows := overlap.rows_with_keys(records, known.keys, name):
                 yield Refusal(
                     "look-alikes",
                     f"Column {name!r} of {flag} has keys of the private data, as at {_places(records, rows[:2])}. "
                     "If those are the same people, remove their rows from it.",
                 )
-        _require_none(overlap.rows_with_images(records, images), "an image of the private data", records, flag)
+        _require_none(overlap.rows_with_images(records, known.images), "an image of the private data", records, flag)
 
         alike, certain = overlap.look_alikes(records, private)
         fewest = min(len(row_checks.first_rows(side)) for side in (private, records))

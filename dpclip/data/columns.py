@@ -43,17 +43,8 @@ class Columns:
         return None if self.unit == self.image else self.unit or self.coco_id
 
 
-def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: bool = True) -> Columns:
-    """Find each column by its flag, else by its type, else by its name.
-
-    Args:
-        table: The table whose header is searched.
-        config: The flags that name columns.
-        needs_unit_column: Whether to refuse a table that lacks the column of --unit-column.
-
-    Returns:
-        The columns. Only that of the images is sure to be there.
-    """
+def choose_columns(table: Table, config: SourceSettings, *, needs_unit_column: bool) -> Columns:
+    """Find each column by its flag, else by its type, else by its name. Only that of the images is always needed."""
     header = tuple(table.rows.column_names)
     image = _choose(table, config.image_column, "--image-column", names.IMAGE_COLUMNS, Image)
     label = _choose(table, config.label_column, "--label-column", names.LABEL_COLUMNS, ClassLabel)

@@ -16,12 +16,12 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 
 from dpclip.config import DPConfig, Lines
-from dpclip.data import copies, row_checks
+from dpclip.data import row_checks
 from dpclip.data.captions import MOST_CHARACTERS, count_texts
 from dpclip.data.checks import data_refusals, missing_text_warning, training_text_refusals
 from dpclip.data.images import Unreadable
 from dpclip.data.keys import number_units
-from dpclip.data.overlap import trained_on
+from dpclip.data.overlap import group_alike, thumbnail, trained_on
 from dpclip.data.readers.hub import NoCacheFolder
 from dpclip.data.records import Records
 from dpclip.data.splits import read_splits
@@ -204,13 +204,13 @@ def _unreadable_and_copies(records: Records) -> tuple[dict[int, str], list[list[
     """The unreadable images, and groups of rows that show one picture under different keys."""
     rows = row_checks.first_rows(records)
     faults, thumbnails = {}, {}
-    for row, outcome in row_checks.map_images(records, rows, copies.thumbnail):
+    for row, outcome in row_checks.map_images(records, rows, thumbnail):
         if isinstance(outcome, Unreadable):
             faults[row] = str(outcome)
         else:
             thumbnails[records.image_keys[row][1]] = outcome
     row_checks.require_mostly_readable(records, faults, len(rows))
-    group_of = dict(zip(thumbnails, copies.group(list(thumbnails.values())), strict=True))
+    group_of = dict(zip(thumbnails, group_alike(list(thumbnails.values())), strict=True))
     groups: dict[int, dict[object, int]] = {}  # the first row of each unit that has the picture
     for row, (unit, image) in enumerate(records.image_keys):
         if image in group_of:

@@ -19,7 +19,6 @@ Matcher = Callable[[Label], int | None]  # a label's place among the classes
 _PLACEHOLDER = re.compile(r"\{(c|label)?\}")  # CLIP_benchmark writes {c}
 _INDEX = re.compile(r"([0-9]{1,9})(\.0)?")
 _JSON_FILE = re.compile(r"(.*\.json)(?:#(.+))?", re.IGNORECASE | re.DOTALL)
-_MOST_JSON_BYTES = 16 << 20
 
 _DEFAULT_TEMPLATES = ("a photo of a {}.",)
 _KINDS = ("photo", "snapshot", "picture", "close-up", "scan", "sketch", "painting", "print")
@@ -54,8 +53,6 @@ def read_lines(source: str | Path | Lines, flag: str) -> Lines:
 def _json_list(path: Path, key: str | None) -> Lines:
     """A list, a map from index to name or the reverse, or one of several lists by name, as CLIP_benchmark has them."""
     with reading(path, "JSON", "Check the path, and mend the file", (OSError, ValueError, RecursionError)):
-        if path.stat().st_size > _MOST_JSON_BYTES:
-            raise ValueError(f"it is larger than the limit of {_MOST_JSON_BYTES >> 20} MiB")
         found = json.loads("".join(Text().pieces(path)), object_pairs_hook=refuse_repeated_keys)
     if isinstance(found, dict) and (key or _by_index(found) is None):
         if not key and len(found) == 1:

@@ -1,21 +1,30 @@
-"""Which units and images two data sets share, and a run's private record of those that its model has seen."""
+"""Which units and images two data sets share, and a run's private record of those that its model has seen.
+
+Thumbnails find one picture that was saved twice. That only informs or refuses: units never depend on it.
+"""
 
 import json
 import logging
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 import yaml
+from numpy.typing import NDArray
+from PIL import Image
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 from xxhash import xxh3_64_intdigest
 
 from dpclip.config.data import DataSettings
-from dpclip.data import copies, row_checks
+from dpclip.data import row_checks
 from dpclip.data.columns import by_name
 from dpclip.data.images import Unreadable
 from dpclip.data.keys import digest, normalised
@@ -27,20 +36,17 @@ from dpclip.utils.files import atomic_write
 logger = logging.getLogger(__name__)
 FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 Hashes = frozenset[int]
+Thumbnail = NDArray[np.uint8]
+_SIDE, _COARSE_SIDE = 16, 4
+_TOLERANCE, _COARSE_TOLERANCE = 10, 5  # of 255, in every cell
+_OF_CONTRAST = 0.25  # or all plain images of nearly one shade would match
+_BRIGHTNESS = np.array([0.299, 0.587, 0.114], np.float32)  # JPEG keeps it, and blurs colour
+_NEIGHBOURS = 5
+_QUERIES_A_ROUND = 2048
 
 
 def _key_hash(key: object) -> int:
     return xxh3_64_intdigest(normalised(str(key)).encode())
-
-
-def key_hashes(records: Records) -> Hashes:
-    """Return the hashes of the people's keys, in their normalised spelling. There are none if a unit is an image."""
-    return frozenset(map(_key_hash, set(records.unit_keys) if records.columns.unit else ()))
-
-
-def image_hashes(records: Records) -> Hashes:
-    """Return the hashes of the images' bytes. A path is no proof, since two folders may each have a 1.png."""
-    return frozenset(xxh3_64_intdigest(image) for _, image in records.first_rows_of_images())
 
 
 def rows_with_keys(records: Records, known: Hashes, column: str | None, pattern: str | None = None) -> list[int]:
@@ -59,26 +65,66 @@ def rows_with_images(records: Records, known: Hashes) -> list[int]:
     return [row for row, image in enumerate(records.image_digests()) if image and xxh3_64_intdigest(image) in known]
 
 
+def thumbnail(image: Image.Image) -> Thumbnail:
+    """Return the 16 × 16 pixels by which an image is compared."""
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+
+
+def group_alike(thumbnails: Sequence[Thumbnail]) -> list[int]:
+    """Return a number for each thumbnail, which it shares with those that match it after saving again or resizing."""
+    first, second, _ = np.array(list(_matches(enumerate(thumbnails), thumbnails))).T
+    links = coo_array((np.ones(len(first)), (first, second)), (len(thumbnails),) * 2)
+    return connected_components(links, directed=False)[1].tolist()
+
+
+def _matches(queries: Iterable[tuple[int, Thumbnail]], known: Sequence[Thumbnail]) -> Iterator[tuple[int, int, bool]]:
+    """Yield a query's number, the place of a match among `known`, and whether the two are equal.
+
+    Each is compared with its few nearest only, so that look-alike scans cost no more than others.
+    """
+    queries = iter(queries)
+    fine = np.stack(known)
+    tree = KDTree(_coarse(fine))
+    while some := list(islice(queries, _QUERIES_A_ROUND)):
+        numbers, own = (np.array(part) for part in zip(*some, strict=True))
+        _, nearest = tree.query(_coarse(own), _NEIGHBOURS, p=np.inf, distance_upper_bound=_COARSE_TOLERANCE)
+        query, rank = np.nonzero(nearest < len(fine))
+        places = nearest[query, rank]
+        first, second = own[query], fine[places]
+        equal = (first == second).all((1, 2, 3))
+        grey = first @ _BRIGHTNESS
+        change = grey - second @ _BRIGHTNESS
+        is_small = np.abs(change).max((1, 2)) <= _TOLERANCE
+        is_faint = change.std((1, 2)) + 0.5 < _OF_CONTRAST * grey.std((1, 2))
+        close = equal | (is_small & is_faint)
+        yield from zip(numbers[query][close].tolist(), places[close].tolist(), equal[close].tolist(), strict=True)
+
+
+def _coarse(fine: Thumbnail) -> NDArray[np.float64]:
+    block = _SIDE // _COARSE_SIDE
+    return fine.reshape(-1, _COARSE_SIDE, block, _COARSE_SIDE, block, 3).mean((2, 4)).reshape(len(fine), -1)
+
+
 def look_alikes(records: Records, private: Records) -> tuple[list[int], list[int]]:
     """Return the rows that look like an image of `private`, and those of them that are equal or share its caption."""
     if not (thumbnails := dict(_thumbnails(records))):
         return [], []
     rows, alike, certain = list(thumbnails), set(), set()
     have_captions = private.columns.caption and records.columns.caption
-    for private_row, place, is_equal in copies.matches(_thumbnails(private), list(thumbnails.values())):
+    for private_row, place, is_equal in _matches(_thumbnails(private), list(thumbnails.values())):
         alike.add(row := rows[place])
         if is_equal or (have_captions and set(private.captions[private_row]) & set(records.captions[row])):
             certain.add(row)
     return sorted(alike), sorted(certain)
 
 
-def _thumbnails(records: Records, keys: Container[object] | None = None) -> Iterator[tuple[int, copies.Thumbnail]]:
+def _thumbnails(records: Records, keys: Container[object] | None = None) -> Iterator[tuple[int, Thumbnail]]:
     """Of each distinct image, or of each image in the units with these `keys`."""
     if keys is None:
         rows = row_checks.first_rows(records)
     else:
         rows = [row for (key, _), row in records.first_rows_of_images().items() if key in keys]
-    decoded = row_checks.map_images(records, rows, copies.thumbnail)
+    decoded = row_checks.map_images(records, rows, thumbnail)
     return ((row, found) for row, found in decoded if not isinstance(found, Unreadable))
 
 
@@ -98,11 +144,11 @@ def trained_on(training: Records, other: Records) -> set[object]:
     same_bytes = training.first_rows_of_images().keys() & other.first_rows_of_images().keys()
     shared: set[object] = {key for key, _ in same_bytes}
     if other.columns.key:
-        thumbnails: dict[object, list[copies.Thumbnail]] = {}
-        for row, thumbnail in _thumbnails(training, common - shared):
-            thumbnails.setdefault(training.unit_keys[row], []).append(thumbnail)
-        for row, thumbnail in _thumbnails(other, thumbnails):
-            if any(copies.matches([(row, thumbnail)], thumbnails[other.unit_keys[row]])):
+        thumbnails: dict[object, list[Thumbnail]] = {}
+        for row, pixels in _thumbnails(training, common - shared):
+            thumbnails.setdefault(training.unit_keys[row], []).append(pixels)
+        for row, pixels in _thumbnails(other, thumbnails):
+            if any(_matches([(row, pixels)], thumbnails[other.unit_keys[row]])):
                 shared.add(other.unit_keys[row])
     return shared
 
@@ -125,8 +171,8 @@ def drop_units(held_out: Records, trained: set[object]) -> Records:
 class UnitRecord:
     """The hashes of the keys and images that a model has seen, as a run stores them in `private/units.npz`."""
 
-    keys: Hashes = frozenset()
-    images: Hashes = frozenset()
+    keys: Hashes = frozenset()  # of people, in their normalised spelling; none if a unit is an image
+    images: Hashes = frozenset()  # of their bytes; a path is no proof, since two folders may each have a 1.png
     trained: Hashes = frozenset()  # those of both that were trained on, and not only scored
     protected: Hashes = frozenset()  # those that a run with a guarantee saw; the others may be of public data
 
@@ -135,7 +181,8 @@ class UnitRecord:
         """Return the record of a run that trains on the first of `sides`, and scores any other."""
         record = cls()
         for side in sides:
-            keys, images = key_hashes(side), image_hashes(side)
+            keys = frozenset(map(_key_hash, set(side.unit_keys) if side.columns.unit else ()))
+            images = frozenset(xxh3_64_intdigest(image) for _, image in side.first_rows_of_images())
             trained = keys | images if side is sides[0] else Hashes()
             protected = keys | images if is_protected else Hashes()
             record |= cls(keys, images, trained, protected)
@@ -163,13 +210,7 @@ class UnitRecord:
 
 
 def record_units(private: Path, sides: Sequence[Records], base_run: Path | None) -> None:
-    """Add to a run's record what it sees, and what its base model saw.
-
-    Args:
-        private: The run's private folder, which must already hold its settings.
-        sides: The training data, and then any data that is scored privately.
-        base_run: The private folder of the run that made the base model, if there is one.
-    """
+    """Add `sides`, and all that `base_run` saw, to the record in `private`, which must already hold its settings."""
     record = UnitRecord.read(private) | UnitRecord.of(sides, is_protected=had_guarantee(private))
     if base_run:
         record |= units_of_run(base_run, sides)

@@ -24,14 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Records(Rows):
-    """Rows with their captions and labels. What a row means depends only on the header, the flags and that row.
-
-    Args:
-        table: What a reader gave.
-        config: The job's settings.
-        needs_unit_column: False for data that is not trained on, which may lack the unit's key.
-        hasher: What hashes the image files, if not this process alone.
-    """
+    """Rows with their captions and labels. What a row means depends only on the header, the flags and that row."""
 
     def __init__(
         self, table: Table, config: SourceSettings, *, needs_unit_column: bool = True, hasher: Hasher | None = None
@@ -72,8 +65,9 @@ class Records(Rows):
         if not self.columns.captions:
             flags = "--caption-column (or --label-column, for class labels)"
             raise column_error(self.columns.header, "Found no caption column", flags)
-        texts = self._column(*self.columns.captions)[:]
-        if self._mapped:  # a copy outlives the file
+        self._mapped.require_unchanged()
+        texts = self._arrow.select_columns(list(self.columns.captions))[:]
+        if self.table.rows.cache_files:  # a copy outlives the file
             texts = copy.deepcopy(texts.combine_chunks())
         return Captions(texts, self._table_rows)
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from dpclip.config.data import SourceSettings, UnitSettings, defined_unit, image_key_of
 from dpclip.data.captions import not_utf8
-from dpclip.data.columns import choose_columns
+from dpclip.data.columns import choose_columns, type_of
 from dpclip.data.images import Unreadable, load
 from dpclip.data.images.files import ImageFiles, WatchedImages, image_parts, search_path
 from dpclip.data.keys import FileDigests, Key, first_places, key_text
@@ -33,11 +33,8 @@ Hasher = Callable[[FileDigests, list[str]], None]  # fills in `at_start` for the
 class Rows:
     """The rows of a table that count, each with its unit's key and its image.
 
-    Args:
-        table: One split of a source.
-        config: The flags that name its columns and, where they are also `UnitSettings`, its unit.
-        needs_unit_column: Whether rows without that unit are refused. If not, `missing_unit` says why they lack it.
-        hasher: Hashes the image files, in place of doing so in this process alone.
+    Without `needs_unit_column`, rows may lack the unit that `config` names, and `missing_unit` says why.
+    `hasher` hashes the image files, in place of doing so in this process alone.
     """
 
     def __init__(
@@ -61,11 +58,14 @@ class Rows:
             self.missing_unit = f"There is no column {unit.unit_column!r} among {listing(self.columns.header)}."
         self.image_names, images = self._read_images()
         by_bytes = image_key_of(unit) == "bytes" and not self.columns.key
-        if hasher or by_bytes:
-            (hasher or _hash_alone)(self.digests, [image for image in images if isinstance(image, str)])
+        paths = [image for image in images if isinstance(image, str)]
+        if hasher:
+            hasher(self.digests, paths)
+        elif by_bytes:
+            self.digests.at_start.update((path, self.digests.now(path)) for path in dict.fromkeys(paths))
         self.unit_keys = self._read_keys(self._keys_in_paths(unit, needs_unit_column), images, by_bytes)
         self.image_keys = list(zip(self.unit_keys, images, strict=True))  # an image within its unit
-        self._watched = WatchedImages(self.files, self.image_paths())
+        self._watched = WatchedImages(self.files, paths)
 
     def __len__(self) -> int:
         return len(self._table_rows)
@@ -132,16 +132,12 @@ class Rows:
         matches = map(re.compile(pattern).search, (name or "" for name in self.image_names))
         return [sys.intern(key_text(found and found[min(1, found.re.groups)])) for found in matches]
 
-    def _column(self, *names: str) -> Dataset:
-        self._mapped.require_unchanged()
-        return self._arrow.select_columns(list(names))
-
     def _cells(self, name: str) -> Iterator[Any]:
         cells = self._stored_cells(name)
         return map(pack.unpack, cells) if (pack := self._pack_of(name)) else cells
 
     def _pack_of(self, name: str) -> Pack | None:
-        return self.table.pack if holds_bytes(self.table.rows.data.schema.field(name).type) else None
+        return self.table.pack if holds_bytes(type_of(self.table, name)) else None
 
     def _stored_cells(self, name: str) -> Iterator[Any]:
         self._mapped.require_unchanged()
@@ -212,10 +208,6 @@ class Rows:
             leaders = (self.row_at(self.table.samples[row]) for row in self._table_rows)
             keys = [keys[row if leader is None else leader] for row, leader in enumerate(leaders)]
         return cast(list[Key], keys)
-
-
-def _hash_alone(digests: FileDigests, paths: list[str]) -> None:
-    digests.at_start.update((path, digests.now(path)) for path in dict.fromkeys(paths))
 
 
 def _require_no_view(rows: Dataset) -> None:

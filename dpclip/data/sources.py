@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 from braceexpand import braceexpand
-from datasets import ClassLabel, Dataset, Features, Image
+from datasets import ClassLabel, Dataset, Features, Image, load_from_disk
 
 from dpclip.config.data import DataSettings, SourceSettings
 from dpclip.data.names import is_image_name, split_named_in
-from dpclip.data.readers import folders, hub, json_files, objects, parquet, shards, spreadsheets
-from dpclip.data.readers.text import Text, uncompressed_name
+from dpclip.data.readers import fields, folders, hub, json_files, parquet, shards, spreadsheets
+from dpclip.data.readers.text import Text, reading, uncompressed_name
 from dpclip.data.row_checks import require_no_lone_choice
 from dpclip.data.split_column import split_by_column
 from dpclip.data.table import Source, Table
@@ -62,7 +62,7 @@ def open_source(
 
 def _open(data: Data, cache_dir: Path | None, config: DataSettings, to_train: bool) -> Source:
     if isinstance(data, pd.DataFrame | list):
-        return Source("The dataset", {"train": partial(objects.read, data)}, own_split="train")
+        return Source("The dataset", {"train": partial(fields.tabulate_objects, data)}, own_split="train")
     if isinstance(data, Dataset):
         return Source("The dataset", {"train": partial(Table, data)}, own_split="train")
     if isinstance(data, Mapping) and all(isinstance(rows, Dataset) for rows in data.values()):
@@ -162,8 +162,9 @@ def _open_download(repo_id: str, folder: Path, cache_dir: Path | None, config: D
 
 
 def _open_folder(folder: Path, cache_dir: Path | None, config: DataSettings) -> Source:
-    if objects.is_saved_dataset(folder):
-        return objects.open_saved(folder)
+    is_one_saved_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    if is_one_saved_split or (folder / "dataset_dict.json").is_file():
+        return _open_saved(folder)
     if coco := json_files.coco_files(folder):
         source = json_files.open_coco_folder(folder, coco, Text(config.encoding))
         return _passing_over(source, folder, read=[], also=coco if len(coco) > 1 else [])
@@ -179,6 +180,18 @@ def _open_folder(folder: Path, cache_dir: Path | None, config: DataSettings) -> 
     if images := folders.open_images(folder, files, config):
         return images
     raise UserError(f"The folder {folder} holds no images, tables or shards. Give {_FORMS}.")
+
+
+def _open_saved(folder: Path) -> Source:
+    """Open a `save_to_disk` folder. It is mapped where it lies, with no copy."""
+    with reading(folder, "a saved data set", "Save it again"):
+        saved = load_from_disk(str(folder.absolute()), keep_in_memory=False)
+        own_split = (split_named_in(folder.name) or "train") if isinstance(saved, Dataset) else None
+        splits = {own_split: saved} if own_split else saved
+        for rows in splits.values():
+            rows.data.validate(full=True)  # a damaged offset would point outside the file
+    roots = (folder, folder.absolute().parent)
+    return Source(str(folder), {str(split): partial(Table, rows, roots) for split, rows in splits.items()}, own_split)
 
 
 def _open_tables(folder: Path, tables: Sequence[str], cache_dir: Path | None, config: DataSettings) -> Source:

@@ -9,7 +9,7 @@ from datasets import ClassLabel
 from pyarrow import compute
 
 from dpclip.config.data import DataSettings
-from dpclip.data.columns import by_name, named_column
+from dpclip.data.columns import by_name, named_column, type_of
 from dpclip.data.keys import key_text
 from dpclip.data.names import DOWNLOAD_STATUS, SPLIT_COLUMNS, canonical_split, split_of_value
 from dpclip.data.table import Source, Splits, Table
@@ -43,7 +43,8 @@ def split_by_column(source: Source, config: DataSettings, *, to_train: bool) -> 
 
     splits = {split: partial(among_others, split) for split in source.splits}
     others = Source(source.name, {split: own for split, own in splits.items() if split != main})
-    if others.held_out_split() or (config.split and others.has(config.split)) or not (found := marked()):
+    names_another = config.split and canonical_split(config.split) in map(canonical_split, others.splits)
+    if others.held_out_split() or names_another or not (found := marked()):
         return replace(source, splits=splits, marked=marked)
     kept = {} if source.own_split else others.splits  # a workbook has its main sheet under two names
     displaced = {split: own for split, own in found.items() if split in kept}
@@ -66,7 +67,7 @@ def _divided(table: Table, config: DataSettings) -> dict[str, Table]:
     """Divide a table by its split column, if any. There is always a `train`, so that no other is trained on unasked."""
     if (column := _split_column(table, config)) is None:
         return {}
-    if _is_nested(table, column):
+    if pa.types.is_nested(type_of(table, column)):
         raise UserError(f"Column {column!r} holds no names of splits. Name another with --split-column, or give none.")
     splits: dict[str, list[int]] = {"train": []}
     for value, rows in _rows_by_value(table, column).items():
@@ -102,7 +103,7 @@ def _require_one_split(split: str, table: Table, config: DataSettings) -> None:
     header = table.rows.column_names
     named = by_name(header, [config.split_column]) if config.split_column else []
     for column in named or by_name(header, SPLIT_COLUMNS):
-        values = () if _is_nested(table, column) else _rows_by_value(table, column)
+        values = () if pa.types.is_nested(type_of(table, column)) else _rows_by_value(table, column)
         if len(found := sorted({_split_named(value, config) for value in values} - {""})) > 1:
             raise UserError(
                 f"The split {split!r} has rows of {listing(found[:10])}, by its column {column!r}. "
@@ -134,7 +135,3 @@ def _rows_by_value(table: Table, column: str) -> dict[str, list[int]]:
 
 def _cells(table: Table, column: str) -> pa.ChunkedArray:
     return table.rows.select_columns([column]).with_format("arrow")[:].column(0)
-
-
-def _is_nested(table: Table, column: str) -> bool:
-    return pa.types.is_nested(table.rows.data.schema.field(column).type)

@@ -154,10 +154,6 @@ class Source:
         """Return the name of the split that is called `train`, in any letter case, or None."""
         return next((name for name in self.splits if canonical_split(name) == "train"), None)
 
-    def has(self, wanted: str) -> bool:
-        """Say whether there is a split of that name, in any spelling."""
-        return canonical_split(wanted) in map(canonical_split, self.splits)
-
     def only_split(self) -> str | None:
         """Return the name of the only split, or None if there are several."""
         return next(iter(self.splits)) if len(self.splits) == 1 else None

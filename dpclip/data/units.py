@@ -54,11 +54,8 @@ class Pair(NamedTuple):
 class Units:
     """The rows of the training data, grouped by key. A unit with nothing usable still counts.
 
-    Args:
-        records: The rows.
-        config: Gives the pairs a unit, the views a pair, and the seed.
-        fixed_views: Draw each image's views only once, so that their embeddings can be cached.
-        split: Splits a long caption into windows.
+    With `fixed_views`, each image's views are drawn only once, so that their embeddings can be cached.
+    `split` splits a long caption into windows.
     """
 
     def __init__(

@@ -47,14 +47,9 @@ class Unreadable(Exception):
 
 
 def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
-    """Decode an image, or raise `Unreadable`.
+    """Return an image file's first frame in RGB, upright, with any transparency on white, or raise `Unreadable`.
 
-    Args:
-        source: An image file, or its bytes.
-        least_side: If given, a JPEG may be reduced to no less than this, which is quicker and finds the same faults.
-
-    Returns:
-        The first frame in RGB, upright, with any transparency on white.
+    A JPEG may be reduced to no less than `least_side`, which is quicker and finds the same faults.
     """
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, refusing_truncation():

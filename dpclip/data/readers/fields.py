@@ -1,17 +1,22 @@
-"""Tables from records that name their own fields, and so have no header: JSON objects, and files beside an image.
+"""Tables from records that name their own fields, and so have no header: JSON, dicts, and files beside an image.
 
 Every such record goes through `tabulate`, and every value through `_cell`, which is all that looks into nested ones.
 """
 
 import io
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import IO, Any
 
+import datasets
+import pandas as pd
 import pyarrow as pa
+from PIL import Image
 from pyarrow import compute
 
 from dpclip.data.captions import TEXT_FIELDS, text_of
@@ -150,3 +155,56 @@ def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
         return pa.nulls(len(array), kind)
 
     return pa.chunked_array(list(map(widened, arrays)), kind)
+
+
+def tabulate_objects(rows: pd.DataFrame | list[Any]) -> Table:
+    """Return a `DataFrame` or dicts as a table. `datasets` would take columns from one row, and types from all."""
+    embedded: dict[str, dict[int, Any]] = {}  # by field and row
+
+    def records(rows: Iterable[Any]) -> Iterator[Fields]:
+        for number, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise UserError(
+                    f"Row {number} is a {type(row).__name__}. Give dicts, such as {{'image': ..., 'caption': ...}}."
+                )
+            fields = {str(name): value if type(value) is str else _plain(value) for name, value in row.items()}
+            for name in [name for name, value in fields.items() if type(value) is dict and value.get("bytes")]:
+                if folded(name) != DOWNLOAD_STATUS:  # which must stay text for the other rows
+                    embedded.setdefault(name, {})[number] = fields[name]
+                fields[name] = None
+            yield fields
+
+    table = tabulate(records(_rows_of(rows) if isinstance(rows, pd.DataFrame) else rows))
+    columns = {name: table.rows.data.column(name) for name in table.rows.column_names}
+    for name, images in embedded.items():
+        if name not in columns or columns[name].type != pa.string():
+            raise UserError(f"Column {name!r} has images, and is spelt in two ways or has lists too. Make it uniform.")
+        cells = [images.get(row, {"path": path}) for row, path in enumerate(columns[name].to_pylist())]
+        columns[name] = pa.array(cells, datasets.Image.pa_type)
+    if isinstance(rows, pd.DataFrame):  # pandas gives every record the fields of any one, with gaps for their values
+        table = replace(table, partial_columns=frozenset(name for name, column in columns.items() if column.null_count))
+    return replace(table, rows=in_memory(pa.table(columns)))
+
+
+def _rows_of(frame: pd.DataFrame) -> Iterator[dict[Any, Any]]:
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame  # a named index may be the person
+    if not frame.columns.is_unique:
+        raise UserError("The DataFrame has two columns of one name. Rename one.")
+    names = list(frame.columns)
+    columns = (column.tolist() for _, column in frame.items())
+    return (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
+
+
+def _plain(value: Any) -> Any:
+    """Return a value as JSON would give it, with numbers as text, and an image as `datasets` stores it."""
+    if isinstance(value, Image.Image | bytes):
+        return getattr(value, "filename", "") or datasets.Image().encode_example(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict | bool):
+        return value
+    if pd.isna(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

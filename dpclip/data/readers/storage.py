@@ -184,9 +184,6 @@ class MappedFiles:
         if table.pack and isinstance(images := table.pack.contents, Path):
             self._states[images] = _size_and_time(images) or (0, 0)
 
-    def __bool__(self) -> bool:
-        return bool(self._states)
-
     def require_unchanged(self) -> None:
         """Refuse to go on if a file's size or time has changed since the table was opened."""
         for file, state in self._states.items():
