@@ -151,7 +151,7 @@ class Command:
                 values.append(merged_config(self.config_class, self.defaults, given.config, flags, self.only_looks))
             return self.job(*values)
 
-        parser.set_defaults(_run=run)
+        parser.set_defaults(_run=run, _parser=parser)
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,9 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     is_main = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     try:
-        arguments = parser.parse_args(argv)
+        arguments, unknown = parser.parse_known_args(argv)
+        if unknown:  # argparse would point to the help of `dpclip`, which lists no flag
+            arguments._parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         with _messages_on_stderr(logging.INFO if is_main else logging.ERROR):
             report = arguments._run(arguments)
     except UserError as error:

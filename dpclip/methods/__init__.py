@@ -3,22 +3,34 @@
 To add one, add a file with one subclass of `PrivateMethod`, and edit nothing else. As `pairs.py`, this is
 `--method pairs`:
 
-    from typing import Any
-
     from dpclip.methods.base import PrivateMethod
+    from dpclip.methods.base.contrastive import ContrastiveObjective
     from dpclip.privacy.plan import GroupPlan
 
 
+    class Alignment(ContrastiveObjective):
+        def losses(self, outputs, rows, terms):
+            images, texts, _, _ = outputs
+            yield -(images[:, 0] * texts).sum()
+
+
     class Pairs(PrivateMethod):
-        """DP-GCL in groups of about two units."""
+        """Pulls each image to its caption, in groups of about two units."""
 
         units_per_term = 2
 
-        def create_plan(self, **sizes_and_budget: Any) -> GroupPlan:
+        def create_plan(self, **sizes_and_budget):
             return GroupPlan.create(group_size=2, **sizes_and_budget)
 
-The plan, from `dpclip.privacy`, says what a clipped term is, and so fixes the sensitivity and ε. A term's loss is the
-contrastive loss among its own pairs. For another, return a subclass of `ContrastiveObjective` from `objective`.
+        def objective(self, pairs, config, units, scratch):
+            return Alignment(pairs, config)
+
+        @property
+        def releases(self):
+            return super().releases | {"mechanism": "Each group's gradient is clipped, and the sum gets noise."}
+
+Only `create_plan` is needed. The plan, from `dpclip.privacy`, says what a clipped term is, and so fixes the sensitivity
+and ε. Without `objective`, a term's loss is the contrastive loss among its own pairs. The card quotes "mechanism".
 '''
 
 import importlib

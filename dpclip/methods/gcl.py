@@ -9,7 +9,7 @@ from dpclip.privacy.plan import GroupPlan
 class GroupClipping(PrivateMethod):
     """A term is a group of about --group-size units."""
 
-    # At a pretrained model's own, most small groups are solved already, and one pair takes the others' clip.
+    # At a pretrained model's own, lower temperature, most pairs of a small group have no gradient, and one has it all.
     min_temperature = 1 / 30
 
     @property

@@ -21,9 +21,10 @@ class Family:
 
     Args:
         title: Its name in messages.
-        text: How its text tower treats padding, or None for a vision model. "causal" attends only backwards and pools
-            the end token, so it needs no mask. "masked" attends both ways and pools the first token, so it needs a
-            mask. "padded" pools the last position, so it needs all of its padding, and no mask but its tokenizer's.
+        text: How its text tower treats padding, or None for a vision model. "masked" is for any tower that needs its
+            attention mask, and is the safe choice. "causal" is faster, and is for one that gives the same embedding
+            with no mask, as CLIP's does. "padded" pools the last position, so it needs all of its padding, and no mask
+            but its tokenizer's. tests/models/test_families.py fails on a wrong one.
         projections: By side, the path of the `nn.Linear` that gives the embedding, where there is one. `--tune head`
             trains these. A dual encoder must name the one for "text".
         lower_case: Whether it was trained on lower-cased text, whatever its tokenizer does.

@@ -200,7 +200,9 @@ class Plan(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupPlan(Plan):
-    """DP-GCL (Li et al., arXiv 2604.26467): a term is one of K groups, and K is the divisor. K = 1 is batch clipping.
+    """The plan of `gcl` (Li et al., arXiv 2604.26467) and, with K = 1, of `batch`: a term is one of K groups.
+
+    K is the divisor.
 
     Guarantee:
         Each sampled unit draws its own group, so adding or removing a unit changes one group and no other. That

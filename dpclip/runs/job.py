@@ -5,6 +5,9 @@
 3. **Release.** A mechanism of `privacy/` charges a ledger from `Job.ledger`, and then releases what it paid for.
 4. **Record.** `ModelJob.records` states what was spent, after the runs that made the base model.
 5. **Export.** `ModelJob.export` writes the model and its card, and `Job.close` frees what was not spent.
+
+A job with a folder is a `ModelJob`. Its `check_run` is step 1, with the checks of a resumed run added, and its `open`
+is step 2, with the folder locked and the ledger created.
 """
 
 import logging
@@ -150,6 +153,7 @@ class ModelJob(Job):
     ) -> None:
         super().__init__(kind, config, lineage.ancestors_of(encoder), folder.root.absolute())
         self.folder, self.base_run, self._world = folder, lineage.run_of(encoder), world
+        self._inputs: fingerprints.Fingerprints = {}
         self._held = ExitStack()
         world.on_main(lambda: self._check_start(encoder))
 
@@ -188,23 +192,21 @@ class ModelJob(Job):
             catch_up_account(folder, account.id, account, share)
             account.open_entry(self.id)
 
-    def open(self, share: float, planned: Count, data: Sequence[Records], take_room: Callable[[], object]) -> Count:
+    def open(self, share: float, planned: Count, data: Sequence[Records], check_disk: Callable[[], object]) -> Count:
         """Lock the folder and `reserve`, unless the run has begun. `unlock` must follow.
 
         Args:
             share: The part of its account's cap to reserve.
             planned: The count, before its noise.
             data: What the budget is spent on. Its units are recorded, for later jobs to check against.
-            take_room: Raises if the disk is too full for the job. It is called before anything is spent.
+            check_disk: Raises if the disk is too full for the job. It is called before anything is spent.
 
         Returns:
             The published count, which is paid for. A resumed run has its earlier one.
-        self.statement: dict[str, Any] = {}  # the fields that an account decides, from `check` on
-        Payment.of(config)  # refuses another unit or δ than the account's, before any data is read
         """
-        return Count(**self._world.on_main(lambda: asdict(self._open(share, planned, data, take_room))))
+        return Count(**self._world.on_main(lambda: asdict(self._open(share, planned, data, check_disk))))
 
-    def _open(self, share: float, planned: Count, data: Sequence[Records], take_room: Callable[[], object]) -> Count:
+    def _open(self, share: float, planned: Count, data: Sequence[Records], check_disk: Callable[[], object]) -> Count:
         folder = self.folder
         with folder.writing():
             self._held.callback(folder.claim().release)
@@ -214,7 +216,7 @@ class ModelJob(Job):
                 self._require_same_run()
             folder.remove_leftovers()
             self._held.callback(shutil.rmtree, folder.room, ignore_errors=True)
-            take_room()
+            check_disk()
             if not folder.ledger.exists():
                 self._begin(share, planned)
             count = Ledger(folder.ledger, resume=True).count

@@ -30,7 +30,7 @@ from dpclip.utils.errors import UserError, first_line
 logger = logging.getLogger(__name__)
 # Float32's own summing stays below the first, and a flipped bit of bf16 does not.
 # Float32 in fixed shapes has no fallback. Its errors do not line up, so 10,000 terms at the second move by 1%.
-_MOST_DRIFT, _MOST_DRIFT_AT_LAST = 1e-5, 1e-4
+_DRIFT_TO_FALL_BACK, _DRIFT_TO_REFUSE = 1e-5, 1e-4
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
 Sums = list[torch.Tensor]
 
@@ -45,7 +45,7 @@ def dry_run_step(engine: Engine, config: DPConfig) -> None:
     engine.follow_main()
     engine.world.on_each(engine.tuning.require_clippable)  # again, for hooks that came after the trainer
     drift = _drift(engine, config)
-    if drift > _MOST_DRIFT and (engine.bf16 or not engine.objective.fixed_shapes):
+    if drift > _DRIFT_TO_FALL_BACK and (engine.bf16 or not engine.objective.fixed_shapes):
         logger.warning(
             "On this device, a unit's rounding in %s depends on which others share its pass, and ε would not hold. "
             "The run falls back to fp32, in passes of a fixed shape.",
@@ -53,11 +53,12 @@ def dry_run_step(engine: Engine, config: DPConfig) -> None:
         )
         engine.compute_in(bf16=False, fixed_shapes=True)
         drift = _drift(engine, config)
-    if drift > _MOST_DRIFT_AT_LAST:
+    if drift > _DRIFT_TO_REFUSE:
         raise UserError(
             "Even in fp32, a unit's gradient on this device depends on which others share its pass, so ε would not "
-            "hold. Nothing was spent. Remove any hook that mixes rows or draws random numbers. Else try "
-            "--micro-batch-size 1, or another device, of one kind for all processes."
+            "hold. Nothing was spent. Remove any hook that mixes rows or draws random numbers, and any loss of your "
+            "own that reads other terms. Else try --micro-batch-size 1, or another device, of one kind for all "
+            "processes."
         )
 
 

@@ -50,7 +50,8 @@ def _steps(method: Method, of_head: bool) -> range:
 
 def signal_share(method: Method, *, of_head: bool) -> float:
     """Return the signal in the steps that train the head, or else the towers, as a share of an ample one."""
-    return method.signal * math.sqrt(len(_steps(method, of_head)) / method.steps) / _pace(method, of_head).ample_signal
+    signal = method.clip_to_noise * math.sqrt(len(_steps(method, of_head)) / method.steps)
+    return signal / _pace(method, of_head).ample_signal
 
 
 def _adamw_rate(method: Method, parameter_count: int, from_scratch: bool, *, of_head: bool) -> float:

@@ -127,10 +127,10 @@ class DPTrainer:
 
         # The data.
         cache_dir = args.cache_folder or folder.scratch
-        self._notes = StartupCache(cache_dir)
+        self._startup_cache = StartupCache(cache_dir)
         with folder.explaining_format_1():
             records, eval_set = load_data(
-                args, train_data, eval_data, cache_dir, encoder.has_text, self._notes, world, job.base_run
+                args, train_data, eval_data, cache_dir, encoder.has_text, self._startup_cache, world, job.base_run
             )
         held_out = eval_set.records if eval_set else None
         self._charged_data = charged_data(records, held_out, args)
@@ -148,6 +148,9 @@ class DPTrainer:
         if must_gain:
             refuse(auto.no_gain(method), args.accept)
         self._mechanism: Mechanism | None = None  # once the run is open, and in the main process alone
+        self._statement: dict[str, Any] = {}  # the run's public values, beside the mechanism's own
+        self._runs_at_start: list[record.Record] = []  # for a checkpoint's header
+        self._saved_step = 0
         self._has_trained = False
         self._call("on_init_end")
 
@@ -177,7 +180,7 @@ class DPTrainer:
             self._has_trained = True
             self._engine.follow_main()
             return self._conclude(finished)
-        self._try_everything()
+        self._check_before_spending()
         self._has_trained = True
         try:
             self._open()
@@ -244,10 +247,10 @@ class DPTrainer:
         self._private_scorer.set_blend(result.get("blend"))
         return result
 
-    def _try_everything(self) -> None:
+    def _check_before_spending(self) -> None:
         """Decode every image, take a step on synthetic inputs and score the base model. Nothing is spent yet."""
         args, engine, encoder = self.args, self._engine, self._engine.tuning.encoder
-        announce_data(engine.units, engine.method.count, args, self._world, self._notes)
+        announce_data(engine.units, engine.method.count, args, self._world, self._startup_cache)
         if warning := too_small(engine.method, encoder.has_text):
             logger.warning("%s", warning)
         dry_run_step(engine, args)
@@ -262,11 +265,11 @@ class DPTrainer:
         """Pay for the count, plan by it, and bring the engine to where the run stands."""
         engine, job = self._engine, self._job
         engine.require_data()
-        take_room = partial(checkpoint.reserve_room, self._folder, engine.tuning.state, engine.optimizer_slots)
-        count = job.open(engine.method.share, engine.method.count, self._charged_data, take_room)
+        check_disk = partial(checkpoint.reserve_room, self._folder, engine.tuning.state, engine.optimizer_slots)
+        count = job.open(engine.method.share, engine.method.count, self._charged_data, check_disk)
         engine.plan_for(count, job.ancestors)
         if self.accelerator.is_local_main_process:  # a node may have a disk of its own
-            self._notes.save()
+            self._startup_cache.save()
             self._folder.keep_scratch()
         announce_plan(engine.method, engine.parameter_count, engine.peak_rate, engine.bf16)
         self._world.on_main(self._start_mechanism)
@@ -282,7 +285,7 @@ class DPTrainer:
                 logger.warning("%s was behind the run's other files. What they show is charged.", folder.ledger)
                 ledger.charge(*missing)
             mechanism = method.mechanism(folder.ledger, self.args.insecure_seed, resume=True)
-            self._statement = engine.units.label_set | method.releases  # beside the mechanism's own
+            self._statement = engine.units.label_set | method.releases
             self._runs_at_start = self._job.records(mechanism.statement() | self._statement)
             if folder.checkpoints:
                 header = checkpoint.load(folder, engine.tuning.state, engine.optimizer).header
@@ -369,7 +372,7 @@ class DPTrainer:
             )
 
     def _stop_early(self) -> None:
-        """When a callback stops may follow from the data, so only the ε of all the planned steps holds."""
+        """Charge the steps that are left: a callback may have chosen this stop from the weights, and so the data."""
         assert self._mechanism is not None
         with self._engine.updating, self._folder.writing():
             self._mechanism.charge_remaining()
@@ -392,7 +395,7 @@ class DPTrainer:
             self._saved_step = engine.steps_done
 
     def _try_to_save(self) -> None:
-        """For any process, when the run may be about to end."""
+        """Save before a crash or a kill, if this is the main process and the disk allows it."""
         if self._mechanism is not None:
             with suppress(UserError):
                 self._save()
@@ -480,6 +483,6 @@ class DPTrainer:
 
 
 def _resuming(args: DPConfig, stored: dict[str, Any]) -> DPConfig:
-    """A run keeps its rule for keys and what it accepted. One that stored no `accept` began with its data unchecked."""
+    """Add the stored --image-key and --accept. A run that is older than --accept began with its data unchecked."""
     accept = tuple(dict.fromkeys([*stored.get("accept", DATA_CODES), *args.accept]))
     return replace(args, image_key=args.image_key or stored["image_key"], accept=accept)

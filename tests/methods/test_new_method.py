@@ -34,6 +34,7 @@ def test_the_example_in_the_docstring_trains_and_verifies(add_file, trainer, mon
     monkeypatch.setitem(methods.METHODS, "batch", add_file("example", textwrap.dedent(example)))
     result = trainer(method="batch", batch_size=12).train()
     assert verify(result.model_folder).record["groups"] == 6
+    assert "Each group's gradient is clipped" in (result.model_folder / "README.md").read_text()
 
 
 def test_a_file_with_no_method_is_named(add_file):

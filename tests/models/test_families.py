@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+import pytest
 import tiny
 import torch
 import transformers
@@ -15,6 +16,15 @@ from dpclip.models.families import FAMILIES, Family
 def test_every_family_has_a_tiny_model(models, vision_models):
     folders = [*models.values(), *vision_models.values()]
     assert {transformers.AutoConfig.from_pretrained(folder).model_type for folder in folders} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@torch.no_grad()
+def test_a_row_gives_the_models_own_text_embeddings(models, family):
+    encoder, captions = tiny.load(models[family]), ["a", "a longer one"]
+    inputs = encoder.processor.tokenizer(captions, padding="max_length", return_tensors="pt")
+    expected = encoder.model.get_text_features(**inputs, return_dict=True).pooler_output
+    torch.testing.assert_close(encoder.embed("text", encoder.text_inputs(captions)), expected, rtol=0, atol=1e-5)
 
 
 def test_no_code_compares_with_a_familys_name():

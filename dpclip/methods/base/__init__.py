@@ -203,7 +203,7 @@ class Method(ABC):
         return {"score_stages": list(self.score_events)} if self.score_events else {}
 
     @property
-    def signal(self) -> float:
+    def clip_to_noise(self) -> float:
         """The clip over the noise on a coordinate of the whole run's mean release."""
         return self.config.clip_norm * math.sqrt(self.steps) / self.release_noise if self.release_noise else math.inf
 

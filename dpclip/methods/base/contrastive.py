@@ -73,7 +73,15 @@ class ContrastiveObjective:
         return self._to_log_scale(scale).reshape(-1, 1), bias.reshape(-1, 1) * self._bias_factor
 
     def losses(self, outputs: Outputs, rows: Sequence[Pair], terms: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Yield the terms' losses in parts. A negative is of the same term, of another unit, and no match."""
+        """Yield scalars that add up to the sum of the terms' losses. Negatives are other units of the same term.
+
+        A term's loss must read its own rows alone: no mean over the pass, and no negative from another term.
+
+        Args:
+            outputs: Images (rows, views, width), texts (rows, width), and the log scale and bias, each (rows, 1).
+            rows: The pairs of the pass.
+            terms: The number of each row's term, on the CPU.
+        """
         images, texts, log_scale, bias = outputs
         count, views, _ = images.shape
         share = (1 / terms.bincount()[terms]).to(images.device, non_blocking=True)
