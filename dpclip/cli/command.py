@@ -151,7 +151,7 @@ class Command:
                 values.append(merged_config(self.config_class, self.defaults, given.config, flags, self.only_looks))
             return self.job(*values)
 
-        parser.set_defaults(_run=run, _parser=parser)
+        parser.set_defaults(run_command=run, refuse_usage=parser.error)
 
 
 @dataclass(frozen=True)
@@ -196,9 +196,9 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
     try:
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:  # argparse would point to the help of `dpclip`, which lists no flag
-            arguments._parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+            arguments.refuse_usage(f"unrecognized arguments: {' '.join(unknown)}")
         with _messages_on_stderr(logging.INFO if is_main else logging.ERROR):
-            report = arguments._run(arguments)
+            report = arguments.run_command(arguments)
     except UserError as error:
         _try_print(f"error: {error}", sys.stderr)
         return 2
