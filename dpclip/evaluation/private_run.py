@@ -31,7 +31,7 @@ from dpclip.runs.folder import RunFolder, record_accepted
 from dpclip.runs.job import Job
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError, refuse
-from dpclip.utils.hub import is_hub_id
+from dpclip.utils.hub import hub_id_of
 from dpclip.utils.processes import World
 
 _DELTA = 1e-5
@@ -144,8 +144,7 @@ def private_scores(
         figures = {name: stated(together).get(name) for name in ("private", "epsilon", "delta")}
         privacy["with_models"] = figures | {"earlier_scores": bool(scored)}
     scores = sample.published(dict(zip(encoders, released, strict=True)))
-    named = {"dataset": config.data, "model": config.model}
-    result: dict[str, Any] = {key: name if is_hub_id(str(name)) else None for key, name in named.items()}
+    result: dict[str, Any] = {"dataset": hub_id_of(config.data), "model": hub_id_of(config.model)}
     result |= {"split": held_out.split, "task": task, "n": scores["n"][task]}
     result |= {"metrics": scores["tuned"], "intervals": scores["intervals"]["tuned"]}
     if "base" in scores:

@@ -369,12 +369,8 @@ def release(
     released = plan.draw(members, RandomStream("prototypes", insecure_seed))
     events = [event.to_json() for event in ledger.events]
     statement = {"delta": plan.delta, "units": plan.units, "count": count.to_json(), **plan.describe()}
-    return released, guarantee(plan, insecure_seed, count) | statement | {"events": events}
-
-
-def guarantee(plan: ClassifierPlan, insecure_seed: int | None, count: Count | None = None) -> dict[str, Any]:
-    """Return the statement's ε and δ for this plan and its count alone, whatever the base model has spent."""
-    return stated(total([Run(insecure_seed is None, None, False, plan.delta, plan.events, count)]))
+    guarantee = total([Run(insecure_seed is None, None, False, plan.delta, plan.events, count)])  # of this run alone
+    return released, stated(guarantee) | statement | {"events": events}
 
 
 def _directions(rows: torch.Tensor) -> torch.Tensor:

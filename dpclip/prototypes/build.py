@@ -32,7 +32,7 @@ from dpclip.runs.job import ModelJob
 from dpclip.training.datasets import far_count
 from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, explaining
-from dpclip.utils.hub import is_hub_id
+from dpclip.utils.hub import hub_id_of
 from dpclip.utils.processes import World
 from dpclip.utils.tensor_files import save_filler
 
@@ -87,7 +87,7 @@ def build_prototypes(
         sources = read_sources(args, train_data, eval_data, candidates, cache_dir, job.base_run)
         encoder.model.to(world.device)
         builder = _Builder(args, job, sources, Tuning(encoder), world)
-        result = builder.spend(eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None)
+        result = builder.spend(hub_id_of(eval_data))
     finally:
         job.unlock()
         folder.remove_scratch()

@@ -14,7 +14,7 @@ from dpclip.release.card import licence_metadata, write_card
 from dpclip.release.record import Record
 from dpclip.utils.errors import Refusal, refuse
 from dpclip.utils.files import write_json
-from dpclip.utils.hub import is_hub_id
+from dpclip.utils.hub import hub_id_of
 from dpclip.version import __version__
 
 _LIBRARIES = ("opacus", "torch", "transformers", "peft", "accelerate", "cryptography", "numpy", "scipy")
@@ -49,7 +49,7 @@ def export(
     """
     encoder = tuning.encoder
     runs = record.runs_of(statement)
-    hub_id = encoder.name if is_hub_id(encoder.name) else None  # a local path would say who and where
+    hub_id = hub_id_of(encoder.name)
     adapter_base = None if encoder.is_converted else hub_id  # AutoModel must open it as the very model that was tuned
     divergence = tuning.divergence()
     with tuning.adapter() as peft_model:

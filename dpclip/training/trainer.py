@@ -45,7 +45,7 @@ from dpclip.training.forecast import announce_cpu_time, announce_plan, too_small
 from dpclip.training.result import TrainResult
 from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import DATA_CODES, Interrupted, UserError, refuse
-from dpclip.utils.hub import is_hub_id
+from dpclip.utils.hub import hub_id_of
 from dpclip.utils.signals import StopRequest
 from dpclip.utils.tensor_files import not_finite
 
@@ -134,7 +134,7 @@ class DPTrainer:
             )
         held_out = eval_set.records if eval_set else None
         self._charged_data = charged_data(records, held_out, args)
-        self._scored_on = eval_data if isinstance(eval_data, str) and is_hub_id(eval_data) else None
+        self._scored_on = hub_id_of(eval_data)
 
         # The plan, from the exact number of units. It serves only to refuse, until `train` has drawn the count.
         engine = self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config)
@@ -431,8 +431,7 @@ class DPTrainer:
         refitted = export.refit(engine.tuning, folder, self._job.id, stated.get("blend", 1.0), public)
         runs = self._job.records(self._mechanism.statement() | self._statement | stated | refitted)
         if public_set:
-            source = str(args.public_eval_data)
-            public_set = public_set | {"dataset": source if is_hub_id(source) else None}
+            public_set = public_set | {"dataset": hub_id_of(args.public_eval_data)}
         result = TrainResult(
             model_folder=folder.model,
             privacy=record.statement(runs),

@@ -18,6 +18,11 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES
 
 
+def hub_id_of(source: object) -> str | None:
+    """Return `source` if it is a Hub id, which may be published. A local path would say who and where."""
+    return source if isinstance(source, str) and is_hub_id(source) else None
+
+
 def is_commit(revision: str | None) -> bool:
     """Tell whether `revision` is a full commit hash, which cannot move as a branch or a tag can."""
     return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
