@@ -9,6 +9,7 @@ import tiny
 
 from dpclip import PrototypeConfig, UserError, build_prototypes
 from dpclip.privacy.account import Account
+from dpclip.privacy.prototypes import MeanPlan
 from dpclip.prototypes import build
 
 
@@ -37,6 +38,19 @@ def test_a_job_that_loses_its_folder_leaves_the_winners_reservation_open(models,
     with pytest.raises(UserError, match="already holds a run"):
         prototypes(models, rows, output=account.with_name("run"), account=account, share=0.25)
     assert [entry.is_open for entry in Account(account).entries] == [True]
+
+
+def test_the_account_is_charged_before_the_release_is_drawn(models, rows, account, tmp_path, monkeypatch):
+    """Closing a job charges what its ledger shows, so the balance afterwards cannot tell."""
+    charged, draw = [], MeanPlan.draw
+
+    def look_then_draw(*arguments):
+        charged.extend(Account(account).entries[0].books.get("run", ()))
+        return draw(*arguments)
+
+    monkeypatch.setattr(MeanPlan, "draw", look_then_draw)
+    result = prototypes(models, rows, output=tmp_path / "run", account=account, share=0.25, variant="mean")
+    assert [event.to_json() for event in charged] == result.privacy["events"] != []
 
 
 def test_a_paid_release_survives_an_account_that_goes_away(models, rows, account, tmp_path, monkeypatch):
