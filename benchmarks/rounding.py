@@ -10,7 +10,7 @@ from workloads import SHAPES, Workload
 from dpclip import DPConfig
 from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import start_accelerator
+from dpclip.utils.launch import start_accelerator
 
 
 def main() -> None:

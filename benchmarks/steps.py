@@ -16,7 +16,8 @@ from dpclip import DPConfig
 from dpclip.data.records import Records
 from dpclip.models.encoder import Encoder, Inputs
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import default_workers, keeping_freed_memory, start_accelerator, uses_bf16
+from dpclip.utils.devices import default_workers, keeping_freed_memory, uses_bf16
+from dpclip.utils.launch import start_accelerator
 
 
 def private(workload: Workload, config: DPConfig, folder: Path) -> Step:

@@ -26,7 +26,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.training import auto
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import start_accelerator
+from dpclip.utils.launch import start_accelerator
 from dpclip.utils.tables import table
 
 MODELS = {"clip": ("timm/vit_base_patch32_clip_224.openai", None), "siglip": ("google/siglip-base-patch16-224", 112)}

@@ -18,7 +18,7 @@ from dpclip.data.records import Records
 from dpclip.data.table import Table
 from dpclip.models.loading import load_encoder
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import start_accelerator
+from dpclip.utils.launch import start_accelerator
 
 FAMILIES = (
     "clip",

@@ -21,9 +21,9 @@ from dpclip.runs.folder import RunFolder
 from dpclip.training import auto
 from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.files import unused_path, write_json
+from dpclip.utils.launch import start_accelerator, world_of
 from dpclip.utils.tables import table
 
 __all__ = ["AuditConfig", "AuditResult", "run_audit"]

@@ -12,9 +12,9 @@ from dpclip.comparison.trials import trials as list_trials
 from dpclip.config.compare import CompareConfig
 from dpclip.runs.accounts import Payment
 from dpclip.runs.folder import RunFolder, record_accepted
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError
 from dpclip.utils.files import make_private_folder
+from dpclip.utils.launch import start_accelerator, world_of
 
 __all__ = ["CompareConfig", "Comparison", "PaidComparison", "compare"]
 logger = logging.getLogger(__name__)

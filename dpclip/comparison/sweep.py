@@ -32,9 +32,9 @@ from dpclip.runs.fingerprints import differences, fixed_settings
 from dpclip.runs.folder import RunFolder
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import world_of
 from dpclip.utils.errors import DATA_CODES, UNREADABLE, UserError, explaining
 from dpclip.utils.files import write_json
+from dpclip.utils.launch import world_of
 from dpclip.utils.processes import World
 
 logger = logging.getLogger(__name__)

@@ -23,9 +23,9 @@ from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.hub import is_hub_id
+from dpclip.utils.launch import start_accelerator, world_of
 
 __all__ = ["RetrievalRecall", "ZeroShotAccuracy", "evaluate_model"]
 logger = logging.getLogger(__name__)

@@ -30,9 +30,9 @@ from dpclip.runs.fingerprints import require_alike
 from dpclip.runs.folder import RunFolder
 from dpclip.runs.job import ModelJob
 from dpclip.training.datasets import far_count
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.hub import hub_id_of
+from dpclip.utils.launch import start_accelerator, world_of
 from dpclip.utils.processes import World
 from dpclip.utils.tensor_files import save_filler
 

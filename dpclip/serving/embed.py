@@ -23,9 +23,9 @@ from dpclip.data.sources import open_source
 from dpclip.encoding.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import UserError, explaining, refuse
 from dpclip.utils.hub import is_hub_id
+from dpclip.utils.launch import start_accelerator, world_of
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION, METADATA_KEY = 1, b"dpclip"

@@ -39,15 +39,9 @@ from dpclip.runs.fingerprints import Fingerprints, fixed_settings, require_alike
 from dpclip.training.forecast import skip_what_does_not_fit
 from dpclip.training.optimizer import build_optimizer, rate_factor, set_rate
 from dpclip.utils import progress
-from dpclip.utils.devices import (
-    default_micro_batch,
-    default_workers,
-    exact_float32,
-    keeping_freed_memory,
-    uses_bf16,
-    world_of,
-)
+from dpclip.utils.devices import default_micro_batch, default_workers, exact_float32, keeping_freed_memory, uses_bf16
 from dpclip.utils.errors import Refusal, UserError, refuse
+from dpclip.utils.launch import world_of
 
 logger = logging.getLogger(__name__)
 _CACHED_PASS = 8  # micro-batches; a pass that only reads the cache holds embeddings and no activations

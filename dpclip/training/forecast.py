@@ -22,7 +22,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
 from dpclip.training.optimizer import signal_share
-from dpclip.utils.devices import start_accelerator
+from dpclip.utils.launch import start_accelerator
 
 logger = logging.getLogger(__name__)
 _TIMED_INPUTS = 4

@@ -43,9 +43,9 @@ from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine, StepLog, epsilon_bound
 from dpclip.training.forecast import announce_cpu_time, announce_plan, too_small
 from dpclip.training.result import TrainResult
-from dpclip.utils.devices import start_accelerator, world_of
 from dpclip.utils.errors import DATA_CODES, Interrupted, UserError, refuse
 from dpclip.utils.hub import hub_id_of
+from dpclip.utils.launch import start_accelerator, world_of
 from dpclip.utils.signals import StopRequest
 from dpclip.utils.tensor_files import not_finite
 

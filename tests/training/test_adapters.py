@@ -16,7 +16,7 @@ from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder
 from dpclip.models.synthetic import WORDS, synthetic_inputs
 from dpclip.training.engine import Engine
-from dpclip.utils.devices import start_accelerator
+from dpclip.utils.launch import start_accelerator
 
 OPTIONS = [
     {"target_modules": ["fc1", "v_proj"], "r": 3, "lora_alpha": 9, "use_rslora": True},
