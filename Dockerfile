@@ -1,6 +1,7 @@
 FROM python:3.11-slim-bookworm
 
-# PyTorch's CUDA build carries its own CUDA libraries, but compiles a few kernels on first use.
+# PyTorch's CUDA build carries its own CUDA libraries, but Triton compiles a few kernels on first use.
+# That takes a C compiler, and Python's headers, which the base image has.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

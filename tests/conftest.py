@@ -13,10 +13,14 @@ from huggingface_hub import snapshot_download
 from dpclip import DPConfig, DPTrainer, Interrupted
 from dpclip.cli import main
 from dpclip.training.engine import Engine
+from dpclip.utils.gpus import gpu_fault
 
 transformers.logging.disable_progress_bar()
 torch.backends.cudnn.allow_tf32 = False  # the reference convolution must be exact
 torch.set_num_threads(1)  # tiny tensors only lose time to threads
+if gpu_fault():  # or every job would be refused
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    os.environ["ACCELERATE_USE_CPU"] = "true"
 
 
 @pytest.fixture(autouse=True)

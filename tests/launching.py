@@ -23,14 +23,24 @@ def start(arguments, log, processes=1, step_seconds=0.0, environment=None):
     """
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": processes}
     shared |= environment or {}
-    started = []
-    for rank in range(processes):
-        environment = shared | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": processes}
-        own = arguments(rank) if callable(arguments) else arguments
-        options = (list(map(str, own)), log, rank, environment if processes > 1 else {}, step_seconds)
-        started.append(_CONTEXT.Process(target=_main, args=options))
-        started[-1].start()
-    return started
+    ranked = [shared | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": processes} for rank in range(processes)]
+    return start_each(arguments, log, ranked if processes > 1 else [{}], step_seconds)
+
+
+def start_each(arguments, log, environments, step_seconds=0.0):
+    """As `start`, with one process for each of `environments`."""
+    own = arguments if callable(arguments) else lambda rank: arguments
+    return [
+        call(_main, list(map(str, own(rank))), log, rank, environment, step_seconds)
+        for rank, environment in enumerate(environments)
+    ]
+
+
+def call(function, *arguments):
+    """Returns the new process that runs `function`."""
+    process = _CONTEXT.Process(target=function, args=arguments)
+    process.start()
+    return process
 
 
 def finish(processes):
