@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
@@ -35,33 +37,52 @@ def run_script(script, *arguments, endpoint, home):
     return done
 
 
+@dataclass
+class Link:
+    """Counts the bytes of files that are sent, and drops the connection when they reach `cut_at`."""
+
+    sent: int = 0
+    cut_at: int | None = None
+    stays_down: bool = False
+    has_ranges: bool = True
+    at_cut: Callable[[], object] = lambda: None
+
+    def carry(self, body, stream):
+        passing = body if self.cut_at is None else body[: self.cut_at - self.sent]
+        self.sent += len(passing)
+        stream.write(passing)
+        if len(passing) < len(body):
+            self.cut_at = self.cut_at if self.stays_down else None
+            self.at_cut()
+
+
 class Replies(BaseHTTPRequestHandler):
     def send_json(self, value):
         self.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
-    def send_file(self, data, commit=COMMIT):
+    def send_file(self, data, commit=COMMIT, link=None):
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": commit}
-        if span := self.headers.get("Range"):
+        if (span := self.headers.get("Range")) and (link is None or link.has_ranges):
             first, last = span.removeprefix("bytes=").split("-")
-            self.reply(206, data[int(first) : int(last or len(data)) + 1], headers)
+            self.reply(206, data[int(first) : int(last or len(data)) + 1], headers, link)
         else:
-            self.reply(200, data, headers)
+            self.reply(200, data, headers, link)
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, link=None):
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            (link or Link()).carry(body, self.wfile)
 
     def log_message(self, *arguments):
         pass
 
 
-def serving(repo_id, folder):
+def serving(repo_id, folder, link=None):
     """Yields the endpoint."""
-    return listening(_handler(repo_id, folder))
+    return listening(_handler(repo_id, folder, link))
 
 
 def serving_all(folders):
@@ -79,9 +100,12 @@ def serving_all(folders):
     return listening(Hub)
 
 
-def _handler(repo_id, folder):
+def _handler(repo_id, folder, link=None):
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     entries = {name: {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()}
+    for name in (name for name in files if name.endswith(".parquet")):
+        digest = hashlib.sha256(files[name]).hexdigest()
+        entries[name]["lfs"] = {"size": len(files[name]), "oid": digest, "pointerSize": 130}
     for parent in {parent.as_posix() for name in files for parent in PurePosixPath(name).parents[:-1]}:
         entries[parent] = {"type": "directory", "path": parent, "oid": "0"}
 
@@ -91,7 +115,7 @@ def _handler(repo_id, folder):
             path, api = unquote(url.path), f"/api/datasets/{repo_id}"
             name = path.partition("/resolve/")[2].partition("/")[2]
             if path.startswith(f"/datasets/{repo_id}/resolve/") and name in files:
-                self.send_file(files[name])
+                self.send_file(files[name], link=link)
             elif path.startswith(f"{api}/tree/"):
                 parent = path.removeprefix(f"{api}/tree/").partition("/")[2]
                 deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from dpclip.utils.errors import UserError, first_line
 
 MODEL_PREFIX = "hf-hub:"  # as open_clip names a repository
+UNFINISHED = ".unfinished"  # the suffix of a download's folder, which has a ".lock" beside it
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = {".parquet", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".tar", ".safetensors", ".bin"}
 
@@ -35,6 +38,14 @@ def download_failure(what: str, name: str, error: BaseException) -> str:
         f"({first_line(error)}). Check the name and the network connection, run `hf auth login` if it is "
         f"private, or download it elsewhere and pass its folder."
     )
+
+
+def has_cut_download(cache_dir: Path) -> bool:
+    """Tell whether a download into `cache_dir` was begun, and no process is going on with it."""
+    for folder in cache_dir.glob(f"*{UNFINISHED}"):
+        with suppress(OSError), FileLock(folder.with_suffix(".lock"), blocking=False):
+            return True
+    return False
 
 
 @contextmanager

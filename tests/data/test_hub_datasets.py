@@ -245,11 +245,6 @@ def test_a_damaged_copy_is_made_again_or_refused(found):
 
 
 def test_a_new_commit_replaces_the_copy_of_its_own_split_and_repository(tmp_path, monkeypatch):
-    def opened(url, *_, **__):
-        file = (tmp_path / "a.parquet").open("rb")
-        file.size = (tmp_path / "a.parquet").stat().st_size
-        return file
-
     def copies_after(repo, split, commit):
         gc.collect()
         found = hub._Listing({split: [f"hf://{repo}@{commit}/{split}.parquet"]}, rows.features.to_dict(), True)
@@ -257,7 +252,7 @@ def test_a_new_commit_replaces_the_copy_of_its_own_split_and_repository(tmp_path
         return set(tmp_path.glob("cache/*.pack"))
 
     (rows := captioned(PEOPLE)).to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr(hub, "HfFileSystem", lambda: SimpleNamespace(open=opened))
+    monkeypatch.setattr(hub, "fetch", lambda url, copy: shutil.copy(tmp_path / "a.parquet", copy))
     others = copies_after("hub/a", "test", 1) | copies_after("hub/b", "train", 1)
     old, new = (copies_after("hub/a", "train", commit) for commit in (1, 2))
     assert len(old) == len(new) == 3 and old & new == others

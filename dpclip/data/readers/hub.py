@@ -1,11 +1,13 @@
 """Data sets on the Hugging Face Hub. Any of them may be private, so none goes to a default cache.
 
-Parquet is read where it lies. Any other repository is downloaded for our own readers if it is trained on, since
-`datasets` reads each of its rows by what the others hold, and is otherwise left to `datasets`.
+Parquet is copied a file at a time, and each is deleted once its rows are stored. Any other repository is downloaded
+for our own readers if it is trained on, since `datasets` reads each of its rows by what the others hold, and is
+otherwise left to `datasets`.
 """
 
 import glob
 import hashlib
+import io
 import json
 import logging
 import re
@@ -14,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -29,6 +32,7 @@ from pyarrow.parquet import read_schema
 
 from dpclip.data.names import SPLIT_WORDS, canonical_split, is_image_name, split_named_in
 from dpclip.data.readers import parquet, shards, storage
+from dpclip.data.readers.downloads import fetch
 from dpclip.data.readers.text import reading
 from dpclip.data.table import Source, Table, in_memory
 from dpclip.utils import progress
@@ -120,18 +124,24 @@ def _read_parquet(repo_id: str, found: _Listing, split: str, cache_dir: Path | N
     urls = found.files[split]
     schema = datasets.Features.from_dict(found.features).arrow_schema
 
-    def batches(packer: storage.Packer) -> Iterator[pa.RecordBatch]:
-        with progress.bar(desc=f"Reading {repo_id}", total=len(urls), unit="file", leave=False, delay=2) as bar:
-            for url in urls:
-                with (
-                    fetching("data set", repo_id),
-                    reading(url, "Parquet", "Ask the data set's owners to mend it", faults=pa.ArrowException),
-                    HfFileSystem().open(url, "rb", **_BLOCKS) as file,
-                ):
-                    yield from parquet.packed_batches(file, url, file.size, schema, packer)
-                bar.update()
+    bar = progress.bar(desc=f"Reading {repo_id}", total=len(urls), unit="file", leave=False, delay=2)
 
-    table = storage.store(batches, schema, json.dumps([urls, found.features]), cache_dir, f"{repo_id} {split}")
+    def part(place: int, packer: storage.Packer, copy: Path | None) -> Iterator[pa.RecordBatch]:
+        url = urls[place]
+        with (
+            fetching("data set", repo_id),
+            reading(url, "Parquet", "Ask the data set's owners to mend it", faults=pa.ArrowException),
+            fetch(url, copy).open("rb") if copy else HfFileSystem().open(url, "rb", **_BLOCKS) as file,
+        ):
+            yield from parquet.packed_batches(file, url, file.seek(0, io.SEEK_END), schema, packer)
+        bar.update(place + 1 - bar.n)
+
+    parts, identity = [partial(part, place) for place in range(len(urls))], json.dumps([urls, found.features])
+    with bar:
+        if cache_dir:
+            table = storage.store_in_parts(parts, schema, identity, cache_dir, f"{repo_id} {split}")
+        else:
+            table = storage.store(lambda packer: chain(*(each(packer, None) for each in parts)), schema, identity, None)
     if not found.is_declared:
         name = hashlib.sha256(json.dumps(found.files).encode()).hexdigest()[:32]
         passed = cache_dir and cache_dir / f"{name}.columns-checked"

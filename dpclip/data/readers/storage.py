@@ -4,9 +4,11 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -18,9 +20,11 @@ from filelock import FileLock
 from dpclip.data.readers.text import opened
 from dpclip.data.table import REFERENCE, Pack, Table, in_memory
 from dpclip.utils.errors import UNREADABLE, UserError, explaining
-from dpclip.utils.files import atomic_write, hold, make_private_folder, remove_unless_held, stamp
+from dpclip.utils.files import atomic_write, flush, hold, make_private_folder, remove_unless_held, stamp
+from dpclip.utils.hub import UNFINISHED
 
 Batches = Callable[["Packer"], Iterable[pa.RecordBatch]]  # gives the rows, each batch packed
+Part = Callable[["Packer", Path], Iterable[pa.RecordBatch]]  # and may download to that file, which outlives a crash
 FORMAT_VERSION = 3  # in each copy's name
 MEMORY_LIMIT = 1 << 30  # larger tables are kept in the cache, where there is one
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -47,6 +51,20 @@ class Packer:
         """Return the batch with references in place of its bytes."""
         columns = [self._column(column) if holds_bytes(column.type) else column for column in batch.columns]
         return pa.record_batch(columns, schema=batch.schema)
+
+    def adopt(self, batches: Iterable[pa.RecordBatch]) -> bool:
+        """Go on after `batches`, which an earlier process packed into this file, unless their images are damaged."""
+        found: dict[bytes, bytes] = {}
+        for column in (column for batch in batches for column in batch.columns if holds_bytes(column.type)):
+            cells = column if column.type in _BINARY else column.field("bytes")
+            found |= {cell[:32]: cell for cell in cells.to_pylist() if cell and cell[:32] not in self._references}
+        end = self._file.tell()
+        for digest, _, size in sorted(map(REFERENCE.unpack, found.values()), key=lambda fields: fields[1]):
+            if hashlib.sha256(self._file.read(size)).digest() != digest:
+                self._file.seek(end)
+                return False
+        self._references |= found
+        return True
 
     def _column(self, cells: pa.Array) -> pa.Array:
         if cells.type in _BINARY:
@@ -88,11 +106,29 @@ def store(
     not called while that copy is sound. Outdated copies of `source`, which is local files or the name of a remote
     split, are removed unless a process still has their table.
     """
-    packed = frozenset(field.name for field in schema if holds_bytes(field.type))
     if cache_dir is None:
         memory = io.BytesIO()
         table = pa.Table.from_batches(_chunks(batches(Packer(memory))), schema)
-        return Table(in_memory(table), pack=Pack(memory.getvalue(), packed))
+        return Table(in_memory(table), pack=Pack(memory.getvalue(), _packed_columns(schema)))
+    return _cached(partial(_write_copy, batches), schema, identity, cache_dir, source)
+
+
+def store_in_parts(parts: Sequence[Part], schema: pa.Schema, identity: str, cache_dir: Path, source: str) -> Table:
+    """As `store`, for a download: the parts that were done before an error or a kill are not called again."""
+    return _cached(partial(_write_parts, parts), schema, identity, cache_dir, source)
+
+
+def _packed_columns(schema: pa.Schema) -> frozenset[str]:
+    return frozenset(field.name for field in schema if holds_bytes(field.type))
+
+
+def _cached(
+    write: Callable[[pa.Schema, Path, Path], None],
+    schema: pa.Schema,
+    identity: str,
+    cache_dir: Path,
+    source: Sequence[Path] | str,
+) -> Table:
     name = hashlib.sha256(identity.encode()).hexdigest()[:32]
     rows = make_private_folder(cache_dir) / f"{name}.v{FORMAT_VERSION}.arrow"
     images = cache_dir / f"{name}-images.v{FORMAT_VERSION}.pack"
@@ -100,7 +136,7 @@ def store(
         explaining(OSError, f"Cannot copy the data to {cache_dir}", "Free some space, or give another --cache-dir."),
         FileLock(rows.with_suffix(".lock")),
     ):
-        note, pack = cache_dir / f"{name}.source", Pack(images, packed)
+        note, pack = cache_dir / f"{name}.source", Pack(images, _packed_columns(schema))
         weakref.finalize(pack, os.close, hold(note))
         state = source if isinstance(source, str) else {str(file.resolve()): file.stat().st_ctime_ns for file in source}
         if state and not note.stat().st_size:
@@ -111,9 +147,11 @@ def store(
                     with FileLock(other.with_suffix(f".v{FORMAT_VERSION}.lock"), blocking=False):
                         if remove_unless_held(other):
                             _remove_copy(other)
+                            shutil.rmtree(other.with_suffix(f".v{FORMAT_VERSION}{UNFINISHED}"), ignore_errors=True)
         if not (_is_intact(rows) and _is_intact(images, trust_stamp=True)):
             _remove_copy(note)
-            _write_copy(batches, schema, rows, images)
+            write(schema, rows, images)
+        shutil.rmtree(rows.with_suffix(UNFINISHED), ignore_errors=True)
         return Table(Dataset.from_file(str(rows)), pack=pack)
 
 
@@ -132,22 +170,51 @@ def _is_outdated(note: Path, new: dict[str, int] | str) -> bool:
 
 def _remove_copy(note: Path) -> None:
     for file in note.parent.glob(f"{note.stem}*"):  # of any version
-        if file.suffix not in (".lock", ".source"):
+        if file.suffix not in (".lock", ".source", UNFINISHED):
             file.unlink()
 
 
 def _write_copy(batches: Batches, schema: pa.Schema, rows: Path, images: Path) -> None:
-    with (
-        atomic_write(rows) as rows_draft,
-        atomic_write(images) as images_draft,
-        images_draft.open("wb") as file,
-        pa.ipc.new_stream(str(rows_draft), schema) as writer,
-    ):
-        for chunk in _chunks(batches(Packer(file))):
-            writer.write_batch(chunk)
-    for made in (images, rows):
-        os.utime(made, (_MADE_AT, _MADE_AT))
-        _save_checksum(made, _checksum(made))
+    with atomic_write(images) as draft, draft.open("wb") as file:
+        _write_rows(_chunks(batches(Packer(file))), schema, rows)
+    _seal(images, _checksum(images))
+
+
+def _write_parts(parts: Sequence[Part], schema: pa.Schema, rows: Path, images: Path) -> None:
+    """Keep each part's rows in a file of its own until all are there. Their images go straight into the one pack."""
+    folder = make_private_folder(rows.with_suffix(UNFINISHED))
+    own_rows, draft = [folder / f"{place}.arrow" for place in range(len(parts))], folder / "images"
+    draft.touch()
+    with draft.open("r+b") as file:
+        packer, done = Packer(file), 0
+        while done < len(parts) and _is_intact(own_rows[done]) and packer.adopt(_batches_in(own_rows[done])):
+            done += 1
+        file.truncate()
+        for part, own in zip(parts[done:], own_rows[done:], strict=True):
+            _write_rows(_chunks(part(packer, own.with_suffix(".download"))), schema, own)
+            file.flush()
+            own.with_suffix(".download").unlink(missing_ok=True)
+    flush(draft)
+    _write_rows(_chunks(batch for own in own_rows for batch in _batches_in(own)), schema, rows)
+    checksum = _checksum(draft)  # first: it takes long, and only the draft can be resumed
+    _seal(draft.replace(images), checksum)
+
+
+def _write_rows(batches: Iterable[pa.RecordBatch], schema: pa.Schema, rows: Path) -> None:
+    with atomic_write(rows) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    _seal(rows, _checksum(rows))
+
+
+def _batches_in(rows: Path) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(rows)) as file:
+        yield from pa.ipc.open_stream(file)
+
+
+def _seal(file: Path, checksum: str) -> None:
+    os.utime(file, (_MADE_AT, _MADE_AT))
+    _save_checksum(file, checksum)
 
 
 def _chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
