@@ -42,6 +42,7 @@ class Hub:
     endpoint: str = ""
     role: str = "write"
     scopes: list[tuple[str, str, list[str]]] = field(default_factory=list)  # a fine-grained token's: type, name, rights
+    orgs: dict[str, str] = field(default_factory=lambda: {"org": "write"})  # the user's role in each
     repos: dict[str, Repo] = field(default_factory=dict)
     faults: dict[str, list] = field(default_factory=dict)  # for a route, the statuses or CUTs of its next calls
     calls: list[str] = field(default_factory=list)
@@ -79,7 +80,7 @@ class _Handler(Replies):
             return self.reply(fault or 404, b"<html>Sorry</html>", {})
         parts = {name: value for name, value in match.groupdict().items() if value}
         known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
-        if not known and route not in ("info", "tree", "download", "upload"):
+        if not known and route not in ("info", "tree", "download", "upload", "validate"):
             return self.reply(401, b"{}", {"X-Error-Message": "Invalid credentials in Authorization header"})
         if "name" in parts and (parts["name"] not in hub.repos or (hub.repos[parts["name"]].private and not known)):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
@@ -97,7 +98,8 @@ class _Handler(Replies):
         if self.hub.role == "fineGrained":
             scoped = [{"entity": {"type": t, "name": n}, "permissions": rights} for t, n, rights in self.hub.scopes]
             token["fineGrained"] = {"global": [], "scoped": scoped}
-        self.send_json({"name": USER, "auth": {"accessToken": token}})
+        orgs = [{"name": name, "roleInOrg": role} for name, role in self.hub.orgs.items()]
+        self.send_json({"name": USER, "orgs": orgs, "auth": {"accessToken": token}})
 
     def may_write(self, name):
         self.reply(200 if self.hub.repos[name].writable else 403, b"{}", {})

@@ -1,14 +1,22 @@
 """Publishing a verified release to the Hub, in one commit, without replacing an unrelated model."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from time import sleep
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    ModelCardData,
+    ModelInfo,
+    get_token,
+)
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
@@ -123,11 +131,18 @@ def _commit(planned: Pushed, stated: Record, paths: dict[str, Path], accept: Seq
 
 
 def check_destination(
-    repo: str, *, public: bool, accept: Sequence[str] = (), ancestors: Sequence[Record] = (), is_resumed: bool = False
+    repo: str,
+    *,
+    public: bool,
+    accept: Sequence[str] = (),
+    ancestors: Sequence[Record] = (),
+    is_resumed: bool = False,
+    licence: Mapping[str, str] | None = None,
 ) -> None:
     """Refuse, before training, what would make the push fail after it. It writes nothing to the Hub.
 
     The new release may replace one of its `ancestors`. If it `is_resumed`, one that is there may be its own.
+    `licence` has the fields that its card will have.
     """
     _require_repo_id(repo)
     _require_token(repo)
@@ -141,12 +156,16 @@ def check_destination(
         info = _existing(api, repo, public)
         if info:
             api.auth_check(repo, write=True)
-        elif not _may_create(token, repo):
+        elif not _may_create(account, token, repo):
             raise UserError(f"The token may not write to {repo}, nor create it. {_LOG_IN.format(repo=repo)}")
         if info and not is_resumed:
             _replaceable_files(Release.on_hub(repo, info), partial(_includes, ancestors), accept)
+        if licence:
+            _require_valid(licence)
     except UserError:
         raise
+    except OfflineModeIsEnabled as error:
+        raise UserError("HF_HUB_OFFLINE is set, so the push would fail. Unset it, or drop --push-to-hub.") from error
     except Exception as error:
         if _is_denied(error):
             cause = f"The Hub refuses the token, so it may not write to {repo} ({_gist(error)})."
@@ -154,12 +173,23 @@ def check_destination(
         logger.warning("Cannot check %s now (%s). The push is tried after training.", repo, _gist(error))
 
 
-def _may_create(token: dict[str, Any], repo: str) -> bool:
-    """The Hub has no call that asks this, so it goes by a fine-grained token's scopes. Doubt lets the run go on."""
-    if token.get("role") != "fineGrained":
-        return True
-    rights = token["fineGrained"]
+def _require_valid(licence: Mapping[str, Any]) -> None:
+    try:
+        ModelCard(f"---\n{ModelCardData(**licence).to_yaml()}\n---\n").validate()
+    except ValueError as error:
+        raise UserError(
+            f"The Hub refuses the card's licence, {licence.get('license')!r} ({_gist(error)}). Name another with "
+            "--license: without it, the card takes the base model's."
+        ) from error
+
+
+def _may_create(account: dict[str, Any], token: dict[str, Any], repo: str) -> bool:
+    """The Hub has no call that asks this, so it goes by memberships or a token's scopes. Doubt lets the run go on."""
     owner = repo.partition("/")[0]
+    if token.get("role") != "fineGrained":
+        own = [account, *(org for org in account.get("orgs", ()) if org.get("roleInOrg") != "read")]
+        return "orgs" not in account or any(each["name"].lower() == owner.lower() for each in own)
+    rights = token["fineGrained"]
     covering = {"user": owner, "org": owner, "model": repo, "dataset": "", "space": ""}
     for entity in (scope["entity"] for scope in rights["scoped"] if _CREATING.intersection(scope["permissions"])):
         name = covering.get(entity["type"])

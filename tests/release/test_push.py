@@ -263,3 +263,27 @@ def test_the_hub_is_asked_about_an_existing_repository_before_training(hub, trai
     hub.repos["org/old"].writable = True
     check_destination("org/old", public=False)
     assert caplog.text.count("Cannot check") == 1 and set(hub.calls) == {"whoami", "info", "may_write"}
+
+
+def test_a_new_repository_needs_an_owner_that_the_user_may_write_for(hub):
+    hub.orgs["readers"] = "read"
+    for repo in ("new", "Me/new", "ORG/new"):
+        check_destination(repo, public=False)
+    for repo in ("ogr/new", "readers/new"):
+        with pytest.raises(UserError, match="nor create it"):
+            check_destination(repo, public=False)
+
+
+def test_the_hub_is_asked_about_the_licence_unless_it_is_down(hub, caplog):
+    check_destination(REPO, public=False, licence={"license": "mit"})
+    with pytest.raises(UserError, match=r"refuses the card's licence, 'own'.*--license"):
+        check_destination(REPO, public=False, licence={"license": "own"})
+    hub.faults["validate"] = [503]
+    check_destination(REPO, public=False, licence={"license": "own"})
+    assert caplog.text.count("Cannot check") == 1
+
+
+def test_a_push_cannot_follow_an_offline_run(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+        check_destination(REPO, public=False)
