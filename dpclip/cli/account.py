@@ -1,6 +1,5 @@
 """`dpclip account`: open an account, show its history, or refund a job."""
 
-import math
 from typing import Any
 
 from dpclip.cli.command import Report, TextReport
@@ -10,7 +9,6 @@ from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
 from dpclip.release.record import unit_of
 from dpclip.runs.accounts import refusing
-from dpclip.runs.recovery import catch_up_entry
 from dpclip.utils.errors import UserError
 from dpclip.utils.tables import printable, table
 
@@ -26,6 +24,8 @@ def create(path: str, config: AccountConfig) -> Report:
 @refusing()
 def refund(path: str, number: int) -> Report:
     """Close the entry that `show` lists as `number`, and show the account."""
+    from dpclip.runs.recovery import catch_up_entry
+
     account = Account(path)
     if not 1 <= number <= len(account.entries):
         raise UserError(f"{path} has no entry {number}. `dpclip account show` lists them.")
@@ -39,24 +39,24 @@ def refund(path: str, number: int) -> Report:
 def show(path: str) -> Report:
     """Report on the account's cap, its history, and what a next job could have."""
     account = Account(path)
-    cap = account.cap
+    cap, standing = account.cap, account.standing
     entries = [
         {
             "entry": number,
             **entry.about,
             "open": entry.is_open,
-            "share": entry.reserved if entry.is_open else entry.cost(cap) / cap.room.size,
+            "share": entry.reserved if entry.is_open else spent,
             "reserved": entry.reserved,
-            "spent": entry.cost(cap) / cap.room.size,
+            "spent": spent,
             "units": entry.count and entry.count.units,
             "count": entry.count and entry.count.to_json(),
             "events": [event.to_json() for book in entry.books.values() for event in book],
         }
-        for number, entry in enumerate(account.entries, start=1)
+        for number, (entry, spent) in enumerate(zip(account.entries, standing.spent, strict=True), start=1)
     ]
-    used = account.used if account.is_overdrawn else min(1.0, account.used)
-    left = math.floor(round(10_000 * account.left, 6)) / 10_000  # down, so that a job with this share fits
-    next_epsilon = cap.epsilon_for_share(left)
+    is_overdrawn = not cap.holds(standing.used)
+    used = standing.used if is_overdrawn else min(1.0, standing.used)
+    left, next_epsilon = standing.next_share, standing.next_epsilon
     values = {
         **cap.to_json(),
         "order": cap.room.order,
@@ -75,7 +75,7 @@ def show(path: str) -> Report:
         header = ["entry", "who", "when", "job", "run", "N", "spent", "still reserved"]
         lines += [table(header, list(map(_row, entries))), "", "This history is private."]
     meaning = "That share is no ε: the guarantee is the cap."
-    if account.is_overdrawn:
+    if is_overdrawn:
         meaning = "An older copy of this account was spent from, so the cap does NOT hold."
     lines.append(f"{used:.2%} of the cap is used. {meaning}")
     if left:

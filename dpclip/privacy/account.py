@@ -56,6 +56,33 @@ class Entry:
         return cls(stored["id"], stored["reserved"], count, stored["about"], books, stored["is_open"])
 
 
+@dataclass(frozen=True)
+class Standing:
+    """An account's figures, for people. No check goes by them."""
+
+    spent: list[float]  # each entry's share of the cap
+    used: float
+    next_share: float
+    next_epsilon: float
+
+    @classmethod
+    def of(cls, cap: Cap, entries: Sequence[Entry]) -> "Standing":
+        """Compute them from the entries' events."""
+        used = _used(cap, entries)
+        share = _share_after(used)
+        return cls([entry.cost(cap) / cap.room.size for entry in entries], used, share, cap.epsilon_for_share(share))
+
+
+def _used(cap: Cap, entries: Sequence[Entry]) -> float:
+    reserved = math.fsum(entry.reserved for entry in entries if entry.is_open)
+    return reserved + cap.share_used(entry.costs(cap) for entry in entries if not entry.is_open)
+
+
+def _share_after(used: float) -> float:
+    """Rounded down, so that a job with this share fits."""
+    return math.floor(round(10_000 * max(0.0, 1 - used), 6)) / 10_000
+
+
 class Account:
     """The account at `path`, as it stood when it was last read. Any number of processes may have it.
 
@@ -87,14 +114,20 @@ class Account:
             if file.exists():
                 raise taken
             header = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap), "home": str(file)}
-            _write(file, header | {"unit_column": unit_column, "image_key": None if unit_column else image_key}, [])
+            header |= {"unit_column": unit_column, "image_key": None if unit_column else image_key}
+            _write(file, header, cap, [])
         return cls(folder)
 
     @property
     def used(self) -> float:
         """The share of the cap that is reserved or spent, at the order where it is larger. A share is not an ε."""
-        reserved = math.fsum(entry.reserved for entry in self.entries if entry.is_open)
-        return reserved + self.cap.share_used(entry.costs(self.cap) for entry in self.entries if not entry.is_open)
+        return _used(self.cap, self.entries)
+
+    @property
+    def standing(self) -> Standing:
+        """Each change stores it, to spare a reader the accountant's import. An earlier dpclip leaves it behind."""
+        stored = self._header.get("standing", {}).get(_checksum([entry.to_json() for entry in self.entries]))
+        return Standing(**stored) if stored else Standing.of(self.cap, self.entries)
 
     @property
     def is_overdrawn(self) -> bool:
@@ -113,7 +146,7 @@ class Account:
         """Refuse a job whose share of the cap is not free."""
         if self.fits(share):
             return
-        most = math.floor(round(10_000 * self.left, 6)) / 10_000
+        most = _share_after(self.used)
         remedy = f"Use --share {most:g} or less" if most else "Its budget is used up"
         if any(entry.is_open for entry in self.entries):
             remedy += ". `dpclip account refund` frees what an abandoned job has not spent"
@@ -219,7 +252,8 @@ class Account:
             self._read()
             self._require_only_copy(file)
             yield
-            _write(file, self._header | ({"home": str(file)} if "home" in self._header else {}), self.entries)
+            home = {"home": str(file)} if "home" in self._header else {}
+            _write(file, self._header | home, self.cap, self.entries)
 
     def _require_only_copy(self, file: Path) -> None:
         """Two files with one balance could each spend it. `home` is where the account was last changed."""
@@ -301,12 +335,13 @@ def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
         ) from error
 
 
-def _write(file: Path, header: dict[str, Any], entries: Sequence[Entry]) -> None:
-    stored = header | {"entries": [entry.to_json() for entry in entries]}
+def _write(file: Path, header: dict[str, Any], cap: Cap, entries: Sequence[Entry]) -> None:
+    listed = [entry.to_json() for entry in entries]
+    stored = header | {"standing": {_checksum(listed): asdict(Standing.of(cap, entries))}, "entries": listed}
     write_durably(file, stored | {"checksum": _checksum(stored)}, shared=True)
 
 
-def _checksum(stored: dict[str, Any]) -> str:
+def _checksum(stored: object) -> str:
     return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 

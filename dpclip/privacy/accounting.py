@@ -10,25 +10,21 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dpclip.privacy.count import round_down
 from dpclip.privacy.events import Event, Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
 from dpclip.privacy.selective import as_gaussian_and_range
 
-# Importing Opacus calls `logging.basicConfig`, which would set up the user's logging unless there is a handler.
-logging.root.addHandler(_placeholder := logging.NullHandler())
-try:
-    from opacus.accountants import RDPAccountant
-    from opacus.accountants.analysis import prv
-    from opacus.accountants.analysis.rdp import compute_rdp
-finally:
-    logging.root.removeHandler(_placeholder)
+if TYPE_CHECKING:
+    from opacus.accountants.analysis.prv import DiscretePRV
 
 EventsAt = Callable[[float], Sequence[Event]]  # a plan's events, given its noise multiplier
-_OPACUS_ORDERS = RDPAccountant.DEFAULT_ALPHAS
-_RDP_ORDERS = (*_OPACUS_ORDERS, 128, 256, 512, 1024)  # Opacus stops at 63, which cannot certify an ε below about 0.1
+_HIGH_ORDERS = (128, 256, 512, 1024)  # Opacus stops at 63, which cannot certify an ε below about 0.1
 # PRV's grid grows with ε and with the root of the steps. Past these it overflows or takes gigabytes.
 _PRV_MAX_EPSILON = 300.0
 _PRV_MAX_STEPS = 2_000_000
@@ -37,7 +33,24 @@ _PRV_MIN_DELTA_PER_STEP = 1e-13
 _NOISE_RATIO = 1.001  # a calibrated noise multiplier is a whole power of this
 _NOISE_POWERS = range(-4_855, 13_871)  # from 2⁻⁷ to 2²⁰
 _SECANT_TRIES = 8
+_COARSER, _LEAST_STEPS_TO_GUESS = 8, 100  # the grid of a guess, and from where that saves more than it costs
 _SHARE_SLACK = 1e-9  # rounding may take shares that add up to 1 past it by this much, so each buys that much less
+
+
+@cache
+def _opacus() -> ModuleType:
+    """Opacus's accountants. They import torch, which takes seconds, so they wait until a figure is needed."""
+    # The import calls `logging.basicConfig`, which would set up the user's logging unless there is a handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        from opacus import accountants
+    finally:
+        logging.root.removeHandler(placeholder)
+    return accountants
+
+
+def _rdp_orders() -> list[float]:
+    return [*_opacus().RDPAccountant.DEFAULT_ALPHAS, *_HIGH_ORDERS]
 
 
 @dataclass(frozen=True)
@@ -65,11 +78,17 @@ def compose(events: Sequence[Event], delta: float) -> Spent:
         The smaller of the PRV and RDP bounds, rounded up to three decimals, or infinity if an event has no noise. PRV
         is left out for selective release, and past the `_PRV` limits on ε, the steps and δ.
     """
-    return _compose(tuple(event for event in events if event.steps), delta)
+    spent = _compose(_charged(events), delta)
+    return replace(spent, epsilon=_round_up(spent.epsilon)) if _charged(events) and spent.epsilon < math.inf else spent
+
+
+def _charged(events: Sequence[Event]) -> tuple[Event, ...]:
+    return tuple(event for event in events if event.steps)
 
 
 @lru_cache(maxsize=4096)
-def _compose(events: tuple[Event, ...], delta: float) -> Spent:
+def _compose(events: tuple[Event, ...], delta: float, *, as_guess: bool = False) -> Spent:
+    """Unrounded. A guess is no bound: it only tells a search where to look."""
     if not events:
         return Spent(0.0, "prv")
     rdp = rdp_epsilon(events, delta)
@@ -78,12 +97,12 @@ def _compose(events: tuple[Event, ...], delta: float) -> Spent:
     others, pure = split_pure(events)
     if others:
         name = "prv+pure" if pure else "prv"
-        epsilon = _prv_epsilon(others, delta, rdp) + pure
+        epsilon = _prv_epsilon(others, delta, rdp, as_guess) + pure
     else:
         name, epsilon = "pure", pure
     if epsilon <= rdp:  # false for a NaN from PRV
-        return Spent(_round_up(epsilon), name)
-    return Spent(_round_up(rdp), "rdp")
+        return Spent(epsilon, name)
+    return Spent(rdp, "rdp")
 
 
 def _round_up(epsilon: float) -> float:
@@ -101,7 +120,7 @@ def split_pure(events: Sequence[Event]) -> tuple[tuple[Event, ...], float]:
 
 
 @np.errstate(all="ignore")
-def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) -> float:
+def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float, as_guess: bool) -> float:
     """PRV's upper bound, or infinity where PRV does not apply or cannot be trusted."""
     steps = sum(event.steps for event in events)
     if rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS or delta < _PRV_MIN_DELTA_PER_STEP * steps:
@@ -109,14 +128,14 @@ def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float) ->
     epsilon_error = max(0.005, rough_epsilon / 500)
     delta_error = delta / 1000
     try:
-        loss = privacy_loss(events, epsilon_error, delta_error)
+        loss = privacy_loss(events, epsilon_error * (_COARSER if as_guess else 1), delta_error)
         _, _, upper = loss.compute_epsilon(delta, delta_error, epsilon_error)
     except (RuntimeError, ValueError):
         return math.inf
     return float(upper)
 
 
-def privacy_loss(events: Sequence[Event], epsilon_error: float, delta_error: float) -> prv.DiscretePRV:
+def privacy_loss(events: Sequence[Event], epsilon_error: float, delta_error: float) -> "DiscretePRV":
     """Return the distribution of the events' total privacy loss, on a grid that keeps it within the two errors.
 
     The grid is that of Opacus's `PRVAccountant`, which takes ten times as long because it sizes it at every RDP order.
@@ -127,12 +146,13 @@ def privacy_loss(events: Sequence[Event], epsilon_error: float, delta_error: flo
     plain = [event for event in events if isinstance(event, PoissonGaussian | Gaussian)]
     if len(plain) < len(events):
         raise ValueError("PRV covers plain Gaussian events only.")
+    prv, orders = _opacus().analysis.prv, _opacus().RDPAccountant.DEFAULT_ALPHAS
     steps = [event.steps for event in plain]
     singles = [PoissonGaussian(event.sampling_rate, event.noise_multiplier, 1) for event in plain]
     reach = 3 + max(  # Remark 5.6 of the paper
         epsilon_error,
-        rdp_epsilon(plain, delta_error / 4, _OPACUS_ORDERS),
-        *(rdp_epsilon([single], delta_error / (8 * sum(steps)), _OPACUS_ORDERS) for single in set(singles)),
+        rdp_epsilon(plain, delta_error / 4, orders),
+        *(rdp_epsilon([single], delta_error / (8 * sum(steps)), orders) for single in set(singles)),
     )
     mesh = epsilon_error / np.sqrt(sum(steps) * np.log(12 / delta_error) / 2)
     grid = prv.Domain.create_aligned(-reach, reach, mesh)
@@ -145,11 +165,11 @@ def privacy_loss(events: Sequence[Event], epsilon_error: float, delta_error: flo
 
 
 def rdp_epsilon(
-    events: Sequence[Event], delta: float, orders: Sequence[float] = _RDP_ORDERS, rooms: Sequence["Room"] = ()
+    events: Sequence[Event], delta: float, orders: Sequence[float] = (), rooms: Sequence["Room"] = ()
 ) -> float:
     """Return the least ε that RDP gives at any of the rising `orders`, for the events and full `rooms`, unrounded."""
     least = math.inf
-    for order in reversed(orders):
+    for order in reversed(orders or _rdp_orders()):
         at_no_cost = -_room_size(0.0, delta, order)
         if at_no_cost < least:  # otherwise this order cannot win, and the lowest take nearly all of the time
             cost = renyi_cost(events, order) + math.fsum(room.size_at(order) for room in rooms)
@@ -181,6 +201,7 @@ def _event_cost(event: Event, order: float) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _step_cost(sampling_rate: float, noise_multiplier: float, order: float) -> float:
+    compute_rdp = _opacus().analysis.rdp.compute_rdp
     return float(compute_rdp(q=sampling_rate, noise_multiplier=noise_multiplier, steps=1, orders=float(order)))
 
 
@@ -232,7 +253,7 @@ class Room:
 def compose_with_rooms(events: Sequence[Event], rooms: Sequence[Room], delta: float) -> Spent:
     """Return the ε, at `delta`, of the events together with whatever may ever fill the `rooms` of accounts."""
     highest = min(room.order for room in rooms)
-    orders = [*(order for order in _RDP_ORDERS if order < highest), highest]
+    orders = [*(order for order in _rdp_orders() if order < highest), highest]
     epsilon = rdp_epsilon(events, delta, orders, rooms)
     return Spent(_round_up(epsilon), "filter") if math.isfinite(epsilon) else Spent(math.inf, "none")
 
@@ -336,23 +357,36 @@ def _least_for_room(room: Room, events_at: EventsAt) -> float:
 
 
 def _least_for_epsilon(epsilon: float, delta: float, events_at: EventsAt) -> float:
-    """A bisection whose first tries follow the secant, since log ε is nearly linear in log noise."""
-    too_little, enough = _NOISE_POWERS.start - 1, _NOISE_POWERS.stop
+    """With many steps PRV takes seconds, so a search on a coarse grid finds where the true one starts."""
+
+    def events(power: int) -> tuple[Event, ...]:
+        return _charged(events_at(_NOISE_RATIO**power))
+
     power = 700  # a noise multiplier of 2
+    if sum(event.steps for event in events(power)) >= _LEAST_STEPS_TO_GUESS:
+        power = _least_power(epsilon, lambda tried: _compose(events(tried), delta, as_guess=True), power)
+    power = _least_power(epsilon, lambda tried: _compose(events(tried), delta), min(power, _NOISE_POWERS[-1]))
+    if power not in _NOISE_POWERS:
+        raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
+    return _NOISE_RATIO**power
+
+
+def _least_power(epsilon: float, spent_at: Callable[[int], Spent], power: int) -> int:
+    """A bisection whose first tries, from `power`, follow the secant, since log ε is nearly linear in log noise."""
+    too_little, enough = _NOISE_POWERS.start - 1, _NOISE_POWERS.stop
+    aim = round_down(epsilon) or epsilon
     tried: list[tuple[int, float]] = []
     while enough - too_little > 1:
-        spent = compose(events_at(_NOISE_RATIO**power), delta).epsilon
-        if spent <= epsilon:
+        spent = spent_at(power).epsilon
+        if spent < math.inf and _round_up(spent) <= epsilon:
             enough = power
         else:
             too_little = power
-        excess = math.log(spent / epsilon, _NOISE_RATIO)
+        excess = math.log(spent / aim, _NOISE_RATIO) if spent > 0 else -math.inf
         slope = (excess - tried[-1][1]) / (power - tried[-1][0]) if tried else -2.0
         tried.append((power, excess))
         if len(tried) < _SECANT_TRIES and math.isfinite(excess) and -math.inf < slope < 0:
             power = min(max(math.ceil(power - excess / slope), too_little + 1), enough - 1)
         else:
             power = (too_little + enough) // 2
-    if enough not in _NOISE_POWERS:
-        raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
-    return _NOISE_RATIO**enough
+    return enough

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dpclip.privacy.events import PlanError
-from dpclip.privacy.randomness import RandomStream
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class Count:
 
     def drawn(self, insecure_seed: int | None) -> "Count":
         """Return the count with discrete Laplace noise, P(k) ∝ exp(−ε|k|), and at least 1. Store it before any use."""
+        from dpclip.privacy.randomness import RandomStream  # it imports torch, which reading a count does not need
+
         if self.kind != "laplace":
             return self
         up, down = np.floor(-np.log(RandomStream("count", insecure_seed).uniform(2)) / self.epsilon)  # geometric

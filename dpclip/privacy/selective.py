@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from scipy.special import expit, log_ndtr, logit, ndtr
+import scipy
 
 from dpclip.privacy.events import PlanError, PoissonGaussian, SelectiveGaussian
-from dpclip.privacy.randomness import RandomStream
+
+if TYPE_CHECKING:
+    import torch
+
+    from dpclip.privacy.randomness import RandomStream
 
 _MOST_ADVANTAGE = 2.0  # the test clips the reference less the batch's bias to ± this
 _LEAST_ACCEPTANCE = 1e-3
@@ -40,7 +44,7 @@ class Selection:
     @property
     def least_acceptance(self) -> float:
         """The chance that the worst possible batch is accepted."""
-        return float(ndtr(-(self.threshold + _MOST_ADVANTAGE) / self.test_noise))
+        return float(scipy.special.ndtr(-(self.threshold + _MOST_ADVANTAGE) / self.test_noise))
 
     def event(self, plain: PoissonGaussian) -> SelectiveGaussian:
         """Return what accepted steps with this rate and noise are charged as."""
@@ -49,16 +53,16 @@ class Selection:
             plain.sampling_rate, plain.noise_multiplier, bias_noise, self.threshold, self.test_noise, plain.steps
         )
 
-    def bias(self, norms: torch.Tensor, clip_norm: float) -> float:
+    def bias(self, norms: "torch.Tensor", clip_norm: float) -> float:
         """Return E, the sum of min(norm / M, 1) over the finite terms that are clipped. A unit changes one term."""
         shares = (norms.double() / (self.bias_cap or 11.0 * clip_norm)).clamp(max=1)
-        return float(torch.where(norms.isfinite() & (norms > clip_norm), shares, 0.0).sum())
+        return float(shares.where(norms.isfinite() & (norms > clip_norm), 0.0).sum())
 
 
 class BiasTest:
     """Accepts a batch if clip(`reference` − its bias, ±2) + N(0, s²) > β, and the very first one untested."""
 
-    def __init__(self, event: SelectiveGaussian, noise: RandomStream) -> None:
+    def __init__(self, event: SelectiveGaussian, noise: "RandomStream") -> None:
         self._event, self._noise = event, noise
         self.reference: float | None = None
 
@@ -80,12 +84,12 @@ def as_gaussian_and_range(event: SelectiveGaussian) -> tuple[PoissonGaussian, fl
     a range of η = log((1 − q + qρ) / (1 − q + q/ρ)). Given the rest, the unit is present with a probability of at most
     q' = qρ / (1 − q + qρ), and meets the noise of the gradient and the bias together: σ_eff⁻² = σ⁻² + σ_E⁻².
     """
-    rate = event.sampling_rate
+    rate, special = event.sampling_rate, scipy.special
     worst = (event.threshold + _MOST_ADVANTAGE) / event.test_noise
-    log_ratio = float(log_ndtr(1 / event.test_noise - worst)) - float(log_ndtr(-worst))  # log ρ
+    log_ratio = float(special.log_ndtr(1 / event.test_noise - worst)) - float(special.log_ndtr(-worst))  # log ρ
     if not log_ratio < 100:  # no guarantee to speak of, and what follows would overflow
         return PoissonGaussian(1.0, 0.0, event.steps), 0.0
     loss_range = math.log((1 - rate + rate * math.exp(log_ratio)) / (1 - rate + rate * math.exp(-log_ratio)))
     noises = (event.noise_multiplier, event.bias_noise)
     noise = 1 / math.hypot(*(1 / each for each in noises)) if all(noises) else 0.0
-    return PoissonGaussian(float(expit(logit(rate) + log_ratio)), noise, event.steps), loss_range
+    return PoissonGaussian(float(special.expit(special.logit(rate) + log_ratio)), noise, event.steps), loss_range

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import special, stats
 
 from dpclip.privacy.accounting import privacy_loss, split_pure
 from dpclip.privacy.composition import Exposure, Guarantee
 from dpclip.privacy.events import Event
-from dpclip.privacy.randomness import RandomStream
 
 Rates = NDArray[np.float64]
 _EPSILON_ERROR, _DELTA_ERROR = 0.01, 1e-8  # of PRV's grid; the bound adds them back
@@ -85,7 +84,7 @@ class Outcome:
 
     def p_value(self, epsilon: float, delta: float) -> float:
         """Return a bound on the chance that an (ε, δ)-private run lets any guesser do this well."""
-        hits = stats.binom(self.guesses, special.expit(epsilon))
+        hits = scipy.stats.binom(self.guesses, scipy.special.expit(epsilon))
         just_below = hits.pmf(np.arange(self.right - 1, -1, -1)).cumsum()  # P[v − i ≤ X < v], for i = 1 to v
         slope = (just_below / np.arange(1, self.right + 1)).max(initial=0.0)
         return float(hits.sf(self.right - 1) + 2 * self.canaries * delta * slope)
@@ -104,6 +103,8 @@ class Game:
     """Includes each canary by a fair coin. The number of guesses is fixed before any coin is tossed."""
 
     def __init__(self, canaries: int, guesses: int, insecure_seed: int | None = None) -> None:
+        from dpclip.privacy.randomness import RandomStream  # it imports torch, which reading a record does not need
+
         if not 1 <= guesses <= canaries:
             raise ValueError(f"A game with {canaries} canaries takes 1 to {canaries} guesses, not {guesses}.")
         self._guesses = guesses

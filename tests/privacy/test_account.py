@@ -16,7 +16,7 @@ import pytest
 from scipy import integrate, stats
 from scipy.special import logsumexp, softmax
 
-from dpclip.privacy.account import Account, Book, Entry
+from dpclip.privacy.account import Account, Book, Entry, Standing, _checksum
 from dpclip.privacy.accounting import Cap, Room, least_noise
 from dpclip.privacy.composition import Run, overdrawn, total
 from dpclip.privacy.count import Count
@@ -199,6 +199,21 @@ def test_a_damaged_account_is_refused_and_left_as_it_is(account, damage):
     with pytest.raises(PlanError, match="never changed or reset"):
         Account.create(account.folder, CAP, None)
     assert file.read_text() == damaged
+
+
+def test_the_stored_standing_follows_each_change_and_is_dropped_once_it_is_stale(account):
+    account.reserve(Entry("job", 0.5, Count(90, "laplace", 0.1), {}))
+    account.record("job", "run", [], [STEP])
+    file = account.folder / "account.json"
+    stale = json.loads(file.read_text())["standing"]
+    assert Account(account.folder).standing.next_share == 0.5
+    account.close("job")
+    expected = Standing.of(CAP, account.entries)
+    assert Account(account.folder).standing == expected and 0 < expected.spent[0] <= expected.used < 0.5
+    stored = json.loads(file.read_text()) | {"standing": stale}  # as an earlier dpclip would leave it
+    del stored["checksum"]
+    file.write_text(json.dumps(stored | {"checksum": _checksum(stored)}))
+    assert Account(account.folder).standing == expected
 
 
 def test_an_account_is_closed_to_other_users(account):

@@ -8,6 +8,7 @@ from google_accountant import assert_true_and_tight, google_epsilon
 from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import optimize, stats
 
+from dpclip.privacy import accounting
 from dpclip.privacy.accounting import compose, default_delta, least_noise, privacy_loss, rdp_epsilon
 from dpclip.privacy.events import PlanError, PoissonGaussian
 
@@ -74,6 +75,18 @@ def test_calibration_meets_the_target_without_waste(epsilon, rate, steps):
     events = [PoissonGaussian(rate, calibrate(epsilon, 1e-5, rate, steps), steps)]
     assert 0.99 * epsilon <= compose(events, 1e-5).epsilon <= epsilon
     assert google_epsilon(events, 1e-5) <= epsilon
+
+
+@pytest.mark.parametrize("error", [0.5, 1.0, 2.0, math.inf])
+def test_the_coarse_guess_never_decides_the_noise(monkeypatch, error):
+    exact = accounting._compose
+
+    def guessing_wrongly(events, delta, as_guess=False):
+        spent = exact(events, delta, as_guess=as_guess)
+        return accounting.Spent(error * spent.epsilon, spent.accountant) if as_guess else spent
+
+    monkeypatch.setattr(accounting, "_compose", guessing_wrongly)
+    assert calibrate(1.0, 1e-5, 0.05, 100) == 1.001**767
 
 
 def test_epsilon_is_rounded_up(monkeypatch):
