@@ -1,7 +1,9 @@
 """How any command runs: its flags, its output, its errors and its exit status."""
 
 import argparse
+import atexit
 import errno
+import gc
 import io
 import json
 import logging
@@ -190,6 +192,8 @@ def run_script(
 
 def execute(parser: Parser, argv: Sequence[str] | None) -> int:
     """Run the command that `argv` names, print its report or its one error, and return the exit status."""
+    if argv is None:  # the process is this command's
+        _spare_full_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "ε"
         sys.stdout.reconfigure(errors="backslashreplace")
     is_main = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
@@ -214,6 +218,12 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
         _try_print("Interrupted.", sys.stderr)
         return 130
     return _print_report(report, as_json=arguments.json) if is_main else 0
+
+
+def _spare_full_collections() -> None:
+    """Each one walks all that the libraries have imported. Those during imports and at exit would take a second."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def _print_report(report: Report, *, as_json: bool) -> int:

@@ -33,7 +33,7 @@ def show_plan(config: PlanConfig) -> Report:
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units.")
     from dpclip.training import auto
-    from dpclip.training.forecast import forecast_footprint, recommend
+    from dpclip.training.planning import forecast_footprint, recommend
 
     method = auto.planned(config, units)
     values = method.describe()

@@ -13,6 +13,7 @@ from dpclip.utils.hub import MODEL_PREFIX, is_commit, is_hub_id
 
 TUNINGS = ("lora", "head", "lora+head", "full")
 SMALL_NETWORK = "small-resnet"  # the --model that trains from scratch
+SHARE_FOR_LAYERS = 0.8  # of --cache-limit; the rest is kept for whole embeddings, which save far more a byte
 logger = logging.getLogger(__name__)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import stats
 
 Floats = NDArray[np.float64]
 Places = NDArray[np.int64]
@@ -55,7 +55,7 @@ def _variance(influence: Floats, units: int) -> float:
 
 @cache
 def _quantile(units: int) -> float:
-    return float(stats.t.ppf(0.975, units - 1))
+    return float(scipy.special.stdtrit(units - 1, 0.975))  # of Student's t
 
 
 def mean_of(estimates: Iterable[Estimate | None]) -> Estimate | None:

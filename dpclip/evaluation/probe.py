@@ -2,14 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import StandardScaler
 from torch.nn import functional
 
 from dpclip.data.keys import is_held_out
@@ -21,6 +17,9 @@ from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.utils.errors import UserError
 from dpclip.utils.processes import World
+
+if TYPE_CHECKING:  # scikit-learn is slow to import, and most runs fit no probe
+    from sklearn.linear_model import LogisticRegression
 
 NOT_PRIVATE = (
     "A probe fitted on private images or labels is not itself private, and nor are these scores: "
@@ -105,6 +104,8 @@ def probe_outcomes(fitted: Examples, scored: Examples) -> list[Outcome]:
 
 def nearest_neighbours(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
     """Return each query's votes for each class, from its nearest by cosine, each by the inverse of its distance."""
+    from sklearn.neighbors import KNeighborsClassifier
+
     # Distances between embeddings differ little, so with more voters the largest class would always win.
     voters = KNeighborsClassifier(min(_MOST_NEIGHBOURS, math.isqrt(len(features))), weights="distance")
     voters.fit(functional.normalize(features).numpy(), labels.numpy())
@@ -113,6 +114,10 @@ def nearest_neighbours(features: torch.Tensor, labels: torch.Tensor, queries: to
 
 def linear_probe(features: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
     """Return each query's probability of each class, by logistic regression on standardised features."""
+    from sklearn.base import clone
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
     scaler = StandardScaler()
     rows = scaler.fit_transform(features.numpy())
     # Embeddings are so correlated that L-BFGS stops far from the optimum, and furthest for an untrained network.
@@ -121,8 +126,10 @@ def linear_probe(features: torch.Tensor, labels: torch.Tensor, queries: torch.Te
     return torch.tensor(model.predict_proba(scaler.transform(queries.numpy()).astype(float))).float()
 
 
-def _best_penalty(model: LogisticRegression, rows: np.ndarray, targets: np.ndarray) -> float:
+def _best_penalty(model: "LogisticRegression", rows: np.ndarray, targets: np.ndarray) -> float:
     """Weaken the penalty while that helps on a fifth of the rows, which are set aside."""
+    from sklearn.metrics import log_loss
+
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).numpy()
     checked, fitted = np.split(order, [max(1, len(rows) // 5)])
     checked = checked[np.isin(targets[checked], targets[fitted])]
@@ -138,6 +145,6 @@ def _best_penalty(model: LogisticRegression, rows: np.ndarray, targets: np.ndarr
     return best
 
 
-def _fit(model: LogisticRegression, rows: np.ndarray, targets: np.ndarray, penalty: float) -> None:
+def _fit(model: "LogisticRegression", rows: np.ndarray, targets: np.ndarray, penalty: float) -> None:
     """Two classes share one row of weights, which counts for half as much as a row for each."""
     model.set_params(C=(2 if len(set(targets)) == 2 else 1) / penalty).fit(rows, targets)

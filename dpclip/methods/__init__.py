@@ -31,6 +31,7 @@ To add one, add a file with one subclass of `PrivateMethod`, and edit nothing el
 
 Only `create_plan` is needed. The plan, from `dpclip.privacy`, says what a clipped term is, and so fixes the sensitivity
 and ε. Without `objective`, a term's loss is the contrastive loss among its own pairs. The card quotes "mechanism".
+The methods that ship keep their loss in a second file, and import it in `objective`, so that `dpclip plan` starts fast.
 '''
 
 import importlib

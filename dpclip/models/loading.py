@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from accelerate.utils import extract_model_from_parallel
-from peft import PeftModel
 from torch import nn
 
 # In transformers 5.17, the top-level name asks for torchvision.
@@ -17,7 +16,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from dpclip.config import SMALL_NETWORK
 from dpclip.config.commands import EvalConfig, PrototypeConfig
 from dpclip.config.model import LoadingSettings, ModelSettings
-from dpclip.models import adapters, health, open_clip
+from dpclip.models import open_clip
 from dpclip.models.encoder import Encoder
 from dpclip.models.families import FAMILIES, Family
 from dpclip.models.origin import BIN, OPEN_CLIP_CONFIG, SAFETENSORS, Origin, locate, require_no_revision
@@ -70,6 +69,8 @@ def load_encoder(
         encoder.at_own_size = before if before and before.input_size != encoder.input_size else None
     _require_usable_image_tower(encoder)
     if isinstance(how, PrototypeConfig | EvalConfig) and how.has_budget:
+        from dpclip.models import health
+
         health.require_usable_base(encoder, health.embeddings_of(encoder), how.accept)
     return encoder
 
@@ -132,6 +133,8 @@ def _load_model(origin: Origin, part: str, any_kind: bool) -> Any:
 
 
 def _from_object(given: Any, processor: Any, any_kind: bool) -> Encoder:
+    from peft import PeftModel  # slow, and a model from files needs none of it
+
     if isinstance(given, nn.Module):  # a wrapper's prefix would be in the name of each saved weight
         if any(hasattr(part, "autograd_grad_sample_hooks") for part in given.modules()):
             raise UserError(
@@ -156,6 +159,8 @@ def _require_plain(model: Any, peft_model: Any, any_kind: bool) -> None:
     if not is_whole or (hasattr(model, "peft_config") and peft_model is None):
         raise UserError("Pass the plain model that AutoModel loads, or a PeftModel of it.")
     if peft_model is not None:
+        from dpclip.models import adapters
+
         adapters.require_usable(peft_model)
 
 

@@ -23,17 +23,12 @@ from dpclip.data.sources import open_source
 from dpclip.encoding.embedder import Embedder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
+from dpclip.serving.file_format import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY, ROWS_AT_ONCE
 from dpclip.utils.errors import UserError, explaining, refuse
 from dpclip.utils.hub import is_hub_id
 from dpclip.utils.launch import start_accelerator, world_of
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION, METADATA_KEY = 1, b"dpclip"
-ARE_PRIVATE = (
-    "Embeddings of private data are private, whatever the model's ε: each one reveals its own input. "
-    "Protect this file, and any index of it, like the data itself."
-)
-ROWS_AT_ONCE = 8192
 Item = tuple[int, str | None]  # a row, and a caption of it
 
 

@@ -19,7 +19,7 @@ from dpclip.config.model import pinned_loading
 from dpclip.data.images import Unreadable, load
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
-from dpclip.serving.embed import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY, ROWS_AT_ONCE
+from dpclip.serving.file_format import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY, ROWS_AT_ONCE
 from dpclip.utils.errors import UserError, explaining
 from dpclip.utils.tables import printable, table
 

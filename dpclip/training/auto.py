@@ -3,18 +3,22 @@
 No choice reads the data or its size. What follows from N is left to the method, which has the published one.
 """
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.config.commands import AuditConfig
 from dpclip.methods import METHODS, Method
 from dpclip.methods.base import PrivateMethod, given_step_settings
-from dpclip.models.encoder import Encoder
 from dpclip.privacy.plan import USEFUL_SIGNAL
 from dpclip.utils.errors import Refusal, UserError
+
+if TYPE_CHECKING:
+    from dpclip.models.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=DPConfig)

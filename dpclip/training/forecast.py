@@ -4,16 +4,13 @@ import logging
 import math
 import operator
 import timeit
-from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import torch
 
-from dpclip.config import BudgetConfig, DPConfig, PlanConfig
+from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
 from dpclip.data.units import VIEWS_A_PAIR, Units
-from dpclip.encoding.cache import SHARE_FOR_LAYERS
 from dpclip.encoding.pairs import PairEncoder
 from dpclip.methods import METHODS, Method
 from dpclip.methods.base import PrivateMethod
@@ -22,6 +19,7 @@ from dpclip.models.loading import load_encoder
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
 from dpclip.training.optimizer import signal_share
+from dpclip.training.planning import FLOAT_BYTES, size
 from dpclip.utils.launch import start_accelerator
 
 logger = logging.getLogger(__name__)
@@ -29,27 +27,6 @@ _TIMED_INPUTS = 4
 _LONG_SECONDS = 600
 _LEAST_USEFUL = 1 / 3  # of an ample signal
 _USUAL_CAPTION = "a " * 12
-_FLOAT = 4
-# SigLIP B/16
-_WIDTH, _PATCH, _TEXT_TOKENS, _MODEL_BYTES = 768, 16, 64, 813e6
-_MEMORY_A_ROW, _MEMORY_AN_ENTRY, _MEMORY_AT_START = 500, 350, 1.5e9
-
-
-@dataclass(frozen=True)
-class Advice:
-    """What `--method auto` would choose and why, and its refusal if it has one."""
-
-    settings: dict[str, object]  # by field of `DPConfig`
-    reasons: list[str]
-    too_small: str | None
-
-
-def recommend(units: int, epsilon: float, delta: float | None) -> Advice:
-    """Say what `--method auto` does with a pretrained dual encoder, so many `units` and this budget."""
-    config = BudgetConfig(epsilon=epsilon, delta=delta)
-    choices, refusal = auto.choices(config), next(auto.no_gain(auto.planned(config, units)), None)
-    settings = {choice.name: choice.value for choice in choices}
-    return Advice(settings, list(map(str, choices)), f"--method auto would stop. {refusal}" if refusal else None)
 
 
 def too_small(method: Method, has_text: bool = True) -> str | None:
@@ -186,19 +163,19 @@ def skip_what_does_not_fit(pairs: PairEncoder, units: Units, method: Method) -> 
         if needed <= max(0, room):
             promised += needed
             if needed > 1e9:
-                logger.info("The cache of the frozen %s layers will take about %s.", side, _size(needed))
+                logger.info("The cache of the frozen %s layers will take about %s.", side, size(needed))
             continue
         layers.store.seal()
         logger.warning(
             "The frozen %s layers are not cached, so the run is slower: they need about %s, and there is room for %s. "
             "Raise --cache-limit, or give --cache-dir on a larger disk.",
-            *(side, _size(needed), _size(max(0, room))),
+            *(side, size(needed), size(max(0, room))),
         )
 
 
 def _entry_bytes(encoder: Encoder, side: str, depth: int | None) -> int:
     if depth is None:
-        return _FLOAT * encoder.width
+        return FLOAT_BYTES * encoder.width
     config = encoder.tower(side).config
     if side == "text":
         tokens = encoder.lengths(encoder.tokenised([_USUAL_CAPTION]))[0]
@@ -206,53 +183,4 @@ def _entry_bytes(encoder: Encoder, side: str, depth: int | None) -> int:
         tokens = encoder.image_processor.max_num_patches
     else:
         tokens = math.prod(encoder.input_size) // config.patch_size**2
-    return _FLOAT * tokens * config.hidden_size
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """In bytes, on each node, for SigLIP B/16. The data's own copy, if it needs one, comes on top."""
-
-    cache: int
-    cache_skipped: int  # what does not fit --cache-limit
-    run_folder: int
-    memory: int  # of the host, for each process, besides a pass's activations
-
-    def __str__(self) -> str:
-        skipped = f" A further {_size(self.cache_skipped)} of cache would pass --cache-limit, and is skipped."
-        return (
-            f"For SigLIP B/16: {_size(self.cache)} of disk for the cache and {_size(self.run_folder)} for the run, and "
-            f"{_size(self.memory)} of host memory a process, besides activations. "
-            "Images inside a table or archive may be copied, once each."
-        ) + (skipped if self.cache_skipped else "")
-
-
-def forecast_footprint(method: Method) -> Footprint:
-    """Return the disk and memory that the method of a `PlanConfig` takes."""
-    config = cast(PlanConfig, method.config)
-    images = config.images or method.units
-    captions, drawn = config.captions or images, method.steps * method.batch_size
-    counts = {
-        "image": min(images, drawn),
-        "text": min(captions, method.texts_per_image * drawn),
-    }
-    tokens = {"image": (config.image_size // _PATCH) ** 2, "text": _TEXT_TOKENS}
-    wanted = [(side, side not in config.trained_towers) for side in counts]
-    if config.tune == "lora+head":  # the image tower's embeddings, before and after its adapter trains
-        wanted += [("image", True)] * 2
-    cache = skipped = entries = 0
-    for side, is_whole in wanted:
-        needed = _FLOAT * _WIDTH * counts[side] * (1 if is_whole else tokens[side] * bool(config.last_layers))
-        if cache + needed > config.cache_limit * 1e9 * (1 if is_whole else SHARE_FOR_LAYERS):
-            skipped += needed
-        elif needed:
-            cache, entries = cache + needed, entries + counts[side]
-    # Two checkpoints of the weights and AdamW's moments, and the export.
-    run_folder = _MODEL_BYTES * (7 if config.tune == "full" else 1.1)
-    run_folder += 0 if method.takes_steps else 2 * _FLOAT * _WIDTH * drawn  # the embeddings that moments reads again
-    memory = _MEMORY_AT_START + _MEMORY_A_ROW * captions + _MEMORY_AN_ENTRY * entries
-    return Footprint(cache, skipped, round(run_folder), round(memory))
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.3g} MB"
+    return FLOAT_BYTES * tokens * config.hidden_size

@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from dpclip import DPConfig, UserError
 from dpclip.gradients import pairwise
 from dpclip.methods import METHODS
-from dpclip.methods.logit import LogitObjective
+from dpclip.methods.logit.objective import LogitObjective
 from dpclip.privacy.plan import LogitPlan, clip_weights
 from dpclip.release.verify import verify
 from dpclip.utils.processes import World

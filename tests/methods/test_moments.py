@@ -18,7 +18,8 @@ from transformers import AutoModel
 from dpclip import Interrupted, UserError
 from dpclip.comparison import CompareConfig, compare
 from dpclip.methods.base.sketch_file import SketchFile
-from dpclip.methods.moments import ClosedForm, estimation
+from dpclip.methods.moments import estimation
+from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.methods.moments.estimation import maps_for_both_towers, maps_for_one_tower, released_score, released_tower
 from dpclip.privacy import moments
 from dpclip.privacy.ledger import Ledger
@@ -109,7 +110,7 @@ def person(name, seeds, caption):
 def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkeypatch, family, precision):
     """The second run gets the first one's releases, as the proof by composition has it."""
     others = [row for seed in range(40) for row in person(f"p{seed}x", [seed], "a cat")]
-    monkeypatch.setattr("dpclip.methods.moments._PAIRS_AT_ONCE", 2 * 16)
+    monkeypatch.setattr("dpclip.methods.moments.closed_form._PAIRS_AT_ONCE", 2 * 16)
     settings = {"method": "moments", "unit_column": "who", "pairs_per_unit": 2, "precision": precision}
     settings |= {"noise_multiplier": 0.02, "declared_units": 40}
     trainer(family, Dataset.from_list(others), **settings).train()

@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.config.data import defined_unit, image_key_of
-from dpclip.data.units import Units
-from dpclip.encoding.pairs import PairEncoder
-from dpclip.methods.base.contrastive import ContrastiveObjective
 from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Gaussian
@@ -26,6 +23,11 @@ from dpclip.privacy.selective import Selection
 from dpclip.release.record import earlier_spelling
 from dpclip.runs.accounts import Payment, refusing
 from dpclip.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from dpclip.data.units import Units
+    from dpclip.encoding.pairs import PairEncoder
+    from dpclip.methods.base.contrastive import ContrastiveObjective
 
 logger = logging.getLogger(__name__)
 LARGEST_BATCH = 8192
@@ -169,12 +171,15 @@ class Method(ABC):
         return {0, self.head_steps.start}
 
     def objective(
-        self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None
-    ) -> ContrastiveObjective:
+        self, pairs: "PairEncoder", config: DPConfig, units: "Units", scratch: Path | None
+    ) -> "ContrastiveObjective":
         """Build the loss, with any copies of data in the private folder `scratch`.
 
-        It is built from the forecast, so it must not keep anything that follows from N.
+        It is built from the forecast, so it must not keep anything that follows from N. Import the loss
+        here: it brings in transformers and datasets, for which `dpclip plan` must not wait.
         """
+        from dpclip.methods.base.contrastive import ContrastiveObjective
+
         return ContrastiveObjective(pairs, config, self.min_temperature)
 
     @abstractmethod

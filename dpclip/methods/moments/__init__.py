@@ -1,36 +1,17 @@
 """Moments: embed each unit once, release noisy means and products, and compute the head from those in closed form."""
 
-import tempfile
-import weakref
-from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
-
-import numpy as np
-import torch
-from torch.nn import functional
+from typing import TYPE_CHECKING, Any
 
 from dpclip.config import BudgetConfig, DPConfig, flag
-from dpclip.data.units import Pair, Units
-from dpclip.encoding.cache import pieces
-from dpclip.encoding.pairs import PairEncoder
-from dpclip.gradients.objective import OTHER, SIDES
 from dpclip.methods.base import PrivateMethod, given_step_settings
-from dpclip.methods.base.contrastive import ContrastiveObjective
-from dpclip.methods.base.sketch_file import SketchFile
-from dpclip.methods.moments import estimation
-from dpclip.models import calibration
-from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.moments import MomentsMechanism, MomentsPlan
-from dpclip.privacy.plan import USEFUL_SIGNAL
-from dpclip.utils import progress
-from dpclip.utils.errors import UserError, explaining
-from dpclip.utils.processes import World
+from dpclip.utils.errors import UserError
 
-_PAIRS_AT_ONCE = 1024
-_MATRICES = 5  # among the releases
-MAX_TEXTS_PER_IMAGE = 8
+if TYPE_CHECKING:
+    from dpclip.data.units import Units
+    from dpclip.encoding.pairs import PairEncoder
+    from dpclip.methods.base.contrastive import ContrastiveObjective
 
 
 class Moments(PrivateMethod):
@@ -38,7 +19,7 @@ class Moments(PrivateMethod):
 
     takes_steps = False
     takes_selective_release = False
-    texts_per_image = MAX_TEXTS_PER_IMAGE
+    texts_per_image = 8
 
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
@@ -58,8 +39,12 @@ class Moments(PrivateMethod):
         sizes_and_budget["clip_norm"] = 1.0
         return MomentsPlan.create(**sizes_and_budget)
 
-    def objective(self, pairs: PairEncoder, config: DPConfig, units: Units, scratch: Path | None) -> "ClosedForm":
-        return ClosedForm(pairs, config)
+    def objective(
+        self, pairs: "PairEncoder", config: DPConfig, units: "Units", scratch: Path | None
+    ) -> "ContrastiveObjective":
+        from dpclip.methods.moments.closed_form import ClosedForm
+
+        return ClosedForm(pairs, config, self.texts_per_image)
 
     def mechanism(self, ledger_path: Path, insecure_seed: int | None, *, resume: bool = False) -> MomentsMechanism:
         return MomentsMechanism(self.plan, ledger_path, insecure_seed, resume=resume, population=self.population)
@@ -69,96 +54,9 @@ class Moments(PrivateMethod):
         return super().describe() | {"sketches": 1, "sketch_noise_multipliers": noises}
 
 
-class ClosedForm(ContrastiveObjective):
-    """The loop calls `prepare` and then `solve`. The loss serves only the dry run."""
+def __getattr__(name: str) -> Any:
+    if name == "ClosedForm":
+        from dpclip.methods.moments.closed_form import ClosedForm
 
-    pairs_embedded = pairs_dropped = 0
-    cosines: dict[str, calibration.Cosines] | None = None  # "base" and "tuned", once it is solved
-
-    def __init__(self, pairs: PairEncoder, config: BudgetConfig) -> None:
-        super().__init__(pairs, config)
-        self._units_at_once = max(1, _PAIRS_AT_ONCE // config.pairs_per_unit)
-
-    def prepare(
-        self, frozen: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
-    ) -> None:
-        """Embed every unit into a private file with no name, so that memory stays flat. This spends nothing."""
-        self._folder, self._stored = folder, SketchFile(folder, run_id)
-        world.on_main(lambda: self._open_files(cast(MomentsMechanism, mechanism)))
-        self._chunks = pieces(range(len(units)), self._units_at_once)
-        for chunk in progress.bar(self._chunks, "Embedding the data", leave=False, delay=2, disable=not world.is_main):
-            drawn = world.on_main(partial(_draw_with_texts, units, chunk))
-            pairs, counts = [Pair.from_json(pair) for pair, _ in drawn], [len(texts) for _, texts in drawn]
-            captions = [Pair(0, 0, text, 0) for _, texts in drawn for text in texts]
-            images = frozen.embed_all(pairs, ["image"], world, "Encoding images")["image"]
-            texts = frozen.embed_all(captions, ["text"], world, "Encoding texts")["text"]
-            world.on_main(partial(self._write, pairs, images.cpu(), _mean_directions(texts.cpu(), counts)))
-            frozen.forget()
-
-    def _open_files(self, mechanism: MomentsMechanism) -> None:
-        remedy = "Restore this run's own. Else what it has spent is lost, and training needs a new --output."
-        self._released = self._stored.load(dict, remedy) if self._stored.copies else {}
-        if len(self._released) != mechanism.releases_charged:
-            raise UserError(f"{self._stored.path} lacks moments that this run released and does not repeat. {remedy}")
-        self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def _write(self, pairs: list[Pair], images: torch.Tensor, texts: torch.Tensor) -> None:
-        rows = torch.stack([images, texts], dim=1)
-        usable = rows.isfinite().flatten(1).all(1)
-        owners = torch.tensor([pair.unit for pair in pairs], dtype=torch.long)
-        with explaining(OSError, f"Cannot write to {self._folder}", "Free some space, and add --resume."):
-            np.save(self._file, rows[usable].numpy())
-            np.save(self._file, owners[usable].numpy())
-        self.pairs_embedded += len(pairs)
-        self.pairs_dropped += int((~usable).sum())
-
-    def _read(self, factors: estimation.Factors) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """For each chunk of whole units: its pairs' left and right factors, and their units."""
-        self._file.seek(0)
-        for _ in self._chunks:
-            rows, owners = (torch.from_numpy(np.load(self._file)) for _ in range(2))
-            images, texts = functional.normalize(rows.double(), dim=2).unbind(1)
-            yield *factors({"image": images, "text": texts}), owners
-
-    def solve(self, mechanism: Mechanism) -> dict[str, torch.Tensor]:
-        """Spend the budget, and return the weights of the head's maps, by side. Only the main process calls it."""
-        assert isinstance(mechanism, MomentsMechanism)
-        encoder, mapped = self.pairs.tuning.encoder, list(self.pairs.tuning.head_maps)
-        # Short of a useful signal the model stays near the base, which a map on one side alone can do.
-        share = min(1.0, mechanism.plan.signal / USEFUL_SIGNAL) ** 2
-        unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
-        logit_scale = float(encoder.family.log_scale(encoder.scale.detach()).exp())
-        noises = enumerate(mechanism.noise_stds)
-
-        def release(factors: estimation.Factors) -> tuple[torch.Tensor, float]:
-            index, noise = next(noises)
-            if str(index) not in self._released:  # or it was paid for before --resume
-                self._released[str(index)] = mechanism.release_products(self._read(factors))
-                self._stored.save(self._released)
-            return self._released[str(index)], noise
-
-        self._stored.require_room(2 * _MATRICES * torch.float64.itemsize * (encoder.width + 1) ** 2)  # and a draft
-        towers = {side: estimation.released_tower(side, release) for side in SIDES}
-        score, hubness = estimation.released_score(towers, logit_scale, mechanism.plan.units, release, unmapped)
-        self._file.close()
-        if hubness is None:
-            maps = estimation.maps_for_both_towers(score)
-        else:
-            maps = estimation.maps_for_one_tower(score, mapped[-1], hubness)
-        weights = {side: share * (own.T - torch.eye(len(own))) for side, own in maps.items()}
-        moments = {side: (tower.mean, tower.second_moment) for side, tower in towers.items()}
-        self.cosines = {"base": calibration.of_moments(moments, {}), "tuned": calibration.of_moments(moments, weights)}
-        return weights
-
-
-def _draw_with_texts(units: Units, chunk: Sequence[int]) -> list[tuple[object, list[str]]]:
-    pairs = [pair for own in units.draw(chunk) for pair in own]
-    return [(pair.to_json(), units.texts_of_image(pair, MAX_TEXTS_PER_IMAGE)) for pair in pairs]
-
-
-def _mean_directions(embeddings: torch.Tensor, counts: list[int]) -> torch.Tensor:
-    """The direction of each run of `counts` rows. The mean of an image's texts tells more of it than one does."""
-    runs = torch.repeat_interleave(torch.tensor(counts, dtype=torch.long))
-    sums = embeddings.new_zeros(len(counts), embeddings.shape[1], dtype=torch.float64)
-    return functional.normalize(sums.index_add_(0, runs, functional.normalize(embeddings.double()))).float()
+        return ClosedForm
+    raise AttributeError(name)
