@@ -80,7 +80,7 @@ class _Handler(Replies):
             return self.reply(fault or 404, b"<html>Sorry</html>", {})
         parts = {name: value for name, value in match.groupdict().items() if value}
         known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
-        if not known and route not in ("info", "tree", "download", "upload", "validate"):
+        if not known and route not in ("info", "tree", "download", "upload"):
             return self.reply(401, b"{}", {"X-Error-Message": "Invalid credentials in Authorization header"})
         if "name" in parts and (parts["name"] not in hub.repos or (hub.repos[parts["name"]].private and not known)):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})

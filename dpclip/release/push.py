@@ -12,13 +12,12 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     HfApi,
-    ModelCard,
     ModelCardData,
     ModelInfo,
     get_token,
 )
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from dpclip.config.privacy import require_known
 from dpclip.privacy.composition import Run
@@ -161,7 +160,7 @@ def check_destination(
         if info and not is_resumed:
             _replaceable_files(Release.on_hub(repo, info), partial(_includes, ancestors), accept)
         if licence:
-            _require_valid(licence)
+            _require_valid(api, licence)
     except UserError:
         raise
     except OfflineModeIsEnabled as error:
@@ -173,14 +172,16 @@ def check_destination(
         logger.warning("Cannot check %s now (%s). The push is tried after training.", repo, _gist(error))
 
 
-def _require_valid(licence: Mapping[str, Any]) -> None:
-    try:
-        ModelCard(f"---\n{ModelCardData(**licence).to_yaml()}\n---\n").validate()
-    except ValueError as error:
+def _require_valid(api: HfApi, licence: Mapping[str, Any]) -> None:
+    """Ask what a commit will. Before huggingface_hub 2, `ModelCard.validate` passes over HF_ENDPOINT."""
+    card = {"content": f"---\n{ModelCardData(**licence).to_yaml()}\n---\n", "repoType": "model"}
+    answer = get_session().post(f"{api.endpoint}/api/validate-yaml", json=card, headers=build_hf_headers())
+    if answer.status_code == 400:
         raise UserError(
-            f"The Hub refuses the card's licence, {licence.get('license')!r} ({_gist(error)}). Name another with "
+            f"The Hub refuses the card's licence, {licence.get('license')!r} ({answer.text[:300]}). Name another with "
             "--license: without it, the card takes the base model's."
-        ) from error
+        )
+    hf_raise_for_status(answer)
 
 
 def _may_create(account: dict[str, Any], token: dict[str, Any], repo: str) -> bool:
