@@ -17,7 +17,7 @@ from huggingface_hub import (
     get_token,
 )
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
 from dpclip.config.privacy import require_known
 from dpclip.privacy.composition import Run
