@@ -1,5 +1,6 @@
 """The `dpclip` program. No module here imports torch before its command runs."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -37,7 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _demo(config: DPConfig) -> Report:
     from dpclip.data.sources import load_digits
     from dpclip.training.trainer import DPTrainer
+    from dpclip.utils.launch import start_accelerator
 
+    if not config.data and start_accelerator(spends=False).device.type == "cpu":  # the digits are public
+        os.environ["ACCELERATE_USE_CPU"] = "true"
     config = replace(config, output=config.output or unused_path("runs/demo"))
     if config.model == _DEMO["model"]:  # this size suits a CPU, and may not fit another model's patches
         config = replace(config, image_size=config.image_size or 112)

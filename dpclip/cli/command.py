@@ -19,6 +19,7 @@ from typing import Any, NoReturn, Protocol, TextIO
 from dpclip.config.base import Config, Lines, Numbers, Settings, flag, kinds
 from dpclip.config.file import merged_config, whole_number
 from dpclip.utils.errors import Interrupted, UserError, first_line
+from dpclip.utils.launchers import is_first_process
 
 _SECTIONS = ("model", "data", "privacy", "method", "output", "other")  # of --help-all; modules of dpclip.config
 
@@ -196,7 +197,7 @@ def execute(parser: Parser, argv: Sequence[str] | None) -> int:
         _spare_full_collections()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "ε"
         sys.stdout.reconfigure(errors="backslashreplace")
-    is_main = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    is_main = is_first_process()
     try:
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:  # argparse would point to the help of `dpclip`, which lists no flag

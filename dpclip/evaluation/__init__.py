@@ -45,7 +45,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         evaluate_model("retrieval", EvalConfig(model="runs/mine/model", data="test.parquet"))["metrics"]
     """
     _check_settings(task, config)
-    world = world_of(start_accelerator())
+    world = world_of(start_accelerator(spends=config.has_budget))
     run = StoredRun.of(config) if config.run else None
     config = run.scoring if run else config
     if config.has_budget:  # the models decide who pays, and what tells images apart

@@ -33,7 +33,9 @@ from dpclip.privacy.composition import Guarantee, Run
 from dpclip.privacy.count import Count
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import lineage, record
+from dpclip.release.card import licence_metadata
 from dpclip.release.export import export
+from dpclip.release.licences import require_known_licence
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.release.record import Record
 from dpclip.release.result import RunResult
@@ -175,9 +177,16 @@ class ModelJob(Job):
 
     def _check_start(self, encoder: Encoder) -> None:
         config, is_resumed = self.config, self.folder.ledger.exists()
+        if not is_resumed:  # an older run must go on with the licence that it has
+            require_known_licence(config.license, config.accept)
         if repo := config.push_to_hub:
             check_destination(
-                repo, public=config.public, accept=config.accept, ancestors=self.ancestors, is_resumed=is_resumed
+                repo,
+                public=config.public,
+                accept=config.accept,
+                ancestors=self.ancestors,
+                is_resumed=is_resumed,
+                licence=licence_metadata(config.license, encoder.name, encoder.commit),
             )
         check_base(encoder, config)
 

@@ -62,7 +62,7 @@ def embed(config: EmbedConfig) -> Embedded:
     """
     if config.data is None or config.output is None:
         raise UserError("Name a source with --data, and a new .parquet file with --output.")
-    world = world_of(start_accelerator())
+    world = world_of(start_accelerator(spends=False))
     path = Path(config.output).expanduser()
     if os.path.lexists(path):
         raise UserError(f"{path} exists, and nothing is overwritten. Choose another --output.")

@@ -79,6 +79,7 @@ CODES = (
     "no-gain",  # --method auto expects no gain from so few units at this budget
     "collapsed-model",  # a tower gives all inputs one embedding
     "other-release",  # the repository holds a release that this one does not continue
+    "unknown-license",  # --license is not on dpclip's list of the Hub's ids
 )
 
 

@@ -9,12 +9,15 @@ import signal
 import loopback_hub
 import model_hub
 import pytest
+import torch
 from datasets import Dataset
 from huggingface_hub import HfFileSystem
 
 from dpclip import UserError
 from dpclip.data.readers import downloads, hub
+from dpclip.runs.folder import RunFolder
 from dpclip.utils.hub import has_cut_download
+from dpclip.utils.processes import World
 
 IMAGES = [hashlib.shake_128(bytes([number])).digest(20_000) for number in range(12)]
 
@@ -71,6 +74,20 @@ def test_the_next_command_fetches_only_the_rest(served, tmp_path):
     cut_for_good(link, read)
     assert has_cut_download(tmp_path / "cache") and len([*tmp_path.glob("cache/*/*.download")]) == 1
     assert read() == whole and link.sent == link.total and not has_cut_download(tmp_path / "cache")
+
+
+def test_so_it_does_in_the_folder_of_a_run(served, tmp_path):
+    link, read, whole = served
+
+    def job():
+        folder = RunFolder.checked(str(tmp_path / "run"), World(torch.device("cpu")), resume=False)
+        try:
+            return read(folder.scratch)
+        finally:
+            folder.remove_scratch()
+
+    cut_for_good(link, job)
+    assert job() == whole and link.sent == link.total and not (tmp_path / "run").exists()
 
 
 def test_so_it_does_after_a_kill(served, tmp_path):

@@ -201,7 +201,7 @@ def test_a_base_on_the_hub_gives_its_id_its_licence_and_its_ledger(cli, hub, mod
     first = train_on("org/base", rows, tmp_path / "first", push_to_hub=REPO).train()
     data = ModelCard(card_of(first.model_folder)).data
     assert (data.base_model, data.license, data.license_name, data.license_link) == ("org/base", "other", "own", None)
-    second = train_on(REPO, rows, tmp_path / "second", license="No-Such-Licence").train()
+    second = train_on(REPO, rows, tmp_path / "second", license="No-Such-Licence", accept=["unknown-license"]).train()
     assert second.epsilon > first.epsilon and record_of(second.model_folder)["base_model"] == REPO
     assert "--license" in refusal(cli("push", second.model_folder, "--repo", "org/second"))
     assert cli("export", tmp_path / "second", "--model", REPO, "--license", "MIT", "--output", tmp_path / "mit")[0] == 0
@@ -287,3 +287,17 @@ def test_a_push_cannot_follow_an_offline_run(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
         check_destination(REPO, public=False)
+
+
+def test_a_licence_is_checked_before_training(hub, trainer, stop, models, rows, tmp_path):
+    hub.repos["org/base"] = Repo(False, [files_in(models["clip"]) | {"README.md": b"---\nlicense: own\n---\n"}])
+    new = {"license": "new-1.0", "output": tmp_path / "run"}
+    with pytest.raises(UserError, match=r"Did you mean apache-2.0\?.*--accept unknown-license"):
+        trainer(license="Apache2", output=tmp_path / "run")
+    with pytest.raises(UserError, match=r"refuses the card's licence, 'new-1\.0'"):
+        trainer(**new, accept=["unknown-license"], push_to_hub=REPO)
+    with pytest.raises(UserError, match="refuses the card's licence, 'own'"):
+        train_on("org/base", rows, tmp_path / "run", push_to_hub=REPO)
+    assert not (tmp_path / "run").exists()
+    stop(2, license="new-1.0", accept=["unknown-license"])
+    assert ModelCard(card_of(trainer(**new, resume=True).train().model_folder)).data.license == "new-1.0"

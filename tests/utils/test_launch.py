@@ -57,6 +57,7 @@ def test_sruns_tasks_that_know_where_to_meet_make_one_run(command, tmp_path, by_
     tasks = launching.start_each(command, log, [srun(rank) | meeting[rank] for rank in (0, 1)])
     assert launching.finish(tasks) == [0, 0]
     assert launching.drawn(log) == json.loads((tmp_path / "run/model/privacy.json").read_text())["events"][0]["steps"]
+    assert ['"epsilon"' in log.with_suffix(f".{rank}").read_text() for rank in (0, 1)] == [True, False]
 
 
 @pytest.mark.parametrize("each_has", [0, 1, 2])
@@ -257,6 +258,17 @@ def test_the_cpu_may_be_chosen_or_be_all_there_is(machine, environment, caplog, 
     machine("CPU build", card)
     environment(variables)
     assert start_accelerator() and not caplog.text
+
+
+def test_what_spends_nothing_on_private_data_only_warns(machine, cli, models, parquet, tmp_path):
+    machine("old driver")
+    for command in (
+        ["embed", "--data", parquet, "--output", tmp_path / "index.parquet"],
+        ["eval", "retrieval", "--data", parquet],
+        ["demo", "--output", parquet / "train.parquet"],  # refused once the device is chosen
+    ):
+        status, _, errors = cli(*command, "--model", models["clip"])
+        assert (status == 0 or "no writable folder" in errors) and errors.count("This runs on the CPU") == 1
 
 
 def test_another_jobs_card_is_no_gpu(machine, monkeypatch):
