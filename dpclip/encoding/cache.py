@@ -21,6 +21,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from dpclip.config import DPConfig
 from dpclip.data.keys import first_places
 from dpclip.gradients.fast_path import group_by, pad_with_dummies
+from dpclip.gradients.tape import Tape
 from dpclip.models import towers
 from dpclip.models.encoder import Inputs, fingerprint
 from dpclip.models.synthetic import WORDS, synthetic_inputs
@@ -316,7 +317,7 @@ def _try_device(tuning: Tuning, side: str, depth: int | None, rows: int, bf16: b
 
 def tower_states(tuning: Tuning, side: str, depth: int | None, inputs: Inputs) -> Sequence[torch.Tensor]:
     """Run one pass through the first `depth` blocks, or the whole tower, and return a matrix for each input."""
-    if depth is not None:
-        return towers.lower_states(tuning.encoder, side, depth, inputs)
-    with tuning.cheaper_pass(side, inputs if side == "text" else None):
+    with tuning.cheaper_pass(side, Tape(), inputs if side == "text" else None):
+        if depth is not None:
+            return towers.lower_states(tuning.encoder, side, depth, inputs)
         return tuning.encoder.embed(side, inputs).split(1)

@@ -52,9 +52,10 @@ class Embedder:
         self._workers = default_workers(world.device) if workers is None else workers
         self._frozen = {"image": FrozenLayers(0), "text": FrozenLayers(0)}
         self._whole_towers: dict[str, FrozenLayers] = {}
+        if not tuning.trained:  # a run has found its own
+            with exact_float32(world.device):
+                tuning.find_shortcuts()
         if cached:
-            if not tuning.trained:  # or the bits would not be training's, and neither would the cache's entries
-                tuning.find_unread_tokens()
             self._frozen = frozen_layers(tuning, cached, False, run_cache, self._at_once)
             if batch_invariant:
                 self._whole_towers = frozen_layers(tuning, cached, False, run_cache, self._at_once, frozen_towers=True)

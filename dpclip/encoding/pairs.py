@@ -3,7 +3,7 @@
 import copy
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from hashlib import sha256
 
@@ -144,7 +144,7 @@ class PairEncoder:
         """
         head = self.tuning.apply_head
         if self._images_only:  # both sides in one pass
-            views = head("image", self._embed_views(pairs, slice(None), use_feed=tape is not None), tape)
+            views = head("image", self._embed_views(pairs, slice(None), tape, use_feed=tape is not None), tape)
             return views[:, :-1], views[:, -1]
         images = head("image", self.tower("image", pairs, tape), tape)
         texts = head("text", self.tower("text", pairs, tape), tape)
@@ -155,7 +155,7 @@ class PairEncoder:
         encoder, frozen = self.tuning.encoder, self.frozen[side]
         if self._images_only:  # the feed expects only the image side's passes
             views = slice(-1) if side == "image" else slice(-1, None)
-            return self._embed_views(pairs, views, use_feed=tape is not None and side == "image").flatten(0, 1)
+            return self._embed_views(pairs, views, tape, use_feed=tape is not None and side == "image").flatten(0, 1)
         is_uncached = side == "image" and frozen.store is None and not self._computed_by(side)
         uses_states = tape is not None and frozen.depth != 0 and not is_uncached
         with self.autocast():
@@ -166,7 +166,7 @@ class PairEncoder:
                 return stored.to(encoder.device, non_blocking=True)
             states = self._states(side, pairs) if uses_states else []
             texts = self._tokens(pairs, to_bucket=self.fixed_shapes) if side == "text" else None
-            with self.tuning.cheaper_pass(side, texts) if tape else nullcontext():
+            with self.tuning.cheaper_pass(side, tape, texts, fixed_shapes=self.fixed_shapes):
                 if states and frozen.depth:
                     return towers.embed_from(encoder, side, frozen.depth, states, texts).float()
                 return encoder.embed(side, texts or self._pixels(pairs, use_feed=tape is not None)).float()
@@ -185,11 +185,12 @@ class PairEncoder:
             if side == "text" and not self._images_only:
                 self._captions.learn(pair.caption for pair in own)
             passes = self.frozen[side].passes(range(len(own)), self.pairs_at_once, self._kinds(side, own))
-            self.prefetch([_at(own, places) for places in passes], [side])
             rows = torch.empty(len(own), self.tuning.encoder.width, device=world.device)
-            for places in progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main):
-                real = len(set(places))  # the rest are dummies
-                rows[places[:real]] = self.tower(side, _at(own, places), Tape())[:real]
+            with self.tuning.unchanged_weights():
+                self.prefetch([_at(own, places) for places in passes], [side])
+                for places in progress.bar(passes, title, leave=False, delay=2, disable=not world.is_main):
+                    real = torch.tensor(list(dict.fromkeys(places))).to(world.device, non_blocking=True)  # no dummies
+                    rows.index_copy_(0, real, self.tower(side, _at(own, places), Tape())[: len(real)])
             embeddings[side] = world.gather(rows)
         return embeddings
 
@@ -222,7 +223,7 @@ class PairEncoder:
             unfrozen.prefetch(coming, [side])
         elif side == "image":
             self.feed.prefetch(coming)
-        with self.autocast():
+        with self.autocast(), self.tuning.unchanged_weights():
             for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
                 if frozen.store.is_growing:
                     frozen.encode(keys, places, partial(self._compute_states, side, pairs))
@@ -267,9 +268,9 @@ class PairEncoder:
             return self.feed.take(tuple(pairs), self.tuning.encoder.device)
         return concatenate(map(self.feed.decoder.inputs, pairs))
 
-    def _embed_views(self, pairs: Sequence[Pair], views: slice, *, use_feed: bool) -> torch.Tensor:
+    def _embed_views(self, pairs: Sequence[Pair], views: slice, tape: Tape | None, *, use_feed: bool) -> torch.Tensor:
         pixels = self._pixels(pairs, use_feed=use_feed)["pixel_values"].unflatten(0, (len(pairs), -1))[:, views]
-        with self.autocast(), towers.recomputing(self.tuning.recomputed_blocks):
+        with self.autocast(), self.tuning.cheaper_pass("image", tape):
             embeddings = self.tuning.encoder.embed("image", {"pixel_values": pixels.flatten(0, 1)})
         return embeddings.float().unflatten(0, (len(pairs), -1))
 

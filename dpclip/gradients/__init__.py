@@ -12,7 +12,8 @@ Read in this order:
 - `objective.py`: what a loss must promise for that to hold.
 - `reference.py`: the sum by plain autograd, one term at a time. It defines the right answer.
 - `fast_path.py`: the same sum, with many terms in one pass. `taps.py` hooks the model's layers, which record each
-  term's gradient on the tape of `tape.py`.
+  term's gradient on the tape of `tape.py`, in one of the forms of `forms.py`. `linear.py` does so for linear layers
+  that run as one product.
 - `parallel.py`: the fast path over several processes. This is what a step calls.
 - `bank_cosines.py` for `--method anchored`, and `pairwise.py` for `--method logit`.
 

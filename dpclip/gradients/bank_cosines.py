@@ -12,8 +12,9 @@ from functools import cached_property
 import torch
 from torch.nn import functional
 
+from dpclip.gradients.forms import GRAM_SLACK, Factored, TermRows
 from dpclip.gradients.objective import MIN_LENGTH, OTHER, SIDES
-from dpclip.gradients.tape import GRAM_SLACK, Factored, Tape
+from dpclip.gradients.tape import Tape
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,15 @@ class Combined:
     """`TermGradients` that are Σ output ⊗ input over a term's own factors, plus its `mix` of a bank's products."""
 
     def __init__(
-        self, inputs: torch.Tensor, outputs: torch.Tensor, mix: torch.Tensor, bank: BankProducts, sizes: list[int]
+        self, inputs: torch.Tensor, outputs: torch.Tensor, mix: torch.Tensor, bank: BankProducts, rows: TermRows
     ) -> None:
-        """The factors are (rows, factors a row, width), `mix` is (rows, bank), and `sizes` has each term's rows."""
+        """The factors are (rows, factors a row, width), and `mix` is (rows, bank)."""
         self._inputs, self._outputs, self._bank = inputs.double(), outputs.double(), bank
-        factors_per_term = [count * inputs.shape[1] for count in sizes]
-        self._own = Factored(self._inputs.flatten(0, 1), self._outputs.flatten(0, 1), factors_per_term)
-        self._terms = len(sizes)
-        row_terms = torch.arange(self._terms).repeat_interleave(torch.tensor(sizes))
-        self._row_terms = row_terms.to(inputs.device, non_blocking=True)
-        self._mix = self._by_term(mix.double())
-
-    def _by_term(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.new_zeros(self._terms, rows.shape[1]).index_add_(0, self._row_terms, rows)
+        self._own, self._mix = Factored(self._inputs, self._outputs, rows), rows.summed(mix.double())
 
     def squared_norms(self) -> torch.Tensor:
         bank, mix = self._bank, self._mix
-        overlaps = self._by_term(((self._outputs @ bank.outputs.T) * (self._inputs @ bank.inputs.T)).sum(1))
+        overlaps = self._own.rows.summed(((self._outputs @ bank.outputs.T) * (self._inputs @ bank.inputs.T)).sum(1))
         squares = self._own.squared_norms() + (mix * (2 * overlaps + mix @ bank.gram)).sum(1)
         # Rounding is bounded as in `Factored`, which adds the own part's share.
         return squares.clamp(min=0) + GRAM_SLACK * (mix.abs() @ bank.gram.diagonal().sqrt()).square()
@@ -140,13 +133,13 @@ def cosines(sides: Mapping[str, Side], embeddings: Mapping[str, torch.Tensor], t
             by_mapped = (by_direction - (by_direction * direction).sum(1, keepdim=True) * direction) / length
             inputs = side.as_inputs(embedding)
             if side.is_constant:
-                tape.add(side.weight, Factored(inputs, side.as_outputs(by_mapped), tape.rows_per_term))
+                tape.add(side.weight, Factored(inputs[:, None], side.as_outputs(by_mapped)[:, None], tape.kept_rows))
                 continue
             # By a negative's mapped embedding, a cosine's gradient is (partner - cosine × direction) / length.
             inputs = torch.stack([inputs, bank_grads[name] @ side.bank_inputs], dim=1)
             outputs = side.as_outputs(torch.stack([by_mapped, partner], dim=1))
             mix = -bank_grads[name] * bank_cosines
-            tape.add(side.weight, Combined(inputs, outputs, mix, side.bank_products, tape.rows_per_term))
+            tape.add(side.weight, Combined(inputs, outputs, mix, side.bank_products, tape.kept_rows))
 
     saved = [tensor for name in SIDES for tensor in (embeddings[name], *mapped[name])]
     return tape.tap(output, record, output, *saved)

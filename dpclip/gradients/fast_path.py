@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row, finite_rows
-from dpclip.gradients.tape import Tape, total_norms
+from dpclip.gradients.tape import Tape
 
 OnRowsDone = Callable[[int], object]
 
@@ -56,16 +56,9 @@ def clipped_sum(
         tape, result = record(objective, [terms[i] for i in members], micro_batch, on_rows_done)
         loss += result.loss
         dropped_rows += result.dropped_rows
-        if not tape.gradients:
-            continue
-        pass_norms = total_norms(tape.gradients.values())
-        norms[torch.tensor(members).to(norms.device, non_blocking=True)] = pass_norms
-        weights = clip_rule(pass_norms)
-        # Asking a GPU would stall the host, so there every term goes through the selection.
-        any_left_out = weights.device.type != "cpu" or not bool((weights > 0).all())
-        while tape.gradients:  # each is freed once it is added
-            parameter, gradients = tape.gradients.popitem()
-            gradients.add_weighted(sums[parameter], weights, any_left_out)
+        if tape.gradients:
+            places = torch.tensor(members).to(norms.device, non_blocking=True)
+            norms.index_copy_(0, places, tape.add_clipped(sums, clip_rule))
     return ClippedSum(list(sums.values()), norms, loss, dropped_rows)
 
 

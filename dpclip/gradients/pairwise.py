@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from dpclip.gradients import fast_path
+from dpclip.gradients.forms import GRAM_SLACK
 from dpclip.gradients.objective import MIN_LENGTH, ClippedSum, ClipRule, Objective, finite_rows
 from dpclip.gradients.parallel import OnProgress, World
-from dpclip.gradients.tape import GRAM_SLACK
 
 MAX_COSINES = 1 << 20  # held at once
 Sums = dict[torch.Tensor, torch.Tensor]  # by parameter

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 
 from dpclip.gradients import fast_path
+from dpclip.gradients.forms import Dense, total_norms
 from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row
-from dpclip.gradients.tape import Dense, total_norms
 
 OnProgress = Callable[[float], object]  # is told each further share of a process's work that is done
 _CACHING_COST = 0.5  # of a row that is encoded twice, beyond that of any row

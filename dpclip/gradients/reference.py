@@ -7,7 +7,7 @@ import torch
 
 from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row, finite_rows
 from dpclip.gradients.tape import Tape
-from dpclip.gradients.taps import Taps
+from dpclip.gradients.taps import Taps, allowing_any_kernel
 
 _TOLERANCE = 1e-2  # far above float32's rounding in a deep tower, and far below a path that the taps miss
 
@@ -26,7 +26,8 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_
             continue
         one_term = torch.zeros(len(rows), dtype=torch.long)
         loss = torch.stack(list(objective.losses(objective.encode(rows, None), rows, one_term))).sum()
-        grads = torch.autograd.grad(loss, parameters)
+        with allowing_any_kernel():
+            grads = torch.autograd.grad(loss, parameters)
         total_loss += loss.detach()
         norms[index] = torch.cat([grad.flatten() for grad in grads]).double().norm()
         weight = float(clip_rule(norms[index]))
@@ -37,24 +38,27 @@ def clipped_sum(objective: Objective[Row], terms: Sequence[Sequence[Row]], clip_
 
 
 @torch.enable_grad()
-def wrongly_tapped(taps: Taps, forward: Callable[[slice], Outputs], tensors: Mapping[str, torch.Tensor]) -> list[str]:
+def wrongly_tapped(
+    taps: Taps, forward: Callable[[slice, Tape | None], Outputs], tensors: Mapping[str, torch.Tensor]
+) -> list[str]:
     """Find the tensors for which the taps give the middle one of three rows another gradient than autograd does.
 
     Args:
         taps: Those of the user's model.
-        forward: Runs the model on a slice of three synthetic rows.
+        forward: Runs the model on a slice of three synthetic rows: with a tape as a step does, and with none plainly.
         tensors: The tensors that train, by name.
 
     Returns:
         The names of the tensors that cannot be clipped.
     """
     generator = torch.Generator().manual_seed(0)
-    alone = forward(slice(1, 2))
+    alone = forward(slice(1, 2), None)
     output_grads = [torch.randn(output.shape, generator=generator).to(output) for output in alone]
-    expected = torch.autograd.grad(alone, list(tensors.values()), output_grads, materialize_grads=True)
+    with allowing_any_kernel():
+        expected = torch.autograd.grad(alone, list(tensors.values()), output_grads, materialize_grads=True)
     with taps.recording(tape := Tape(terms=3)):
         repeated = [grad.expand(3, -1) for grad in output_grads]
-        tape.backward(forward(slice(3)), repeated, torch.arange(3), torch.ones(3, dtype=torch.bool))
+        tape.backward(forward(slice(3), tape), repeated, torch.arange(3), torch.ones(3, dtype=torch.bool))
     floor = _TOLERANCE * torch.nn.utils.get_total_norm(expected)  # a key's bias has a gradient of rounding alone
     faulty = []
     for (name, tensor), plain in zip(tensors.items(), expected, strict=True):

@@ -2,9 +2,10 @@
 
 Linear layers, convolutions, layer norms and embeddings have a rule, which forms it from the layer's input and its
 output's gradient. Any other tensor, such as a class token, a table of positions or SigLIP's pooling head, takes the
-slow path: the nearest module round it that works row by row is run again for each term alone, in float32.
+slow path: the nearest module round it that works row by row is run again for each row alone, in float32.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,13 +16,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from dpclip.gradients.tape import Dense, Tape
+from dpclip.gradients.tape import Tape
 
 Rule = Callable[[Tape, Any, torch.Tensor, torch.Tensor], None]
 
 
 def _linear(tape: Tape, layer: nn.Linear, grad: torch.Tensor, inputs: torch.Tensor) -> None:
-    tape.add_outer_products(layer.weight, inputs, grad)
+    if layer.weight.requires_grad:
+        tape.add(layer.weight, tape.outer_products(inputs.to(grad.dtype), grad))
     tape.add_summed(layer.bias, grad)
 
 
@@ -39,14 +41,18 @@ def _embedding(tape: Tape, layer: nn.Embedding, grad: torch.Tensor, ids: torch.T
 
 def _convolution(tape: Tape, layer: Any, grad: torch.Tensor, inputs: torch.Tensor) -> None:
     """A convolution is a linear layer whose tokens are the patches under the kernel."""
+
+    def channels_first(patches: torch.Tensor) -> torch.Tensor:
+        return patches.unflatten(-1, (-1, inputs.shape[1])).mT.flatten(-2)
+
     rows, columns = (0, 0) if isinstance(layer.padding, str) else layer.padding
-    grad, windows = grad.movedim(1, -1), functional.pad(inputs.movedim(1, -1), (0, 0, columns, columns, rows, rows))
-    for axis in (0, 1):
-        windows = windows.unfold(1 + axis, layer.kernel_size[axis], layer.stride[axis])
-    patches = windows.movedim(3, -1).flatten(3)  # channels last, so that it copies long runs
-    tape.add_outer_products(
-        layer.weight, patches, grad, lambda x: x.unflatten(-1, (-1, inputs.shape[1])).mT.flatten(-2)
-    )
+    grad, windows = grad.movedim(1, -1), inputs.to(grad.dtype).movedim(1, -1)
+    if layer.weight.requires_grad:
+        windows = functional.pad(windows, (0, 0, columns, columns, rows, rows)) if rows or columns else windows
+        for axis in (0, 1):
+            windows = windows.unfold(1 + axis, layer.kernel_size[axis], layer.stride[axis])
+        patches = windows.movedim(3, -1).flatten(3)  # channels last, so that it copies long runs
+        tape.add(layer.weight, tape.outer_products(patches, grad, channels_first))
     tape.add_summed(layer.bias, grad)
 
 
@@ -99,6 +105,8 @@ class Taps:
             return output
         inputs, main = dict(enumerate(args)) | kwargs, _first_of(output)
         if module in self.by_rule:
+            if "forward" in vars(module):  # it ran as a `linear.JoinedLinear`, which has its own tap
+                return output
             return tape.tap(output, partial(self.by_rule[module], tape, module), _first_of(inputs))
         by_row = {key: x for key, x in inputs.items() if torch.is_tensor(x) and x.shape[:1] == main.shape[:1]}
         if isinstance(module, nn.MultiheadAttention) and getattr(inputs.get("attn_mask"), "ndim", 0) == 3:
@@ -112,21 +120,59 @@ class Taps:
 
     def _replay(self, tape: Tape, module: nn.Module, shared: dict[Any, Any], keys: list[Any], *by_row: Any) -> None:
         """The slow path. `by_row` has the output's gradient, and then the inputs that `keys` name."""
-        tensors = self.replayed[module]
-        totals = [tensor.new_zeros(tape.terms, *tensor.shape) for tensor in tensors]
+        alone = _Unhooked(module)
+        own = set(self.replayed[module])
+        tensors = {name: tensor for name, tensor in alone.named_parameters() if tensor in own}
+
+        def row_gradients(grad: torch.Tensor, *row: torch.Tensor) -> dict[str, torch.Tensor]:
+            inputs = shared | dict(zip(keys, row, strict=True))
+            args = tuple(inputs.pop(key) for key in list(inputs) if isinstance(key, int))
+
+            def forward(weights: dict[str, torch.Tensor]) -> torch.Tensor:
+                return _first_of(torch.func.functional_call(alone, weights, args, inputs))
+
+            return torch.func.vjp(forward, {name: tensor.detach() for name, tensor in tensors.items()})[1](grad)[0]
+
+        rows = [(x.float() if x.is_floating_point() else x).unflatten(0, (tape.rows, -1)) for x in by_row]
         self._is_replaying = True
         try:
-            for term, (grad, *own) in tape.by_term([x.float() if x.is_floating_point() else x for x in by_row]):
-                inputs = shared | dict(zip(keys, own, strict=True))
-                args = [inputs.pop(key) for key in list(inputs) if isinstance(key, int)]
-                with torch.enable_grad():
-                    output = _first_of(module.forward(*args, **inputs))
-                parts = torch.autograd.grad(output, tensors, grad, materialize_grads=True)
-                torch._foreach_copy_([total[term] for total in totals], parts)
+            with allowing_any_kernel():
+                gradients = _for_each_row(row_gradients, rows)
         finally:
             self._is_replaying = False
-        for tensor, total in zip(tensors, totals, strict=True):
-            tape.add(tensor, Dense(total))
+        for name, tensor in tensors.items():
+            tape.add(tensor, tape.summed(gradients.pop(name)))
+
+
+class _Unhooked(nn.Module):
+    """Runs a module without its own hooks, which lie outside its tap."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.forward(*args, **kwargs)
+
+
+def _for_each_row(function: Callable[..., dict[str, torch.Tensor]], rows: list[torch.Tensor]) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of operations that it has to run row by row
+            return torch.func.vmap(function)(*rows)
+    except RuntimeError:  # the module reads its input's values, as NaFlex's embeddings do
+        results = [function(*row) for row in zip(*rows, strict=True)]
+        return {name: torch.stack([own[name] for own in results]) for name in results[0]}
+
+
+@contextmanager
+def allowing_any_kernel() -> Iterator[None]:
+    """Allow kernels that sum in any order. In float32 that is harmless, and interpolation's gradient has no other."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(0)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def _first_of(values: Any) -> Any:

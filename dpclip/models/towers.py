@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from dpclip.models.encoder import Encoder, Inputs
+
+FAULTS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError)  # of a model that a short cut does not suit
 
 
 class _Reached(Exception):
@@ -78,56 +79,19 @@ def embed_from(
 
 
 @torch.no_grad()
-def _equals_whole_pass(encoder: Encoder, side: str, inputs: Inputs, shortcut: Callable[[], torch.Tensor]) -> bool:
-    whole = encoder.embed(side, inputs)
-    with suppress(RuntimeError, TypeError, ValueError, AttributeError, IndexError):
-        return bool((shortcut() - whole).norm() <= 1e-4 * whole.norm())
+def gives(expected: torch.Tensor, shortcut: Callable[[], torch.Tensor]) -> bool:
+    """Return whether `shortcut` runs, and gives the `expected` embeddings."""
+    with suppress(*FAULTS):
+        return bool((shortcut() - expected).norm() <= 1e-4 * expected.norm())
     return False
 
 
+@torch.no_grad()
 def can_resume(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> bool:
     """Return whether `lower_states` and then `embed_from` give the embeddings of the whole pass."""
     texts = inputs if side == "text" else None
     lower = partial(lower_states, encoder, side, depth, inputs)
-    return _equals_whole_pass(encoder, side, inputs, lambda: embed_from(encoder, side, depth, lower(), texts))
-
-
-@contextmanager
-def pooled_token_only(encoder: Encoder, side: str, texts: Inputs | None) -> Iterator[None]:
-    """Make the last block's token-wise layers compute only the token that is pooled."""
-    places: Any = 0
-    if texts and encoder.family.text != "masked":
-        ids, places = texts["input_ids"], torch.tensor(encoder.lengths(texts)) - 1
-        if encoder.family.text == "causal":  # the first end token, which a caption may spell
-            places = (ids == ids.gather(1, places[:, None])).int().argmax(1)
-
-    def at_one_token(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-        return forward(hidden[range(len(hidden)), places][:, None]).repeat(1, hidden.shape[1], 1)
-
-    with ExitStack() as undo:
-        for name, layer in [*encoder.blocks(side).values()][-1].named_modules():
-            if name.endswith(("q_proj", "out_proj", "mlp")):
-                undo.enter_context(_swapped(layer, "forward", partial(at_one_token, layer.forward)))
-        yield
-
-
-def can_skip_tokens(encoder: Encoder, side: str, inputs: Inputs) -> bool:
-    """Return whether `pooled_token_only` leaves the embeddings as they are."""
-    skipping = pooled_token_only(encoder, side, inputs if side == "text" else None)
-    return _equals_whole_pass(encoder, side, inputs, skipping(partial(encoder.embed, side, inputs)))
-
-
-@contextmanager
-def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Recompute these blocks in the backward pass. transformers' own way needs training mode, and so dropout."""
-
-    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-    with ExitStack() as undo:
-        for block in blocks if torch.is_grad_enabled() else ():
-            undo.enter_context(_swapped(block, "forward", partial(recomputed, block.forward)))
-        yield
+    return gives(encoder.embed(side, inputs), lambda: embed_from(encoder, side, depth, lower(), texts))
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dpclip.gradients.tape import Tape
 from dpclip.gradients.taps import Taps
 from dpclip.models import adapters, calibration, health, towers
 from dpclip.models.encoder import ADAPTER_TENSOR, Encoder, Inputs, fingerprint
+from dpclip.models.shortcuts import Shortcuts, recomputed, replacing
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.privacy.randomness import RandomStream
 from dpclip.utils.devices import exact_float32
@@ -55,7 +56,7 @@ class Tuning:
         # How many of a tower's blocks lie below all that trains in it, and may be cached. None for the whole tower.
         self.frozen_depth: dict[str, int | None] = {"image": None, "text": None}
         self.recomputed_blocks: list[nn.Module] = []
-        self._skips_tokens: dict[str, bool] = {}  # by side
+        self.shortcuts: dict[str, Shortcuts] = {}  # by side, once they have been tried
         self._held_back: list[torch.Tensor] = []  # the tensors of an adapter that the settings keep from training
 
         if self._peft_model is None:
@@ -163,9 +164,13 @@ class Tuning:
     def _trial(self) -> dict[str, Inputs]:
         return {side: synthetic_inputs(self.encoder, side, _TRIAL_ROWS) for side in self.encoder.sides}
 
-    def _embed_trial(self, rows: slice) -> list[torch.Tensor]:
+    def _embed_trial(self, rows: slice, tape: Tape | None = None) -> list[torch.Tensor]:
         sides = [side for side in self.encoder.sides if self.frozen_depth[side] is not None]
-        return [self.encoder.embed(side, {name: x[rows] for name, x in self._trial[side].items()}) for side in sides]
+        return [self._embed({name: x[rows] for name, x in self._trial[side].items()}, side, tape) for side in sides]
+
+    def _embed(self, inputs: Inputs, side: str, tape: Tape | None) -> torch.Tensor:
+        with self.cheaper_pass(side, tape, inputs if side == "text" else None, fixed_shapes=False):
+            return self.encoder.embed(side, inputs)
 
     def _digests(self) -> dict[str, str]:
         return {name: fingerprint([], [(name, tensor)]) for name, tensor in self.encoder.model.state_dict().items()}
@@ -174,8 +179,13 @@ class Tuning:
         """Refuse a model, with its present hooks, on which the taps' gradients differ from plain autograd's."""
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.nonzero_weights():
-            faulty = wrongly_tapped(self.taps, self._embed_trial, named) if named else []
-            self.find_unread_tokens()
+            self.find_shortcuts()
+            check, faulty = partial(wrongly_tapped, self.taps, self._embed_trial, named), list(named)
+            with suppress(*towers.FAULTS):
+                faulty = faulty and check()
+            if faulty:  # a hook may not suit the short cuts
+                self.shortcuts = {}
+                faulty = check()
         self.require_frozen_unchanged("Nothing was spent.")
         if faulty:
             raise UserError(
@@ -194,9 +204,17 @@ class Tuning:
                 f"which ε would not cover. Remove the hook or callback that does it, and load the model anew. {outcome}"
             )
 
-    def find_unread_tokens(self) -> None:
-        """Let `cheaper_pass` skip the tokens that are not pooled, in each tower where that changes no embedding."""
-        self._skips_tokens = {side: towers.can_skip_tokens(self.encoder, side, x) for side, x in self._trial.items()}
+    @torch.no_grad()
+    def find_shortcuts(self) -> None:
+        """Let `cheaper_pass` take the most short cuts that change none of a tower's embeddings."""
+        for side, inputs in self._trial.items():
+            plain = self.encoder.embed(side, inputs)
+            for skips_tokens in (True, False):
+                self.shortcuts[side] = Shortcuts(self.encoder, side, self.taps.by_rule, skips_tokens=skips_tokens)
+                if towers.gives(plain, partial(self._embed, inputs, side, Tape())):
+                    break
+            else:
+                del self.shortcuts[side]
 
     def divergence(self) -> str | None:
         """Say which trained weight has grown past any sound size, if one has."""
@@ -218,11 +236,32 @@ class Tuning:
             for tensor in zeros:
                 tensor.zero_()
 
-    def cheaper_pass(self, side: str, texts: Inputs | None = None) -> AbstractContextManager[None]:
-        """Return a context for one tower's pass, which saves memory if that was asked for, and otherwise time."""
-        if self._skips_tokens.get(side) and not self.recomputed_blocks:
-            return towers.pooled_token_only(self.encoder, side, texts)
-        return towers.recomputing(self.recomputed_blocks)
+    def cheaper_pass(
+        self, side: str, tape: Tape | None, texts: Inputs | None = None, *, fixed_shapes: bool = True
+    ) -> AbstractContextManager[None]:
+        """Return a context for one tower's pass, with its short cuts and any recomputing. With no `tape`, it is plain.
+
+        Without `fixed_shapes`, the captions' lengths may decide the shapes of its products.
+        """
+        if tape is None:
+            return nullcontext()
+        own = self.shortcuts.get(side)
+        forwards = own.forwards(tape, texts, fixed_shapes=fixed_shapes) if own else {}
+        for block in self.recomputed_blocks if torch.is_grad_enabled() else ():
+            forwards[block] = recomputed(forwards.get(block, block.forward))
+        return replacing(forwards)
+
+    @contextmanager
+    def unchanged_weights(self) -> Iterator[None]:
+        """Promise that no weight changes within, so that adapters are merged once and not in each pass."""
+        starting = [own for own in self.shortcuts.values() if own.kept is None]
+        for own in starting:
+            own.kept = {}
+        try:
+            yield
+        finally:
+            for own in starting:
+                own.kept = None
 
     def apply_head(self, side: str, embeddings: torch.Tensor, tape: Tape | None = None) -> torch.Tensor:
         """Return a tower's embeddings after its head map or the projector, if any. `tape` records their gradient."""
@@ -241,7 +280,7 @@ class Tuning:
             for tensor in self._held_back:
                 tensor.requires_grad_()
         yield self._peft_model
-        self.is_merged = True
+        self.is_merged, self.shortcuts = True, {}
         if self._peft_model is not None:
             self.encoder.model = self._peft_model.merge_and_unload()
             self._peft_model = None

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from numpy.typing import NDArray
 
 Units = NDArray[np.int64]  # indices of units
-_NOISE_CHUNK = 1 << 18  # bounds the float64 scratch space
-_AES_BLOCK = 16
+_NOISE_CHUNK = 1 << 18  # bounds the float64 scratch space on a CPU
 _LANES, _LEAST_FOR_LANES, _LANE_PIECE = 8, 1 << 24, 1 << 22  # threads for much noise, and sizes in entries
+_ZEROS = memoryview(bytes(8 * _LANE_PIECE))  # which take no memory while they are only read
 
 
 def _keystream(key: bytes) -> CipherContext:
@@ -53,11 +53,16 @@ class RandomStream:
 
     def add_gaussian_to_all_(self, tensors: Sequence[torch.Tensor], std: float) -> None:
         """Add N(0, std²) to every entry of each tensor. Much noise is made in threads, each keyed from this stream."""
-        if sum(map(torch.numel, tensors)) < _LEAST_FOR_LANES:
-            for tensor in tensors:
+        # A GPU would wait for the host if each of hundreds of small tensors had its own calls.
+        if small := [tensor.view(-1) for tensor in tensors if tensor.numel() < _NOISE_CHUNK]:
+            self.add_gaussian_(joined := torch.cat(small), std)
+            torch._foreach_copy_(small, joined.split(list(map(len, small))))
+        large = [tensor for tensor in tensors if tensor.numel() >= _NOISE_CHUNK]
+        if sum(map(torch.numel, large)) < _LEAST_FOR_LANES:
+            for tensor in large:
                 self.add_gaussian_(tensor, std)
             return
-        pieces = sorted((piece for tensor in tensors for piece in tensor.view(-1).split(_LANE_PIECE)), key=len)
+        pieces = sorted((piece for tensor in large for piece in tensor.view(-1).split(_LANE_PIECE)), key=len)
         streams = [RandomStream("lane") for _ in range(_LANES)]
         for stream in streams:
             stream._keystream = _keystream(self._keystream.update(bytes(32)))
@@ -74,13 +79,12 @@ class RandomStream:
 
         The sum is formed in float64 and rounded once, which discards the low bits where a sampler's gaps would show.
         """
-        chunks = tensor.view(-1).split(_NOISE_CHUNK)
-        zeros = memoryview(bytes(8 * (len(chunks[0]) + 1)))
-        keystream = bytearray(len(zeros) + _AES_BLOCK)
-        for chunk in chunks:
+        for chunk in tensor.view(-1).split(_NOISE_CHUNK if tensor.is_cpu else _LANE_PIECE):
             half = (len(chunk) + 1) // 2
-            self._keystream.update_into(zeros[: 16 * half], keystream)
-            words = torch.frombuffer(keystream, dtype=torch.int64, count=2 * half).to(chunk.device)
+            # Pinned memory reaches a GPU without a stall. The cipher wants a block to spare.
+            words = torch.empty(2 * half + 2, dtype=torch.int64, device="cpu", pin_memory=chunk.is_cuda)
+            self._keystream.update_into(_ZEROS[: 16 * half], words.numpy().view(np.uint8).data)
+            words = words[:-2].to(chunk.device, non_blocking=True)
             noise = words.bitwise_and_(2**53 - 1).add_(1).double()  # 2⁵³ × uniform on (0, 1]
             radius = noise[:half].mul_(2.0**-53).log().mul_(-2).sqrt_().mul_(std)  # Box-Muller
             angle = noise[half:].mul_(2 * math.pi / 2**53)

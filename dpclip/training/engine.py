@@ -283,7 +283,7 @@ class Engine:
         clip_rule, attempt = (mechanism or self.method).weights, None
         while attempt is None:
             started = time.perf_counter()  # anew, since the log must not show a rejection
-            with exact_float32(self.world.device):
+            with exact_float32(self.world.device), self.tuning.unchanged_weights():
                 attempt = self._attempt(mechanism, clip_rule, on_progress)
         terms, result = attempt
         rate = self.peak_rate * rate_factor(self.config, self.steps_done, self.method.steps)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,18 +21,22 @@ def uses_bf16(accelerator: Accelerator, precision: str) -> bool:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """Compute float32 in full, whatever the caller has set: no TF32, and no autocast but dpclip's own."""
+    """Compute float32 in full and repeatably, whatever the caller has set: no TF32, and no autocast but dpclip's own.
+
+    The backward pass of fused attention otherwise adds up in any order, and bf16 would fail the check of rounding.
+    """
     cuda, cudnn, onednn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
     kernels: list[Any] = [cuda.matmul, cudnn.conv, onednn.matmul, onednn.conv]  # type: ignore[attr-defined]
-    earlier = [kernel.fp32_precision for kernel in kernels]
-    try:
-        for kernel in kernels:
-            kernel.fp32_precision = "ieee"
+    settings: list[tuple[Any, str, object]] = [(kernel, "fp32_precision", "ieee") for kernel in kernels]
+    settings.append((torch.utils.deterministic, "fill_uninitialized_memory", False))  # it only costs time
+    with ExitStack() as undo:
+        for owner, name, value in settings:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.set_deterministic_debug_mode("error")
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        for kernel, precision in zip(kernels, earlier, strict=True):
-            kernel.fp32_precision = precision
 
 
 def default_micro_batch(device: torch.device) -> int:

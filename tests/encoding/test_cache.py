@@ -67,7 +67,10 @@ def test_a_model_that_only_embeds_shares_the_entries_of_training(models, rows, t
         embedder.images(engine.units.records, range(4))
         embedder.texts(engine.units.records, ["a red dog"])
         assert len(list(tmp_path.rglob("*.sqlite"))) == 2
-        assert tuning._skips_tokens == {"image": True, "text": True}  # on some devices, that changes the bits
+        assert [own.skips_tokens for own in tuning.shortcuts.values()] == [
+            True,
+            True,
+        ]  # that can change bits
 
 
 def test_without_a_cache_dir_the_cache_goes_with_the_run(trainer, encoded):

@@ -12,7 +12,8 @@ from oracle import assert_same_as_reference
 from tiny import flat
 
 from dpclip.gradients import fast_path, parallel, reference
-from dpclip.gradients.tape import Dense, Factored, Sparse, Tape
+from dpclip.gradients.forms import Dense, Factored, Sparse
+from dpclip.gradients.tape import Tape
 from dpclip.methods.base import contrastive
 from dpclip.models import towers
 from dpclip.privacy.plan import clip_weights

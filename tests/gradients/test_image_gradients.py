@@ -16,7 +16,8 @@ from dpclip import DPConfig
 from dpclip.data.units import PAIRED_VIEW_DRAWS, ViewUnits, paired_views
 from dpclip.encoding.pixels import ViewDecoder
 from dpclip.gradients import fast_path
-from dpclip.gradients.tape import Dense, Factored, Tape
+from dpclip.gradients.forms import Dense, Factored
+from dpclip.gradients.tape import Tape
 from dpclip.privacy.plan import clip_weights
 
 C = 1e-3  # far below every norm, so that the bound is at its tightest
