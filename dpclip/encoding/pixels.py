@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, compress
 from multiprocessing import RawValue
 from multiprocessing.util import Finalize
 from typing import Any, Protocol, Self
@@ -26,13 +27,13 @@ from dpclip.models.encoder import Encoder, Inputs, concatenate
 from dpclip.utils.errors import UserError, first_line
 
 Pairs = tuple[Pair, ...]
-UNREADABLE = "unreadable"  # the key, among decoded inputs, of a flag for each image
+Decoded = dict[str, Any]  # the inputs so far, and `UNREADABLE`
+UNREADABLE = "unreadable"  # the key, among decoded inputs, of a list with a flag for each pair
 _TORCH_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 _TRIED_SIZES = ((37, 23), (23, 38), (301, 411))
 _MOST_MEAN_ERROR = 1.0  # in levels of 255, by which the backends of transformers differ
 _THUMBNAIL_PIXELS, _MOST_THUMBNAILS = 32 * 32, 100_000  # about 500 MB
-# Workers share each pass, or the device would wait at the start of every step for one of them to decode a whole one.
-_PAIRS_A_TASK, _TASKS_AHEAD = 16, 8
+_LEAST_PAIRS_A_TASK, _TASKS_AHEAD = 16, 4
 
 
 class RowImages(Protocol):
@@ -70,21 +71,21 @@ class Preprocessing:
 
     def _agrees(self, processor: Any, size: tuple[int, int]) -> bool:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
-        found = self.normalised(self.resized(image)[None])
+        found = self.normalised(self.resized(image))
         expected = dict(processor([image], return_tensors="pt"))
         if {name: tensor.shape for name, tensor in expected.items()} != {"pixel_values": found.shape}:
             return False
         return float(((found - expected["pixel_values"]) * self._std * self._levels).abs().mean()) < _MOST_MEAN_ERROR
 
     def resized(self, image: Image.Image) -> torch.Tensor:
-        """Resize and crop an image, and return its bytes as (3, height, width)."""
+        """Resize and crop an image, and return its bytes as (1, 3, height, width)."""
         width, height = (self._shortest * x // min(image.size) for x in image.size) if self._shortest else self._size
         if image.info.get(REDUCED) and (mode := _TORCH_MODES.get(self._resample)):  # thrice as quick, within a level
-            pixels = functional.interpolate(_as_tensor(image)[None], (height, width), mode=mode, antialias=True)[0]
+            pixels = functional.interpolate(_as_tensor(image), (height, width), mode=mode, antialias=True)
         else:
             pixels = _as_tensor(image.resize((width, height), self._resample))
         left, top = (width - self._crop[0]) // 2, (height - self._crop[1]) // 2
-        return pixels[:, top : top + self._crop[1], left : left + self._crop[0]].contiguous()
+        return pixels[:, :3, top : top + self._crop[1], left : left + self._crop[0]]
 
     def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
         """Turn bytes into floats. Each operation rounds alone, so a pixel's place in the pass changes no bit."""
@@ -93,10 +94,12 @@ class Preprocessing:
 
 
 def _as_tensor(image: Image.Image) -> torch.Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    """With a fourth channel, which is how Pillow keeps pixels and how torch resizes them."""
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    return pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
 
 
-class Decoder(Dataset[Inputs]):
+class Decoder(Dataset[Decoded]):
     """Decodes each pair's image and its views. Indexing is the host's half of the work, and `finished` the device's.
 
     With `reduces`, a large JPEG is decoded at near the model's size. No other pixels differ from the processor's.
@@ -107,17 +110,19 @@ class Decoder(Dataset[Inputs]):
         self._halves = Preprocessing.of(image_processor) if reduces else None
         self.reduces = self._halves is not None
 
-    def __getitem__(self, pairs: Pairs) -> Inputs:
+    def __getitem__(self, pairs: Pairs) -> Decoded:
         decoded = {pair: self._decode(pair) for pair in dict.fromkeys(pairs)}  # dummies repeat a pair
-        return concatenate(decoded[pair] for pair in pairs)
+        inputs = concatenate(part for pair in pairs for part in decoded[pair][0])
+        return inputs | {UNREADABLE: [decoded[pair][1] for pair in pairs]}
 
-    def finished(self, pairs: Pairs, decoded: Inputs) -> Inputs:
+    def finished(self, pairs: Pairs, decoded: Decoded) -> Inputs:
         """Return the model's inputs. An unreadable image is all NaN, and so is dropped from its group."""
         inputs = {name: tensor for name, tensor in decoded.items() if name != UNREADABLE}
         if self._halves:
             inputs["pixel_values"] = self._halves.normalised(inputs["pixel_values"])
-        pixels, unreadable = inputs["pixel_values"], decoded[UNREADABLE]
-        if not unreadable.is_cpu or unreadable.any():  # asking a GPU would stall the host
+        if any(decoded[UNREADABLE]):
+            pixels = inputs["pixel_values"].unflatten(0, (len(pairs), -1))
+            unreadable = torch.tensor(decoded[UNREADABLE]).to(pixels.device, non_blocking=True)
             pixels.masked_fill_(unreadable.view(-1, *[1] * (pixels.dim() - 1)), torch.nan)
         return inputs
 
@@ -125,16 +130,14 @@ class Decoder(Dataset[Inputs]):
         """Do both halves for one pair, on the CPU."""
         return self.finished((pair,), self[(pair,)])
 
-    def _decode(self, pair: Pair) -> Inputs:
+    def _decode(self, pair: Pair) -> tuple[list[Inputs], bool]:
         zoom = 1 / LEAST_VIEW_SIDE if pair.views else 1
         image = self.rows.image(pair.row, math.ceil(self._halves.least_side * zoom) if self._halves else None)
         shown = Image.new("RGB", (32, 32)) if image is None else image
         images = [shown, *(augment(shown, view) for view in pair.views)]
         if self._halves:
-            inputs = {"pixel_values": torch.stack([self._halves.resized(one) for one in images])}
-        else:
-            inputs = dict(self._image_processor(images, return_tensors="pt"))
-        return inputs | {UNREADABLE: torch.full([len(images)], image is None)}
+            return [{"pixel_values": self._halves.resized(one)} for one in images], image is None
+        return [dict(self._image_processor(images, return_tensors="pt"))], image is None
 
 
 class ViewDecoder(Decoder):
@@ -145,7 +148,7 @@ class ViewDecoder(Decoder):
         self._size = size
         self._thumbnails: dict[int, Image.Image] = {}
 
-    def __getitem__(self, pairs: Pairs) -> Inputs:
+    def __getitem__(self, pairs: Pairs) -> Decoded:
         processor = self._image_processor
         pixels = paired_views(((self._image(pair.row), pair.views) for pair in pairs), self._size)
         if processor.do_rescale:
@@ -154,7 +157,7 @@ class ViewDecoder(Decoder):
             pixels -= torch.tensor(processor.image_mean).view(-1, 1, 1)
             pixels /= torch.tensor(processor.image_std).view(-1, 1, 1)
         pixels = pixels.contiguous(memory_format=torch.channels_last)  # quicker for convolutions
-        return {"pixel_values": pixels, UNREADABLE: pixels[:, 0, 0, 0].isnan()}
+        return {"pixel_values": pixels, UNREADABLE: pixels[:: len(pairs[0].views), 0, 0, 0].isnan().tolist()}
 
     def _image(self, row: int) -> Image.Image | None:
         """Opening a thumbnail costs as much as a small network's pass, so it is kept. Workers hide that cost."""
@@ -181,18 +184,20 @@ class PixelFeed:
     def __init__(self, decoder: Decoder, workers: int = 0, pin_memory: bool = False) -> None:
         self.decoder, self.workers, self._pin_memory = decoder, workers, pin_memory
         self.unreadable_rows: set[int] = set()
-        self._passes: deque[Pairs] = deque()
+        self._passes: deque[tuple[Pairs, int]] = deque()  # each with its number of tasks
         self._tasks: list[Pairs] = []  # the loader's sampler, which changes in place
-        self._arrivals: Iterator[Inputs] = iter(())
+        self._arrivals: Iterator[Decoded] = iter(())
         self._stop_workers: Callable[[], object] = lambda: None
-        self._loader: DataLoader[Inputs] | None = None
+        self._loader: DataLoader[Decoded] | None = None
 
     def prefetch(self, passes: Sequence[Pairs]) -> None:
         """Start decoding for the coming calls of `take`, in their order."""
         if not self.workers or not passes:
             return
-        self._passes = deque(passes)
-        self._tasks[:] = [task for pairs in passes for task in _tasks_of(pairs)]
+        # The device waits for the first pass, so every worker takes a share. Later, fewer tasks cost this process less.
+        shares = [_shares(pairs, self.workers, _LEAST_PAIRS_A_TASK if at else 1) for at, pairs in enumerate(passes)]
+        self._passes = deque(zip(passes, map(len, shares), strict=True))
+        self._tasks[:] = chain.from_iterable(shares)
         if self._loader is None:
             stop = RawValue("b", 0)
             # At the latest on exit, where multiprocessing would wait for ever on workers that ignore SIGTERM.
@@ -214,10 +219,11 @@ class PixelFeed:
     def take(self, pairs: Pairs, device: torch.device | str = "cpu") -> Inputs:
         """Return one pass's inputs on `device`. A pass that was not expected is decoded here."""
         parts = self._from_workers(pairs) or [self.decoder[pairs]]
-        unreadable = torch.cat([part[UNREADABLE] for part in parts]).view(len(pairs), -1)[:, 0].tolist()
-        self.unreadable_rows.update(pair.row for pair, bad in zip(pairs, unreadable, strict=True) if bad)
+        unreadable = list(chain.from_iterable(part.pop(UNREADABLE) for part in parts))
+        self.unreadable_rows.update(pair.row for pair in compress(pairs, unreadable))
         moved = [{name: tensor.to(device, non_blocking=True) for name, tensor in part.items()} for part in parts]
-        return self.decoder.finished(pairs, concatenate(moved) if len(moved) > 1 else moved[0])
+        inputs = concatenate(moved) if len(moved) > 1 else moved[0]
+        return self.decoder.finished(pairs, inputs | {UNREADABLE: unreadable})
 
     def close(self) -> None:
         """End the workers."""
@@ -226,11 +232,11 @@ class PixelFeed:
         self._passes.clear()
         self._stop_workers()
 
-    def _from_workers(self, pairs: Pairs) -> list[Inputs]:
-        if self._passes and self._passes[0] == pairs:
+    def _from_workers(self, pairs: Pairs) -> list[Decoded]:
+        if self._passes and self._passes[0][0] == pairs:
             later, self._passes = self._passes, deque()  # after a fault, what arrives next is of no known pass
             with suppress(UserError):  # torch puts the worker's traceback in the message, so meet the same fault here
-                parts = [next(self._arrivals) for _ in _tasks_of(later.popleft())]
+                parts = [next(self._arrivals) for _ in range(later.popleft()[1])]
                 self._passes = later
                 return parts
         return []
@@ -250,8 +256,9 @@ def explaining_dead_workers() -> Iterator[None]:
         ) from error
 
 
-def _tasks_of(pairs: Pairs) -> list[Pairs]:
-    return [pairs[start : start + _PAIRS_A_TASK] for start in range(0, len(pairs), _PAIRS_A_TASK)]
+def _shares(pairs: Pairs, workers: int, least: int) -> list[Pairs]:
+    size = max(least, math.ceil(len(pairs) / workers))
+    return [pairs[start : start + size] for start in range(0, len(pairs), size)]
 
 
 def _start_worker(stop: Any, worker: int) -> None:

@@ -60,6 +60,13 @@ def test_a_large_jpeg_is_reduced_for_training_alone(processor):
     assert 0 < (Decoder(records, processor, reduces=True).inputs(pair)["pixel_values"] - expected).abs().mean() < 0.03
 
 
+def test_reduced_pixels_stay_what_caches_hold():
+    records, [pair] = records_of("JPEG", [(330, 250)]), pairs_of([0])
+    reduced = torch.from_numpy(np.array(records.image(0, 48))).permute(2, 0, 1)[None]
+    expected = torch.nn.functional.interpolate(reduced, (32, 48), mode="bicubic", antialias=True)
+    assert torch.equal(Decoder(records, PROCESSORS[0], reduces=True)[(pair,)]["pixel_values"], expected)
+
+
 def test_a_processor_that_does_more_is_left_to_do_it():
     class Own(SIGLIP):
         pass
@@ -84,6 +91,19 @@ def test_workers_share_a_pass_and_an_unannounced_one_changes_nothing():
     for pairs in (passes[0], pairs_of([7, 8]), *passes[1:]):
         assert torch.equal(helped.take(pairs)["pixel_values"], PixelFeed(decoder).take(pairs)["pixel_values"])
     helped.close()
+
+
+def test_every_worker_shares_the_first_pass_and_a_larger_pass_takes_no_more_operators():
+    feed = PixelFeed(Decoder(records_of("PNG", [(9, 9)] * 200), PROCESSORS[0], reduces=True), workers=2)
+    passes, counts = [pairs_of(range(size)) for size in (4, 4, 32, 200)], []
+    feed.prefetch(passes)
+    assert list(map(len, feed._tasks)) == [2, 2, 4, 16, 16, 100, 100]
+    for pairs in passes:
+        with torch.profiler.profile() as profile:
+            feed.take(pairs)
+        counts.append(sum(event.cpu_parent is None for event in profile.events()))
+    feed.close()
+    assert 0 < counts[2] == counts[3]
 
 
 def test_a_killed_worker_gives_a_message_and_the_run_resumes(trainer, tmp_path, no_dry_run):
