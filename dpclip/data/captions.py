@@ -2,26 +2,27 @@
 
 import html
 import re
-from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from html import entities
-from itertools import accumulate, filterfalse
+from itertools import filterfalse
 from typing import Any
 
 import nh3
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import compute
 
 from dpclip.config import Lines
 from dpclip.data.cells import PRINTED_LIST, as_cell, items_of, parsed
-from dpclip.data.readers.text import storable
-from dpclip.data.table import not_utf8
+from dpclip.data.readers.text import not_utf8, storable
+from dpclip.data.stages import stage
 
 TEXT_FIELDS = ("value", "content", "raw", "caption", "text")  # of an object in a list of captions or turns
 _ANSWERING_ROLES = (None, "gpt", "assistant", "model")
 _ROWS_A_BATCH = 4096
+_LISTS = pa.large_list(pa.large_string())
 _BLOCKS = "p|div|br|hr|li|ul|ol|dl|dt|dd|h[1-6]|table|tbody|thead|tr|td|th|blockquote|pre|section|figure|body|html"
 _INLINE = "a|b|i|u|em|strong|span|font|img|meta|link|style|script|iframe|sub|sup"
 _START_OF_BLOCK = re.compile(rf"(?=</?(?:{_BLOCKS})\b)|(?-i:\\n)", re.IGNORECASE)  # WooCommerce spells out line breaks
@@ -83,7 +84,7 @@ def _without_html(text: str) -> str:
 
 
 class Captions(Sequence[Lines]):
-    """The captions in all columns of `table`, for each of `rows`. They stay in Arrow, since strings are far larger.
+    """The captions in all columns of `table`, for each of `rows`: parsed once, and kept in Arrow, which is compact.
 
     Unless they are taken `as_written`, a no-break space is a space, and a cell such as `{"text": ...}` gives its text.
     A list of objects also does if the table `is_from_records`, where it was no text.
@@ -101,28 +102,20 @@ class Captions(Sequence[Lines]):
         self._strips_html = strips_html
         self._space = "\xa0" if as_written else " "  # some tokenizers tell them apart
         self._opened = ([list] if is_from_records else []) if as_written else [list, dict]
-        for name in table.column_names:
-            try:
-                table[name].validate(full=True)  # now, and not in the middle of a run
-            except pa.ArrowInvalid as error:
-                raise not_utf8(name) from error
-        if any("string_view" in str(kind) for kind in table.schema.types):  # Arrow cannot `take` from this type
-            table = pa.table(table.to_pydict())
-        self._rows, self._names = np.asarray(rows, np.int64), table.column_names
-        # Arrow's own look-up walks through all of a table's batches, and its `take` joins them.
-        self._batches = [batch.columns for batch in table.to_batches()]
-        self._starts = list(accumulate((len(columns[0]) for columns in self._batches), initial=0))
+        wanted, self._places = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+        parts, start = [pa.array([], _LISTS)], 0
+        for batch in stage(table.to_batches(_ROWS_A_BATCH), "Reading captions"):
+            own = (wanted[slice(*wanted.searchsorted([start, start + len(batch)]))] - start).tolist()
+            parts.append(self._read(batch, own))
+            start += len(batch)
+        self._texts = pa.concat_arrays(parts)
+        self.counts: NDArray[np.int64] = np.diff(self._texts.offsets)[self._places]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._places)
 
     def __getitem__(self, row: Any) -> Any:
-        table_row = self._rows.item(row)
-        batch = bisect_right(self._starts, table_row) - 1
-        captions: Lines = ()
-        for name, column in zip(self._names, self._batches[batch], strict=True):
-            captions += self._captions_in(column[table_row - self._starts[batch]].as_py(), name)
-        return captions
+        return tuple(self._texts[self._places.item(row)].as_py())
 
     def __iter__(self) -> Iterator[Lines]:
         for start in range(0, len(self), _ROWS_A_BATCH):
@@ -130,20 +123,23 @@ class Captions(Sequence[Lines]):
 
     def take(self, rows: list[int] | slice) -> list[Lines]:
         """Return the captions of each of `rows`, much faster than one by one."""
-        table_rows = self._rows[rows]
-        batches = np.searchsorted(self._starts, table_rows, "right") - 1
-        captions: list[Lines] = [()] * len(table_rows)
-        for batch in np.unique(batches).tolist():
-            places = np.flatnonzero(batches == batch)
-            for name, column in zip(self._names, self._batches[batch], strict=True):
-                cells = column.take(table_rows[places] - self._starts[batch]).to_pylist()
-                for place, cell in zip(places.tolist(), cells, strict=True):
-                    captions[place] += self._captions_in(cell, name)
-        return captions
+        return list(map(tuple, self._texts.take(self._places[rows]).to_pylist()))
 
-    @cached_property
-    def counts(self) -> NDArray[np.int64]:
-        return np.fromiter(map(len, self), np.int64)
+    def rows_with(self, pattern: str) -> list[int]:
+        """Return the rows in which a caption has a match of an RE2 `pattern`."""
+        matches = compute.match_substring_regex(self._texts.values, pattern)
+        return np.flatnonzero(np.isin(self._places, self._texts.value_parent_indices().filter(matches))).tolist()
+
+    def _read(self, batch: pa.RecordBatch, rows: list[int]) -> pa.Array:
+        captions: list[Lines] = [()] * len(rows)
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid as error:
+                raise not_utf8(name) from error
+            cells = column.to_pylist() if rows else []
+            captions = [own + self._captions_in(cells[row], name) for own, row in zip(captions, rows, strict=True)]
+        return pa.array(captions, _LISTS)
 
     def _captions_in(self, cell: Any, column: str) -> Lines:
         if type(cell) is str and column != "txt" and not self._strips_html and (text := cell.strip())[:1] not in "[{":

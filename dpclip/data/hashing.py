@@ -5,7 +5,6 @@ import os
 import socket
 import struct
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,13 +17,13 @@ from dpclip.data import row_checks
 from dpclip.data.images import BURNED_IN
 from dpclip.data.keys import FileDigests, FileState
 from dpclip.data.records import Records
-from dpclip.utils import progress
+from dpclip.data.stages import in_threads, stage
 from dpclip.utils.errors import UserError
 from dpclip.utils.files import make_private_folder, private_subfolder
 from dpclip.utils.processes import World
 from dpclip.version import __version__
 
-_FILES_A_ROUND, _THREADS = 16_384, 4
+_FILES_A_ROUND = 16_384
 _CHECKSUM_SIZE = 16
 _CACHED = struct.Struct("16s32s")  # a file's stamp and its digest
 _SHARED = struct.Struct("8s16s32s")  # the same, after the group of the process that read it
@@ -56,16 +55,14 @@ class StartupCache:
 
 def hash_files(digests: FileDigests, paths: Sequence[str], *, notes: StartupCache, world: World) -> None:
     """Hash the image files at `paths` into `digests.at_start`, except those in `notes`. All processes must call it."""
-    states = {path: digests.state(path) for path in dict.fromkeys(paths)}
+    states = {path: digests.state(path) for path in stage(dict.fromkeys(paths), "Finding images")}
     files = list(filter(None, states.values()))
     name = _entry_name(files[0].file if files else "")
     digests.by_stamp.update(_CACHED.iter_unpack(notes.read(name)))
     unread = [file for file in files if file.stamp not in digests.by_stamp]
     most = int(world.gather(torch.tensor([len(unread)])).max())
-    with progress.bar(desc="Hashing images", total=most, leave=False, delay=2, disable=not world.is_main) as bar:
-        for start in range(0, most, _FILES_A_ROUND):
-            _hash_together(digests, unread[start : start + _FILES_A_ROUND], world)
-            bar.update(min(_FILES_A_ROUND, most - start))
+    for start in stage(range(0, most, _FILES_A_ROUND), "Hashing images"):
+        _hash_together(digests, unread[start : start + _FILES_A_ROUND], world)
     digests.at_start.update((path, digests.of(state)) for path, state in states.items())
     if unread:
         stamps = (file.stamp for file in files if file.is_settled and file.stamp in digests.by_stamp)
@@ -84,9 +81,8 @@ def _hash_together(digests: FileDigests, files: Sequence[FileState], world: Worl
     groups = _gather_bytes(group, world)
     peers = [rank for rank in range(world.size) if groups[rank * len(group) :].startswith(group)]
     own = files[peers.index(world.rank) :: len(peers)]
-    with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(lambda part: list(map(digests.of, own[part::_THREADS])), range(_THREADS)))
-    found = b"".join(group + file.stamp + digest for file in own if (digest := digests.by_stamp.get(file.stamp)))
+    hashed = zip(own, in_threads(digests.of, own), strict=True)
+    found = b"".join(group + file.stamp + digest for file, digest in hashed if digest)
     shared = _SHARED.iter_unpack(_gather_bytes(found, world))
     digests.by_stamp.update((stamp, digest) for their_group, stamp, digest in shared if their_group == group)
 
@@ -106,9 +102,9 @@ def unreadable_images(records: Records, rows: Sequence[int], notes: StartupCache
     name = f"unreadable-{xxh3_128_hexdigest(tried)}"
     failed = world.on_main(lambda: json.loads(notes.read(name) or "null"))  # as places among `rows`
     suspects = rows if failed is None else [rows[place] for place in failed]
-    faults = row_checks.find_unreadable(records, suspects[world.share(len(suspects))], shown=world.is_main)
+    faults = row_checks.find_unreadable(records, suspects[world.share(len(suspects))])
     if world.size > 1:
         everyones = world.gather(torch.tensor(list(faults), dtype=torch.long)).tolist()
-        faults = row_checks.find_unreadable(records, everyones, shown=False)
+        faults = row_checks.find_unreadable(records, everyones)
     notes.unsaved[name] = json.dumps([place for place, row in enumerate(rows) if row in faults]).encode()
     return faults

@@ -88,9 +88,9 @@ class FileDigests:
 
     def state(self, path: str) -> FileState | None:
         """Return the state of the file that a row's `path` names, or None if there is none."""
-        if found := self._files.find(path):
+        if file := self._files.locate(path):
             with suppress(OSError):
-                status = os.stat(file := str(found))  # noqa: PTH116
+                status = os.stat(file)  # noqa: PTH116
                 return FileState(file, stamp(file, status), abs(time.time_ns() - status.st_ctime_ns) >= SETTLED_NS)
         return None
 

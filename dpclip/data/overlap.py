@@ -15,12 +15,10 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import scipy
 import yaml
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 from xxhash import xxh3_64_intdigest
 
 from dpclip.config.data import DataSettings
@@ -74,8 +72,8 @@ def thumbnail(image: Image.Image) -> Thumbnail:
 def group_alike(thumbnails: Sequence[Thumbnail]) -> list[int]:
     """Return a number for each thumbnail, which it shares with those that match it after saving again or resizing."""
     first, second, _ = np.array(list(_matches(enumerate(thumbnails), thumbnails))).T
-    links = coo_array((np.ones(len(first)), (first, second)), (len(thumbnails),) * 2)
-    return connected_components(links, directed=False)[1].tolist()
+    links = scipy.sparse.coo_array((np.ones(len(first)), (first, second)), (len(thumbnails),) * 2)
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1].tolist()
 
 
 def _matches(queries: Iterable[tuple[int, Thumbnail]], known: Sequence[Thumbnail]) -> Iterator[tuple[int, int, bool]]:
@@ -85,7 +83,7 @@ def _matches(queries: Iterable[tuple[int, Thumbnail]], known: Sequence[Thumbnail
     """
     queries = iter(queries)
     fine = np.stack(known)
-    tree = KDTree(_coarse(fine))
+    tree = scipy.spatial.KDTree(_coarse(fine))
     while some := list(islice(queries, _QUERIES_A_ROUND)):
         numbers, own = (np.array(part) for part in zip(*some, strict=True))
         _, nearest = tree.query(_coarse(own), _NEIGHBOURS, p=np.inf, distance_upper_bound=_COARSE_TOLERANCE)

@@ -49,8 +49,8 @@ def layout_refusals(records: Records) -> Iterator[Refusal]:
 
 def markup_refusals(records: Records) -> Iterator[Refusal]:
     """Yield a refusal if the captions are not plain text. Ordinary data has an entity here and there."""
-    escaped = 0
-    for row, text in ((row, text) for row, captions in enumerate(records.captions) for text in captions):
+    escaped, rows = 0, records.captions.rows_with("[&<{]")  # each kind of markup has one of these
+    for row, text in ((own, text) for own in rows for text in records.captions[own]):
         escaped += has_entities(text)
         if is_object(text):
             remedy, flags = f"Name a field in it, as in --caption-column {records.columns.caption}.FIELD.", {}

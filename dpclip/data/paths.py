@@ -11,6 +11,7 @@ from jmespath.functions import Functions, signature
 
 from dpclip.data.cells import as_cell, parsed
 from dpclip.data.names import by_name, first_group
+from dpclip.data.stages import stage
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError, first_line
 
@@ -73,7 +74,7 @@ def with_paths(table: Table, paths: Mapping[str, str], *, may_be_empty: bool = F
 def _search(path: str, given: str, columns: dict[str, list[Any]], table: Table) -> list[str | None]:
     search, options = jmespath.compile(path).search, jmespath.Options(custom_functions=_Functions())
     found: list[str | None] = []
-    for cells in zip(*columns.values(), strict=True):
+    for cells in stage(zip(*columns.values(), strict=True), f"Following {given}", len(table.rows)):
         try:
             found.append(as_cell(search(dict(zip(columns, map(parsed, cells), strict=True)), options)))
         except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError, re.error) as error:

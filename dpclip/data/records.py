@@ -68,15 +68,13 @@ class Records(Rows):
         return part
 
     @cached_property
-    def captions(self) -> Sequence[Lines]:
+    def captions(self) -> Captions:
         """Each row's captions, less the blank ones."""
         if not self.columns.captions:
             flags = "--caption-column (or --label-column, for class labels)"
             raise column_error(self.columns.header, "Found no caption column", flags)
         self._mapped.require_unchanged()
         texts = self._arrow.select_columns(list(self.columns.captions))[:]
-        if self.table.mapped_files:  # a copy outlives the file
-            texts = copy.deepcopy(texts.combine_chunks())
         how = {"strips_html": self.settings.strip_html, "as_written": "markup" in self.accepted}
         how["is_from_records"] = self.table.is_from_records
         own = Captions(texts, self.table_rows, **how)

@@ -6,7 +6,6 @@ With one unit added or removed, either the data is refused, or every other unit 
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -17,19 +16,16 @@ import pandas as pd
 from PIL import Image
 
 from dpclip.config.data import SourceSettings
-from dpclip.data.images import BURNED_IN, NEEDS_DICOM_EXTRA, Unreadable, refusing_truncation
+from dpclip.data.images import BURNED_IN, NEEDS_DICOM_EXTRA, NO_PIXELS, Unreadable, refusing_truncation
 from dpclip.data.images.files import ImageFiles, image_parts, search_path
 from dpclip.data.keys import first_places, key_text, number_units
 from dpclip.data.rows import NOT_FOUND, Rows
+from dpclip.data.stages import in_threads, stage
 from dpclip.data.table import Choice, Table
-from dpclip.utils import progress
 from dpclip.utils.errors import Refusal, UserError
 
 Result = TypeVar("Result")
 _ROWS_TRIED_FIRST = 64
-_MOST_THREADS = 8
-_ROWS_A_ROUND = 512
-_LEAST_SIDE = 64
 _IF_PUBLIC = " If the joined table is public, such as a list of categories, give --accept shared-key."
 
 
@@ -43,30 +39,23 @@ def first_rows(records: Rows) -> list[int]:
 
 
 def map_images(
-    records: Rows, rows: Sequence[int], function: Callable[[Image.Image], Result], *, shown: bool = True
+    records: Rows, rows: Sequence[int], function: Callable[[Image.Image], Result], side: int = 64
 ) -> Iterator[tuple[int, Result | Unreadable]]:
-    """Yield each of `rows` with `function` of its image, which may be decoded small, or with why it is unreadable."""
+    """Yield each of `rows` with `function` of its image, maybe as small as `side`, or with why it is unreadable."""
 
     def attempt(row: int) -> Result | Unreadable:
         try:
-            return function(records.load_image(row, _LEAST_SIDE))
+            return function(records.load_image(row, side))
         except Unreadable as fault:
             return Unreadable(str(fault))  # without the traceback, which holds the image's bytes
 
-    with (
-        refusing_truncation(),
-        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads,
-        progress.bar(desc="Checking images", total=len(rows), leave=False, delay=2, disable=not shown) as bar,
-    ):
-        for start in range(0, len(rows), _ROWS_A_ROUND):
-            some = rows[start : start + _ROWS_A_ROUND]
-            yield from zip(some, threads.map(attempt, some), strict=True)
-            bar.update(len(some))
+    with refusing_truncation():
+        yield from zip(rows, stage(in_threads(attempt, rows), "Checking images", len(rows)), strict=True)
 
 
-def find_unreadable(records: Rows, rows: Sequence[int], *, shown: bool = True) -> dict[int, str]:
-    """Return each of `rows` whose image cannot be decoded, with the reason, or is `BURNED_IN`. A bar is `shown`."""
-    outcomes = map_images(records, rows, lambda image: image.info.get(BURNED_IN) and BURNED_IN, shown=shown)
+def find_unreadable(records: Rows, rows: Sequence[int]) -> dict[int, str]:
+    """Return each of `rows` whose image cannot be decoded, with the reason, or is `BURNED_IN`."""
+    outcomes = map_images(records, rows, lambda image: image.info.get(BURNED_IN) and BURNED_IN, NO_PIXELS)
     return {row: str(fault) for row, fault in outcomes if fault}
 
 
@@ -88,7 +77,7 @@ def burned_in_refusals(records: Rows, faults: Mapping[int, str]) -> Iterator[Ref
 def probe_images(records: Rows) -> None:
     """Refuse a wrong root or column at once. A few rows raise the suspicion, and all of them decide."""
     rows = range(0, len(records), max(1, len(records) // _ROWS_TRIED_FIRST))
-    faults = unreadable_among(find_unreadable(records, rows, shown=False))
+    faults = unreadable_among(find_unreadable(records, rows))
     if len(faults) == len(rows) and len(records) > _ROWS_TRIED_FIRST**2:
         require_mostly_readable(records, faults, len(rows))  # no need to try a million more
     if 2 * len(faults) > len(rows) or NEEDS_DICOM_EXTRA in faults.values():

@@ -21,7 +21,9 @@ from dpclip.data.images.files import Fit, ImageFiles, WatchedImages, image_parts
 from dpclip.data.keys import FileDigests, Key, first_places, key_text, keys_in_cell
 from dpclip.data.names import first_group
 from dpclip.data.readers.storage import MappedFiles
-from dpclip.data.table import REFERENCE, Table, not_utf8
+from dpclip.data.readers.text import not_utf8
+from dpclip.data.stages import in_threads, stage
+from dpclip.data.table import REFERENCE, Table
 from dpclip.utils.errors import UserError, listing
 
 NOT_FOUND, EMPTY = "no such file", "empty, or too large to hold"
@@ -61,7 +63,9 @@ class Rows:
         if hasher:
             hasher(self.digests, paths)
         elif by_bytes:
-            self.digests.at_start.update((path, self.digests.now(path)) for path in dict.fromkeys(paths))
+            own = list(dict.fromkeys(paths))
+            digests = stage(in_threads(self.digests.now, own), "Hashing images", len(own))
+            self.digests.at_start.update(zip(own, digests, strict=True))
         self.unit_keys = self._read_keys(self._keys_in_paths(unit, needs_unit_column), images, by_bytes)
         self.image_keys = list(zip(self.unit_keys, images, strict=True))  # an image within its unit
         self._watched = WatchedImages(self.files, paths)
@@ -110,7 +114,7 @@ class Rows:
     def load_image(self, row: int, least_side: int | None = None) -> Image.Image:
         """Return a row's image, as `images.load` does, or raise `Unreadable`."""
         _, known = self.image_keys[row]
-        source = self.files.find(known) if isinstance(known, str) else self._image_bytes(row)
+        source = self.files.locate(known) if isinstance(known, str) else self._image_bytes(row)
         if source is None:
             raise Unreadable(NOT_FOUND if known and self.files.roots else EMPTY)
         return load(source, least_side=least_side)
@@ -155,14 +159,21 @@ class Rows:
 
     def _image_bytes(self, row: int) -> bytes | None:
         self._mapped.require_unchanged()
-        data, _ = image_parts(self._arrow[self.table_rows[row]].column(self.columns.image)[0].as_py())
-        return self._pack.read(data) if data and self._pack else data
+        if not self._pack:
+            return image_parts(self._arrow[self.table_rows[row]].column(self.columns.image)[0].as_py())[0]
+        reference, _ = image_parts(self._references[self.table_rows[row]].as_py())
+        return reference and self._pack.read(reference)
+
+    @cached_property
+    def _references(self) -> pa.Array:
+        """To the images in a pack. `datasets` is slow to look one up."""
+        return self.table.column(self.columns.image).combine_chunks()
 
     def _read_images(self) -> tuple[list[str | None], list[str | bytes | None]]:
         """Return each row's path, and its image: the hash if it is embedded, and else the path."""
         names: list[str | None] = []
         images: list[str | bytes | None] = []
-        for cell, repeats in groupby(self._stored_cells(self.columns.image)):
+        for cell, repeats in groupby(stage(self._stored_cells(self.columns.image), "Listing images", len(self))):
             data, path = image_parts(cell)
             digest = data and (REFERENCE.unpack(data)[0] if self._pack else hashlib.sha256(data).digest())
             for _ in repeats:

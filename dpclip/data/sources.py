@@ -53,6 +53,7 @@ def open_source(
     *,
     to_train: bool = False,
     needs_join: bool = True,
+    joined_tables: dict[object, Table] | None = None,
 ) -> Source:
     """Open any kind of data as named splits.
 
@@ -62,6 +63,7 @@ def open_source(
         config: The flags that say how to read it. By default, none are set.
         to_train: Whether a guarantee will rest on these rows, so that no row may change how another is read.
         needs_join: Whether to refuse rows that lack the key of --join. If not, they are read without it.
+        joined_tables: Keeps the tables of --join, for other sources that are opened with the same flags.
 
     Returns:
         The source. Its choice of a split is refused wherever one unit could have made it.
@@ -76,6 +78,8 @@ def open_source(
     captions = [given, *given.split(",")] if isinstance(given, str) else given
     paths = [*captions, config.label_column, settings.unit_column, config.split_column, getattr(config, "by", None)]
 
+    others = {} if joined_tables is None else joined_tables
+
     def read(split: str) -> Table:
         table = source.splits[split]()
         unused = [names for names in headers if list(names) != table.rows.column_names]
@@ -83,8 +87,9 @@ def open_source(
             if needs_join or by_name(table.rows.column_names, [ours, *fields_of(ours)]):
                 columns = next((names for names in unused if by_name(names, [theirs, *fields_of(theirs)])), ())
                 own = replace(settings, columns=columns, delimiter=settings.delimiter if columns else None)
-                other = read_table(name, replace(own, join=(name,), on=(theirs,)), cache_dir)
-                table = join(table, other, name, ours, theirs, is_public="shared-key" in settings.accept)
+                if (key := (name, theirs, columns)) not in others:
+                    others[key] = read_table(name, replace(own, join=(name,), on=(theirs,)), cache_dir)
+                table = join(table, others[key], name, ours, theirs, is_public="shared-key" in settings.accept)
         table = with_image_rows(table, config, paths)
         if config.exclude and not (table.excluded or is_folder) and split in ("train", source.own_split):
             logger.warning(_EXCLUDES_NOTHING)

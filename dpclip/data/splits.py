@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dpclip.config.commands import ScoringSettings
@@ -33,7 +34,8 @@ def read_splits(
     """
     if eval_data is not None and config.eval_fraction is not None:
         raise UserError("--eval-fraction makes the evaluation data. Drop it, or drop eval_dataset.")
-    source = open_source(train_data, cache_dir, config, to_train=True)
+    opened = partial(open_source, joined_tables={})
+    source = opened(train_data, cache_dir, config, to_train=True)
     split = source.training_split(config.split)
     records = Records(source.splits[split](), config, hasher=hasher)
     if config.eval_fraction is not None:
@@ -42,7 +44,7 @@ def read_splits(
         budget = config.as_a(BudgetConfig)
         own = replace(config, split=config.eval_split, eval_data=config.eval_data or "given in Python")
         to_train = bool(budget.private_scores or budget.account)
-        source = open_source(eval_data, cache_dir, own, to_train=to_train, needs_join=False)
+        source = opened(eval_data, cache_dir, own, to_train=to_train, needs_join=False)
         eval_split = source.evaluation_split(config.eval_split)
     else:
         wanted = config.eval_split or source.held_out_split()

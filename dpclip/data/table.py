@@ -18,7 +18,7 @@ from datasets.table import InMemoryTable
 from numpy.typing import NDArray
 
 from dpclip.data.names import canonical_split, split_of_value
-from dpclip.data.readers.text import opened
+from dpclip.data.readers.text import not_utf8, opened
 from dpclip.utils.errors import UserError, listing
 
 Finder = Callable[[], Iterable[Path | str]]  # of files, or of the names of a file's parts
@@ -144,11 +144,6 @@ def _place_of(place: Callable[[int], str], rows: NDArray[np.int64], row: int) ->
 def taken(cells: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
     """Return the cells of these rows. Arrow cannot take from a view, nor over 2 GiB of plain strings."""
     return (cells.cast(pa.large_string()) if cells.type in (pa.string(), pa.string_view()) else cells).take(rows)
-
-
-def not_utf8(column: str) -> UserError:
-    """Return the error for a column whose text cannot be decoded."""
-    return UserError(f"Column {column!r} holds text that is not UTF-8. Export it again.")
 
 
 def in_memory(table: pa.Table) -> Dataset:

@@ -136,3 +136,33 @@ def test_odd_metadata_costs_no_picture():
     assert images.load(saved(picture, "JPEG", exif=exif)).tobytes() == turned.tobytes()
     with pytest.raises(images.Unreadable, match="damaged"):
         images.load(wrong_sum[:-200])
+
+
+def fault_of(data, least_side):
+    try:
+        images.load(data, least_side=least_side)
+    except images.Unreadable as fault:
+        return str(fault)
+    return None
+
+
+JPEG_OPTIONS = [{}, {"optimize": True, "subsampling": 0}, {"restart_marker_blocks": 2}, {"progressive": True}]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", JPEG_OPTIONS)
+def test_a_check_with_no_pixels_finds_the_faults_that_decoding_does(mode, options):
+    random = np.random.default_rng(0)
+    data = saved(Image.fromarray(random.integers(0, 256, (24, 40, 3), np.uint8)).convert(mode), "JPEG", **options)
+    if not options.get("progressive"):
+        assert images.load(data + b"more", least_side=images.NO_PIXELS).size == (8, 8)  # the stand-in
+    files = [data, data + b"\xff\xc4\0\0", data[:-2] + b"\xff\xff\xd9", *(data[:-cut] for cut in (1, 2, 3, 200))]
+    for place in random.integers(len(data), size=150).tolist():
+        for new in (random.bytes(1), b"\xff" + random.bytes(1), bytes([0xFF, random.integers(0xC0, 0xE0)])):
+            files.append(data[:place] + new + data[place + len(new) :])
+    size = data.index(b"\0\x18\0\x28")
+    sizes = [(0, 40), (1, 900), (900, 65_501), (20_000, 20_000), (200, 300)]
+    files += [data[:size] + struct.pack(">2H", *own) + data[size + 4 :] for own in sizes]
+    expected = [fault_of(file, None) for file in files]
+    assert [fault_of(file, images.NO_PIXELS) for file in files] == expected
+    assert len(set(expected)) == 5

@@ -12,6 +12,7 @@ from reading import as_read, csv_text, json_lines, write, write_xlsx
 from reading import keys_and_texts as seen
 
 from dpclip import DPConfig, UserError
+from dpclip.data import sources
 from dpclip.data.checks import data_refusals
 from dpclip.data.splits import read_splits
 
@@ -233,3 +234,11 @@ def test_a_joined_run_resumes_is_scored_and_publishes_no_table_name(cli, models)
     assert cli(*train)[0] == cli(*train, "--resume")[0] == 0
     assert json.loads(cli("eval", "retrieval", "--run", "run", "--json")[1])["metrics"]
     assert not any(b"secret-ward" in file.read_bytes() for file in Path("run/model").rglob("*.*"))
+
+
+def test_the_joined_table_is_read_once_for_all_splits(monkeypatch):
+    names, read_table = [], sources.read_table
+    monkeypatch.setattr(sources, "read_table", lambda name, *rest: names.append(name) or read_table(name, *rest))
+    config = DPConfig(join=str(table("other.csv", REPORTS)), on="study", **BY_PATIENT)
+    sides = read_splits(config, table("train.csv", SCANS), table("test.csv", [SCANS[0], [9, "d.png"]]), None)
+    assert [side.unit_keys for side in sides] == [["x", "x", "y"], ["z"]] and names == ["other.csv"]

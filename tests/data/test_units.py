@@ -48,12 +48,15 @@ def test_every_choice_and_order_of_a_units_own_pairs_is_as_likely(size):
     assert [pair.row for pair in units.draw_pairs(1)] == [1]
 
 
-def test_a_draw_reads_no_row_but_the_one_that_it_gives(monkeypatch):
-    units = units_of([f"row {row}" for row in range(300)], [0] * 300)
-    units.draw_pairs(0)
-    read = []
-    monkeypatch.setattr(captions.Captions, "_captions_in", lambda _, cell, __: read.append(cell) or (cell,))
-    assert [pair.caption for pair in units.draw_pairs(0)] == read
+def test_a_cell_is_parsed_once_and_a_draw_reads_no_row_but_the_one_that_it_gives(monkeypatch):
+    cells, parsed, read, take = [f"row {row}" for row in range(300)], [], [], captions.Captions.take
+    monkeypatch.setattr(captions, "_ROWS_A_BATCH", 128)
+    monkeypatch.setattr(captions.Captions, "_captions_in", lambda _, cell, __: parsed.append(cell) or (cell,))
+    units = units_of(cells, [0] * 300)
+    assert list(units.texts) == [(cell,) for cell in cells]
+    monkeypatch.setattr(captions.Captions, "take", lambda self, rows: read.extend(rows) or take(self, rows))
+    assert [pair.caption for pair in units.draw_pairs(0)] == [cells[row] for row in read]
+    assert parsed == cells
 
 
 def test_views_are_fresh_each_draw_unless_fixed(rows):

@@ -13,8 +13,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageEnhance, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
-from dpclip.data.images import dicom
+from dpclip.data.images import dicom, jpeg
 from dpclip.data.images.dicom import to_8_bits
 
 MAX_PIXELS = 80_000_000
@@ -22,6 +23,7 @@ MAX_ASPECT_RATIO = 100  # CLIP scales the short side up, so a sliver would becom
 NEEDS_DICOM_EXTRA = "DICOM, and pydicom is not installed"
 REDUCED = "dpclip reduced"  # in an image's `info`
 BURNED_IN = "dpclip burned in"  # likewise: the file says that its pixels show text that identifies the patient
+NO_PIXELS = -1  # as a `least_side`: only the faults are wanted
 LEAST_VIEW_SIDE = 0.6  # as a share of the image's
 VIEW_DRAWS = 6
 View = tuple[float, ...]  # VIEW_DRAWS uniform numbers, which fix the view
@@ -47,13 +49,13 @@ class Unreadable(Exception):
     """An image cannot be used. The message says why, in a few words."""
 
 
-def load(source: bytes | Path, *, least_side: int | None = None) -> Image.Image:
+def load(source: bytes | str | Path, *, least_side: int | None = None) -> Image.Image:
     """Return an image file's first frame in RGB, upright, with any transparency on white, or raise `Unreadable`.
 
     A JPEG may be reduced to no less than `least_side`, which is quicker and finds the same faults.
     """
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, refusing_truncation():
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file, refusing_truncation():  # noqa: PTH123
             image = _load_dicom(file) if dicom.is_dicom(file) else _load_despite_metadata(file, least_side)
             if image.has_transparency_data:
                 is_marked = image.info.get(BURNED_IN, False)
@@ -130,9 +132,11 @@ def _load_despite_metadata(file: IO[bytes], least_side: int | None) -> Image.Ima
 def _load_plain(file: IO[bytes], least_side: int | None) -> Image.Image:
     image = Image.open(file, formats=_FORMATS)
     _require_modest(*image.size)
-    if least_side:
+    if least_side == NO_PIXELS and isinstance(image, JpegImageFile) and (tiny := jpeg.stand_in(file)):
+        image = Image.open(io.BytesIO(tiny), formats=_FORMATS)
+    elif least_side:
         whole = image.size
-        image.draft(None, (least_side, least_side))
+        image.draft(None, (abs(least_side),) * 2)
         image.info[REDUCED] = image.size != whole
     values = _deep_values(image, file)
     if values is None:

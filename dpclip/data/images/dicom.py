@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import expit
 
 _PREAMBLE = 128
 _MAGIC = b"DICM"
@@ -100,7 +100,7 @@ def _to_grey(values: NDArray[Any], header: Any) -> NDArray[np.uint8]:
         centre, width = (centre, width) if is_exact else (centre - 0.5, width - 1)
         offsets = values.astype(np.float64) - centre
         if function == "SIGMOID":
-            return to_8_bits(expit(4 * offsets / width), (0, 1))
+            return to_8_bits(scipy.special.expit(4 * offsets / width), (0, 1))
         return to_8_bits((offsets / width + 0.5).clip(0, 1) if width else offsets > 0, (0, 1))
     if tables := view.get("VOILUTSequence"):
         return to_8_bits(_looked_up(values, tables[0]), (0, 2 ** tables[0].LUTDescriptor[2] - 1))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from dpclip.data.names import BASE64_START, IMAGE_FOLDERS, SUFFIX_PATTERN, is_image_name, names_an_image
+from dpclip.data.stages import stage
 from dpclip.utils.errors import UserError
 
 _FILES_WATCHED = 48
@@ -75,7 +76,9 @@ class ImageFiles:
         roots = list(roots)
         self._tops = [root.parent for root in roots if root.name == "**"]
         self.roots = self._tops or list(dict.fromkeys(path for root in roots for path in (root / subfolder, root)))
-        self._gave_root = gave_root
+        self._folders, self._gave_root = list(map(str, self.roots)), gave_root
+        self._found: dict[str, str] = {}  # for paths that had to be rewritten, which takes many tries
+        self._starts: dict[str, bool] = {}
 
     @cached_property
     def _below(self) -> dict[str, list[str]]:
@@ -88,17 +91,24 @@ class ImageFiles:
                     by_end.setdefault("/".join(parts[start:]), []).append(f"{top}/{file}")
         return by_end
 
-    def find(self, path: str) -> Path | None:
+    def locate(self, path: str) -> str | None:
         """Return the first file that answers to `path`."""
-        found = next(self._matches([path], anywhere=True), None) or next(self._matches(self._rewritten(path)), None)
-        return Path(found) if found else None
+        if (known := self._found.get(path)) and os.path.isfile(known):  # noqa: PTH113
+            return known
+        if not (found := next(self._matches([path], anywhere=True), None)):
+            found = self._found[path] = next(self._matches(self._rewritten(path)), "")
+        return found or None
+
+    def find(self, path: str) -> Path | None:
+        """Return what `locate` does as a `Path`, which is slow to make."""
+        return Path(found) if (found := self.locate(path)) else None
 
     def doubtful(self, paths: Iterable[str]) -> dict[str, Fit]:
         """Return the `Fit` of each path that is found, unless it plainly names one file."""
         found = {}
         # Listings spare a look at each of a million files.
         names = cache(lambda folder: [_names_in(own) for own in {root / folder for root in self.roots}])
-        for path in dict.fromkeys(paths):
+        for path in stage(dict.fromkeys(paths), "Checking paths"):
             folder, _, name = path.rpartition("/")
             counts = (sum(there[key] for there in names(folder)) for key in (name.casefold(), f"/{name}"))
             if self._tops or not path.isascii() or set(counts) != {1}:
@@ -118,13 +128,20 @@ class ImageFiles:
             return _decoded(path)
         splits = (spelling.split("/") for spelling in (path, *_decoded(path)))
         ends = (parts[start:] for parts in splits for start in range(len(parts)))
+        ends = (end for end in ends if len(end) == 1 or self._may_start_with(end[0]))
         return list(dict.fromkeys("/".join(end) for end in ends if ".." not in end))
+
+    def _may_start_with(self, folder: str) -> bool:
+        """Most folders of a URL are in no root, and are the same for every row."""
+        if folder not in self._starts:
+            self._starts[folder] = not folder.isascii() or any(os.path.isdir(own / f"{folder}/") for own in self.roots)  # noqa: PTH112
+        return self._starts[folder]
 
     def _matches(self, paths: Sequence[str], *, anywhere: bool = False) -> Iterator[str]:
         # A Mac spells the accents in its files' names otherwise than a keyboard does.
         accented = (unicodedata.normalize(way, path) for path in paths if not path.isascii() for way in ("NFC", "NFD"))
         spellings = [*paths, *accented]
-        files = (os.path.join(root, spelling) for root in self.roots for spelling in spellings)  # noqa: PTH118 (slow)
+        files = (os.path.join(root, own) for root in self._folders for own in spellings)  # noqa: PTH118 (slow)
         if anywhere and self._tops:
             files = (file for spelling in spellings for file in self._below.get(spelling, ()))
         is_found = False

@@ -21,6 +21,7 @@ from PIL import Image
 from dpclip.data.cells import DECODER, as_cell
 from dpclip.data.names import DOWNLOAD_STATUS, folded
 from dpclip.data.readers.text import MAX_CELL, MAX_LINE, Text, require_short_cells, storable
+from dpclip.data.stages import stage
 from dpclip.data.table import Table, in_memory
 from dpclip.utils.errors import UserError, first_line
 
@@ -65,7 +66,7 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
     counts: Counter[str] = Counter()
     listed: set[str] = set()
     batches = []
-    records = iter(records)
+    records = iter(stage(records, "Reading rows"))
     while batch := list(islice(records, _ROWS_A_BATCH)):
         cells: dict[str, list[Any]] = {}
         for row, record in enumerate(batch):

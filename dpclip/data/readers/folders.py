@@ -29,6 +29,7 @@ from dpclip.data.names import (
 )
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
 from dpclip.data.readers.text import Text, opened, storable
+from dpclip.data.stages import stage
 from dpclip.data.table import Source, Table
 from dpclip.utils.errors import UserError, listing
 
@@ -54,7 +55,7 @@ def files_below(folder: Path) -> list[str]:
             elif entry.is_file() or entry.is_symlink():  # a broken link is an unreadable image
                 yield prefix + entry.name
 
-    return sorted(walk(folder, "", frozenset()))
+    return sorted(stage(walk(folder, "", frozenset()), "Listing files"))
 
 
 def images_among(folder: Path, files: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Parquet files, read without a network request or the default cache of `datasets`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from pyarrow import parquet
 from dpclip.data.names import DOWNLOAD_COLUMNS, IMAGE_COLUMNS, folded
 from dpclip.data.readers import storage
 from dpclip.data.readers.text import max_expanded_size, reading, require_modest_expansion
+from dpclip.data.stages import stage
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError
 
@@ -38,7 +40,7 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path |
         size += sum(_group_sizes(metadata))
 
     def batches(packer: storage.Packer) -> Iterator[pa.RecordBatch]:
-        for file in files:
+        for file in stage(files, "Reading files"):
             with _reading(file):
                 yield from packed_batches(file, str(file), file.stat().st_size, schema, packer)
 
@@ -71,7 +73,9 @@ def packed_batches(
         require_modest_expansion(name, size, sum(sizes))
         rows = max_expanded_size(size) // max([1, *sizes])  # each row may repeat a value as large as its whole group
         kept = 0  # the footer counts a repeated value once, so the limit also holds for what is really kept
-        for batch in reader.iter_batches(min(max(rows, _LEAST_ROWS), _MOST_ROWS), use_threads=False):
+        rows = min(max(rows, _LEAST_ROWS), _MOST_ROWS)
+        batches = reader.iter_batches(rows, use_threads=False)
+        for batch in stage(batches, "Reading rows", math.ceil(reader.metadata.num_rows / rows)):
             is_cast = not batch.schema.equals(schema)  # to the features on a Hub data set's card
             for packed in map(packer.pack, table_cast(pa.table(batch), schema).to_batches() if is_cast else [batch]):
                 kept += _plain_size(packed)

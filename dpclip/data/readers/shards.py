@@ -22,6 +22,7 @@ from dpclip.data.names import CLASS_INDEX, MASK_WORDS, is_image_name, is_litter
 from dpclip.data.readers import storage
 from dpclip.data.readers.fields import SIDECAR_SUFFIXES, Fields, sidecar_fields, tabulate
 from dpclip.data.readers.text import Text, opened, reading, require_modest_expansion, storable
+from dpclip.data.stages import stage
 from dpclip.data.table import Places, Table
 from dpclip.utils.errors import UserError
 
@@ -44,7 +45,7 @@ def read(files: Sequence[Path], cache_dir: Path | None, config: SourceSettings) 
     if index.masks:
         logger.warning("%d masks and the like are left out, such as %r.", len(index.masks), index.masks[0])
     images = storage.store(
-        lambda packer: (packer.pack(batch) for file in files for batch in _image_batches(file)),
+        lambda packer: (packer.pack(batch) for file in stage(files, "Copying") for batch in _image_batches(file)),
         _SCHEMA,
         storage.identity_of(files) + "pictures",  # older copies hold the masks too
         storage.cache_for(sum(file.stat().st_size for file in files), cache_dir),

@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-import openpyxl
 import pyarrow as pa
-from openpyxl.utils.escape import unescape
 
 from dpclip.config.data import SourceSettings
 from dpclip.data.cells import parsed
@@ -46,6 +44,7 @@ from dpclip.data.readers.text import (
     storable,
     uncompressed_name,
 )
+from dpclip.data.stages import stage
 from dpclip.data.table import Places, Source, Table, in_memory
 from dpclip.utils.errors import UserError, listing
 
@@ -158,7 +157,7 @@ def _table(sheets: Iterable[_Sheet], noun: str, files: Sequence[Path], image_roo
             raise UserError(f"{sheet.name} and {str(files[0])!r} differ in their columns. Name matching files only.")
         respelt |= set(schema.names) - set(sheet.header.names)
         places.start(sheet.name, noun)
-        rows = _filled_rows(sheet, places)
+        rows = iter(stage(_filled_rows(sheet, places), "Reading rows"))
         while batch := list(islice(rows, _ROWS_A_BATCH)):
             batches.append(pa.table(list(zip(*batch, strict=True)), schema=schema))
         inner_lines += sheet.inner_lines
@@ -385,6 +384,8 @@ def _not_named_for_splits(sheets: Mapping[str, Any]) -> list[str]:
 
 
 def _visible_sheets(path: Path) -> dict[str, Any]:
+    import openpyxl  # slow to import
+
     with _reading_xlsx(path), warnings.catch_warnings(action="ignore"):
         with ZipFile(path) as archive:  # which never gives more of a member than its stated size
             require_modest_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
@@ -427,8 +428,12 @@ def _shown(cell: Any) -> str:
     value = cell.value
     if value is None or cell.data_type == "e":
         return ""
+    if isinstance(value, str) and "_x" in value:
+        from openpyxl.utils.escape import unescape
+
+        return storable(unescape(value))
     if isinstance(value, str):
-        return storable(unescape(value)) if "_x" in value else value
+        return value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):

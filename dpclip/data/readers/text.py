@@ -85,6 +85,11 @@ def _not_text(name: str, line: int, encoding: str) -> UserError:
     )
 
 
+def not_utf8(column: str) -> UserError:
+    """Return the error for a column whose text cannot be decoded."""
+    return UserError(f"Column {column!r} holds text that is not UTF-8. Export it again.")
+
+
 def storable(text: str) -> str:
     """Return `text` with any half of a surrogate pair escaped: JSON can spell one, and UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
