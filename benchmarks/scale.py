@@ -1,7 +1,8 @@
 """What does a large data set cost on the host? The model is tiny, so that reading and decoding show.
 
 The data is made up in COCO's shape, with five captions for each 640 × 480 JPEG. `startup` measures a run up to its
-first step, and a resumed run. `feed` measures the images a second of a whole run, against a stock DataLoader.
+first step, and a resumed run. `feed` measures the images a second of a whole run, against a stock DataLoader,
+alone and in a stock LoRA loop.
 `join` measures --join, against the same rows in one table.
 """
 
@@ -14,8 +15,10 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from contest import peak_host_bytes
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from pyarrow import parquet
 from torch.utils.data import DataLoader
@@ -39,6 +43,9 @@ CAPTIONS = 5  # of an image
 ORIGINALS = 1000  # a CSV table's other images are hard links to these
 HELD_OUT = 100
 STOCK_IMAGES = 320
+FEED_MODEL = "siglip-tiny-32"
+LOADER, LOOP, PRIVATE = "stock DataLoader alone", "stock LoRA loop with that loader", "whole private run"
+_TARGETS = r".*\.self_attn\.(q|k|v|out)_proj"  # as in a private run
 _WORDS = "a man woman dog cat bus red blue small large on in near the street table field with two holding"
 
 
@@ -118,53 +125,86 @@ def start_run(folder: Path, resume: bool) -> tuple[float, float]:
     return time.process_time() - started, (peak_host_bytes() - before) / 1e6
 
 
-def startup(rows: int, folder: Path) -> str:
-    """Return a table of a first and a resumed start, each in a new process."""
+def starts(rows: int, folder: Path, names: Sequence[str] = ("first", "resumed")) -> list[tuple[float, float]]:
+    """Write the data into an empty `folder`, and return what `start_run` does for each start, in a new process."""
     images = rows // CAPTIONS
     (folder / "images").mkdir()
     write_csv(folder / "train.csv", range(images))
     write_csv(folder / "validation.csv", range(images, images + HELD_OUT))
     time.sleep(2)  # dpclip does not remember the hash of a newer file
-    lines = []
     multiprocessing.set_forkserver_preload(["dpclip.training.trainer", "transformers.models.siglip.modeling_siglip"])
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as processes:
-        for name in ("first", "resumed"):
-            seconds, megabytes = processes.submit(start_run, folder, name == "resumed").result()
-            lines.append([name, f"{seconds:.1f}", f"{megabytes:.0f}"])
+        return [processes.submit(start_run, folder, name == "resumed").result() for name in names]
+
+
+def startup_seconds(rows: int, folder: Path) -> float:
+    """Return the CPU seconds, of all threads, until a new run's first step."""
+    return starts(rows, folder, ["first"])[0][0]
+
+
+def startup(rows: int, folder: Path) -> str:
+    """Return a table of a first and a resumed start."""
+    found = zip(("first", "resumed"), starts(rows, folder), strict=True)
+    lines = [[name, f"{seconds:.1f}", f"{megabytes:.0f}"] for name, (seconds, megabytes) in found]
     return table([f"start, {rows:,} rows", "CPU s", "MB"], lines)
 
 
-def _stock_seconds(images: list[bytes], processor: Any) -> float:
-    """Time a DataLoader with no model and no tokenizer. Workers would add cores, and not speed for each."""
+def _stock_seconds(folder: Path, *, trains: bool) -> float:
+    """Time an image of the file in a DataLoader: alone, or in a LoRA loop of transformers and peft.
 
-    def collate(files: list[bytes]) -> Any:
-        return processor([Image.open(io.BytesIO(file)).convert("RGB") for file in files], return_tensors="pt")
+    Reading the file and building the model are not timed. Workers would add cores, and not speed for each.
+    """
+    model, processor = random_model(FEED_MODEL)
+    model = get_peft_model(model, LoraConfig(r=DPConfig().lora_rank, target_modules=_TARGETS)).train()
+    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], fused=True)
+    batches = parquet.ParquetFile(folder / "train.parquet").iter_batches(CAPTIONS)
+    rows = [batch.to_pylist()[0] for batch in islice(batches, STOCK_IMAGES)]
+
+    def collate(batch: list[dict[str, Any]]) -> Any:
+        images = [Image.open(io.BytesIO(row["image"]["bytes"])).convert("RGB") for row in batch]
+        if not trains:
+            return processor.image_processor(images, return_tensors="pt")
+        texts = [row["caption"] for row in batch]
+        return processor(images=images, text=texts, padding="max_length", max_length=64, return_tensors="pt")
 
     started = time.process_time()
-    for _ in DataLoader(images, 32, collate_fn=collate):  # type: ignore[arg-type]
-        pass
-    return time.process_time() - started
+    for inputs in DataLoader(rows, 32, collate_fn=collate):  # type: ignore[arg-type]
+        if trains:
+            model(**inputs, return_loss=True).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return (time.process_time() - started) / len(rows)
 
 
-def feed(rows: int, folder: Path) -> str:
-    """Return a table of the images a CPU second. The stock loader runs before the private run, and again after it."""
+def feed_rates(rows: int, folder: Path) -> dict[str, float]:
+    """Return the images a CPU second of each contender. The stock ones run before the private run, and again after."""
     torch.set_num_threads(1)
     write_parquet(folder / "train.parquet", rows // CAPTIONS)
-    model, processor = random_model("siglip-tiny-32")
-    images = [jpeg(number) for number in range(STOCK_IMAGES)]
+    model, processor = random_model(FEED_MODEL)
     config = DPConfig(method="gcl", output=str(folder / "run"), epsilon=8, unit_column="cocoid")
 
-    before = _stock_seconds(images, processor.image_processor)
+    before = [_stock_seconds(folder, trains=trains) for trains in (False, True)]
     started = time.process_time()
     DPTrainer(model, config, str(folder / "train.parquet"), processing_class=processor).train()
     seconds = time.process_time() - started
-    after = _stock_seconds(images, processor.image_processor)
+    after = [_stock_seconds(folder, trains=trains) for trains in (False, True)]
 
     log = (folder / "run/private/steps.jsonl").read_text().splitlines()
-    private = sum(json.loads(line).get("pairs", 0) for line in log) / seconds
-    stock = 2 * len(images) / (before + after)
-    lines = [["stock DataLoader alone", f"{stock:.0f}"], ["whole private run", f"{private:.0f}"]]
-    return table(["", "images a CPU second"], lines)
+    loader, loop = (2 / np.add(before, after)).tolist()
+    return {LOADER: loader, LOOP: loop, PRIVATE: sum(json.loads(line).get("pairs", 0) for line in log) / seconds}
+
+
+def feed_ratio(rows: int, folder: Path) -> float:
+    """Return the speed of a whole private run over that of a stock loop with a stock loader."""
+    rates = feed_rates(rows, folder)
+    return rates[PRIVATE] / rates[LOOP]
+
+
+def feed(rows: int, folder: Path) -> str:
+    """Return a table of `feed_rates`."""
+    rates = feed_rates(rows, folder)
+    lines = [[name, f"{rate:.0f}", f"{rates[PRIVATE] / rate:.2f}"] for name, rate in rates.items()]
+    return table(["", "images a CPU second", "private ÷ this"], lines)
 
 
 def _reading_seconds(data: Path, **flags: Any) -> float:
