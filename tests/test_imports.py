@@ -65,7 +65,10 @@ def test_what_a_privacy_review_covers_knows_no_model_library(package):
 
 def test_importing_dpclip_leaves_the_programs_logging_alone():
     """A handler on the root logger prints pydicom's tracebacks, and turns the user's own `basicConfig` off."""
-    code = "import logging, dpclip.privacy.tradeoff; from dpclip import DPTrainer; print(logging.root.handlers)"
+    code = (
+        "import logging; from dpclip import DPTrainer; from dpclip.privacy.accounting import Cap\n"
+        "Cap(8.0, 1e-5).epsilon_for_share(1); print(logging.root.handlers)"  # that imports Opacus
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 

@@ -3,7 +3,8 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from dpclip.config import EvalConfig
 from dpclip.config.model import LoadingSettings, pinned_loading
@@ -15,7 +16,6 @@ from dpclip.data.records import Records
 from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.assessment import Assessment, assess
 from dpclip.evaluation.held_out import HeldOut, StoredRun
-from dpclip.evaluation.metrics import RetrievalRecall, ZeroShotAccuracy
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet
 from dpclip.evaluation.tasks import EvalSet, public_set
@@ -27,8 +27,17 @@ from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.hub import is_hub_id
 from dpclip.utils.launch import start_accelerator, world_of
 
+if TYPE_CHECKING:
+    from dpclip.evaluation.evaluate_metrics import RetrievalRecall, ZeroShotAccuracy
+
 __all__ = ["RetrievalRecall", "ZeroShotAccuracy", "evaluate_model"]
 logger = logging.getLogger(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:  # the two metrics import `evaluate`, which no command needs
+        return resolve_name(f"{__name__}.evaluate_metrics:{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from dpclip.utils.launch import start_accelerator
 
 logger = logging.getLogger(__name__)
 _TIMED_INPUTS = 4
+_LEAST_PASSES_TO_TIME_WELL = 1000  # of one input through a tower; timing well takes 16
 _LONG_SECONDS = 600
 _LEAST_USEFUL = 1 / 3  # of an ample signal
 _USUAL_CAPTION = "a " * 12
@@ -88,10 +89,12 @@ def announce_cpu_time(
     """
     if encoder.device.type != "cpu":
         return
-    forward = {side: _seconds_each(encoder, side) for side in encoder.sides}
+    passes = estimate_seconds(encoder, config, method, scored, dict.fromkeys(encoder.sides, 1.0), texts)
+    seconds_each = partial(_seconds_each, roughly=passes < _LEAST_PASSES_TO_TIME_WELL)
+    forward = {side: seconds_each(encoder, side) for side in encoder.sides}
     seconds = estimate_seconds(encoder, config, method, scored, forward, texts)
     if config.own_size and encoder.at_own_size and scored[0]:
-        seconds += scored[0] * _seconds_each(encoder.at_own_size, "image")
+        seconds += scored[0] * seconds_each(encoder.at_own_size, "image")
     seconds /= processes
     logger.info("On this CPU the run will take roughly %s.", _duration(seconds))
     if seconds > _LONG_SECONDS:
@@ -145,10 +148,10 @@ def _duration(seconds: float) -> str:
 
 
 @torch.no_grad()
-def _seconds_each(encoder: Encoder, side: str) -> float:
-    rows = _TIMED_INPUTS * encoder.batch_multiplier
+def _seconds_each(encoder: Encoder, side: str, *, roughly: bool) -> float:
+    rows = (1 if roughly else _TIMED_INPUTS) * encoder.batch_multiplier
     embed = partial(encoder.embed, side, synthetic_inputs(encoder, side, rows))
-    return min(timeit.repeat(embed, number=1, repeat=2)) / rows  # the first call also pages the weights in
+    return min(timeit.repeat(embed, number=1, repeat=1 if roughly else 2)) / rows  # the first may page weights in
 
 
 def skip_what_does_not_fit(pairs: PairEncoder, units: Units, method: Method) -> None:

@@ -80,7 +80,8 @@ def check_header(path: Path, header: Mapping[str, Any], metadata: Mapping[str, s
 
 def not_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
     """Return the names of the tensors that hold a NaN or an infinity."""
-    return [name for name, tensor in named if not tensor.isfinite().all()]
+    # A finite sum proves that there is none, and takes a tenth of the time. One that is not may have overflowed.
+    return [name for name, tensor in named if not (tensor.detach().sum().isfinite() or tensor.isfinite().all())]
 
 
 def _checksum(tensors: Tensors, metadata: Mapping[str, str]) -> str:

@@ -169,7 +169,7 @@ def test_the_demo_runs_on_held_out_digits_and_never_reuses_a_folder(cli, models,
 
 
 def test_the_cpu_forecast_follows_the_work_and_says_how_to_try_less(models, monkeypatch, caplog):
-    monkeypatch.setattr(forecast, "_seconds_each", lambda encoder, side: 1.0)
+    monkeypatch.setattr(forecast, "_seconds_each", lambda encoder, side, roughly: 1.0)
     encoder = forecast.load_encoder(models["clip"])
 
     def announced(scored=(0, 0), texts=None, **settings):
