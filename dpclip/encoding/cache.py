@@ -9,6 +9,7 @@ import logging
 import math
 import shutil
 import sqlite3
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from importlib.metadata import version
@@ -19,11 +20,12 @@ import torch
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from dpclip.config import DPConfig
+from dpclip.config.model import SHARE_FOR_LAYERS
 from dpclip.data.keys import first_places
 from dpclip.gradients.fast_path import group_by, pad_with_dummies
 from dpclip.gradients.tape import Tape
 from dpclip.models import towers
-from dpclip.models.encoder import Inputs, fingerprint
+from dpclip.models.encoder import Encoder, Inputs, fingerprint
 from dpclip.models.synthetic import WORDS, synthetic_inputs
 from dpclip.models.tuning import Tuning
 from dpclip.utils.devices import exact_float32
@@ -35,10 +37,10 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Compute = Callable[[Sequence[int]], Sequence[torch.Tensor]]  # gives the states of the inputs at these places
 KindOf = Callable[[int], Hashable]  # of the input at a place; only inputs of one kind may share a pass
-SHARE_FOR_LAYERS = 0.8  # of --cache-limit; the rest is kept for whole embeddings, which save far more a byte
 _MODELS_KEPT_FREE = 8  # on the disk: two checkpoints of weights and AdamW's moments, and the export
 _MOST_BYTES_IN_MEMORY = 1 << 29
 _KEYS_A_QUERY = 900
+_TOKENS_A_THREAD = 256
 _LIBRARIES = (__version__, version("transformers"), version("torch"), version("pillow"))
 # Not WAL, which fails on a network's file system. Nothing is synced, since checksums show what a power cut damaged.
 # SQLite's temporary files would put private data outside the cache's folder.
@@ -194,10 +196,18 @@ class FrozenLayers:
     """The first `depth` blocks of a tower (all of it for None), and the `store` of their output, if that is kept.
 
     They are `batch_invariant` if an input has the same bits at any place in a pass. If not, each input goes alone.
+    Their passes have at most `most_rows` inputs.
     """
 
-    def __init__(self, depth: int | None, store: StateStore | None = None, *, batch_invariant: bool = True) -> None:
-        self.depth, self.store, self.batch_invariant = depth, store, batch_invariant
+    def __init__(
+        self,
+        depth: int | None,
+        store: StateStore | None = None,
+        *,
+        batch_invariant: bool = True,
+        most_rows: int = sys.maxsize,
+    ) -> None:
+        self.depth, self.store, self.batch_invariant, self.most_rows = depth, store, batch_invariant, most_rows
         # States that are not finite are never stored: the cause may pass, and an unreadable image must be reported.
         self.unusable: dict[bytes, torch.Tensor] = {}
 
@@ -217,7 +227,7 @@ class FrozenLayers:
 
     def passes(self, places: Sequence[int], at_once: int, kind_of: KindOf) -> list[list[int]]:
         """Deal places into passes of one kind and one size. Short passes are filled with dummies."""
-        size = at_once if self.batch_invariant else 1
+        size = min(at_once, self.most_rows) if self.batch_invariant else 1
         return [pad_with_dummies(some, size) for kind in group_by(places, kind_of) for some in pieces(kind, size)]
 
     @torch.no_grad()
@@ -231,6 +241,13 @@ class FrozenLayers:
                 self.unusable[key] = torch.tensor(torch.nan).expand(on_host.pop(key).shape)
             self.store.put(on_host)
         return computed
+
+
+def enough_rows(encoder: Encoder, side: str) -> int:
+    """Return the size past which a frozen pass gets no faster on a CPU. A larger one wastes dummies and trials."""
+    if encoder.device.type != "cpu" or side not in encoder.sides or not (tokens := encoder.usual_tokens(side)):
+        return sys.maxsize
+    return 1 << max(2, math.ceil(math.log2(_TOKENS_A_THREAD * max(2, torch.get_num_threads()) / tokens)))
 
 
 def frozen_layers(
@@ -265,11 +282,12 @@ def frozen_layers(
         # With no folder, equal captions still share a state, and whole embeddings may enter a sketch.
         if depth == 0 or side not in encoder.sides or (folder is None and side == "image" and depth is not None):
             return FrozenLayers(depth)
-        rows = at_once * (1 + config.views) if side == "image" else at_once
+        pairs = min(at_once, enough_rows(encoder, side))
+        rows = pairs * (1 + config.views) if side == "image" else pairs
         name, batch_invariant = _identify(tuning, adapter, side, depth, rows, bf16)
         limit = config.cache_limit * 1e9 * (1 if depth is None else SHARE_FOR_LAYERS)
         store = StateStore(folder, name, keep_free, limit) if folder else None
-        return FrozenLayers(depth, store, batch_invariant=batch_invariant)
+        return FrozenLayers(depth, store, batch_invariant=batch_invariant, most_rows=pairs)
 
     return {side: build(side, depth) for side, depth in depths.items()}
 
@@ -295,7 +313,7 @@ def _identify(
 
 @torch.no_grad()
 def _try_device(tuning: Tuning, side: str, depth: int | None, rows: int, bf16: bool) -> tuple[bool, str]:
-    """Run synthetic inputs at two places in each kind of pass.
+    """Run synthetic inputs at two places in each kind of pass, the second time beside an unreadable image.
 
     Return whether they kept their bits, and a digest of those bits, which tells these kernels and hooks from others.
     """
@@ -309,8 +327,11 @@ def _try_device(tuning: Tuning, side: str, depth: int | None, rows: int, bf16: b
     with exact_float32(encoder.device), torch.autocast(encoder.device.type, torch.bfloat16, enabled=bf16):
         for inputs in kinds:
             first = tower_states(tuning, side, depth, {name: x[:-1] for name, x in inputs.items()})
-            shifted = tower_states(tuning, side, depth, {name: x[1:] for name, x in inputs.items()})
-            batch_invariant = batch_invariant and all(map(torch.equal, first[1:], shifted[:-1]))
+            if rows > 1:
+                if side == "image":
+                    inputs["pixel_values"][-1] = torch.nan
+                shifted = tower_states(tuning, side, depth, {name: x[1:] for name, x in inputs.items()})
+                batch_invariant = batch_invariant and all(map(torch.equal, first[1:], shifted[:-1]))
             bits += fingerprint([batch_invariant, rows], (("", state.float()) for state in first))
     return batch_invariant, bits
 

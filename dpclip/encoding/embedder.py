@@ -11,9 +11,10 @@ import torch
 from dpclip.config import DPConfig
 from dpclip.data.records import Records
 from dpclip.data.units import Pair
-from dpclip.encoding.cache import FrozenLayers, frozen_layers
+from dpclip.encoding.cache import FrozenLayers, enough_rows, frozen_layers
 from dpclip.encoding.pairs import PairEncoder
 from dpclip.encoding.pixels import Decoder, PixelFeed
+from dpclip.gradients.objective import SIDES
 from dpclip.models.tuning import Tuning
 from dpclip.utils.devices import default_micro_batch, default_workers, exact_float32
 from dpclip.utils.processes import World
@@ -50,12 +51,11 @@ class Embedder:
         self._split = tuning.encoder.splitter(long_text)
         self._at_once = at_once or default_micro_batch(world.device)
         self._workers = default_workers(world.device) if workers is None else workers
-        self._frozen = {"image": FrozenLayers(0), "text": FrozenLayers(0)}
+        self._frozen = {side: FrozenLayers(0, most_rows=enough_rows(tuning.encoder, side)) for side in SIDES}
         self._whole_towers: dict[str, FrozenLayers] = {}
-        if not tuning.trained:  # a run has found its own
-            with exact_float32(world.device):
-                tuning.find_shortcuts()
+        self._untried = set() if tuning.trained else set(tuning.encoder.sides)  # a run has found its own short cuts
         if cached:
+            self._find_shortcuts(tuning.encoder.sides)
             self._frozen = frozen_layers(tuning, cached, False, run_cache, self._at_once)
             if batch_invariant:
                 self._whole_towers = frozen_layers(tuning, cached, False, run_cache, self._at_once, frozen_towers=True)
@@ -79,7 +79,13 @@ class Embedder:
         # Row by row, since a reduction's bits may follow where its input lies in memory.
         return torch.stack([reduce(torch.add, own) / len(own) for own in rows.split(list(map(len, windows)))])
 
+    def _find_shortcuts(self, sides: Sequence[str]) -> None:
+        with exact_float32(self._world.device):
+            self.tuning.find_shortcuts(self._untried.intersection(sides))
+        self._untried.difference_update(sides)
+
     def _embed(self, feed: PixelFeed, side: str, pairs: Sequence[Pair]) -> torch.Tensor:
+        self._find_shortcuts([side])
         encoder = PairEncoder(self.tuning, feed, self._frozen, nullcontext, self._at_once)
         if self._whole_towers:
             encoder = encoder.frozen_towers(self._whole_towers)

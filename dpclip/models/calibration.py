@@ -5,12 +5,12 @@ Tuning shifts and spreads all cosines. The refit gives unrelated pairs the mean 
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from dpclip.models.encoder import Encoder
+from dpclip.models.encoder import Encoder, Inputs
 from dpclip.models.synthetic import unrelated_inputs
 from dpclip.privacy.sketch import Sketch
 from dpclip.utils.devices import exact_float32
@@ -26,37 +26,43 @@ _INPUTS_AT_ONCE = 6
 _LEAST_SHIFT = 2.0  # of the synthetic pairs' cosines, in standard deviations of their moves
 
 
-class Start(NamedTuple):
-    """A model's scale and bias before tuning, and its cosines on synthetic inputs."""
+class Start:
+    """A model's scale and bias before tuning, and how it embedded synthetic inputs.
 
-    scale: float
-    bias: float | None
-    cosines: torch.Tensor
+    Args:
+        encoder: A model that is not yet tuned.
+        embed: Gives a tower's embeddings as it stands.
+        towers_train: If they do not, those embeddings are computed only once, and only if they are needed.
+    """
 
-    @classmethod
-    def of(cls, encoder: Encoder) -> "Start":
-        """Measure a model that is not yet tuned."""
-        model = encoder.model
-        bias = model.logit_bias.item() if hasattr(model, "logit_bias") else None
-        return cls(model.logit_scale.exp().item(), bias, _synthetic_cosines(encoder))
+    def __init__(self, encoder: Encoder, embed: Callable[[str, Inputs], torch.Tensor], *, towers_train: bool) -> None:
+        self._encoder, self._embed, model = encoder, embed, encoder.model
+        self.scale: float = model.logit_scale.exp().item()
+        self.bias: float | None = model.logit_bias.item() if hasattr(model, "logit_bias") else None
+        self._before = self._synthetic_embeddings() if towers_train else None
+
+    @torch.no_grad()
+    def synthetic_cosines(self, head: Head) -> tuple[Cosines, Cosines] | None:
+        """Return the cosines before and after tuning. None unless all moved together, as unseen data then did too."""
+        now = self._synthetic_embeddings()
+        with exact_float32(self._encoder.device):
+            mapped = {side: head(side, rows) for side, rows in now.items()}
+        before, after = _all_cosines(**self._before or now), _all_cosines(**mapped)
+        if not (after - before).mean().abs() > _LEAST_SHIFT * (after - before).std():
+            return None
+        return [float(before.mean()), float(before.std())], [float(after.mean()), float(after.std())]
+
+    @torch.no_grad()
+    def _synthetic_embeddings(self) -> dict[str, torch.Tensor]:
+        with exact_float32(self._encoder.device):
+            return {
+                side: torch.cat([self._embed(side, x) for x in unrelated_inputs(self._encoder, side, _INPUTS_AT_ONCE)])
+                for side in self._encoder.sides
+            }
 
 
-def of_synthetic_inputs(start: Start, encoder: Encoder, head: Head) -> tuple[Cosines, Cosines] | None:
-    """Return the cosines before and after tuning. None unless all moved together, as unseen data then did too."""
-    before, after = start.cosines, _synthetic_cosines(encoder, head)
-    if not (after - before).mean().abs() > _LEAST_SHIFT * (after - before).std():
-        return None
-    return [float(before.mean()), float(before.std())], [float(after.mean()), float(after.std())]
-
-
-@torch.no_grad()
-def _synthetic_cosines(encoder: Encoder, head: Head = lambda side, rows: rows) -> torch.Tensor:
-    with exact_float32(encoder.device):
-        images, texts = (
-            torch.cat([head(side, encoder.embed(side, x)) for x in unrelated_inputs(encoder, side, _INPUTS_AT_ONCE)])
-            for side in encoder.sides
-        )
-    return functional.normalize(images.cpu().double()) @ functional.normalize(texts.cpu().double()).T
+def _all_cosines(image: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
+    return functional.normalize(image.cpu().double()) @ functional.normalize(text.cpu().double()).T
 
 
 def of_sketches(sketches: Mapping[str, Sketch], maps: Mapping[str, torch.Tensor]) -> Cosines | None:
@@ -112,7 +118,7 @@ def refit(start: Start, base: Cosines, tuned: Cosines, source: str, share: float
     mean, spread = (before + share * (after - before) for before, after in zip(base, tuned, strict=True))
     if [mean, spread] == base or not (spread > _LEAST_SPREAD and base[1] > _LEAST_SPREAD):
         return {}
-    scale, bias, _ = start
+    scale, bias = start.scale, start.bias
     new_scale = scale * base[1] / spread
     new = {"scale": new_scale, "bias": None if bias is None else bias + scale * base[0] - new_scale * mean}
     moved = {"cosines_before": base, "cosines_after": [mean, spread], "scale_before": scale, "bias_before": bias}

@@ -107,6 +107,16 @@ class Encoder:
         """By how much the default micro-batch grows because the inputs are small."""
         return 1 if self.has_text else max(1, min(_MOST_BATCH_MULTIPLIER, _USUAL_PIXELS // math.prod(self.input_size)))
 
+    def usual_tokens(self, side: str) -> int | None:
+        """Return about how many tokens an input has in a pass of a fixed shape, or None if the tower reads none."""
+        if side == "text":
+            window = self.processor.tokenizer.model_max_length
+            return window if self.family.text == "padded" else min(window, _BUCKETS[0])
+        if self.family.masks_patches:
+            return self.image_processor.max_num_patches
+        patch = getattr(self.tower(side).config, "patch_size", None)
+        return math.prod(self.input_size) // patch**2 if isinstance(patch, int) else None
+
     def tower(self, side: str) -> Any:
         """Return one side's transformers model, without its projection."""
         if not self.has_text:

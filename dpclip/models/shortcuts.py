@@ -10,7 +10,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft.tuners import lora
@@ -105,7 +105,7 @@ class Shortcuts:
             real = texts["attention_mask"].flatten().nonzero()[:, 0].to(self._encoder.device, non_blocking=True)
         result: Forwards = {}
         for block in self._blocks:
-            own: Forwards = dict.fromkeys(block.activations, _QuickGelu.apply)
+            own: Forwards = dict.fromkeys(block.activations, cast(Forward, _QuickGelu.apply))
             for layers in block.joined:
                 waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
                 for place, layer in enumerate(layers):

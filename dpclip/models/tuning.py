@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -83,7 +83,10 @@ class Tuning:
         self.taps = Taps(encoder.model, lambda: self._embed_trial(slice(None)), _TRIAL_ROWS)
 
         self.base_embeddings = health.embeddings_of(encoder) if config else {}
-        self.calibration_start = calibration.Start.of(encoder) if config and self._is_refitted(config) else None
+        self.calibration_start: calibration.Start | None = None
+        if config and self._is_refitted(config):
+            embed = partial(self._embed, tape=Tape())
+            self.calibration_start = calibration.Start(encoder, embed, towers_train=bool(self.tower_parameters))
         growth = _MOST_IN_FLOAT16 if config and (config.is_plain_sgd or config.method == "moments") else _MOST_GROWTH
         self._limits = {name: growth * max(1.0, _largest(tensor)) for name, tensor in self.trained.items()}
 
@@ -166,9 +169,12 @@ class Tuning:
 
     def _embed_trial(self, rows: slice, tape: Tape | None = None) -> list[torch.Tensor]:
         sides = [side for side in self.encoder.sides if self.frozen_depth[side] is not None]
-        return [self._embed({name: x[rows] for name, x in self._trial[side].items()}, side, tape) for side in sides]
+        return [self._embed(side, self._trial_rows(side, rows), tape) for side in sides]
 
-    def _embed(self, inputs: Inputs, side: str, tape: Tape | None) -> torch.Tensor:
+    def _trial_rows(self, side: str, rows: slice) -> Inputs:
+        return {name: x[rows] for name, x in self._trial[side].items()}
+
+    def _embed(self, side: str, inputs: Inputs, tape: Tape | None) -> torch.Tensor:
         with self.cheaper_pass(side, tape, inputs if side == "text" else None, fixed_shapes=False):
             return self.encoder.embed(side, inputs)
 
@@ -179,7 +185,7 @@ class Tuning:
         """Refuse a model, with its present hooks, on which the taps' gradients differ from plain autograd's."""
         named = {name: p for name, p in self.encoder.model.named_parameters() if p.requires_grad and "." in name}
         with exact_float32(self.encoder.device), self.nonzero_weights():
-            self.find_shortcuts()
+            self.find_shortcuts(self.encoder.sides)
             check, faulty = partial(wrongly_tapped, self.taps, self._embed_trial, named), list(named)
             with suppress(*towers.FAULTS):
                 faulty = faulty and check()
@@ -205,13 +211,14 @@ class Tuning:
             )
 
     @torch.no_grad()
-    def find_shortcuts(self) -> None:
-        """Let `cheaper_pass` take the most short cuts that change none of a tower's embeddings."""
-        for side, inputs in self._trial.items():
-            plain = self.encoder.embed(side, inputs)
-            for skips_tokens in (True, False):
+    def find_shortcuts(self, sides: Iterable[str]) -> None:
+        """Let `cheaper_pass` take the most short cuts that change none of these towers' embeddings."""
+        for side in sides:
+            inputs = self._trial_rows(side, slice(2 if side == "text" else 1))  # captions differ in length
+            plain, earlier = self.encoder.embed(side, inputs), self.shortcuts.get(side)
+            for skips_tokens in [False] if earlier and not earlier.skips_tokens else [True, False]:
                 self.shortcuts[side] = Shortcuts(self.encoder, side, self.taps.by_rule, skips_tokens=skips_tokens)
-                if towers.gives(plain, partial(self._embed, inputs, side, Tape())):
+                if towers.gives(plain, partial(self._embed, side, inputs, Tape())):
                     break
             else:
                 del self.shortcuts[side]

@@ -5,7 +5,7 @@ The checkpoint before the latest is kept too. It stands in for a damaged one, an
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -34,23 +34,32 @@ class Checkpoint(NamedTuple):
 
 
 def reserve_room(folder: RunFolder, weights: Weights, optimizer_slots: int) -> None:
-    """Take the disk space of two checkpoints, so that `save` needs no more. Each weight has `optimizer_slots`."""
+    """Take the disk space of two checkpoints, so that writing one needs no more. Each weight has `optimizer_slots`."""
     size = _HEADER_BYTES + sum(_ENTRY_BYTES + (1 + optimizer_slots) * weight.nbytes for weight in weights.values())
     folder.room.mkdir(exist_ok=True)
     for number in range(1 if folder.checkpoints else 2):
         tensor_files.save_filler(size, folder.room / str(number))
 
 
-def save(folder: RunFolder, weights: Weights, optimizer: Optimizer, header: Mapping[str, Any]) -> None:
-    """Write the latest checkpoint, with a copy of the ledger. `header` says how far the run has got."""
+def snapshot(
+    folder: RunFolder, weights: Weights, optimizer: Optimizer, header: Mapping[str, Any]
+) -> Callable[[], None]:
+    """Return what writes the latest checkpoint, with a copy of the ledger. `header` says how far the run has got.
+
+    A device's tensors are copied to the host now, so its next step may run meanwhile. The CPU's are not.
+    """
     tensors: dict[str, torch.Tensor] = {}
     for name, weight in weights.items():
         slots = {"weight": weight, **optimizer.state.get(weight, {})}
-        tensors |= {f"{slot}/{name}": value for slot, value in slots.items() if value is not None}
+        tensors |= {f"{slot}/{name}": value.detach().cpu() for slot, value in slots.items() if value is not None}
     metadata = {
         "dpclip": json.dumps({"format_version": FORMAT_VERSION, **header}),
         ledger_copies.KEY: ledger_copies.of_ledger(folder.ledger, header["run_id"]),
     }
+    return partial(_write, folder, tensors, metadata)
+
+
+def _write(folder: RunFolder, tensors: Weights, metadata: Mapping[str, str]) -> None:
     next(folder.room.glob("*"), folder.previous_checkpoint).unlink(missing_ok=True)
     with atomic_write(folder.checkpoint) as draft:
         tensor_files.save(tensors, draft, metadata)

@@ -5,9 +5,10 @@ change another's gradient, which would break the sensitivity. The drift is how f
 their length, when they have other neighbours in their pass.
 """
 
+import copy
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -101,6 +102,18 @@ def _drift_of_a_step(engine: Engine, config: DPConfig) -> float:
     return float(world.gather(torch.tensor([max(drifts)])).max())
 
 
+class _RandomEmbeddings(FrozenLayers):
+    """Stands in for a frozen tower. The cache has already tried its passes, for memory and for rounding."""
+
+    def __init__(self, store: StateStore, shape: tuple[int, int]) -> None:
+        super().__init__(None, store)
+        self._shape = shape
+
+    def states(self, keys: Sequence[bytes], *_: Any) -> list[torch.Tensor]:
+        generators = (torch.Generator().manual_seed(int.from_bytes(key[:4])) for key in keys)
+        return [torch.randn(self._shape, generator=generator) for generator in generators]
+
+
 class _SyntheticStep:
     """The engine's objective on synthetic pairs, with a cache of its own."""
 
@@ -109,14 +122,13 @@ class _SyntheticStep:
         self._engine, self._size, real = engine, engine.pairs_a_pass, engine.pairs
 
         def layers_like(pairs: PairEncoder) -> dict[str, FrozenLayers]:
-            return {
-                side: FrozenLayers(
-                    own.depth,
-                    own.store and StateStore(cache, f"{side}-{own.depth}"),
-                    batch_invariant=own.batch_invariant,
-                )
-                for side, own in pairs.frozen.items()
-            }
+            layers = {side: copy.copy(own) for side, own in pairs.frozen.items()}
+            for side, own in layers.items():
+                own.unusable, own.store = {}, own.store and StateStore(cache, f"{side}-{own.depth}")
+                if own.depth is None and own.batch_invariant and own.store and not pairs.has_frozen_towers:
+                    shape = (1 + config.views * (side == "image"), engine.tuning.encoder.width)
+                    layers[side] = _RandomEmbeddings(own.store, shape)
+            return layers
 
         feed = PixelFeed(training_decoder(SyntheticImages(), engine.tuning.encoder, reduces=config.reduce_jpegs))
         self._pairs = PairEncoder(

@@ -27,7 +27,7 @@ from dpclip.encoding.pairs import PairEncoder
 from dpclip.encoding.pixels import PixelFeed, explaining_dead_workers, training_decoder
 from dpclip.gradients.objective import ClippedSum, ClipRule
 from dpclip.methods import METHODS, Method
-from dpclip.methods.moments import ClosedForm
+from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import calibration, health
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning

@@ -24,6 +24,7 @@ from dpclip.privacy.events import PlanError, extended
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.release.export import export
+from dpclip.release.licences import require_known_licence
 from dpclip.release.record import Record
 from dpclip.runs import fingerprints
 from dpclip.runs.folder import RunFolder, read_own, require_empty, staging, write_own
@@ -58,7 +59,7 @@ def refit(tuning: Tuning, folder: RunFolder, run_id: str, blend: float, public: 
     if stored.get("base") and stored.get("tuned"):
         source = stored.get("source", "the bank of negatives")
         return calibration.refit(start, stored["base"], stored["tuned"], source, blend)
-    moved = calibration.of_synthetic_inputs(start, tuning.encoder, tuning.apply_head)
+    moved = start.synthetic_cosines(tuning.apply_head)
     return calibration.refit(start, *moved, "made-up inputs") if moved else {}
 
 
@@ -89,6 +90,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     if not folder.checkpoints:
         raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
     target = _target(settings, folder)
+    require_known_licence(settings.license, settings.accept)
     stored, inputs = read_run_settings(folder.config, DPConfig), fingerprints.read(folder)
     config = DPConfig(**stored)
     config = replace(config, accept=(*config.accept, *settings.accept))

@@ -6,6 +6,7 @@ import math
 import shutil
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -151,6 +152,7 @@ class DPTrainer:
         self._statement: dict[str, Any] = {}  # the run's public values, beside the mechanism's own
         self._runs_at_start: list[record.Record] = []  # for a checkpoint's header
         self._saved_step = 0
+        self._writing: list[Future[None]] = []  # a checkpoint that is written during the next step
         self._has_trained = False
         self._call("on_init_end")
 
@@ -187,6 +189,7 @@ class DPTrainer:
             self._run_steps()
             result = self._score_and_export()
         finally:
+            wait(self._writing)
             self._engine.feed.close()
             self._trackers.close()
             self._job.unlock()
@@ -357,9 +360,9 @@ class DPTrainer:
             raise Interrupted(signal, f"Saved after step {log.step}. To go on, repeat the command with --resume.")
 
     def _record_step(self, log: StepLog, saves: bool) -> None:
-        self._require_finite()
-        if saves:
-            self._save()
+        # A GPU would stand idle meanwhile. A callback may read the checkpoint, and so may the export.
+        is_awaited = self._callbacks or self._world.device.type == "cpu" or log.step == self._engine.method.steps
+        self._save(in_background=not is_awaited) if saves else self._require_finite()
         with self._folder.writing():
             self._trackers.log_private(log, ledger_copies.of_ledger(self._folder.ledger, self._job.id))
 
@@ -379,10 +382,12 @@ class DPTrainer:
             self._engine.steps_done = self._engine.method.steps
             self._save()
 
-    def _save(self) -> None:
+    def _save(self, *, in_background: bool = False) -> None:
         """Save the last finished step. Another thread may call this while the next is under way."""
         engine = self._engine
         with engine.updating, self._folder.writing():
+            while self._writing:
+                self._writing.pop().result()
             if self._saved_step == engine.steps_done:
                 return
             self._require_finite()
@@ -391,8 +396,13 @@ class DPTrainer:
                     self._store_cosines()
             header = {"run_id": self._job.id, "runs": self._runs_at_start, "steps_planned": engine.method.steps}
             header |= {"steps_done": engine.steps_done, "steps_lost": engine.steps_lost}
-            checkpoint.save(self._folder, engine.tuning.state, engine.optimizer, header)
-            self._saved_step = engine.steps_done
+            write = checkpoint.snapshot(self._folder, engine.tuning.state, engine.optimizer, header)
+
+            def finish(step: int = engine.steps_done) -> None:
+                write()
+                self._saved_step = step
+
+            self._writing.append(ThreadPoolExecutor(1).submit(finish)) if in_background else finish()
 
     def _try_to_save(self) -> None:
         """Save before a crash or a kill, if this is the main process and the disk allows it."""

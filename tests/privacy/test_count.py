@@ -75,7 +75,7 @@ def test_n_and_one_more_give_one_release_when_their_noisy_counts_agree(trainer, 
     settings = BY_EPSILON | {"steps": None, "epochs": 1, "batch_size": None} | settings
     trainers = [trainer(train=tiny.dataset(units), **settings) for units in (32, 33)]
     # The refit's cosines are of the released weights on made-up inputs, and so vary with the noise.
-    monkeypatch.setattr(calibration, "of_synthetic_inputs", lambda *_: ([0.0, 0.1], [0.3, 0.2]))
+    monkeypatch.setattr(calibration.Start, "synthetic_cosines", lambda *_: ([0.0, 0.1], [0.3, 0.2]))
     first, second = (own.train().model_folder for own in trainers)
     assert published(first) == published(second)
     assert trainers[0]._engine.peak_rate == trainers[1]._engine.peak_rate

@@ -217,7 +217,7 @@ def test_only_the_chosen_tensors_move(trainer, models, family, settings, moved):
 def test_head_encodes_each_input_and_its_fixed_views_once(trainer, monkeypatch, no_dry_run):
     run = trainer(tune="head", views=2, batch_size=32, steps=4, held_out=tiny.dataset(8, 100))
     monkeypatch.setattr("dpclip.release.export._require_sound", lambda *_: None)  # these two embed made-up inputs
-    monkeypatch.setattr("dpclip.models.calibration.of_synthetic_inputs", lambda *_: None)
+    monkeypatch.setattr("dpclip.models.calibration.Start.synthetic_cosines", lambda *_: None)
     monkeypatch.setattr("dpclip.training.trainer.announce_cpu_time", lambda *_: None)
     encoded, embed = Counter(), Encoder.embed
 

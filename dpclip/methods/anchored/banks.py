@@ -14,6 +14,7 @@ from dpclip.data.records import Records
 from dpclip.data.splits import read_negatives
 from dpclip.data.units import Pair, Units
 from dpclip.encoding.pairs import PairEncoder
+from dpclip.methods.anchored.sides import banked_sides, kind_of_negatives, sketched_sides
 from dpclip.methods.base.sketch_file import SketchFile, parts_of
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.randomness import RandomStream
@@ -150,24 +151,6 @@ def create_bank(encoder: Encoder, config: DPConfig, units: Units, scratch: Path 
     if kind == "classes":
         return _ClassBank(encoder, config, units.records)
     return Bank(encoder, config, config.bank_size or _SKETCH_BANK)
-
-
-def kind_of_negatives(config: BudgetConfig) -> str:
-    """Return "sketch", "classes" or "public". That may be published, which the path in --negatives may not."""
-    return {None: "sketch", "sketch": "sketch", "classes": "classes"}.get(config.negatives, "public")
-
-
-def banked_sides(config: BudgetConfig) -> list[str]:
-    """Return the sides that have a bank. One tower that trains with no head meets the other's bank alone."""
-    if config.negatives == "classes":
-        return ["text"]
-    return [config.freeze] if config.freeze and not config.trains_head else ["image", "text"]
-
-
-def sketched_sides(config: BudgetConfig) -> list[str]:
-    """Return the sides whose private embeddings are sketched. With classes, preconditioning needs the images'."""
-    by_kind = {"sketch": banked_sides(config), "classes": ["image"] if config.preconditions else [], "public": []}
-    return by_kind[kind_of_negatives(config)]
 
 
 def public_records(config: DPConfig, scratch: Path | None) -> Records:
