@@ -52,11 +52,3 @@ class Moments(PrivateMethod):
     def describe(self) -> dict[str, Any]:
         noises = [event.noise_multiplier for event in self.plan.sketch_events]
         return super().describe() | {"sketches": 1, "sketch_noise_multipliers": noises}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "ClosedForm":
-        from dpclip.methods.moments.closed_form import ClosedForm
-
-        return ClosedForm
-    raise AttributeError(name)
