@@ -51,4 +51,5 @@ def test_plans_accounts_and_releases_need_no_library_for_models_or_data(tmp_path
 def test_a_search_needs_only_what_loads_the_model(done, models, parquet, tmp_path):
     done("embed", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "index")
     imported = imported_by(["search", tmp_path / "index", "--text", "a cat"])
-    assert "transformers" in imported and not imported & (FOR_SOME_RUNS | {"opacus", "datasets"})
+    unneeded = FOR_SOME_RUNS - {"sklearn"} | {"opacus", "datasets"}  # transformers 5.17 imports scikit-learn itself
+    assert "transformers" in imported and not imported & unneeded

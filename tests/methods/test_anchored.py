@@ -13,6 +13,7 @@ from tiny import flat
 
 from dpclip import UserError
 from dpclip.gradients import bank_cosines, fast_path
+from dpclip.gradients.forms import TermRows
 from dpclip.privacy.plan import clip_weights
 from dpclip.release.verify import verify
 
@@ -117,10 +118,8 @@ def test_own_and_bank_parts_that_cancel_cannot_hide_from_the_clip(seed):
     size = 2.0 ** (10 + 3 * seed)
     own_outputs = outputs * torch.tensor([[size], [1.0]])
     basis = bank_cosines.BankProducts(outputs[:1], inputs[:1])
-    form, total = (
-        bank_cosines.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, [1]),
-        torch.zeros(32, 32),
-    )
+    rows, total = TermRows([1], torch.device("cpu")), torch.zeros(32, 32)
+    form = bank_cosines.Combined(inputs[None], own_outputs[None], torch.tensor([[-size]]), basis, rows)
     form.add_weighted(total, CLIP(form.squared_norms().sqrt()), any_left_out=False)
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
