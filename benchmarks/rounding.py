@@ -16,7 +16,7 @@ from dpclip.utils.launch import start_accelerator
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="siglip-b16", help=f"a Hub id, a folder, or one of: {', '.join(SHAPES)}")
-    parser.add_argument("--image-size", type=int, default=112)
+    parser.add_argument("--image-size", type=int, help="(default: the model's own)")
     options = parser.parse_args()
     workload = Workload(options.model, 256)
     settings = partial(DPConfig, noise_multiplier=1.0, batch_size=256, precision="bf16", image_size=options.image_size)

@@ -6,9 +6,10 @@ of frozen layers, building it included, with stock epochs that encode everything
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import contest
 import steps
@@ -25,29 +26,34 @@ _KINDS: dict[str, tuple[str, Callable[..., contest.Step], list[int]]] = {
 }
 
 
-def compare_steps(workload: Workload, options: argparse.Namespace) -> str:
-    """Return a table of each kind of step's throughput and peak memory."""
-    if options.tune == "full":  # Opacus's hooks miss the position embeddings and the pooling head
-        options.opacus = []
+def time_steps(
+    workload: Workload, sizes: Mapping[str, Sequence[int]], rounds: int, **settings: Any
+) -> tuple[list[contest.Contender], contest.Contender]:
+    """Time each of the `_KINDS` of step at its micro-batch `sizes`. Return them all, and the best stock one."""
     config = partial(
         DPConfig,
         method="gcl",
-        tune=options.tune,
-        image_size=options.image_size,
-        group_size=options.group_size,
-        steps=options.rounds + 1,
-        batch_size=options.pairs,
+        steps=rounds + 1,
+        batch_size=workload.pairs,
         noise_multiplier=1.0,
         cache=False,
+        **settings,
     )
     contenders = [
         contest.Contender(f"{name} at {size}", partial(build, workload, config(micro_batch_size=size)))
         for kind, (name, build, _) in _KINDS.items()
-        for size in getattr(options, kind)
+        for size in sizes.get(kind, ())
     ]
-    contest.run(contenders, options.rounds)
+    contest.run(contenders, rounds)
+    return contenders, max(contenders[: len(sizes["stock"])], key=lambda own: statistics.median(own.speeds))
 
-    best = max(contenders[: len(options.stock)], key=lambda contender: statistics.median(contender.speeds))
+
+def compare_steps(workload: Workload, options: argparse.Namespace) -> str:
+    """Return a table of each kind of step's throughput and peak memory."""
+    if options.tune == "full":  # Opacus's hooks miss the position embeddings and the pooling head
+        options.opacus = []
+    settings = {name: getattr(options, name) for name in ("tune", "image_size", "group_size")}
+    contenders, best = time_steps(workload, vars(options), options.rounds, **settings)
     rows = [
         [
             contender.name + (" (best)" if contender is best else ""),
@@ -102,7 +108,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cache-epochs", type=int)
     for kind, (_, _, sizes) in _KINDS.items():
-        parser.add_argument(f"--{kind}", type=int, nargs="+", default=sizes, help=f"micro-batches (default: {sizes})")
+        parser.add_argument(f"--{kind}", type=int, nargs="*", default=sizes, help=f"micro-batches (default: {sizes})")
     options = parser.parse_args()
     workload = Workload(options.model, options.pairs, options.data, options.captions)
     compare = compare_epochs if options.cache_epochs else compare_steps

@@ -282,7 +282,8 @@ def frozen_layers(
         # With no folder, equal captions still share a state, and whole embeddings may enter a sketch.
         if depth == 0 or side not in encoder.sides or (folder is None and side == "image" and depth is not None):
             return FrozenLayers(depth)
-        pairs = min(at_once, enough_rows(encoder, side))
+        # A power of two: kernels round what is left after their whole vectors otherwise, too seldom for a trial.
+        pairs = min(1 << (at_once.bit_length() - 1), enough_rows(encoder, side))
         rows = pairs * (1 + config.views) if side == "image" else pairs
         name, batch_invariant = _identify(tuning, adapter, side, depth, rows, bf16)
         limit = config.cache_limit * 1e9 * (1 if depth is None else SHARE_FOR_LAYERS)

@@ -47,6 +47,11 @@ def fingerprint(settings: list[object], tensors: Iterable[tuple[str, torch.Tenso
     return digest.hexdigest()
 
 
+def _is_training(module: nn.Module) -> bool:
+    """Several times as quick as walking `modules`, which builds each one's name. Every pass asks."""
+    return module.training or any(map(_is_training, module.children()))
+
+
 @dataclass
 class Encoder:
     """A model as `load_encoder` gives it. A dual encoder has the sides "image" and "text", a vision model the first."""
@@ -195,7 +200,7 @@ class Encoder:
 
     def embed(self, side: str, inputs: Inputs) -> torch.Tensor:
         """Return a tower's unnormalised embeddings of `inputs`, which may be on any device. NaN pixels give NaN."""
-        if any(part.training for part in self.model.modules()):  # BatchNorm would mix these inputs, and store them
+        if _is_training(self.model):  # BatchNorm would mix these inputs, and store them
             self.model.eval()
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in inputs.items()}
         if side == "text":

@@ -12,10 +12,12 @@ from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
 from dpclip.data.units import VIEWS_A_PAIR, Units
 from dpclip.encoding.pairs import PairEncoder
+from dpclip.gradients.tape import Tape
 from dpclip.methods import METHODS, Method
 from dpclip.methods.base import PrivateMethod
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
+from dpclip.models.shortcuts import Shortcuts, replacing
 from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
 from dpclip.training.optimizer import signal_share
@@ -151,7 +153,9 @@ def _duration(seconds: float) -> str:
 def _seconds_each(encoder: Encoder, side: str, *, roughly: bool) -> float:
     rows = (1 if roughly else _TIMED_INPUTS) * encoder.batch_multiplier
     embed = partial(encoder.embed, side, synthetic_inputs(encoder, side, rows))
-    return min(timeit.repeat(embed, number=1, repeat=1 if roughly else 2)) / rows  # the first may page weights in
+    shortcuts = Shortcuts(encoder, side, set(encoder.model.modules()), skips_tokens=False)
+    with replacing(shortcuts.forwards(Tape(), None, fixed_shapes=True)):
+        return min(timeit.repeat(embed, number=1, repeat=1 if roughly else 2)) / rows  # the first may page weights in
 
 
 def skip_what_does_not_fit(pairs: PairEncoder, units: Units, method: Method) -> None:

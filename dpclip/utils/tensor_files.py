@@ -80,8 +80,12 @@ def check_header(path: Path, header: Mapping[str, Any], metadata: Mapping[str, s
 
 def not_finite(named: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
     """Return the names of the tensors that hold a NaN or an infinity."""
+    tensors = dict(named)
     # A finite sum proves that there is none, and takes a tenth of the time. One that is not may have overflowed.
-    return [name for name, tensor in named if not (tensor.detach().sum().isfinite() or tensor.isfinite().all())]
+    sums = [tensor.detach().sum() for tensor in tensors.values()]
+    are_finite = torch.stack(sums).isfinite().tolist() if sums else []  # one wait for a GPU
+    suspects = [name for name, is_finite in zip(tensors, are_finite, strict=True) if not is_finite]
+    return [name for name in suspects if not tensors[name].isfinite().all()]
 
 
 def _checksum(tensors: Tensors, metadata: Mapping[str, str]) -> str:

@@ -399,3 +399,32 @@ def test_shapes_are_fixed_where_a_low_noisy_count_could_make_the_batch_large(mod
     rows, settings = Dataset.from_list(ordinary(1200)), {"method": "anchored", "batch_size": 900, **EACH_ROW_A_UNIT}
     engines = [tiny.engine(models["clip"], rows, noise_multiplier=None, epsilon=e, **settings) for e in (16, 1)]
     assert [engine.objective.fixed_shapes for engine in engines] == [False, True]
+
+
+def test_towers_run_on_deterministic_kernels_and_the_caller_gets_its_own_back(trainer, monkeypatch):
+    run, seen = trainer(precision="bf16"), set()
+
+    def mode():
+        return torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory
+
+    def note(output):
+        seen.add(("forward", *mode()))
+        if output.requires_grad:
+            output.register_hook(lambda grad: seen.add(("backward", *mode())))
+        return output
+
+    before = mode()
+    change_linear(monkeypatch, lambda output: note(output) if output.dtype == torch.bfloat16 else output)
+    run.train()
+    assert seen == {("forward", 2, False), ("backward", 2, False)} and mode() == before == (0, True)
+
+
+@pytest.mark.parametrize("micro_batch", [5, 7])
+def test_a_frozen_tower_gives_the_same_bits_at_every_place_of_an_odd_micro_batch(models, rows, tmp_path, micro_batch):
+    def last_embeddings(start):
+        engine = tiny.engine(models["clip"], rows, tmp_path / str(start), tune="head", micro_batch_size=micro_batch)
+        [pairs] = tiny.terms_of(engine, [32])
+        embeddings = engine.pairs.embed_all(pairs[start:], ["image", "text"], engine.world, "")
+        return tiny.flat(side[-29:] for side in embeddings.values())
+
+    assert torch.equal(last_embeddings(0), last_embeddings(3))
