@@ -71,15 +71,18 @@ class TermRows:
     def _on_device(self, indices: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(indices).to(self._device, non_blocking=True)
 
-    def padded(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return `rows` as (terms, the most rows of a term, ...), with zeros after each term's own."""
+    def padded(self, rows: torch.Tensor, *, with_zeros: bool = True) -> torch.Tensor:
+        """Return `rows` as (terms, the most rows of a term, ...). After a term's own come zeros, or its last again."""
         if not self._are_equal:
             sources, blanks = self._padding
-            rows = rows.index_select(0, sources).index_fill_(0, blanks, 0)
+            rows = rows.index_select(0, sources)
+            rows = rows.index_fill_(0, blanks, 0) if with_zeros else rows
         return rows.unflatten(0, (len(self), -1))
 
     def summed(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return the sum of each term's rows. Unlike `index_add_`, it is both quick and repeatable on a GPU."""
+        """Return the sum of each term's rows."""
+        if rows.is_cpu:  # on a GPU this is either slow or not repeatable
+            return rows.new_zeros(len(self), *rows.shape[1:]).index_add_(0, self.terms, rows)
         return self.padded(rows).sum(1)
 
     def products(self, inputs: torch.Tensor, grads: torch.Tensor) -> torch.Tensor:

@@ -115,9 +115,10 @@ class Tape:
         """Return the kept rows of an activation, as (rows, tokens, width)."""
         return activation.reshape(self.rows, -1, activation.shape[-1])[self._kept]
 
-    def summed(self, row_values: torch.Tensor) -> Dense:
-        """Return each term's sum of values that have an entry for every row, kept or not."""
-        return Dense(self.kept_rows.summed(row_values[self._kept].float()))
+    def by_term(self, tensor: torch.Tensor, *, with_zeros: bool) -> torch.Tensor:
+        """Return each term's part of a tensor's leading axis, `padded` to one length, on a new leading axis."""
+        rows = tensor.unflatten(0, (self.rows, -1))[self._kept]
+        return self.kept_rows.padded(rows, with_zeros=with_zeros).flatten(1, 2)
 
     def narrow_products(self, inputs: torch.Tensor, grads: torch.Tensor) -> Dense:
         """Return Σ grad ⊗ input over each term's tokens, for a layer so small that each row may have a copy."""
@@ -140,7 +141,7 @@ class Tape:
 
     def token_sums(self, grads: torch.Tensor) -> Dense:
         """Return the gradient of a vector that every token reads whole, such as a bias."""
-        return self.summed(grads.reshape(self.rows, -1, grads.shape[-1]).sum(1, dtype=torch.float32))
+        return Dense(self.kept_rows.summed(self.by_row(grads).sum(1, dtype=torch.float32)))
 
     def add_summed(self, parameter: torch.Tensor | None, token_grads: torch.Tensor) -> None:
         """Record the `token_sums` of a tensor, if it trains."""

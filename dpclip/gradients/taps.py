@@ -2,7 +2,7 @@
 
 Linear layers, convolutions, layer norms and embeddings have a rule, which forms it from the layer's input and its
 output's gradient. Any other tensor, such as a class token, a table of positions or SigLIP's pooling head, takes the
-slow path: the nearest module round it that works row by row is run again for each row alone, in float32.
+slow path: the nearest module round it that works row by row is run again for each term alone, in float32.
 """
 
 import warnings
@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from dpclip.gradients.forms import Dense
 from dpclip.gradients.tape import Tape
 
 Rule = Callable[[Tape, Any, torch.Tensor, torch.Tensor], None]
@@ -124,8 +125,8 @@ class Taps:
         own = set(self.replayed[module])
         tensors = {name: tensor for name, tensor in alone.named_parameters() if tensor in own}
 
-        def row_gradients(grad: torch.Tensor, *row: torch.Tensor) -> dict[str, torch.Tensor]:
-            inputs = shared | dict(zip(keys, row, strict=True))
+        def of_one_term(grad: torch.Tensor, *own_inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+            inputs = shared | dict(zip(keys, own_inputs, strict=True))
             args = tuple(inputs.pop(key) for key in list(inputs) if isinstance(key, int))
 
             def forward(weights: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -133,15 +134,16 @@ class Taps:
 
             return torch.func.vjp(forward, {name: tensor.detach() for name, tensor in tensors.items()})[1](grad)[0]
 
-        rows = [(x.float() if x.is_floating_point() else x).unflatten(0, (tape.rows, -1)) for x in by_row]
+        # A term's padding repeats one of its own inputs, and has no gradient.
+        by_term = [tape.by_term(x, with_zeros=not place) for place, x in enumerate(by_row)]
         self._is_replaying = True
         try:
             with allowing_any_kernel():
-                gradients = _for_each_row(row_gradients, rows)
+                gradients = _for_each_term(of_one_term, [x.float() if x.is_floating_point() else x for x in by_term])
         finally:
             self._is_replaying = False
         for name, tensor in tensors.items():
-            tape.add(tensor, tape.summed(gradients.pop(name)))
+            tape.add(tensor, Dense(gradients[name].contiguous()))
 
 
 class _Unhooked(nn.Module):
@@ -155,12 +157,12 @@ class _Unhooked(nn.Module):
         return self.module.forward(*args, **kwargs)
 
 
-def _for_each_row(function: Callable[..., dict[str, torch.Tensor]], rows: list[torch.Tensor]) -> Any:
+def _for_each_term(function: Callable[..., dict[str, torch.Tensor]], by_term: list[torch.Tensor]) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of operations that it has to run row by row
-            return torch.func.vmap(function)(*rows)
+        with warnings.catch_warnings(action="ignore"):  # of operations that it has to run in a loop
+            return torch.func.vmap(function)(*by_term)
     except RuntimeError:  # the module reads its input's values, as NaFlex's embeddings do
-        results = [function(*row) for row in zip(*rows, strict=True)]
+        results = [function(*own) for own in zip(*by_term, strict=True)]
         return {name: torch.stack([own[name] for own in results]) for name in results[0]}
 
 

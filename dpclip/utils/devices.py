@@ -51,7 +51,8 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else max(0, min(32, spare_cores))
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 65_536
 _USUAL_MMAP_THRESHOLD = 32 << 20  # where glibc's own tuning ends up, with a trim threshold of twice that
 
 
@@ -68,7 +69,9 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
     mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_MMAP_MAX, 0)  # the threshold can go no higher, and activations are often larger
     try:
         yield
     finally:
+        mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
         mallopt(_M_TRIM_THRESHOLD, 2 * _USUAL_MMAP_THRESHOLD)

@@ -16,7 +16,7 @@ libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
 
 def keeps():
     start = libc.sbrk(0)
-    blocks = [libc.malloc(8 << 20) for _ in range(32)]
+    blocks = [libc.malloc(size << 20) for size in [8] * 10 + [100]]
     for block in blocks:
         libc.free(ctypes.c_void_p(block))
     return libc.sbrk(0) - start > 128 << 20
