@@ -36,7 +36,8 @@ def start_accelerator(*, spends: bool = True) -> Accelerator:
     """Choose the device and join the other processes, or refuse a launch that would break the guarantee.
 
     Args:
-        spends: Whether the job spends budget. If not, one process takes the CPU in place of a faulty GPU, and warns.
+        spends: Whether the job spends budget. If not, a launcher's tasks may each work alone, and one process takes
+            the CPU in place of a faulty GPU, and warns.
     """
     _require_plain(  # now, since Accelerate would fail on a library that these need
         os.environ.get("ACCELERATE_MIXED_PRECISION", "no"),
@@ -47,18 +48,20 @@ def start_accelerator(*, spends: bool = True) -> Accelerator:
     pass_on_ranks(task)
     launched = int(os.environ.get("WORLD_SIZE") or 1)
     if launched <= 1 or "RANK" not in os.environ:
-        _require_all_tasks(task, task.least_size, 1)
+        if spends:
+            _require_all_tasks(task, task.least_size, 1)
         _require_joined(launched, 1)
     accelerator = _accelerator(_takes_cpu(may_fall_back=not spends and launched <= 1), launched)
     state = accelerator.state  # the user's own Accelerator may have set it
     sharding = ["a parallelism config"] if state.parallelism_config else []
     _require_plain(state.mixed_precision, state.dynamo_plugin.backend.value, sharding)
     _require_joined(max(launched, distributed.get_world_size() if _has_group() else 1), accelerator.num_processes)
-    world = world_of(accelerator)
-    sizes, ranks = world.gather(torch.tensor([[task.least_size, task.rank]])).T.tolist()
-    _require_all_tasks(task, max(sizes), len(set(ranks)))
-    if spends and world.device.type == "cuda":
-        world.on_each(lambda: require_compiler(world.device))
+    if spends:
+        world = world_of(accelerator)
+        sizes, ranks = world.gather(torch.tensor([[task.least_size, task.rank]])).T.tolist()
+        _require_all_tasks(task, max(sizes), len(set(ranks)))
+        if world.device.type == "cuda":
+            world.on_each(lambda: require_compiler(world.device))
     return accelerator
 
 

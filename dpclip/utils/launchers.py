@@ -1,6 +1,8 @@
 """Telling from the environment whether srun, mpirun or their like started this program several times over."""
 
 import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 # The variables that hold the number of tasks, a task's rank, and its rank on its node. "" where there is none.
@@ -34,8 +36,8 @@ class Task:
 
 def own_task() -> Task:
     """Return this process's task. Launchers nest, so it goes by the one that started the most."""
-    # Of `srun --pty`, only the task with the terminal runs: it is the user's shell.
-    in_shell = "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, (0, 1, 2)))
+    # Of `srun --pty`, only the first task runs: it is the user's shell. An srun in that shell inherits the variable.
+    in_shell = "SLURM_PTY_PORT" in os.environ and _number("SLURM_PROCID") == 0 and _is_interactive()
     tasks = [
         Task(_number(size), _number(rank), _number(local), tuple(name for name in (size, rank) if name in os.environ))
         for size, rank, local in _LAUNCHERS
@@ -57,6 +59,14 @@ def pass_on_ranks(task: Task) -> None:
         os.environ.update(RANK=str(task.rank), LOCAL_RANK=str(task.local_rank))
         os.environ.setdefault("WORLD_SIZE", str(task.size))
         os.environ.setdefault("MASTER_PORT", "29500")
+
+
+def _is_interactive() -> bool:
+    """Stdout proves nothing: `srun --unbuffered` makes it a terminal in every task."""
+    with suppress(OSError):
+        os.close(os.open(os.ctermid(), os.O_RDONLY))  # nohup keeps the controlling terminal
+        return True
+    return os.isatty(0) or os.isatty(2) or "ipykernel" in sys.modules
 
 
 def _number(variable: str) -> int:

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -36,8 +37,11 @@ def torchrun(rank, size, port):
 
 
 @pytest.fixture
-def environment(monkeypatch):
-    """Adds variables to an environment that is put back afterwards, whoever changes it."""
+def environment(monkeypatch, tmp_path):
+    """Adds variables to an environment that is put back afterwards, whoever changes it. There is no terminal."""
+    monkeypatch.setattr(os, "isatty", lambda descriptor: False)
+    monkeypatch.setattr(os, "ctermid", lambda: str(tmp_path / "tty"))
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     return lambda variables: os.environ.update({name: str(value) for name, value in variables.items()})
 
@@ -89,9 +93,28 @@ def test_nodes_that_would_each_train_alone_are_all_refused(command, tmp_path, ea
     ],
 )
 def test_a_task_that_cannot_join_the_others_is_refused(environment, monkeypatch, variables):
-    monkeypatch.setattr(os, "isatty", lambda descriptor: False)
+    monkeypatch.setattr(os, "isatty", lambda descriptor: descriptor == 1)  # as under `srun --unbuffered`
     environment(variables)
     with pytest.raises(UserError, match=r"have not joined up.*unset [A-Z]"):
+        start_accelerator()
+
+
+def test_tasks_that_spend_nothing_may_each_work_alone(environment):
+    environment(srun(1))
+    assert start_accelerator(spends=False).num_processes == 1
+
+
+@pytest.mark.parametrize("program", ["plain", "nohup", "notebook"])
+def test_what_the_shell_of_srun_starts_is_alone_but_only_in_the_first_task(environment, monkeypatch, tmp_path, program):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: program == "plain")
+    if program == "nohup":
+        (tmp_path / "tty").touch()
+    elif program == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace())
+    environment(srun(0) | {"SLURM_PTY_PORT": 1})
+    assert start_accelerator().num_processes == 1
+    environment(srun(1))
+    with pytest.raises(UserError, match="have not joined up"):
         start_accelerator()
 
 
@@ -122,13 +145,11 @@ def test_so_is_a_comparison(environment, tmp_path):
         BATCH | {"MASTER_ADDR": "127.0.0.1"},
         BATCH | {"SLURM_ARRAY_TASK_ID": 3, "SLURM_ARRAY_TASK_COUNT": 9},
         BATCH | {"SLURM_STEP_ID": 4294967290},  # the shell of salloc
-        srun(0) | {"SLURM_PTY_PORT": 1},  # that of `srun --ntasks 2 --pty bash`
         srun(0) | {"SLURM_STEP_NUM_TASKS": 1},
         {"OMPI_COMM_WORLD_SIZE": 1, "OMPI_COMM_WORLD_RANK": 0, "PMIX_RANK": 0},
     ],
 )
-def test_one_process_in_a_larger_allocation_runs(environment, monkeypatch, variables):
-    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
+def test_one_process_in_a_larger_allocation_runs(environment, variables):
     environment(variables)
     assert start_accelerator().num_processes == 1 and launchers.is_first_process()
 
