@@ -102,10 +102,12 @@ def serving_all(folders):
 
 def _handler(repo_id, folder, link=None):
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    entries = {name: {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()}
-    for name in (name for name in files if name.endswith(".parquet")):
-        digest = hashlib.sha256(files[name]).hexdigest()
-        entries[name]["lfs"] = {"size": len(files[name]), "oid": digest, "pointerSize": 130}
+    entries = {}
+    for name, data in files.items():
+        blob = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+        entries[name] = {"type": "file", "path": name, "size": len(data), "oid": blob}
+        if name.endswith(".parquet"):
+            entries[name]["lfs"] = {"size": len(data), "oid": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
     for parent in {parent.as_posix() for name in files for parent in PurePosixPath(name).parents[:-1]}:
         entries[parent] = {"type": "directory", "path": parent, "oid": "0"}
 

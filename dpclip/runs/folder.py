@@ -16,7 +16,7 @@ from dpclip.privacy.events import PlanError
 from dpclip.privacy.ledger import Ledger
 from dpclip.utils.errors import UNREADABLE, UserError, explaining, first_line
 from dpclip.utils.files import flush, make_private_folder, write_json
-from dpclip.utils.hub import has_cut_download
+from dpclip.utils.hub import UNFINISHED, has_cut_download
 from dpclip.utils.processes import World
 
 FORMAT_VERSION = 1  # of accepted.json, scores.json, cosines.json and steps.jsonl
@@ -57,6 +57,9 @@ class RunFolder:
         """Return the folder, and refuse early what `claim` would. Every process calls it."""
         folder = cls(output, world.on_main(lambda: _scratch_name(output)), resume)
         world.on_main(folder._check)
+        for cut in filter(has_cut_download, folder.private.glob(_CACHES)):
+            with suppress(OSError):  # as when another process of this run came first
+                cut.rename(folder.scratch)  # out of reach of the job that left it
         return folder
 
     def _check(self) -> None:
@@ -150,7 +153,8 @@ class RunFolder:
 
     def remove_scratch(self) -> None:
         """Delete the copies of the data and the folders made only for them, unless they are kept or half fetched."""
-        if self.scratch.exists() and not _is_kept(self.scratch):
+        is_kept = (self.scratch / _KEPT).exists() or any(self.scratch.glob(f"*{UNFINISHED}"))
+        if self.scratch.exists() and not is_kept:
             shutil.rmtree(self.scratch, ignore_errors=True)
             with suppress(OSError):
                 self.private.rmdir()
@@ -171,13 +175,9 @@ class RunFolder:
 
 
 def _scratch_name(output: str) -> str:
-    """That of the run or the cut download in `output`, so that its copies are found. Otherwise a new one."""
-    kept = filter(_is_kept, Path(output).expanduser().glob(f"private/{_CACHES}"))
-    return next((scratch.name.removeprefix("cache-") for scratch in kept), uuid.uuid4().hex)
-
-
-def _is_kept(scratch: Path) -> bool:
-    return (scratch / _KEPT).exists() or has_cut_download(scratch)
+    """That of the run in `output`, so that --resume finds its copies. Otherwise one that no other has."""
+    kept = Path(output).expanduser().glob(f"private/{_CACHES}/{_KEPT}")
+    return next((mark.parent.name.removeprefix("cache-") for mark in kept), uuid.uuid4().hex)
 
 
 def write_own(path: Path, run_id: str, values: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import model_hub
 import pytest
 import torch
 from datasets import Dataset
+from filelock import FileLock
 from huggingface_hub import HfFileSystem
 
 from dpclip import UserError
@@ -79,15 +80,16 @@ def test_the_next_command_fetches_only_the_rest(served, tmp_path):
 def test_so_it_does_in_the_folder_of_a_run(served, tmp_path):
     link, read, whole = served
 
-    def job():
-        folder = RunFolder.checked(str(tmp_path / "run"), World(torch.device("cpu")), resume=False)
-        try:
-            return read(folder.scratch)
-        finally:
-            folder.remove_scratch()
-
-    cut_for_good(link, job)
-    assert job() == whole and link.sent == link.total and not (tmp_path / "run").exists()
+    first = RunFolder.checked(str(tmp_path / "run"), World(torch.device("cpu")))
+    cut_for_good(link, lambda: read(first.scratch))
+    with FileLock(next(first.scratch.glob("*.lock"))):  # another process of that run has its turn
+        first.remove_scratch()
+    second = RunFolder.checked(str(tmp_path / "run"), World(torch.device("cpu")))
+    assert read(second.scratch) == whole and link.sent == link.total
+    first.remove_scratch()  # a notebook keeps a failed trainer until its next error
+    assert second.scratch.exists()
+    second.remove_scratch()
+    assert not (tmp_path / "run").exists()
 
 
 def test_so_it_does_after_a_kill(served, tmp_path):
@@ -112,6 +114,28 @@ def test_what_was_damaged_meanwhile_is_fetched_again(served, tmp_path, damaged, 
     [file] = tmp_path.glob(f"cache/*/{damaged}")
     file.write_bytes(file.read_bytes()[:-100] + bytes(100))
     assert read() == whole and link.total < link.sent < most * link.total
+
+
+@pytest.mark.parametrize("name", ["in-lfs.parquet", "in-git.gpq"])
+def test_pieces_of_two_versions_never_make_one_file(tmp_path, monkeypatch, name):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / name).write_bytes(IMAGES[0])
+    address, copy = f"hf://datasets/hub/a/{name}", tmp_path / "copy"
+    link = loopback_hub.Link(cut_at=5000)
+    with (
+        model_hub.standing_in(monkeypatch, tmp_path),
+        loopback_hub.serving("hub/a", tmp_path / "repo", link) as endpoint,
+    ):
+        monkeypatch.setattr(downloads, "HfFileSystem", lambda: HfFileSystem(endpoint=endpoint))
+        assert downloads.fetch(address, copy).read_bytes() == IMAGES[0] and link.sent == len(IMAGES[0])
+        copy.write_bytes(IMAGES[1][:5000])
+        assert downloads.fetch(address, copy).read_bytes() == IMAGES[0]
+        copy.unlink()
+        link.cut_at, carry = link.sent + 5000, link.carry
+        link.carry = lambda body, stream: carry(IMAGES[1] if link.cut_at else body, stream)
+        with pytest.raises(UserError, match="does not match its checksum"):
+            downloads.fetch(address, copy)
+        assert not copy.exists()
 
 
 def test_a_new_commit_removes_the_cut_download_of_the_old_one(served, tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 from time import sleep
+from typing import Any
 
 from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
@@ -16,13 +17,14 @@ _RETRY_SECONDS = (1, 2, 4, 8, 15)  # after attempts in a row that brought nothin
 
 
 def fetch(address: str, copy: Path) -> Path:
-    """Complete `copy` to the file at `address`, an hf:// one that names its commit, and return it."""
+    """Complete `copy` to the file at `address`, an hf:// one, and return it. What came in pieces is verified."""
     hub = HfFileSystem()
     info, url = hub.info(address), hub.url(address)
-    is_resumed = copy.exists()
+    is_resumed = is_in_pieces = copy.exists()
     copy.touch()
     waits = list(_RETRY_SECONDS)
     while (before := copy.stat().st_size) < info["size"]:
+        is_in_pieces |= before > 0
         try:
             _append(url, copy)
             if copy.stat().st_size < info["size"]:
@@ -42,13 +44,21 @@ def fetch(address: str, copy: Path) -> Path:
                     f"The download of {address} was cut ({first_line(error)}). Check the network connection, and "
                     "repeat the command: it goes on from there."
                 ) from error
-    if is_resumed and info.get("lfs"):  # a crash may have left holes in it
-        with copy.open("rb") as file:
-            is_sound = hashlib.file_digest(file, "sha256").hexdigest() == info["lfs"]["sha256"]
-        if not is_sound:
-            copy.unlink()
-            return fetch(address, copy)
-    return copy
+    if not is_in_pieces or _matches(copy, info):
+        return copy
+    copy.unlink()
+    if is_resumed:  # a crash may have left holes in it
+        return fetch(address, copy)
+    raise UserError(f"The download of {address} does not match its checksum: it may have changed. Repeat the command.")
+
+
+def _matches(copy: Path, info: dict[str, Any]) -> bool:
+    """The Hub states the SHA-256 of a large file, and git's id of any other."""
+    lfs = info.get("lfs")
+    digest = hashlib.sha256() if lfs else hashlib.sha1(b"blob %d\0" % info["size"], usedforsecurity=False)
+    with copy.open("rb") as file:
+        hashlib.file_digest(file, lambda: digest)
+    return bool(digest.hexdigest() == (lfs["sha256"] if lfs else info["blob_id"]))
 
 
 def _append(url: str, copy: Path) -> None:
