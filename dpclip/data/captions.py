@@ -102,6 +102,11 @@ class Captions(Sequence[Lines]):
         self._strips_html = strips_html
         self._space = "\xa0" if as_written else " "  # some tokenizers tell them apart
         self._opened = ([list] if is_from_records else []) if as_written else [list, dict]
+        for name in table.column_names:
+            try:
+                table[name].validate(full=True)  # each batch of lists would go through all of its chunk's text
+            except pa.ArrowInvalid as error:
+                raise not_utf8(name) from error
         wanted, self._places = np.unique(np.asarray(rows, np.int64), return_inverse=True)
         parts, start = [pa.array([], _LISTS)], 0
         for batch in stage(table.to_batches(_ROWS_A_BATCH), "Reading captions"):
@@ -133,10 +138,6 @@ class Captions(Sequence[Lines]):
     def _read(self, batch: pa.RecordBatch, rows: list[int]) -> pa.Array:
         captions: list[Lines] = [()] * len(rows)
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            try:
-                column.validate(full=True)
-            except pa.ArrowInvalid as error:
-                raise not_utf8(name) from error
             cells = column.to_pylist() if rows else []
             captions = [own + self._captions_in(cells[row], name) for own, row in zip(captions, rows, strict=True)]
         return pa.array(captions, _LISTS)
