@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TypeVar
 
 from dpclip.utils import progress
-from dpclip.utils.processes import is_main
+from dpclip.utils.launchers import is_first_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,7 +17,7 @@ _ITEMS_A_ROUND = 1024
 
 def stage(items: Iterable[Item], name: str, total: int | None = None) -> Iterable[Item]:
     """Return `items`, under a bar that appears if they take long."""
-    return progress.bar(items, desc=name, total=total, leave=False, delay=2, disable=not is_main())
+    return progress.bar(items, desc=name, total=total, leave=False, delay=2, disable=not is_first_process())
 
 
 def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

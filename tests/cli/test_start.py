@@ -48,6 +48,10 @@ def test_plans_accounts_and_releases_need_no_library_for_models_or_data(tmp_path
     assert "opacus" in imported and not imported & FOR_MODELS_AND_DATA
 
 
+def test_inspecting_data_needs_no_torch(parquet):
+    assert not imported_by(["inspect", "--data", parquet]) & {"torch", "transformers"}
+
+
 def test_a_search_needs_only_what_loads_the_model(done, models, parquet, tmp_path):
     done("embed", "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "index")
     imported = imported_by(["search", tmp_path / "index", "--text", "a cat"])
