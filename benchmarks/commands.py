@@ -81,8 +81,8 @@ accountant.get_epsilon(stated["delta"])
 """
 DECODE = """
 import sys
-from datasets import load_dataset
-for row in load_dataset("parquet", data_files=sys.argv[1], cache_dir="cache")["train"]:
+from datasets import Dataset
+for row in Dataset.from_parquet(sys.argv[1], cache_dir="cache"):
     row["image"].convert("RGB")
 """
 TRAINER = """

@@ -7,6 +7,7 @@ methods, and more detail.
 import argparse
 import multiprocessing
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -82,6 +83,7 @@ def main() -> None:
     options, rows = parser.parse_args(), []
     for title, measure, least, most in map(goals(options.captions, options.rounds).__getitem__, options.only):
         figure, goal = measure(), f"at least {least:g}" if least else f"at most {most:g}"
+        print(f"{title}: {figure:.2f}", file=sys.stderr)
         rows.append([title, f"{figure:.2f}", goal, "yes" if least <= figure <= most else "NO"])
     print(table(["figure", "measured", "goal", "met"], rows))
 

@@ -22,13 +22,13 @@ _BATCH = 32
 def stock(model: str, data: Path) -> None:
     """Embed every pair once."""
     import torch
-    from datasets import load_dataset
+    from datasets import Dataset
 
     from dpclip.models.loading import load_encoder  # transformers alone does not read open_clip's files
 
     encoder = load_encoder(model)
     padding = "max_length" if encoder.family.text == "padded" else "longest"
-    for batch in load_dataset("parquet", data_files=str(data), cache_dir=str(data.parent))["train"].iter(_BATCH):
+    for batch in Dataset.from_parquet(str(data), cache_dir=str(data.parent)).iter(_BATCH):
         with torch.inference_mode():
             encoder.model(
                 **encoder.processor(images=batch["image"], text=batch["caption"], padding=padding, return_tensors="pt")

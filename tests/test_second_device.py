@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from unittest import mock
@@ -16,6 +17,9 @@ from safetensors.torch import load_file
 
 from dpclip.cli import main
 from dpclip.methods.anchored import banks
+from dpclip.training import checkpoint
+from dpclip.training.engine import Engine
+from dpclip.utils import tensor_files
 
 pytestmark = pytest.mark.skipif(not simulated_device.IS_POSSIBLE, reason="this torch has no backends in Python")
 ANY_RUN = "--eval-limit 8 --micro-batch-size 8 --insecure-seed 0 --workers 0"
@@ -153,3 +157,41 @@ def test_a_bank_that_is_left_on_the_cpu_fails_the_run(elsewhere, models, parquet
     paths = ["--model", models["clip"], "--data", parquet, "--output", tmp_path / "run"]
     with pytest.raises(RuntimeError, match="same device"):
         elsewhere(_with_the_bank_on_the_cpu, [*f"train {RUN} {NOISE} --method anchored".split(), *map(str, paths)])
+
+
+def _with_slow_checkpoints(arguments, failing):
+    """Each write but the last waits until the next step has begun, which it can only from another thread."""
+    write, step, begun, written = checkpoint._write, Engine.step, threading.Semaphore(0), []
+
+    def slowly(folder, tensors, metadata):
+        number = json.loads(metadata["dpclip"])["steps_done"]
+        in_background = threading.current_thread() is not threading.main_thread()
+        assert not in_background or begun.acquire(timeout=60)
+        written.append((number, in_background))
+        if number in failing:
+            raise OSError("the disk is gone")
+        write(folder, tensors, metadata)
+
+    def stepping(engine, *given):
+        if engine.steps_done:
+            begun.release()
+        return step(engine, *given)
+
+    with mock.patch.object(checkpoint, "_write", slowly), mock.patch.object(Engine, "step", stepping):
+        return main(arguments), written
+
+
+@pytest.mark.parametrize(
+    ("failing", "status", "written"),
+    [
+        ((), 0, [(1, True), (2, True), (3, True), (4, False)]),
+        ((1,), 0, [(1, True), (2, False), (3, True), (4, False)]),
+        ((2, 3), 2, [(1, True), (2, True), (3, False), (3, False)]),
+    ],
+)
+def test_checkpoints_are_written_during_the_next_step(elsewhere, models, parquet, tmp_path, failing, status, written):
+    paths = ["--model", models["clip"], "--data", parquet, "--output", tmp_path / "run"]
+    arguments = [*f"train {RUN} {NOISE} --tune head --steps 4".split(), *map(str, paths)]
+    assert elsewhere(_with_slow_checkpoints, arguments, failing) == (status, written)
+    _, metadata = tensor_files.load(tmp_path / "run/private/checkpoint.safetensors")
+    assert json.loads(metadata["dpclip"])["steps_done"] == (1 if status else 4)

@@ -304,8 +304,9 @@ def _identify(
     name = content_key((side, depth, rows, bf16), *weights, preprocessing, _LIBRARIES)
     if encoder.saved_eos is not None:
         name = content_key(name, "pooled at the end token")
-    # A trial of one row is cheap, and shows whether a new hook calls for the full trial again.
-    trial = content_key(name, _try_device(tuning, side, depth, 1, bf16))
+    # A new hook calls for the full trial again, and so does whatever else shows in a cheap trial of one row.
+    hooks = towers.hooks_on(encoder.model.modules())
+    trial = content_key(name, hooks, _try_device(tuning, side, depth, 1, bf16))
     if trial not in encoder.trials:
         encoder.trials[trial] = _try_device(tuning, side, depth, rows, bf16)
     batch_invariant, bits = encoder.trials[trial]

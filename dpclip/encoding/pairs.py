@@ -9,6 +9,7 @@ from hashlib import sha256
 
 import torch
 
+from dpclip.data.stages import stage
 from dpclip.data.units import Pair, Units
 from dpclip.encoding.cache import FrozenLayers, KindOf, content_key, pieces, tower_states
 from dpclip.encoding.pixels import Decoder, Pairs, PixelFeed, RowImages, ViewDecoder, explaining_dead_workers
@@ -17,7 +18,7 @@ from dpclip.models import towers
 from dpclip.models.encoder import Encoder, Inputs, bucket, concatenate
 from dpclip.models.tuning import Tuning
 from dpclip.utils import progress
-from dpclip.utils.processes import World, is_main
+from dpclip.utils.processes import World
 
 _MOST_CAPTIONS = 1 << 20  # whose keys are remembered, in about 300 MB
 _CHUNK = 1024  # captions to tokenise, or units to send out, at once
@@ -224,7 +225,7 @@ class PairEncoder:
         elif side == "image":
             self.feed.prefetch(coming)
         with self.autocast(), self.tuning.unchanged_weights():
-            for places in progress.bar(passes, f"Encoding {side}s", leave=False, delay=2, disable=not is_main()):
+            for places in stage(passes, f"Encoding {side}s"):
                 if frozen.store.is_growing:
                     frozen.encode(keys, places, partial(self._compute_states, side, pairs))
 

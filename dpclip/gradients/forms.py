@@ -7,7 +7,7 @@ weight 0 have been selected away. So a NaN in one term cannot reach the others. 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Protocol
 
 import numpy as np
@@ -40,12 +40,17 @@ def total_norms(gradients: Iterable[TermGradients]) -> torch.Tensor:
 
 def row_products(inputs: torch.Tensor, grads: torch.Tensor) -> torch.Tensor:
     """Return Σ grad ⊗ input over each row's tokens, in float32. Both are (rows, tokens, width)."""
-    if inputs.is_cuda and inputs.dtype == grads.dtype == torch.bfloat16:  # exact products, summed in float32
-        return torch.bmm(grads.mT, inputs, out_dtype=torch.float32)
+    if inputs.dtype == grads.dtype == torch.bfloat16 and _multiplies_bf16(inputs.device):
+        return torch.bmm(grads.mT, inputs, out_dtype=torch.float32)  # exact products, summed in float32
     inputs, grads = inputs.float(), grads.float()
     if 8 * inputs.shape[2] < grads.shape[2]:  # a product with few columns is several times slower
-        return (inputs.mT @ grads).mT
-    return grads.mT @ inputs
+        return inputs.mT.bmm(grads).mT
+    return grads.mT.bmm(inputs)
+
+
+@cache
+def _multiplies_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class TermRows:
@@ -128,13 +133,14 @@ class Factored:
     """A linear layer's gradient as Σ output_grad ⊗ input over each term's tokens ("ghost" clipping).
 
     The norm comes from Gram matrices, and not from the numbers that get summed. Large outer products that cancel could
-    make it too small, so it is computed in float64, and a bound on the rounding is added. Where they cancel much, they
-    are summed in float64 too.
+    make it too small, so it is computed in float64, and a bound on the rounding is added. They are summed in `dtype`,
+    which may be float32 unless `cancels_much`.
     """
 
     inputs: torch.Tensor  # (rows, tokens, width)
     output_grads: torch.Tensor
     rows: TermRows
+    dtype: torch.dtype = torch.float64
 
     def block(self, outputs: slice, inputs: slice) -> "Factored":
         """Return the gradient of a part of a matrix."""
@@ -147,17 +153,20 @@ class Factored:
     def _squares(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Of each term's norm, and of the summed sizes of its outer products."""
         inputs, grads = self._by_term()
-        products = (inputs @ inputs.mT).mul_(grads @ grads.mT)
+        products = inputs.bmm(inputs.mT).mul_(grads.bmm(grads.mT))
         return products.sum((1, 2)).clamp(min=0), products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
 
     def squared_norms(self) -> torch.Tensor:
         norms, sizes = self._squares
         return norms + GRAM_SLACK * sizes
 
-    def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
+    def cancels_much(self) -> torch.Tensor:
+        """Return whether any term is so much smaller than its outer products that float32 would blur their sum."""
         norms, sizes = self._squares
-        is_wide = total.dtype == torch.float64 or bool((sizes > _MOST_CANCELLING_IN_FLOAT32**2 * norms).any())
-        dtype = torch.float64 if is_wide else torch.float32
+        return (sizes > _MOST_CANCELLING_IN_FLOAT32**2 * norms).any()
+
+    def add_weighted(self, total: torch.Tensor, weights: torch.Tensor, any_left_out: bool) -> None:
+        dtype = torch.promote_types(self.dtype, total.dtype)
         inputs, grads, weights = self.inputs, self.output_grads, weights[self.rows.terms, None, None].to(dtype)
         if any_left_out:
             inputs, grads = (torch.where(weights > 0, factor, 0.0) for factor in (inputs, grads))

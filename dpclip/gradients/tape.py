@@ -80,8 +80,12 @@ class Tape:
             gradients[joined], sums[joined] = Dense(values.view(self.terms, -1, _JOINED_WIDTH)), joined
         norms = total_norms(gradients.values())
         weights = clip_rule(norms)
-        # Asking stalls a GPU, which is worth it only where it may spare a copy of large gradients.
-        any_left_out = (len(gradients) == 1 and not weights.is_cpu) or not bool((weights > 0).all())
+        factored, any_left_out = [form for form in gradients.values() if isinstance(form, Factored)], True
+        if len(gradients) > bool(sizes):  # one wait for the device, which spares large gradients a copy or float64
+            questions = [(weights > 0).all().logical_not(), *(form.cancels_much() for form in factored)]
+            any_left_out, *answers = torch.stack(questions).tolist()
+            for cancels_much in reversed(answers):
+                factored.pop().dtype = torch.float64 if cancels_much else torch.float32
         while gradients:  # each is freed once it is added
             parameter, form = gradients.popitem()
             form.add_weighted(sums[parameter], weights, any_left_out)

@@ -143,7 +143,8 @@ class Taps:
         finally:
             self._is_replaying = False
         for name, tensor in tensors.items():
-            tape.add(tensor, Dense(gradients[name].contiguous()))
+            # A copy, since two gradients may be views of one buffer, and the tape adds to them in place.
+            tape.add(tensor, Dense(gradients[name].clone(memory_format=torch.contiguous_format)))
 
 
 class _Unhooked(nn.Module):

@@ -22,6 +22,7 @@ from transformers.activations import QuickGELUActivation
 from dpclip.gradients.linear import JoinedLinear, Linear
 from dpclip.gradients.tape import Tape
 from dpclip.models.encoder import Encoder, Inputs
+from dpclip.models.towers import hooks_on
 
 Forward = Callable[..., Any]
 Forwards = dict[nn.Module, Forward]
@@ -64,9 +65,7 @@ class Shortcuts:
     def _block(self, block: nn.Module, pools: bool, packs: bool) -> _Block:
         named = {name: part for name, part in block.named_modules() if "forward" not in vars(part)}
         pooled = [part for name, part in named.items() if pools and name.endswith(_AFTER_THE_KEYS)]
-        mlp = named.get("mlp")
-        # Packed tokens are not in rows, which a tap needs.
-        packed = [mlp] if packs and not pools and mlp and not any(p.requires_grad for p in mlp.parameters()) else []
+        packed = [named["mlp"]] if packs and not pools and "mlp" in named and _is_stock(named["mlp"]) else []
         joined: dict[object, list[_Layer]] = {}
         wrapped: set[nn.Module] = set()
         for name, part in named.items():
@@ -82,7 +81,8 @@ class Shortcuts:
         """A stock linear layer, or a plain LoRA on one."""
         parts, scale = [module], 1.0
         if type(module) is lora.Linear and list(module.lora_A) == module.active_adapters == ["default"]:
-            if module.lora_variant or module.merged or module.disable_adapters:
+            bypassed = [layer["default"] for layer in (module.lora_dropout, module.lora_A, module.lora_B)]
+            if module.lora_variant or module.merged or module.disable_adapters or hooks_on(bypassed):
                 return None
             parts = [module.base_layer, module.lora_A["default"], module.lora_B["default"]]
             scale = module.scaling["default"]
@@ -113,8 +113,10 @@ class Shortcuts:
                     own[layer.base] = partial(self._output, layers, place, waiting, tape)
             for part in block.at_pooled_token:
                 own[part] = partial(_at_one_token, own.get(part, part.forward), pooled)
-            for part in block.at_real_tokens if real is not None else ():
-                own[part] = partial(_at_tokens, part.forward, real)
+            for part in block.at_real_tokens:
+                # A hook may rightly treat each row as a whole, and here all captions are one row.
+                if real is not None and not hooks_on(list(part.modules())[1:]):
+                    own[part] = partial(_at_tokens, part.forward, real)
             result[block.module] = partial(_run_with, own, block.module.forward)
         return result
 
@@ -140,9 +142,16 @@ class Shortcuts:
         return waiting.pop(place)[1]
 
 
+def _is_stock(mlp: nn.Module) -> bool:
+    """Whether it is transformers' own and frozen, and so reads each token alone and has no tap, which needs rows."""
+    libraries = ("torch.nn.modules.linear", "torch.nn.modules.activation", "transformers.")
+    is_own = all(type(part).__module__.startswith(libraries) and "forward" not in vars(part) for part in mlp.modules())
+    return is_own and not any(tensor.requires_grad for tensor in mlp.parameters())
+
+
 def _at_one_token(forward: Forward, places: torch.Tensor | None, hidden: torch.Tensor) -> torch.Tensor:
     """`places` has each row's token among all of the pass. With None, it is the first of each row."""
-    tokens = hidden[:, 0] if places is None else hidden.flatten(0, 1).index_select(0, places)
+    tokens = hidden[:, 0].contiguous() if places is None else hidden.flatten(0, 1).index_select(0, places)
     return forward(tokens[:, None]).repeat(1, hidden.shape[1], 1)
 
 

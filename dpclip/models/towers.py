@@ -1,6 +1,6 @@
 """A tower's own forward pass, block by block: what each depends on, stopping at one, and going on from it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -92,6 +92,14 @@ def can_resume(encoder: Encoder, side: str, depth: int, inputs: Inputs) -> bool:
     texts = inputs if side == "text" else None
     lower = partial(lower_states, encoder, side, depth, inputs)
     return gives(encoder.embed(side, inputs), lambda: embed_from(encoder, side, depth, lower(), texts))
+
+
+def hooks_on(modules: Iterable[nn.Module]) -> list[int]:
+    """Return the ids of the forward hooks that these modules run. torch has no public way to ask."""
+    everyones = nn.modules.module
+    tables = [everyones._global_forward_pre_hooks, everyones._global_forward_hooks]
+    tables += [table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks)]
+    return [number for table in tables for number in table]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
 from dpclip.config import DPConfig
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 # Float32's own summing stays below the first, and a flipped bit of bf16 does not.
 # Float32 in fixed shapes has no fallback. Its errors do not line up, so 10,000 terms at the second move by 1%.
 _DRIFT_TO_FALL_BACK, _DRIFT_TO_REFUSE = 1e-5, 1e-4
+_MOST_TERMS_OVER_USUAL, _TRIED_COUNTS = 4, 40  # a pass of the smallest groups has more than the usual number
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
 Sums = list[torch.Tensor]
 
@@ -139,15 +141,22 @@ class _SyntheticStep:
         self._objective: Objective[Any] = engine.objective.for_dry_run(self._pairs)
 
     def take_largest_passes(self) -> None:
-        """Take a pass with terms of the usual size, and one with as many terms as a pass can have."""
+        """Take a pass with terms of the usual size, one with as many terms as it can have, and any larger between."""
         engine, method, most = self._engine, self._engine.method, self._most_pairs
         weights = engine.tuning.trained.values()
         moments = [torch.ones_like(weight) for weight in weights for _ in range(engine.optimizer_slots)]
         rows = min(self._size, method.max_units_per_step * most)
         # Past one pass a term is encoded twice, in the same memory whatever its size.
         usual = min((method.units_per_term or method.max_units_per_step) * most, self._size + 1)
-        for size in {usual, 1 if method.units_per_term else usual}:
-            fast_path.clipped_sum(self._objective, self._terms(max(1, rows // size), size), method.weights, self._size)
+        passes = {(max(1, rows // size), size) for size in (usual, 1 if method.units_per_term else usual)}
+        steps = [self._terms(count, size) for count, size in passes]
+        if method.units_per_term and engine.config.tune == "full" and engine.world.device.type != "cpu":
+            # Gradients take the most memory just short of the number of terms at which they are factored.
+            [everyone], most_terms = self._terms(1, rows), min(rows, math.ceil(_MOST_TERMS_OVER_USUAL * rows / usual))
+            counts = np.unique(np.geomspace(1, most_terms, _TRIED_COUNTS).round().astype(int))
+            steps += [[everyone[start::count] for start in range(count)] for count in counts]
+        for terms in steps:
+            fast_path.clipped_sum(self._objective, terms, method.weights, self._size)
         del moments
 
     def sums_with_other_neighbours(self) -> Iterator[tuple[Sums, Sums, torch.Tensor]]:

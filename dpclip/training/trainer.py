@@ -362,7 +362,8 @@ class DPTrainer:
     def _record_step(self, log: StepLog, saves: bool) -> None:
         # A GPU would stand idle meanwhile. A callback may read the checkpoint, and so may the export.
         is_awaited = self._callbacks or self._world.device.type == "cpu" or log.step == self._engine.method.steps
-        self._save(in_background=not is_awaited) if saves else self._require_finite()
+        has_failed = any(write.done() and write.exception() for write in self._writing)
+        self._save(in_background=not is_awaited) if saves or has_failed else self._require_finite()
         with self._folder.writing():
             self._trackers.log_private(log, ledger_copies.of_ledger(self._folder.ledger, self._job.id))
 
@@ -386,8 +387,8 @@ class DPTrainer:
         """Save the last finished step. Another thread may call this while the next is under way."""
         engine = self._engine
         with engine.updating, self._folder.writing():
-            while self._writing:
-                self._writing.pop().result()
+            if self._writing and self._writing.pop().exception():  # this one stands in, or shows the same fault
+                in_background = False
             if self._saved_step == engine.steps_done:
                 return
             self._require_finite()

@@ -110,11 +110,6 @@ class World:
         return torch.stack(parts)
 
 
-def is_main() -> bool:
-    """Tell whether this is the main process, where no `World` is at hand."""
-    return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
-
-
 def _explaining_dead_peers() -> AbstractContextManager[None]:
     remedy = "See its log for the cause. Training continues from its last checkpoint with --resume."
     return explaining(RuntimeError, "Another process of this run has died or cannot be reached", remedy)

@@ -74,8 +74,8 @@ def test_operator_calls_and_device_reads_do_not_grow_with_the_terms(on_the_devic
     few, many, few_factored, many_factored = on_the_device(_counts, models[family], settings, tmp_path)
     assert few["calls"] > 50 and few["reads"] > 0
     assert many <= few and many_factored <= few_factored
-    if settings["tune"] == "lora":
-        assert few["reads"] == 1
+    assert few_factored["reads"] <= few["reads"] + 1 and few_factored["calls"] < 1.5 * few["calls"]
+    assert few["reads"] == 1 or settings["tune"] != "lora"
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES[:2])
@@ -88,9 +88,8 @@ def test_nor_do_they_on_the_host(models, tmp_path, family, settings):
 def test_full_tuning_holds_little_more_than_its_activations_for_any_number_of_terms(rows, tmp_path, size):
     wide = {"hidden_size": 256, "intermediate_size": 1024}
     engine = tiny.engine(tiny.save_model("siglip", tmp_path / "model", projection_size=32, **wide), rows, tune="full")
-    recorded, _ = fast_path.record(
-        engine.objective, tiny.terms_of(engine, [size] * (ROWS // size)), ROWS, lambda rows: None
-    )
+    terms = tiny.terms_of(engine, [size] * (ROWS // size))
+    recorded, _ = fast_path.record(engine.objective, terms, ROWS, lambda rows: None)
     weight = engine.tuning.trained["text_model.encoder.layers.0.mlp.fc1.weight"]
     form, activations = recorded.gradients[weight], ROWS * 24 * sum(weight.shape)
     held = form.values.numel() if isinstance(form, Dense) else form.inputs.numel() + form.output_grads.numel()

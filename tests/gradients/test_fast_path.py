@@ -248,3 +248,10 @@ def test_several_processes_give_the_reference_loops_sum(models, rows, sizes):
     torch.testing.assert_close(result.sums, expected.sums, rtol=1e-3, atol=1e-7)
     torch.testing.assert_close(result.norms.sort().values, expected.norms.sort().values, rtol=1e-3, atol=1e-6)
     assert float(result.loss) == pytest.approx(float(expected.loss), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["vit-bert", "dino-roberta"])
+def test_gradients_that_autograd_gives_in_one_buffer_are_not_added_twice(models, rows, family):
+    """With one image a pass, those of the class token and of the first position are."""
+    engine = tiny.engine(models[family], rows, tune="full")
+    assert_same_as_reference(engine, tiny.terms_of(engine, [3, 2]), micro_batch=1)

@@ -13,6 +13,7 @@ from tiny import flat
 
 from dpclip.gradients import fast_path, reference
 from dpclip.gradients.forms import Factored, TermRows
+from dpclip.gradients.tape import Tape
 from dpclip.privacy.mechanism import ClippingMechanism
 from dpclip.privacy.plan import GroupPlan, clip_weights
 from dpclip.privacy.randomness import RandomStream, independent_groups, poisson_sample
@@ -109,8 +110,9 @@ def test_huge_outer_products_that_cancel_cannot_hide_from_the_clip(seed):
     inputs, grads = torch.randn(2, 3, 64, generator=generator)
     inputs[1], grads[0] = inputs[0], grads[0] * 10 ** (3 + seed / 2)
     grads[1] = -grads[0]
-    form, total = Factored(inputs[None], grads[None], TermRows([1], inputs.device)), torch.zeros(64, 64)
-    form.add_weighted(total, CLIP(form.squared_norms().sqrt()), any_left_out=False)
+    tape, weight, total = Tape(), torch.zeros(64, 64), torch.zeros(64, 64)
+    tape.add(weight, Factored(inputs[None], grads[None], TermRows([1], inputs.device)))
+    tape.add_clipped({weight: total}, CLIP)
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
 

@@ -219,3 +219,14 @@ def test_batch_norms_and_unused_tensors_never_train(models, rows):
 
 def test_a_tower_that_is_no_plain_stack_is_not_cached_in_part(models, rows, tmp_path):
     assert tiny.engine(models["align"], rows, tmp_path, last_layers=1).tuning.frozen_depth == {"image": 0, "text": 1}
+
+
+def test_a_late_hook_that_mixes_rows_of_a_cached_tower_links_no_units(hooked, rows, tmp_path):
+    """It leaves a lone row as it is, so a trial of one row cannot show it."""
+    engine = tiny.engine(hooked(), rows, tmp_path, tune="head")
+    layer = engine.tuning.encoder.model.get_submodule(f"{LAYER}.mlp")
+    layer.register_forward_hook(lambda module, inputs, output: output + 0.5 * (output.mean(0) - output))
+    engine.prepare(engine.method.mechanism(tmp_path / "ledger.json", 0), tmp_path)
+    [pairs] = tiny.terms_of(engine, [6])
+    together = engine.pairs.embed_all(pairs, ["image"], engine.world, "")["image"]
+    torch.testing.assert_close(together[:1], engine.pairs.tower("image", pairs[:1], None))

@@ -31,14 +31,14 @@ def test_every_family_takes_them(models, rows, family, tune):
     assert set(tiny.engine(models[family], rows, tune=tune).tuning.shortcuts) == {"image", "text"}
 
 
-@pytest.mark.parametrize("family", ["siglip", "vit-bert"])
+@pytest.mark.parametrize(("family", "joined"), [("siglip", 2), ("clip", 1)])  # CLIP's last block has one query
 @pytest.mark.parametrize("settings", [{}, {"gradient_checkpointing": True}])
-def test_adapters_are_merged_and_projections_joined(models, rows, products, family, settings):
+def test_adapters_are_merged_and_projections_joined(models, rows, products, family, joined, settings):
     engine = tiny.engine(models[family], rows, lora_rank=4, **settings)
     [pairs] = tiny.terms_of(engine, [3])
     products.clear()
     engine.objective.pairs.tower("image", pairs, Tape())
-    assert products[96, 32] + products[64, 32] == 2 and not products[4, 32]  # a last block may have its own queries
+    assert products[96, 32] == joined and not products[4, 32]
     products.clear()
     engine.objective.pairs.tower("image", pairs, None)
     assert not products[96, 32] and products[4, 32] == 8
@@ -109,15 +109,18 @@ def test_a_hook_on_one_of_the_joined_projections_changes_that_one_alone(models, 
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
-def test_clips_mlps_skip_padding_unless_shapes_are_fixed(models, rows, fixed_shapes):
+def test_clips_mlps_skip_padding_unless_shapes_are_fixed(models, rows, monkeypatch, fixed_shapes):
     engine, tokens = tiny.engine(models["clip"], rows), []
     engine.compute_in(bf16=False, fixed_shapes=fixed_shapes)
-    layer = engine.tuning.encoder.model.get_submodule("text_model.encoder.layers.0.mlp.fc1")
-    layer.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[:-1].numel()))
+    plain = functional.linear
+    monkeypatch.setattr(
+        functional, "linear", lambda x, w, b: tokens.append((len(w), x[..., 0].numel())) or plain(x, w, b)
+    )
     [pairs] = tiny.terms_of(engine, [2])
     pairs = [pair._replace(caption=caption) for pair, caption in zip(pairs, ["a", "a long one"], strict=True)]
     engine.objective.pairs.tower("text", pairs, Tape())
-    assert tokens == [2 * 24 if fixed_shapes else 3 + 10]
+    assert [count for width, count in tokens if width == 48] == [2 * 24 if fixed_shapes else 3 + 10, 2]
+    monkeypatch.undo()
     assert_same_as_reference(engine, [pairs], micro_batch=8)
 
 
@@ -132,3 +135,27 @@ def test_products_as_convolutions_equal_the_plain_loop(models, rows, products, m
     engine.objective.pairs.tower("image", terms[2], Tape())
     assert not products[96, 32] and len(engine.tuning.shortcuts) == 2
     assert_same_as_reference(engine, terms, micro_batch=16)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_hook_inside_clips_mlp_sees_each_caption_as_a_row(models, rows, is_late):
+    """It may act on a row as a whole, and only on some, which no trial would show."""
+    model, shapes = transformers.AutoModel.from_pretrained(models["clip"]), []
+    engine = is_late and tiny.engine(model, rows)
+    layer = model.get_submodule("text_model.encoder.layers.0.mlp.activation_fn")
+    layer.register_forward_hook(lambda _, __, output: shapes.append(output.shape))
+    engine = engine or tiny.engine(model, rows)
+    engine.objective.pairs.tower("text", tiny.terms_of(engine, [5])[0], Tape())
+    assert shapes[-1][0] == 5 and "text" in engine.tuning.shortcuts
+
+
+def test_a_hook_inside_an_adapter_runs(models, rows):
+    lora, calls = LoraConfig(r=2, target_modules=["q_proj", "v_proj"]), []
+    model = get_peft_model(transformers.AutoModel.from_pretrained(models["clip"]), lora)
+    layer = model.get_base_model().get_submodule(f"{ATTENTION}.v_proj.lora_B.default")
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    engine = tiny.engine(model, rows)
+    calls.clear()
+    engine.objective.pairs.tower("image", tiny.terms_of(engine, [2])[0], Tape())
+    assert calls == [1]
+    assert_same_as_reference(engine, tiny.terms_of(engine, [3, 2]), micro_batch=8)
