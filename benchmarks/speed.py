@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--captions", metavar="SOURCE", help="real captions, whose lengths matter to CLIP")
     parser.add_argument("--pairs", type=int, default=128)
     parser.add_argument("--image-size", type=int, default=112)
-    parser.add_argument("--group-size", type=int, default=16)
+    parser.add_argument("--group-size", type=int, default=DPConfig.group_size)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cache-epochs", type=int)
     for kind, (_, _, sizes) in _KINDS.items():

@@ -5,6 +5,7 @@ objective has `fixed_shapes`, a pass therefore holds terms of one kind, is padde
 and has its loss computed in float64.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import torch
 
 from dpclip.gradients.objective import ClippedSum, ClipRule, Objective, Outputs, Row, finite_rows
-from dpclip.gradients.tape import Tape
+from dpclip.gradients.tape import ALWAYS_DENSE, Tape
 
 OnRowsDone = Callable[[int], object]
+_MANY_WEIGHTS = 1 << 24
 
 
 class LossGradient(NamedTuple):
@@ -126,10 +128,16 @@ def zero_sums(parameters: Sequence[torch.Tensor], dtype: torch.dtype | None = No
 
 def terms_by_pass(terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objective[Row]) -> Iterator[list[int]]:
     """Yield the indices of the terms that go through the model together."""
-    indices = range(len(terms))
-    kinds = group_by(indices, lambda i: objective.kind_of(terms[i])) if objective.fixed_shapes else [list(indices)]
+    indices, most_terms, parameters = range(len(terms)), len(terms), objective.parameters
+    if objective.fixed_shapes:
+        kinds = group_by(indices, lambda i: objective.kind_of(terms[i]))
+    elif parameters[0].is_cpu and sum(map(torch.numel, parameters)) >= _MANY_WEIGHTS:
+        # Dense gradients take the fewest products, and a CPU loses little in passes so small that they fit.
+        kinds, most_terms = group_by(indices, lambda i: len(terms[i]) == 1), ALWAYS_DENSE
+    else:
+        kinds = [list(indices)]
     for kind in kinds:
-        for members in pack([len(terms[i]) for i in kind], micro_batch):
+        for members in pack([len(terms[i]) for i in kind], micro_batch, most_terms):
             yield [kind[i] for i in members]
 
 
@@ -142,9 +150,12 @@ def passes(terms: Sequence[Sequence[Row]], micro_batch: int, objective: Objectiv
         yield from (rows[chunk] for chunk in (*overflow, first, *overflow))
 
 
-def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Pack indices into bins, largest first and by best fit. A size over `capacity` goes alone, and 0 nowhere."""
-    if set(sizes) == {1}:  # the same result, sooner
+def pack(sizes: Sequence[int], capacity: int, most: int = sys.maxsize) -> list[list[int]]:
+    """Pack indices into bins, largest first and by best fit. A size over `capacity` goes alone, and 0 nowhere.
+
+    A bin has at `most` so many indices, unless all sizes are 1.
+    """
+    if set(sizes) == {1}:
         return [list(range(len(sizes))[chunk]) for chunk in _chunks(len(sizes), capacity)]
     bins: list[list[int]] = []
     by_room: dict[int, list[list[int]]] = {}
@@ -158,7 +169,8 @@ def pack(sizes: Sequence[int], capacity: int) -> list[list[int]]:
             if not by_room[room]:
                 del by_room[room]
         members.append(index)
-        by_room.setdefault(room - sizes[index], []).append(members)
+        if len(members) < most:
+            by_room.setdefault(room - sizes[index], []).append(members)
     return bins
 
 

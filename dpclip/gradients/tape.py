@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from dpclip.gradients.forms import Dense, Factored, Sparse, TermGradients, TermRows, row_products, total_norms
 
+ALWAYS_DENSE = 3  # so few terms' gradients take about as much memory as the optimizer does
 # Of a layer's inputs and output gradients, which take about as much as the activations that its backward pass frees.
 _MOST_DENSE_MEMORY = 1.25
 _MOST_JOINED, _JOINED_WIDTH = 1 << 16, 1024  # entries of a tensor that is clipped as one with others; of its rows
@@ -139,7 +140,7 @@ class Tape:
         if 2 * self.rows * size <= factors:
             return Dense(reorder(self.narrow_products(inputs, grads).values))
         inputs, grads = self.by_row(inputs), self.by_row(grads)
-        if self.terms <= 2 or self.terms * size <= _MOST_DENSE_MEMORY * factors:
+        if self.terms <= ALWAYS_DENSE or self.terms * size <= _MOST_DENSE_MEMORY * factors:
             return Dense(reorder(self.kept_rows.products(inputs, grads)))
         return Factored(reorder(inputs), grads, self.kept_rows)
 

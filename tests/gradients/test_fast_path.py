@@ -255,3 +255,16 @@ def test_gradients_that_autograd_gives_in_one_buffer_are_not_added_twice(models,
     """With one image a pass, those of the class token and of the first position are."""
     engine = tiny.engine(models[family], rows, tune="full")
     assert_same_as_reference(engine, tiny.terms_of(engine, [3, 2]), micro_batch=1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is for CPUs")
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_a_cpu_gives_a_large_model_few_terms_a_pass_unless_shapes_are_fixed(models, rows, monkeypatch, fixed_shapes):
+    monkeypatch.setattr(fast_path, "_MANY_WEIGHTS", 1)
+    engine = tiny.engine(models["siglip"], rows, tune="full")
+    engine.compute_in(bf16=False, fixed_shapes=fixed_shapes)
+    terms = tiny.terms_of(engine, [2, 1, 4, 1, 3, 0, 2, 1, 2, 1])
+    found = list(fast_path.terms_by_pass(terms, 32, engine.objective))
+    expected = [[0, 1, 2, 3, 4, 6, 7, 8, 9]] if fixed_shapes else [[0, 2, 4], [6, 8], [1, 3, 7, 9]]
+    assert list(map(sorted, found)) == expected
+    assert_same_as_reference(engine, terms, micro_batch=32)
