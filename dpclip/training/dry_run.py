@@ -127,7 +127,8 @@ class _SyntheticStep:
             layers = {side: copy.copy(own) for side, own in pairs.frozen.items()}
             for side, own in layers.items():
                 own.unusable, own.store = {}, own.store and StateStore(cache, f"{side}-{own.depth}")
-                if own.depth is None and own.batch_invariant and own.store and not pairs.has_frozen_towers:
+                is_tried = own.depth is None and own.batch_invariant and not pairs.has_frozen_towers
+                if is_tried and own.store and engine.world.size == 1:  # processes must be compared with each other
                     shape = (1 + config.views * (side == "image"), engine.tuning.encoder.width)
                     layers[side] = _RandomEmbeddings(own.store, shape)
             return layers

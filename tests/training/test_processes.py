@@ -139,6 +139,28 @@ def test_nodes_that_differ_are_refused(models, tmp_path, flag, values, named):
     assert not (tmp_path / "run").exists()
 
 
+def _on_another_card(arguments, log, rank, environment):
+    linear = torch.nn.functional.linear
+
+    def rounding_otherwise(*given):
+        output = linear(*given)
+        return output * (1 + rank * 2**-7) if output.dtype == torch.bfloat16 and output.dim() == 3 else output
+
+    torch.nn.functional.linear = rounding_otherwise
+    launching._main(arguments, log, rank, environment, 0.0)
+
+
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_processes_that_round_differently_in_bf16_train_in_fp32(models, parquet, tmp_path, tune):
+    """Which of them encodes a unit depends on the other units."""
+    arguments = [*TRAIN, "--model", models["siglip"], "--data", parquet, "--output", tmp_path / "run", "--tune", tune]
+    arguments = list(map(str, [*arguments, "--noise-multiplier", 1, "--steps", 1, "--precision", "bf16"]))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": launching.free_port(), "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    ranked = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+    processes = [launching.call(_on_another_card, arguments, tmp_path / "log", *own) for own in enumerate(ranked)]
+    assert launching.finish(processes) == [0, 0] and "falls back to fp32" in (tmp_path / "log.0").read_text()
+
+
 def test_any_error_in_the_main_process_reaches_the_others(monkeypatch):
     world, told = World(torch.device("cpu"), rank=0, size=2), []
     monkeypatch.setattr(world, "_broadcast_json", lambda message: told.append(json.loads(message)))
