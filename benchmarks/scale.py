@@ -42,7 +42,7 @@ from dpclip.utils.tables import table
 CAPTIONS = 5  # of an image
 ORIGINALS = 1000  # a CSV table's other images are hard links to these
 HELD_OUT = 100
-STOCK_IMAGES = 320
+STOCK_IMAGES, STEPS_A_TURN = 320, 3
 FEED_MODEL = "siglip-tiny-32"
 LOADER, LOOP, PRIVATE = "stock DataLoader alone", "stock LoRA loop with that loader", "whole private run"
 _TARGETS = r".*\.self_attn\.(q|k|v|out)_proj"  # as in a private run
@@ -176,21 +176,32 @@ def _stock_seconds(folder: Path, *, trains: bool) -> float:
     return (time.process_time() - started) / len(rows)
 
 
+class _StockTurns(TrainerCallback):
+    """Times the stock contenders between a run's steps, so that all meet the same machine."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.seconds_each, self.seconds = folder, list[list[float]](), 0.0
+
+    def on_step_begin(self, args: Any, state: Any, *others: object, **options: object) -> None:
+        if state.global_step % STEPS_A_TURN == 0:
+            started = time.process_time()
+            self.seconds_each.append([_stock_seconds(self._folder, trains=trains) for trains in (False, True)])
+            self.seconds += time.process_time() - started
+
+
 def feed_rates(rows: int, folder: Path) -> dict[str, float]:
-    """Return the images a CPU second of each contender. The stock ones run before the private run, and again after."""
+    """Return the images a CPU second of each contender."""
     torch.set_num_threads(1)
     write_parquet(folder / "train.parquet", rows // CAPTIONS)
     model, processor = random_model(FEED_MODEL)
     config = DPConfig(method="gcl", output=str(folder / "run"), epsilon=8, unit_column="cocoid")
 
-    before = [_stock_seconds(folder, trains=trains) for trains in (False, True)]
-    started = time.process_time()
-    DPTrainer(model, config, str(folder / "train.parquet"), processing_class=processor).train()
-    seconds = time.process_time() - started
-    after = [_stock_seconds(folder, trains=trains) for trains in (False, True)]
+    stock, started = _StockTurns(folder), time.process_time()
+    DPTrainer(model, config, str(folder / "train.parquet"), processing_class=processor, callbacks=[stock]).train()
+    seconds = time.process_time() - started - stock.seconds
 
     log = (folder / "run/private/steps.jsonl").read_text().splitlines()
-    loader, loop = (2 / np.add(before, after)).tolist()
+    loader, loop = (1 / np.mean(stock.seconds_each, 0)).tolist()
     return {LOADER: loader, LOOP: loop, PRIVATE: sum(json.loads(line).get("pairs", 0) for line in log) / seconds}
 
 

@@ -85,7 +85,8 @@ class Preprocessing:
         else:
             pixels = _as_tensor(image.resize((width, height), self._resample))
         left, top = (width - self._crop[0]) // 2, (height - self._crop[1]) // 2
-        return pixels[:, :3, top : top + self._crop[1], left : left + self._crop[0]]
+        cropped = pixels[:, :3, top : top + self._crop[1], left : left + self._crop[0]]
+        return torch.from_numpy(cropped.numpy().copy())  # NumPy separates the channels several times as quickly
 
     def normalised(self, pixels: torch.Tensor) -> torch.Tensor:
         """Turn bytes into floats. Each operation rounds alone, so a pixel's place in the pass changes no bit."""

@@ -11,7 +11,7 @@ from dpclip.training import auto
 FLOAT_BYTES = 4
 # SigLIP B/16
 _WIDTH, _PATCH, _TEXT_TOKENS, _MODEL_BYTES = 768, 16, 64, 813e6
-_MEMORY_A_ROW, _MEMORY_AN_ENTRY, _MEMORY_AT_START = 500, 350, 1.5e9
+_MEMORY_A_ROW, _MEMORY_AN_ENTRY, _MEMORY_AT_START = 700, 350, 1.5e9
 
 
 @dataclass(frozen=True)
