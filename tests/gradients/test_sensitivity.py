@@ -116,6 +116,18 @@ def test_huge_outer_products_that_cancel_cannot_hide_from_the_clip(seed):
     assert 0 < total.norm() <= C * (1 + 1e-5)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_huge_outer_products_that_cancel_do_not_blur_another_term(seed):
+    inputs, grads = torch.randn(2, 2, 3, 64, generator=torch.Generator().manual_seed(seed))
+    grads[1, 0] *= 1e5
+    inputs[1, 2], grads[1, 2] = inputs[1, 0], -grads[1, 0]
+    tape, weight, total = Tape(2), torch.zeros(64, 64), torch.zeros(64, 64)
+    tape.add(weight, Factored(inputs, grads, TermRows([1, 1], inputs.device)))
+    weights = CLIP(tape.add_clipped({weight: total}, CLIP))
+    exact = (weights[:, None, None] * (grads.double().mT @ inputs.double())).sum(0)
+    assert (total - exact).norm() <= 1e-5 * C
+
+
 def test_clip_weights():
     norms = torch.tensor([0.0, 1.0, 2.0, 8.0, math.inf, math.nan])
     assert clip_weights(norms, 2.0).tolist() == [1, 1, 1, 0.25, 0, 0]
