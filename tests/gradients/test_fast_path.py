@@ -17,6 +17,7 @@ from dpclip.gradients.tape import Tape
 from dpclip.methods.base import contrastive
 from dpclip.models import towers
 from dpclip.privacy.plan import clip_weights
+from dpclip.training.dry_run import dry_run_step
 from dpclip.utils.processes import World
 
 TUNES = ("lora", "head", "full")
@@ -267,4 +268,5 @@ def test_a_cpu_gives_a_large_model_few_terms_a_pass_unless_shapes_are_fixed(mode
     found = list(fast_path.terms_by_pass(terms, 32, engine.objective))
     expected = [[0, 1, 2, 3, 4, 6, 7, 8, 9]] if fixed_shapes else [[0, 2, 4], [6, 8], [1, 3, 7, 9]]
     assert list(map(sorted, found)) == expected
+    dry_run_step(engine, engine.config)  # its terms must still share a pass
     assert_same_as_reference(engine, terms, micro_batch=32)
