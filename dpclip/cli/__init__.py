@@ -111,6 +111,18 @@ _ACCOUNT_COMMANDS = (
         _lazy("dpclip.cli.account:refund"),
         arguments=_PATH | {"--entry": {"type": int, "required": True, "metavar": "N", "help": "as `show` lists it"}},
     ),
+    Command(
+        "adopt",
+        "Charge runs that were made before the account was opened.",
+        _lazy("dpclip.cli.account:adopt"),
+        arguments=_PATH | {"runs": {"metavar": "RUN", "nargs": "+", "help": "a run's folder, finished or not"}},
+    ),
+    Command(
+        "forget",
+        "Keep a person out of all later jobs of a per-unit account, and list those that were charged to them.",
+        _lazy("dpclip.cli.account:forget"),
+        arguments=_PATH | {"key": {"metavar": "KEY", "help": "the person's key, as the data spells it"}},
+    ),
 )
 COMMANDS = (
     Command("demo", "Teach SigLIP handwritten digits privately, in minutes on a CPU.", _demo, DPConfig, defaults=_DEMO),

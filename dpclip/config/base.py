@@ -22,6 +22,8 @@ ALTERNATIVES = (
     ("unit_column", "unit_pattern"),
     ("epsilon", "share"),
     ("noise_multiplier", "share"),
+    ("epsilon", "max_advantage"),
+    ("noise_multiplier", "max_advantage"),
 )
 # The range of a number with a lower limit, unless it is 0 or has its own `most`. Products of a few stay finite.
 _SMALLEST, _LARGEST = 1e-30, 1e12

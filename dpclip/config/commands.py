@@ -177,11 +177,21 @@ class AccountConfig(UnitSettings):
 
     epsilon: float | None = option("the cap on all jobs together", common=True, above=0)
     delta: float = option("below 1/N, for the most units that the data will have", 1e-5, common=True, above=0, below=1)
+    max_advantage: float | None = option(
+        "in place of --epsilon: the most by which a membership test's true positives may pass its false ones",
+        above=0,
+        below=1,
+    )
+    per_unit: bool = option(
+        "give each person a cap of their own, so that newcomers pay for new jobs", False, common=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.epsilon is None:
+        if self.epsilon is None and self.max_advantage is None:
             raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
+        if self.per_unit and not (self.unit_column or self.unit_pattern):
+            raise UserError("--per-unit needs a person's key that lasts. Give --unit-column or --unit-pattern.")
 
 
 @dataclass(frozen=True, kw_only=True)
