@@ -1,0 +1,95 @@
+"""All that a run has spent, read from its folder. No model is loaded, and nothing is written."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from dpclip.config.commands import DPConfig, PrototypeConfig
+from dpclip.config.data import UnitSettings, defined_unit, image_key_of
+from dpclip.config.file import read_run_settings
+from dpclip.data.keys import digest
+from dpclip.data.overlap import had_guarantee
+from dpclip.privacy.account import Account
+from dpclip.privacy.accounting import checked_delta
+from dpclip.privacy.composition import Run
+from dpclip.privacy.count import Count
+from dpclip.privacy.events import Event, extended
+from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.plan import usable_delta
+from dpclip.release import record
+from dpclip.release.record import Record
+from dpclip.runs import fingerprints
+from dpclip.runs.folder import RunFolder
+from dpclip.runs.recovery import held_out_events, uncharged
+from dpclip.utils.errors import UNREADABLE, explaining
+
+EVAL_LEDGER = "eval-ledger.json"  # in a run's private folder: the scores of its model that no account paid for
+
+
+@dataclass(frozen=True)
+class History:
+    """What a run's files show of it. It is private."""
+
+    folder: RunFolder
+    id: str
+    settings: dict[str, Any]  # as stored, by field. Those of prototypes have a `variant`.
+    run: Run  # a format 1 run has an "exact" count. Its events are empty if it stopped right after the count.
+    later_scores: tuple[Event, ...]  # of `dpclip eval`, where no account paid
+    ancestors: list[Record] | None  # oldest first; None if it has or may have some, and no file shows them
+    stated: Record | None  # its own record, as its release or else its checkpoint has it
+
+
+def read(folder: RunFolder) -> History:
+    """Return the history of a run of `train` or `prototypes`, finished or not, by the most that any file shows.
+
+    Raises:
+        UserError: If there is no such run, or what it has spent cannot be told.
+    """
+    what = f"Cannot tell what the run in {folder.root} has spent"
+    with explaining(UNREADABLE, what, "Give the --output of a run, and restore any file that it lacks."):
+        ledger, inputs = Ledger(folder.ledger, resume=True), fingerprints.read(folder)
+        run_id, is_training = str(inputs["run_id"]), "model" in inputs  # prototypes store no digests
+        settings = read_run_settings(folder.config, DPConfig if is_training else PrototypeConfig)
+        runs = _records(folder, run_id)
+        run = Run.from_json(runs[-1]) if runs else _planned(folder, settings, ledger)
+        run = replace(run, private=run.private and had_guarantee(folder.private))
+        if run.private:
+            events = extended(ledger.events, uncharged(folder, ledger.events, run_id))
+            run = replace(run, events=events, held_out_events=tuple(held_out_events(folder)))
+        scores = folder.private / EVAL_LEDGER
+        later = Ledger(scores, resume=True).events if scores.exists() else ()
+    none_before: list[Record] | None = [] if inputs.get("ancestors") == digest(["[]"]) else None
+    return History(folder, run_id, settings, run, later, runs[:-1] if runs else none_before, runs[-1] if runs else None)
+
+
+def _records(folder: RunFolder, run_id: str) -> list[Record]:
+    """The run's record after its ancestors', from the first file that has them whole."""
+    with suppress(*UNREADABLE):
+        return record.runs_of(record.read(folder.model / record.FILE_NAME))
+    with suppress(*UNREADABLE):
+        record.check_runs(runs := record.runs_of(json.loads(folder.result.read_bytes())))
+        return runs
+    for path in folder.checkpoints:
+        with suppress(*UNREADABLE, SafetensorError), safe_open(path, "np") as file:
+            if (header := json.loads(file.metadata()["dpclip"]))["run_id"] == run_id:
+                *ancestors, own = header["runs"]  # as at its start, which may be before any event
+                events = [event.to_json() for event in Ledger(folder.ledger, resume=True).events]
+                record.check_runs(runs := [*ancestors, own | {"events": events}])
+                return runs
+    return []
+
+
+def _planned(folder: RunFolder, settings: dict[str, Any], ledger: Ledger) -> Run:
+    """A run that wrote no record, without its events."""
+    unit = UnitSettings(**{name: settings.get(name) for name in ("unit_column", "unit_pattern", "image_key")})
+    is_disjoint = bool(settings.get("disjoint_units"))
+    run = Run(had_guarantee(folder.private), defined_unit(unit), is_disjoint, image_key=image_key_of(unit))
+    count = ledger.count or Count(1)  # format 1 kept its exact number in the checkpoint alone
+    delta = checked_delta(count.units, usable_delta(count.units, settings.get("delta")))
+    if path := ledger.book.account if ledger.book else settings.get("account"):
+        account = Account(path)
+        run, delta = replace(run, account=(account.id, account.cap)), account.cap.delta
+    return replace(run, delta=delta, count=count)
