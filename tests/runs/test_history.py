@@ -65,7 +65,8 @@ def test_a_killed_run_is_the_same_with_and_without_its_checkpoint(stop, tmp_path
 
 def test_prototypes_show_their_ancestors_until_their_records_are_gone(trainer, done, parquet, tmp_path):
     base, root = trainer().train(), tmp_path / "classifier"
-    flags = ["--data", parquet, "--labels", *tiny.COLOURS, "--epsilon", 1, "--insecure-seed", 0]
+    (tmp_path / "labels.txt").write_text("\n".join(tiny.COLOURS))
+    flags = ["--data", parquet, "--labels", tmp_path / "labels.txt", "--epsilon", 1, "--insecure-seed", 0]
     done("prototypes", "--model", base.model_folder, *flags, "--output", root)
     found = read(root)
     assert [run["epsilon"] for run in found.ancestors] == [base.epsilon] and not found.run.private
