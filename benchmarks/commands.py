@@ -24,8 +24,9 @@ from datasets import Dataset, Image
 from PIL import Image as Pillow
 from pyarrow import parquet
 
-from dpclip.privacy.account import Account, Entry
+from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
+from dpclip.privacy.entries import Entry
 from dpclip.privacy.events import PoissonGaussian
 from dpclip.runs.accounts import job_details
 from dpclip.utils.tables import table

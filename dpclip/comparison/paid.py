@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from dpclip.comparison.summary import PaidComparison
@@ -15,14 +16,13 @@ from dpclip.methods import METHODS
 from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Run, stated
 from dpclip.privacy.count import Count
+from dpclip.privacy.entries import HELD_OUT
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import release_count, release_scores
-from dpclip.release import lineage
 from dpclip.runs.accounts import refusing
 from dpclip.runs.ancestors import check_base
-from dpclip.runs.job import Job
 from dpclip.runs.recovery import require_sweep_recorded
 from dpclip.training.datasets import announce_unreadable
 from dpclip.training.dry_run import dry_run_step
@@ -40,7 +40,7 @@ class PaidSweep:
     def __init__(self, sweep: Sweep, trials: list[Trial]) -> None:
         config, units, held_out = sweep.config, len(sweep.untrained.units), sweep.eval_set.records
         self._sweep, self._world, self._random = sweep, sweep.world, RandomStream("scores")
-        self._job = Job("compare", config, lineage.ancestors_of(sweep.encoder), sweep.folder.root.absolute())
+        self._job = sweep.job
         self._task = main_task(public_tasks(held_out, config), sweep.records)
         self._units = ScoredUnits.held_out(held_out, [self._task], sweep.records)
         payment = self._job.payment
@@ -49,8 +49,8 @@ class PaidSweep:
         room, cap, self._share = payment.room(self._count.epsilon), payment.account.cap, payment.share_for()
         assert room is not None
         stages = ["count", *["scores"] * (1 + len(trials))]
-        self._events = plan_scores(stages, None, cap.delta, room.part(_SCORES_SHARE))
-        each = room.size * (1 - _SCORES_SHARE) / len(trials) / cap.room.size
+        self._events = plan_scores(stages, None, cap.delta, payment.held_out_room or room.part(_SCORES_SHARE))
+        each = room.size * (1 if cap.per_unit else 1 - _SCORES_SHARE) / len(trials) / cap.room.size
         self._trials = [replace(one, config=replace(one.config, epsilon=None, share=each)) for one in trials]
         for trial in self._trials:  # planning refuses what does not fit
             METHODS[trial.config.method](trial.config, units)
@@ -70,7 +70,6 @@ class PaidSweep:
         check_base(self._sweep.encoder, config)
         job.require_one_column([self._sweep.records, self._units.records])
         stored = self._sweep.load({"entry": job.id})
-        job.id = stored["entry"]
         require_sweep_recorded(Account(str(config.account)), stored)
         together = stated(job.check(planned, self._share, units))
         return stored, job.statement | {name: together.get(name) for name in ("private", "epsilon", "delta")}
@@ -99,7 +98,7 @@ class PaidSweep:
             return stored, None
         count = Account(str(sweep.config.account)).open_entry(job.id).count
         if "base" not in stored:
-            ledger, stored["base"] = self._ledger("base"), {"score": None, "interval": None}
+            ledger, stored["base"] = self._held_out_ledger or self._ledger("base"), {"score": None, "interval": None}
             if not ledger.events:
                 stored["held_out"] = release_count(len(self._units), self._events["count"], ledger, self._random)
                 self._score(sweep.untrained, ledger, stored["base"])
@@ -120,8 +119,13 @@ class PaidSweep:
                 mechanism = engine.method.mechanism(path, None, resume=True) if world.is_main else None
                 engine.prepare(mechanism, path.parent)
                 engine.train(mechanism, title=trial.label)
-                world.on_main(lambda: self._score(engine, Ledger(path, resume=True), run))
+                world.on_main(lambda: self._score(engine, self._held_out_ledger or Ledger(path, resume=True), run))
         world.on_main(lambda: self._sweep.save(self._stored))
+
+    @cached_property
+    def _held_out_ledger(self) -> Ledger | None:
+        """That of all the scores, where the held-out units pay for those alone."""
+        return self._ledger(HELD_OUT) if self._job.is_per_unit else None
 
     def _ledger(self, name: str) -> Ledger:
         """A new file, with whatever the account shows under this name."""

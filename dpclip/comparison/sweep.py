@@ -27,9 +27,10 @@ from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.release import lineage
-from dpclip.runs.ancestors import with_image_key
+from dpclip.runs.ancestors import ancestors_for, with_image_key
 from dpclip.runs.fingerprints import differences, fixed_settings
 from dpclip.runs.folder import RunFolder
+from dpclip.runs.job import Job
 from dpclip.training.datasets import load_data
 from dpclip.training.engine import Engine
 from dpclip.utils.errors import DATA_CODES, UNREADABLE, UserError, explaining
@@ -58,8 +59,10 @@ class Sweep:
         if config.account is None:  # it states no ε, for people or for images
             config = replace(config, accept=(*config.accept, "person-key"))
         cache_dir, base_run = config.cache_folder or folder.scratch, lineage.run_of(self.encoder)
+        self.job = Job("compare", config, ancestors_for(self.encoder, config), folder.root.absolute())
+        self.job.id = _stored(folder).get("entry", self.job.id)
         records, eval_set = load_data(
-            config, str(config.data), config.eval_data, cache_dir, world=self.world, base_run=base_run
+            config, str(config.data), config.eval_data, cache_dir, world=self.world, job=self.job, base_run=base_run
         )
         if eval_set is None:
             raise UserError("A comparison needs scores. Give --eval-data or --eval-fraction.")
@@ -137,10 +140,17 @@ class Sweep:
 def as_begun(config: CompareConfig, folder: RunFolder) -> CompareConfig:
     """Keep a stored sweep's rule for keys. One that stored none began with its data unchecked, and goes on so."""
     with suppress(*UNREADABLE):
-        stored = json.loads(folder.comparison.read_bytes())["identity"].get("--image-key")
+        stored = _stored(folder)["identity"].get("--image-key")
         accept = config.accept if stored else DATA_CODES
         return replace(config, image_key=config.image_key or stored or "path", accept=accept)
     return config
+
+
+def _stored(folder: RunFolder) -> dict[str, Any]:
+    """Nothing if it cannot be read, which `Sweep.load` refuses."""
+    with suppress(*UNREADABLE):
+        return dict(json.loads(folder.comparison.read_bytes()))
+    return {}
 
 
 def image_scores(data: EvalSet, embeddings: Embeddings, world: World = ONE_PROCESS) -> torch.Tensor:

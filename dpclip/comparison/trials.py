@@ -15,6 +15,7 @@ from dpclip.utils.errors import UserError
 PUBLIC_ALONE = "public data alone"
 SELECTIVE = "+selective"  # after a method's name
 _NEVER_TAKEN = {
+    "max_advantage": "`dpclip plan --max-advantage` gives the ε of a risk",
     "selective_release": "Name such runs in --methods, as in gcl+selective",
     **dict.fromkeys(("push_to_hub", "blend", "private_scores"), "It exports no model, so train the one that you want"),
     **dict.fromkeys(("by", "public_eval_data"), "It gives each run one score, so use it with `dpclip train`"),

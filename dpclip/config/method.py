@@ -46,6 +46,13 @@ class BudgetConfig(PrivacySettings, UnitSettings, TuningSettings, OptimizerSetti
         BudgetConfig(epsilon=3, method="anchored", batch_size=4096)
     """
 
+    max_advantage: float | None = option(
+        "in place of --epsilon: the most by which any membership test's true-positive rate may pass its "
+        "false-positive rate, such as 0.2",
+        common=True,
+        above=0,
+        below=1,
+    )
     clip_norm: float = option("bound on the gradient norm of each group, unit or cosine", 0.1, least=1e-12, most=1e9)
     method: str = option(
         "how to train. auto picks one, as a rule moments, a closed form; anchored clips each unit's gradient; "
@@ -92,6 +99,10 @@ class BudgetConfig(PrivacySettings, UnitSettings, TuningSettings, OptimizerSetti
             object.__setattr__(self, "blend", _blend_share(self.blend))
         if self.tune == "auto":
             object.__setattr__(self, "tune", AUTO_TUNING.get(self.method, "lora"))
+
+    @property
+    def has_budget(self) -> bool:
+        return super().has_budget or self.max_advantage is not None
 
     @property
     def fixed_temperature(self) -> float | None:

@@ -15,6 +15,7 @@ from dpclip.data.sources import open_source
 from dpclip.data.splits import read_splits
 from dpclip.data.table import Source
 from dpclip.runs import fingerprints
+from dpclip.runs.adopted import adopter_of
 from dpclip.runs.folder import RunFolder
 from dpclip.utils.errors import DATA_CODES, UserError, refuse
 
@@ -64,7 +65,8 @@ class StoredRun:
         is_as_trained = not (given.model or given.baseline)
         inputs = fingerprints.read(folder)
         config = replace(given, **scoring)
-        return cls(folder.private, stored, run, inputs.get("units"), inputs.get("account"), config, is_as_trained)
+        units, account_id = inputs.get("given_units", inputs.get("units")), inputs.get("account") or adopter_of(folder)
+        return cls(folder.private, stored, run, units, account_id, config, is_as_trained)
 
     def read_data(self) -> tuple[Records, Records]:
         """Return the training and the held-out records, once sure that the first are the run's."""

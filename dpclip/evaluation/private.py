@@ -71,6 +71,10 @@ class ScoredUnits:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def scored_rows(self) -> Records:
+        """Return the rows of these units alone."""
+        return self.records.subset(sorted(row for rows in self._rows.values() for row in rows))
+
     def draw(self, tasks: Collection[str], about: float, limit: int | None, random: RandomStream) -> "Sample":
         """Draw one pair, or one labelled image, from each unit's own rows, for each of `tasks`.
 

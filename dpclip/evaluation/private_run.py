@@ -15,6 +15,7 @@ from dpclip.data.overlap import with_ancestors
 from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.held_out import HeldOut, StoredRun
 from dpclip.evaluation.private import Sample, ScoredUnits
+from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.account import Account
@@ -24,9 +25,10 @@ from dpclip.privacy.plan import plan_scores
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import Task, release_count, release_scores
 from dpclip.release import lineage
-from dpclip.release.record import Record, spelt_as_in
+from dpclip.release.record import Record, parse_runs, spelt_as_in
 from dpclip.runs.accounts import refusing
-from dpclip.runs.ancestors import check_base, with_image_key
+from dpclip.runs.adopted import adopter_of, with_adoption
+from dpclip.runs.ancestors import ancestors_for, check_base, folder_of, with_image_key
 from dpclip.runs.folder import RunFolder, record_accepted
 from dpclip.runs.job import Job
 from dpclip.runs.recovery import catch_up_account
@@ -35,7 +37,6 @@ from dpclip.utils.hub import hub_id_of
 from dpclip.utils.processes import World
 
 _DELTA = 1e-5
-LEDGER_NAME = "eval-ledger.json"  # in a run's private folder: the scores of its model that no account paid for
 
 
 def private_embedder(tuning: Tuning, config: DPConfig, run_cache: Path | None = None) -> Embedder:
@@ -99,16 +100,17 @@ def private_scores(
     """
     models = [encoders[role] for role in ("tuned", "base") if role in encoders]
     counted = models[:1] if run and run.is_as_trained else models  # the run's record has its base's runs
-    lineages = list(map(lineage.ancestors_of, counted))
+    config = _with_account(config, counted, models, run)
+    lineages = [ancestors_for(model, config) for model in counted]
     folders = [x for x in (run and run.private, *map(lineage.run_of, models)) if x]
     # Equal records may be of two runs, so none is taken for shared. Nor was --disjoint-units about the other model.
     ancestors = [*lineages[0], *(each | {"disjoint": False} for runs in lineages[1:] for each in runs)]
-    config = with_image_key(_with_account(config, lineages, models, run), ancestors)
+    config = with_image_key(config, ancestors)
     for model in counted:
         check_base(model, config)
     job = Job(f"eval {task}", config, ancestors, config.model)
     payment, held_out = job.payment, HeldOut.of(config, run)
-    units = _checked_units(task, held_out)
+    units = _checked_units(task, held_out, job)
     job.require_one_column([held_out.records])
     job.ancestors = [spelt_as_in(ancestors, each) for each in ancestors]  # two models may spell a unit two ways
     for private in filter(None, map(lineage.run_of, counted if config.disjoint_units else ())):
@@ -119,7 +121,8 @@ def private_scores(
         raise UserError(f"δ = {delta:g} is not below 1/N for this data, so it protects too little. Lower --delta.")
     events = plan_scores(("count", "scores"), config.epsilon, delta, payment.room(is_public=True) if payment else None)
     own = job.as_run(Run(True, None, False, delta, (*events.values(),)))
-    paths = [] if config.disjoint_units else [folder / LEDGER_NAME for folder in with_ancestors(folders)]
+    earlier = [] if config.disjoint_units else [RunFolder(folder.parent) for folder in with_ancestors(folders)]
+    paths = [folder.eval_ledger for folder in earlier if not (payment and adopter_of(folder) == payment.account.id)]
     scored = tuple(event for path in paths if path.exists() for event in Ledger(path, resume=True).events)
     share = payment.share_for(own.events) if payment else 0.0
     together = job.check(own, share, len(units), [replace(own, events=scored, account=None)] if scored else [])
@@ -132,13 +135,14 @@ def private_scores(
         for folder in folders[:1]:
             record_accepted(folder, config.accept)
         job.reserve(share)
-        cleanup.callback(job.close)
+        cleanup.callback(job.close, is_finished=False)
         is_kept = paths and own.private and not payment
         ledger = job.ledger(paths[0] if is_kept else Path(cleanup.enter_context(TemporaryDirectory()), "ledger.json"))
         random = RandomStream("scores", config.insecure_seed)
         about = release_count(len(units), events["count"], ledger, random)
         sample, tasks = embed_sample(units, [task], about, config.eval_limit, embedders, random)
         released = release_scores(tasks, sample.galleries, events["scores"], ledger, random)
+        job.close()
 
     privacy = stated(total([own])) | {"unit_column": own.unit_column, "image_key": own.image_key} | job.statement
     privacy["with_models"] = None
@@ -155,17 +159,18 @@ def private_scores(
 
 
 def _with_account(
-    config: EvalConfig, lineages: list[list[Record]], models: list[Encoder], run: StoredRun | None
+    config: EvalConfig, counted: list[Encoder], models: list[Encoder], run: StoredRun | None
 ) -> EvalConfig:
     """Whatever is released about a model that an account paid for is charged to that account."""
-    runs = (each for own in lineages if own for each in reversed(overlapping(list(map(Run.from_json, own)))))
+
+    def runs_of(model: Encoder) -> list[Record]:
+        return with_adoption(lineage.ancestors_of(model), folder_of(model))
+
+    runs = (each for own in map(runs_of, counted) if own for each in reversed(overlapping(parse_runs(own))))
     paid_by = [run.account_id] if run and run.account_id else []
     paid_by += [each.account[0] for each in runs if each.account]
-    folders = {
-        lineage.ancestors_of(model)[-1].get("account_id"): RunFolder(private.parent)
-        for model in reversed(models)
-        if (private := lineage.run_of(model))
-    } | ({run.account_id: RunFolder(run.private.parent)} if run else {})
+    folders = {runs_of(model)[-1].get("account_id"): own for model in reversed(models) if (own := folder_of(model))}
+    folders |= {run.account_id: RunFolder(run.private.parent)} if run else {}
     named = Account(config.account) if config.account else None
     for account_id in paid_by:
         if found := catch_up_account(folders.get(account_id), account_id, named):
@@ -179,9 +184,12 @@ def _with_account(
     )
 
 
-def _checked_units(task: str, held_out: HeldOut) -> ScoredUnits:
+def _checked_units(task: str, held_out: HeldOut, job: Job) -> ScoredUnits:
     records, training = held_out.records, held_out.training
     units = ScoredUnits.held_out(records, [task], training) if training else ScoredUnits(records, [task])
+    if job.is_per_unit:
+        records, _ = job.admit(units.scored_rows(), None, ONE_PROCESS)
+        units = ScoredUnits(records, [task])
     rows = row_checks.first_rows(records)
     faults = row_checks.find_unreadable(records, rows)
     row_checks.require_mostly_readable(records, faults, len(rows))

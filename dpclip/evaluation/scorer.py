@@ -18,6 +18,7 @@ from dpclip.privacy.events import Gaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import GALLERY_UNITS, release_count, release_scores
+from dpclip.runs.accounts import scores_are_apart
 from dpclip.runs.folder import RunFolder, read_own, write_own
 from dpclip.runs.recovery import held_out_events, held_out_ledger
 from dpclip.utils.errors import UNREADABLE, UserError, refuse
@@ -128,7 +129,7 @@ class PrivateScorer:
             The fields that this adds to the run's statement, and the noisy scores.
         """
         config, random = self._config, self._random
-        if ledger and config.private_scores and config.account is None:
+        if ledger and scores_are_apart(config):
             ledger = held_out_ledger(self._folder, ledger)
         self._events, self._ledger, self._run_id = events, ledger, run_id
         stages = self._stages = saved_stages(self._folder, run_id)

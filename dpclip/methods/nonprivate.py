@@ -19,7 +19,7 @@ class NonPrivate(Method):
     @classmethod
     def check(cls, config: BudgetConfig) -> None:
         super().check(config)
-        if config.epsilon is not None or config.noise_multiplier is not None:
+        if config.has_budget:
             logger.warning("--method nonprivate adds no noise, so it ignores the privacy budget.")
 
     def default_batch_size(self) -> int:

@@ -2,85 +2,27 @@
 
 import hashlib
 import json
-import math
-import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import numpy as np
+from numpy.typing import NDArray
 
+from dpclip.privacy.account_files import FILE_NAME, checksum, locked, write_durably
 from dpclip.privacy.accounting import Cap
-from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, event_from_json, shortfall, union
+from dpclip.privacy.entries import Entry, Standing, share_after, used_by_all
+from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, shortfall, union
+from dpclip.privacy.roster import Mask, Members, Roster
 
-FORMAT_VERSION = 2  # an account of format 1 stays so: it caps one order, and its images go by their paths
-_FILE_NAME, _LOCK_SECONDS = "account.json", 120
-_FOLDER_MODE, _FILE_MODE = 0o2770, 0o660  # its history is private, and its owners may be a group
-
-
-@dataclass
-class Entry:
-    """One job in an account."""
-
-    id: str
-    reserved: float  # a share of the cap
-    count: Count | None
-    about: dict[str, str]  # who, when and what, for people
-    books: dict[str, tuple[Event, ...]] = field(default_factory=dict)  # the events of each of its ledgers, by name
-    is_open: bool = True  # whether it may still be charged
-
-    def costs(self, cap: Cap) -> list[float]:
-        """Return the Rényi cost of the job's count and events at each of the cap's orders."""
-        events = [event for book in self.books.values() for event in book]
-        return cap.room.costs(events, self.count.epsilon if self.count else 0.0)
-
-    def cost(self, cap: Cap) -> float:
-        """Return the largest of the `costs`."""
-        return max(self.costs(cap))
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the entry as the account's file stores it."""
-        count = self.count and {"units": self.count.units, "count": self.count.to_json()}
-        books = {name: [event.to_json() for event in events] for name, events in self.books.items()}
-        return vars(self) | {"count": count, "books": books}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Entry":
-        """Return the entry that `to_json` wrote."""
-        count = stored["count"] and Count.from_json(stored["count"]["count"], stored["count"]["units"])
-        books = {name: tuple(map(event_from_json, events)) for name, events in stored["books"].items()}
-        return cls(stored["id"], stored["reserved"], count, stored["about"], books, stored["is_open"])
-
-
-@dataclass(frozen=True)
-class Standing:
-    """An account's figures, for people. No check goes by them."""
-
-    spent: list[float]  # each entry's share of the cap
-    used: float
-    next_share: float
-    next_epsilon: float
-
-    @classmethod
-    def of(cls, cap: Cap, entries: Sequence[Entry]) -> "Standing":
-        """Compute them from the entries' events."""
-        used = _used(cap, entries)
-        share = _share_after(used)
-        return cls([entry.cost(cap) / cap.room.size for entry in entries], used, share, cap.epsilon_for_share(share))
-
-
-def _used(cap: Cap, entries: Sequence[Entry]) -> float:
-    reserved = math.fsum(entry.reserved for entry in entries if entry.is_open)
-    return reserved + cap.share_used(entry.costs(cap) for entry in entries if not entry.is_open)
-
-
-def _share_after(used: float) -> float:
-    """Rounded down, so that a job with this share fits."""
-    return math.floor(round(10_000 * max(0.0, 1 - used), 6)) / 10_000
+# An account keeps its format. That of format 1 caps one order, and its images go by their paths. That of format 3 is
+# per-unit, which an earlier dpclip must refuse.
+FORMAT_VERSION, _PER_UNIT_FORMAT = 2, 3
+HELD_OUT_PART = 0.15  # of a per-unit job's share, which its held-out units pay for their scores
 
 
 class Account:
@@ -90,6 +32,9 @@ class Account:
         Every change is made under a lock, and is on disk before it returns. No reservation takes the shares at any
         order past 1, and no entry is charged more than it reserved. So if each release is recorded first, all of them
         together are (ε, δ)-DP at the `cap`, for units that are defined by `unit_column` and `image_key`.
+
+        With `cap.per_unit`, that holds for each unit by itself (the individual filter of Feldman and Zrnic). A job
+        must then read no unit but its `Members`, and its share must be fixed before it reads any.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -110,43 +55,71 @@ class Account:
         taken = PlanError(f"{folder} is in use, and an account's cap is never changed or reset. Choose a new folder.")
         if folder.is_file() or any(folder.glob("*")):
             raise taken
-        with _locked(folder, create=True) as file:
+        with locked(folder, create=True) as file:
             if file.exists():
                 raise taken
-            header = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": asdict(cap), "home": str(file)}
+            stored_cap = {name: value for name, value in asdict(cap).items() if name != "per_unit" or value}
+            header = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex, "cap": stored_cap, "home": str(file)}
             header |= {"unit_column": unit_column, "image_key": None if unit_column else image_key}
+            if cap.per_unit:
+                header |= {"format_version": _PER_UNIT_FORMAT, "roster": _write_roster(file, Roster())}
             _write(file, header, cap, [])
         return cls(folder)
 
     @property
     def used(self) -> float:
-        """The share of the cap that is reserved or spent, at the order where it is larger. A share is not an ε."""
-        return _used(self.cap, self.entries)
+        """The share of the cap that every unit, present or future, has reserved or spent. A share is not an ε."""
+        return used_by_all(self.cap, self.entries)
+
+    @cached_property
+    def roster(self) -> Roster:
+        """The units of a per-unit account."""
+        file = _roster_file((self.folder / FILE_NAME).resolve(), self._header["roster"])
+        try:
+            content = file.read_bytes()
+            if hashlib.sha256(content).hexdigest() != self._header["roster"]:
+                raise OSError(0, "it is damaged or edited")
+        except OSError as error:
+            raise PlanError(
+                f"Cannot read {file} ({error.strerror}), so what each unit has spent is unknown. Check its "
+                "permissions, or restore the latest copy of the account's whole folder."
+            ) from error
+        return Roster.from_bytes(content)
+
+    def used_by_unit(self) -> NDArray[np.float64]:
+        """Return the share that each row of the `roster` has reserved or spent, and last that of a new unit."""
+        return self.used + self.roster.used(self.entries)
+
+    def can_pay(self, members: Members, share: float) -> Mask:
+        """Return which of the members can afford their part in a job of this `share`, and are not forgotten."""
+        used = self.used_by_unit()[self.roster.rows(members.keys)]
+        costs = np.where(members.is_held_out, HELD_OUT_PART * share, share)
+        return (used + costs <= Cap.MOST_SHARES) & ~np.isin(members.keys, self.roster.forgotten)
 
     @property
     def standing(self) -> Standing:
         """Each change stores it, to spare a reader the accountant's import. An earlier dpclip leaves it behind."""
-        stored = self._header.get("standing", {}).get(_checksum([entry.to_json() for entry in self.entries]))
+        stored = self._header.get("standing", {}).get(checksum([entry.to_json() for entry in self.entries]))
         return Standing(**stored) if stored else Standing.of(self.cap, self.entries)
 
     @property
     def is_overdrawn(self) -> bool:
         """Whether more than the cap is spent, which only `catch_up` can cause."""
-        return not self.fits(0.0)
+        return not self.cap.holds(self._most_used())
 
     @property
     def left(self) -> float:
         return max(0.0, 1 - self.used)
 
     def fits(self, share: float) -> bool:
-        """Return whether this share of the cap is still free."""
+        """Return whether this share of the cap is still free, in a per-unit account for a new unit."""
         return self.cap.holds(self.used + share)
 
     def require_room(self, share: float) -> None:
         """Refuse a job whose share of the cap is not free."""
         if self.fits(share):
             return
-        most = _share_after(self.used)
+        most = share_after(self.used)
         remedy = f"Use --share {most:g} or less" if most else "Its budget is used up"
         if any(entry.is_open for entry in self.entries):
             remedy += ". `dpclip account refund` frees what an abandoned job has not spent"
@@ -159,14 +132,48 @@ class Account:
         """Return the job with this id, or None."""
         return next((entry for entry in self.entries if entry.id == entry_id), None)
 
-    def reserve(self, entry: Entry) -> None:
-        """Add a job and charge its count, which must not have been used yet. Refuse it if its share is not free."""
+    def reserve(self, entry: Entry, members: Members | None = None, *, accepts_twins: bool = False) -> None:
+        """Add a job and charge its count, which must not have been used yet. Refuse it if its share is not free.
+
+        Args:
+            entry: The job.
+            members: For a per-unit account, the units that pay. It is refused unless they all can.
+            accepts_twins: Whether a new key may differ from a known one in its spelling alone.
+        """
         with self._changing():
             self.require_room(entry.reserved)
             if self.find(entry.id):
                 raise PlanError(f"{self.folder} already has this job. Continue it with --resume.")
-            self._require_covered(entry)
-            self.entries.append(entry)
+            if members is not None:
+                has_twins = not accepts_twins and self.roster.twins(members).any()
+                if has_twins or not self.can_pay(members, entry.reserved).all():
+                    raise PlanError(
+                        f"Since this job read its data, {self.folder} has charged or forgotten some of its units. "
+                        "Nothing was spent. Repeat the command."
+                    )
+            self._require_covered(self._add(entry, members))
+
+    def adopt(self, entries: Sequence[Entry]) -> None:
+        """Charge every unit, present or future, for those of these earlier jobs that are new here: all, or none."""
+        with self._changing():
+            if not (new := list({entry.id: entry for entry in entries if not self.find(entry.id)}.values())):
+                return
+            if not all(entry.charges_all for entry in self.entries):
+                raise PlanError(
+                    f"{self.folder} has a cap for each unit and has paid for a job, so it can adopt no more. Nothing "
+                    "was charged. A model that is trained on from such a run has that run's ε added to the cap."
+                )
+            if not self.cap.holds(used := used_by_all(self.cap, [*self.entries, *new])):
+                raise PlanError(
+                    f"These runs do not fit in the account {self.folder}: they need {used - self.used:.2%} of the cap, "
+                    f"and {self.left:.2%} is left. Nothing was charged, and its cap does not cover them."
+                )
+            self.entries += new
+
+    def forget(self, unit: Members) -> None:
+        """Keep a unit of a per-unit account out of all jobs that have not yet reserved it."""
+        with self._changing():
+            self._store(self.roster.forgetting(unit))
 
     def record(self, entry_id: str, book: str, before: Sequence[Event], after: Sequence[Event]) -> None:
         """Store the events of one of a job's ledgers, before their release. Refuse to pass the job's reservation.
@@ -187,33 +194,43 @@ class Account:
             entry.books[book] = tuple(after)
             self._require_covered(entry)
 
-    def catch_up(self, shown: Entry) -> bool:
+    def catch_up(self, shown: Entry, members: Members | None = None) -> bool:
         """Charge what a job's own files show and this account, an older copy, lacks. Return whether there was any.
 
-        That is spent already, so it is recorded even past the cap, and only then does this raise.
+        That is spent already, so it is recorded even past the cap, and only then does this raise. A per-unit account
+        that does not know the job needs its `members`.
         """
         self._read()
         own = self.find(shown.id)
         if own and not any(shortfall(own.books.get(name, ()), events) for name, events in shown.books.items()):
             return False
         with self._changing():
+            must_end = False
             if (own := self.find(shown.id)) is None:
-                own = replace(shown, books={}, is_open=shown.is_open and self.fits(shown.reserved))
-                self.entries.append(own)
+                own = self._add(replace(shown, books={}), members)
+                must_end = not shown.is_open or self.is_overdrawn
             for name, events in shown.books.items():
                 own.books[name] = union(own.books.get(name, ()), events)
+            if must_end or not (own.charges_all or own.is_covered(self.cap)):
+                own.end(self.cap)
         if self.is_overdrawn:
             raise PlanError(
                 f"The account {self.folder} is an older copy, and has paid for other jobs since. With this one, "
-                f"{self.used:.1%} of its cap is spent, so the cap does NOT hold for all of them. It pays for no more."
+                f"{self._most_used():.1%} of the cap is "
+                "spent, so the cap does NOT hold for all of them. What is overdrawn pays for no more."
             )
         return True
 
-    def close(self, entry_id: str) -> None:
-        """End a job for good, and free what it has not spent."""
+    def close(self, entry_id: str, *, is_finished: bool = True) -> None:
+        """End a job for good, and free what it has not spent.
+
+        The members of a per-unit job that `is_finished` pay all of its share, since what it spent follows from N.
+        """
         with self._changing():
-            if entry := self.find(entry_id):
+            if (entry := self.find(entry_id)) and entry.is_open:
                 entry.is_open = False
+                if not is_finished:
+                    entry.end(self.cap)
 
     def refund(self, entry_id: str) -> None:
         """Close a job at its owner's request. Refuse one that is midway through selective release."""
@@ -226,7 +243,8 @@ class Account:
                     "A refund would show how many steps selective release had accepted by now, which the cap does not "
                     "cover. Finish that job with --resume, or leave its share reserved."
                 )
-            entry.is_open = False
+            if entry.is_open:
+                entry.end(self.cap)
 
     def open_entry(self, entry_id: str) -> Entry:
         """Return the job with this id. Refuse one that is unknown or closed."""
@@ -241,14 +259,37 @@ class Account:
             )
         return entry
 
+    def _most_used(self) -> float:
+        return float(self.used_by_unit().max()) if self.cap.per_unit else self.used
+
+    def _add(self, entry: Entry, members: Members | None) -> Entry:
+        if self.cap.per_unit:
+            if members is None:
+                raise PlanError(
+                    f"{self.folder} has no record of this job, and nothing shows which units it charged. An account "
+                    "must never be rolled back: restore the latest."
+                )
+            entry = replace(entry, held_out=HELD_OUT_PART * entry.reserved * bool(members.is_held_out.any()))
+            self._store(self.roster.with_job(entry.id, members))
+        self.entries.append(entry)
+        return entry
+
+    def _store(self, roster: Roster) -> None:
+        """The roster counts only once the account's file names it, so a crash leaves the old state or the new."""
+        file, previous = (self.folder / FILE_NAME).resolve(), self._header["roster"]
+        self.roster, self._header["roster"] = roster, _write_roster(file, roster)
+        kept = [_roster_file(file, digest) for digest in (previous, self._header["roster"])]  # a reader has no lock
+        for old in set(file.parent.glob("roster-*")).difference(kept):
+            old.unlink()
+
     def _require_covered(self, entry: Entry) -> None:
-        if not entry.cost(self.cap) <= self.cap.part(entry.reserved).size:
+        if not entry.is_covered(self.cap):
             raise PlanError(f"This release would pass the job's reservation in {self.folder}, so it is not made.")
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Locks and reads the file, and writes it back unless the block raises."""
-        with _locked(self.folder) as file:
+        with locked(self.folder) as file:
             self._read()
             self._require_only_copy(file)
             yield
@@ -273,10 +314,11 @@ class Account:
             )
 
     def _read(self) -> None:
-        file = self.folder / _FILE_NAME
+        file = self.folder / FILE_NAME
+        vars(self).pop("roster", None)
         try:
             stored = json.loads(file.read_bytes())
-            if stored.pop("checksum") != _checksum(stored) or stored["format_version"] not in (1, FORMAT_VERSION):
+            if stored.pop("checksum") != checksum(stored) or not 1 <= stored["format_version"] <= _PER_UNIT_FORMAT:
                 raise ValueError
             self.id: str = stored["id"]
             self.cap = Cap(**{"caps_order_2": False} | stored["cap"])
@@ -313,61 +355,18 @@ class Book:
         Account(self.account).record(self.entry, self.name, before, after)
 
 
-@contextmanager
-def _locked(folder: Path, *, create: bool = False) -> Iterator[Path]:
-    """Yields the account's real file. The lock is beside that, so that every link to it leads to the same one."""
-    try:
-        if create:
-            folder.mkdir(parents=True, exist_ok=True)
-            with suppress(PermissionError):  # another user made it for them
-                folder.chmod(_FOLDER_MODE)
-        file = (folder / _FILE_NAME).resolve()
-        lock = file.with_name("lock").resolve()
-        with FileLock(lock, timeout=_LOCK_SECONDS, mode=_FILE_MODE):
-            _share_with_group(lock)
-            yield file
-    except Timeout:
-        raise PlanError(f"Another job keeps the account {folder} locked. Stop it or let it go on, and retry.") from None
-    except OSError as error:
-        raise PlanError(
-            f"Cannot write to the account {folder} ({error.strerror}), so nothing more is spent. Free some space, or "
-            f"ask its owner to run `chgrp -R GROUP {folder}` and `chmod -R g+rwX {folder}`."
-        ) from error
-
-
 def _write(file: Path, header: dict[str, Any], cap: Cap, entries: Sequence[Entry]) -> None:
     listed = [entry.to_json() for entry in entries]
-    stored = header | {"standing": {_checksum(listed): asdict(Standing.of(cap, entries))}, "entries": listed}
-    write_durably(file, stored | {"checksum": _checksum(stored)}, shared=True)
+    stored = header | {"standing": {checksum(listed): asdict(Standing.of(cap, entries))}, "entries": listed}
+    write_durably(file, json.dumps(stored | {"checksum": checksum(stored)}).encode(), shared=True)
 
 
-def _checksum(stored: object) -> str:
-    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+def _write_roster(file: Path, roster: Roster) -> str:
+    """Write it beside the account's `file`, and return its digest."""
+    digest = hashlib.sha256(content := roster.to_bytes()).hexdigest()
+    write_durably(_roster_file(file, digest), content, shared=True)
+    return digest
 
 
-def _share_with_group(path: Path) -> None:
-    """Open a file to the group of its folder, and to nobody else, whatever the umask and the writer's own group."""
-    with suppress(PermissionError):  # it is another owner's, who has done this
-        path.chmod(_FILE_MODE)
-        if os.name == "posix":
-            os.chown(path, -1, path.parent.stat().st_gid)
-
-
-def write_durably(path: Path, value: Any, *, shared: bool = False) -> None:
-    """Write JSON so that after any crash `path` is the whole old file or the whole new one. Ledgers use it too."""
-    path = path.resolve()  # or a link would be replaced, and its target would go on with the old contents
-    draft = path.with_suffix(".draft")
-    draft.unlink(missing_ok=True)  # it may be another user's
-    with draft.open("w", encoding="utf-8") as file:
-        if shared:
-            _share_with_group(draft)
-        json.dump(value, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    if os.name == "posix":  # the rename is durable only once its folder is
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def _roster_file(file: Path, digest: str) -> Path:
+    return file.with_name(f"roster-{digest[:16]}.npz")

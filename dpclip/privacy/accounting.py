@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ _PRV_MAX_STEPS = 2_000_000
 _PRV_MIN_DELTA_PER_STEP = 1e-13
 _NOISE_RATIO = 1.001  # a calibrated noise multiplier is a whole power of this
 _NOISE_POWERS = range(-4_855, 13_871)  # from 2⁻⁷ to 2²⁰
+_FIRST_POWER = 700  # a noise multiplier of 2
 _SECANT_TRIES = 8
 _COARSER, _LEAST_STEPS_TO_GUESS = 8, 100  # the grid of a guess, and from where that saves more than it costs
 _SHARE_SLACK = 1e-9  # rounding may take shares that add up to 1 past it by this much, so each buys that much less
@@ -267,11 +268,15 @@ class Cap:
         `renyi_cost` at α of all releases is at most R, they are together (ε, δ)-DP, even where each job's settings were
         chosen from earlier results. Using only a part gives no smaller ε. With `caps_order_2`, the cost at order 2 is
         also held to 2R / α, which bounds a membership test at low false-positive rates. Accounts of format 1 lack that.
+        With `per_unit`, each unit has a room of its own, which only the jobs that read it fill.
     """
+
+    MOST_SHARES: ClassVar[float] = 1 + _SHARE_SLACK
 
     epsilon: float
     delta: float
     caps_order_2: bool = True
+    per_unit: bool = False
 
     def __post_init__(self) -> None:
         if not (0 < self.epsilon < math.inf and 0 < self.delta < 1):
@@ -284,6 +289,14 @@ class Cap:
         """The Rényi budget, at the whole order from 2 to 256 where Gaussian releases get the least noise."""
         order = max(range(2, 257), key=lambda order: _room_size(self.epsilon, self.delta, order) / order)
         return Room(order, _room_size(self.epsilon, self.delta, order), self.caps_order_2)
+
+    @property
+    def one_job_epsilon(self) -> float:
+        """With `per_unit`, the ε for whether a unit was in one job, given that it was in others.
+
+        Staying out of one job lets it afford another, so the two histories may differ in jobs of twice the room.
+        """
+        return compose_with_rooms([], [self.room] * 2, self.delta).epsilon
 
     def to_json(self) -> dict[str, float]:
         """Return ε and δ, as a release states them."""
@@ -313,10 +326,9 @@ class Cap:
         """Return the share that jobs with these `Room.costs` take together, at the order where it is largest."""
         return max(map(math.fsum, zip(*jobs, strict=True)), default=0.0) / self.room.size
 
-    @staticmethod
-    def holds(shares: float) -> bool:
+    def holds(self, shares: float) -> bool:
         """Return whether a sum of shares is within the cap."""
-        return shares <= 1 + _SHARE_SLACK
+        return shares <= self.MOST_SHARES
 
 
 def default_delta(units: int) -> float:
@@ -349,6 +361,12 @@ def least_noise(epsilon: float | None, delta: float, events_at: EventsAt, room: 
     return max(for_epsilon, _least_for_room(room, events_at) if room else 0.0)
 
 
+def least_noise_for(most: float, figure_at: Callable[[float], float]) -> float | None:
+    """Return the least noise multiplier, to 0.1%, at which a figure that falls with it is at most `most`, or None."""
+    power = _least_power(most, lambda tried: figure_at(_NOISE_RATIO**tried), _FIRST_POWER)
+    return _NOISE_RATIO**power if power in _NOISE_POWERS else None
+
+
 def _least_for_room(room: Room, events_at: EventsAt) -> float:
     place = bisect_left(_NOISE_POWERS, True, key=lambda power: room.holds(events_at(_NOISE_RATIO**power)))
     if place == len(_NOISE_POWERS):
@@ -362,22 +380,22 @@ def _least_for_epsilon(epsilon: float, delta: float, events_at: EventsAt) -> flo
     def events(power: int) -> tuple[Event, ...]:
         return _charged(events_at(_NOISE_RATIO**power))
 
-    power = 700  # a noise multiplier of 2
+    power = _FIRST_POWER
     if sum(event.steps for event in events(power)) >= _LEAST_STEPS_TO_GUESS:
-        power = _least_power(epsilon, lambda tried: _compose(events(tried), delta, as_guess=True), power)
-    power = _least_power(epsilon, lambda tried: _compose(events(tried), delta), min(power, _NOISE_POWERS[-1]))
+        power = _least_power(epsilon, lambda tried: _compose(events(tried), delta, as_guess=True).epsilon, power)
+    power = _least_power(epsilon, lambda tried: _compose(events(tried), delta).epsilon, min(power, _NOISE_POWERS[-1]))
     if power not in _NOISE_POWERS:
         raise PlanError(f"No amount of noise is certified at ε = {epsilon:g}. Raise --epsilon.")
     return _NOISE_RATIO**power
 
 
-def _least_power(epsilon: float, spent_at: Callable[[int], Spent], power: int) -> int:
+def _least_power(epsilon: float, spent_at: Callable[[int], float], power: int) -> int:
     """A bisection whose first tries, from `power`, follow the secant, since log ε is nearly linear in log noise."""
     too_little, enough = _NOISE_POWERS.start - 1, _NOISE_POWERS.stop
     aim = round_down(epsilon) or epsilon
     tried: list[tuple[int, float]] = []
     while enough - too_little > 1:
-        spent = spent_at(power).epsilon
+        spent = spent_at(power)
         if spent < math.inf and _round_up(spent) <= epsilon:
             enough = power
         else:

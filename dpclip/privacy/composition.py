@@ -56,7 +56,9 @@ def _account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
     if not (isinstance(name, str) and is_cap):
         raise PlanError("A run's `account` must have an `epsilon` and a `delta`, and go with an `account_id`.")
     orders = stored.get("account_orders")
-    found = Cap(**stored["account"], caps_order_2=orders is not None)
+    if (per_unit := stored.get("account_per_unit", False)) is not bool(per_unit):
+        raise PlanError("A run's `account_per_unit` must be true or false.")
+    found = Cap(**stored["account"], caps_order_2=orders is not None, per_unit=per_unit)
     if orders not in (None, found.room.orders):
         raise PlanError("A run's `account_orders` are not those of its account's cap.")
     return name, found
@@ -153,14 +155,15 @@ def _exposure(chain: Sequence[Run]) -> Exposure:
 
 
 def overdrawn(runs: Sequence[Run]) -> bool:
-    """Return whether the runs that name one account have by themselves spent more than its cap."""
+    """Return whether the runs that name one account have by themselves spent more than its cap.
+
+    Under a cap for each unit, two runs may have had no unit in common, so each is judged alone.
+    """
     for name, cap in {run.account for run in runs if run.account}:
-        costs = [
-            cap.room.costs([*run.events, *run.held_out_events], run.count.epsilon if run.count else 0)
-            for run in runs
-            if run.account == (name, cap)
-        ]
-        if not cap.share_used(costs) <= 1:
+        paid = [run for run in runs if run.account == (name, cap)]
+        costs = [cap.room.costs(run.events, run.count.epsilon if run.count else 0) for run in paid]
+        costs += [cap.room.costs(run.held_out_events) for run in paid]
+        if not all(cap.share_used(jobs) <= 1 for jobs in ([[own] for own in costs] if cap.per_unit else [costs])):
             return True
     return False
 

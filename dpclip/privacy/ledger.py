@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dpclip.privacy.account import Book, write_durably
+from dpclip.privacy.account import Book
+from dpclip.privacy.account_files import write_durably
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Event, PlanError, event_from_json, extended, union
 
@@ -44,6 +45,11 @@ class Ledger:
         self.book = book
         self._write(events)
 
+    def name_account(self, book: Book) -> None:
+        """Charge `book` first from now on, though it may be closed. It must already have these events."""
+        self.book = book
+        self._write(self.events)
+
     def charge(self, *charged: Event) -> None:
         """Add all of the events durably, or none. If this raises, the caller must not make their releases."""
         self._require_unchanged()
@@ -66,7 +72,7 @@ class Ledger:
             raise PlanError(f"Another run has charged {self._path}. Stop all but one, then resume that one.")
 
     def _write(self, events: tuple[Event, ...]) -> None:
-        write_durably(self._path, _as_json(self.count, events, self.book, self.held_out))
+        write_durably(self._path, json.dumps(_as_json(self.count, events, self.book, self.held_out)).encode())
         self.events = events
 
 

@@ -67,6 +67,7 @@ class Plan(ABC):
     score_stages: tuple[str, ...] = ()  # of `scores.STAGE_WEIGHTS`
     scores_apart: bool = False  # the scores are on held-out units, which are in no step
     room: Room | None = None  # what an account has reserved for the events
+    scores_room: Room | None = None  # what it has reserved for scores that are apart
 
     def __post_init__(self) -> None:
         if not 1 <= self.batch_size <= self.units or self.steps < 1:
@@ -163,11 +164,12 @@ class Plan(ABC):
 
     @cached_property
     def score_events(self) -> dict[str, Gaussian]:
-        """Each stage's event. They take 15% of the budget or, on held-out units, an ε as large as all the rest."""
+        """Each stage's event. They take 15% of the budget or, apart, their room or an ε as large as the rest."""
         if not (self.score_stages and self.noise_multiplier):
             return {}
         if self.scores_apart:
-            return plan_scores(self.score_stages, self.spent_after(self.steps).epsilon, self.delta)
+            epsilon = None if self.scores_room else self.spent_after(self.steps).epsilon
+            return plan_scores(self.score_stages, epsilon, self.delta, self.scores_room)
         ratio = _SCORES_SHARE / (1 - _SCORES_SHARE)
         return stage_events(self.score_stages, self.noise_for(ratio))
 

@@ -84,7 +84,9 @@ def build_prototypes(
     job = ModelJob("prototypes", args, encoder, folder, world)
     try:
         cache_dir = args.cache_folder or folder.scratch
-        sources = read_sources(args, train_data, eval_data, candidates, cache_dir, job.base_run)
+        sources = read_sources(
+            args, train_data, eval_data, candidates, cache_dir, job.base_run, partial(job.admit, world=world)
+        )
         encoder.model.to(world.device)
         builder = _Builder(args, job, sources, Tuning(encoder), world)
         result = builder.spend(hub_id_of(eval_data))
@@ -152,7 +154,7 @@ class _Builder:
             return replace(blank, **self._world.on_main(lambda: self._release(count, blank)))
         except BaseException:
             if self._world.is_main and job.entry:  # it cannot be resumed, so it holds on to no share
-                job.close()
+                job.close(is_finished=False)
             raise
 
     def _require_room(self) -> None:

@@ -1,7 +1,7 @@
 """The labelled data, the held-out data and the candidates of a run."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -95,8 +95,12 @@ def read_sources(
     candidates: Data | None,
     cache_dir: Path | None,
     base_run: Path | None = None,
+    admit: Callable[[Records, Records | None], tuple[Records, Records | None]] = lambda *given: given,
 ) -> Sources:
-    """Read the data, and refuse what is unsafe. `base_run` is the private folder of the base model's run."""
+    """Read the data, and refuse what is unsafe.
+
+    `base_run` is the private folder of the base model's run, and `admit` leaves out the units that cannot pay.
+    """
     records, held_out = read_splits(config, train_data, eval_data, cache_dir)
     labelling, multi_label = records.labelling(from_rows_if_unnamed=False), config.multi_label
     classes = labelling.names
@@ -109,12 +113,13 @@ def read_sources(
         logger.warning("Rows with several labels need --variant probe --multi-label. Without that, they are left out.")
     if len(classes) < 2:
         raise UserError("A classifier needs two classes or more. List them with --labels.")
+    public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
+    found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir, base_run, public)]
+    records, held_out = admit(records, held_out and drop_trained_units(records, held_out))
     texts = [
         () if own is None else tuple(classes[label] for label in own) or ("",)
         for own in _labels_of(records, multi_label)[1]
     ]
-    public = None if candidates is None else _read_candidates(config, candidates, cache_dir)
-    found = [*records.class_refusals(), *data_refusals(records, held_out, config, cache_dir, base_run, public)]
     found += usable_unit_refusals(records, texts, "a listed label")
     dicom = [row for row in row_checks.first_rows(records) if may_be_dicom(records.image_names[row])]
     found += row_checks.burned_in_refusals(records, row_checks.find_unreadable(records, dicom))
@@ -123,8 +128,6 @@ def read_sources(
         logger.warning("%s", unused)
     if held_out is None:
         logger.warning("There is no held-out split, and so no scores. Give --eval-data or --eval-fraction for them.")
-    else:
-        held_out = drop_trained_units(records, held_out)
     scored = None if held_out is None else _held_out(held_out, classes, config)
     private, unit_of_row = Labelled.of(records, classes, multi_label=multi_label), number_units(records.unit_keys)
     return Sources(classes, int(unit_of_row.max()) + 1, private, unit_of_row[private.rows].tolist(), scored, public)

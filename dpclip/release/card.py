@@ -64,6 +64,7 @@ _SETTING_TITLES = {
     "clip_norm": "Clip (L2 norm)",
     "sensitivity": "Sensitivity (L2 norm)",
     "spread_out": "Weight of the spread-out regulariser",
+    "max_advantage": "Most by which any membership test's true-positive rate passes its false-positive rate",
     "blend": "Part of the tuning that is kept (0 is the base model)",
     "multi_label": "Several classes an image",
     "top_k": "Candidates drawn for a class",
@@ -72,7 +73,7 @@ _SETTING_TITLES = {
 _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "mechanism", "unit", "unit_column"),
     *("unit_pattern", "disjoint", "count", "class_names_from", "account", "account_id", "held_out_events"),
-    *("sketched", "score_stages", "calibration", "image_key", "account_orders"),
+    *("sketched", "score_stages", "calibration", "image_key", "account_orders", "account_per_unit", "adopted"),
 }
 
 
@@ -258,6 +259,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"literal": record.literal, "share": share}
 _TEMPLATES.globals |= {
     "accountants": _ACCOUNTANTS,
+    "adoption_terms": record.ADOPTION_TERMS,
     "event_kind": _event_kind,
     "event_names": _event_names,
     "events_of": record.events_of,
@@ -265,6 +267,7 @@ _TEMPLATES.globals |= {
     "format_1_gaps": record.FORMAT_1_GAPS,
     "guarantee": record.describe_guarantee,
     "label_sources": _LABEL_SOURCES,
+    "paid_by": lambda runs, account: [n for n, run in enumerate(runs, 1) if run.get("account_id") == account],
     "parse_run": Run.from_json,
     "plot": _PLOT_NAME,
     "tables": tables,

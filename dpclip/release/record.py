@@ -34,6 +34,10 @@ FORMAT_1_GAPS = (
     "the true ε may be far higher. No record says which precision a run had.",
     "One unit could change how the others were read, as by a folder's name or a stray quote in a table.",
 )
+ADOPTION_TERMS = (
+    "The cap then holds only if no other run on this data was discarded or left out, and if the cap was not chosen "
+    "from those runs' results or their total cost."
+)
 _FALSE_POSITIVE_RATES = [0.01, 0.001]
 # These fields describe the release. All others are of its last run.
 _RELEASE_FIELDS = {
@@ -68,6 +72,16 @@ def run_record(config: BudgetConfig | PrototypeConfig, mechanism_statement: Mapp
 def with_own_guarantee(run: Record) -> Record:
     """Return a run's record with the guarantee that its own events give."""
     return run | stated(guarantee_of([run])) | {"events": run["events"]}
+
+
+def adopted(run: Record, account_statement: Mapping[str, Any]) -> Record:
+    """Return a run's record once an account has adopted it. The cap then stands for its own guarantee and advantage."""
+    if "account_id" in run:
+        return run
+    return {name: value for name, value in run.items() if name != "max_advantage"} | {
+        **account_statement,
+        "adopted": True,
+    }
 
 
 def statement(runs: Sequence[Record]) -> Record:

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from huggingface_hub import HfApi, ModelCard, ModelInfo
 
+from dpclip.privacy.advantage import advantage
 from dpclip.privacy.composition import Guarantee, min_total_units, overdrawn
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import card, record
@@ -96,7 +97,17 @@ class Verified:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `dpclip verify --json` prints."""
-        stated = ("private", "epsilon", "delta", "unit", "units", "count", "account", "account_orders")
+        stated = (
+            "private",
+            "epsilon",
+            "delta",
+            "unit",
+            "units",
+            "count",
+            "account",
+            "account_orders",
+            "account_per_unit",
+        )
         return {
             "verified": True,
             "model": self.release.name,
@@ -181,7 +192,7 @@ def _accounting_faults(stated: Record, guarantee: Guarantee) -> Iterator[str]:
         yield f"it states δ = {stated['delta']}, but its runs give δ = {guarantee.delta}"
     if stated.get("events") not in [[event.to_json() for event in each.events] for each in guarantee.exposures]:
         yield "its events are not those of its runs"
-    names = sorted({*last, "count", "image_key", "account_orders"} - _TOTALS)
+    names = sorted({*last, "count", "image_key", "account_orders", "account_per_unit", "max_advantage"} - _TOTALS)
     if changed := [name for name in names if stated.get(name) != last.get(name)]:
         yield f"it differs from its last run in {listing(changed)}"
     units = min_total_units(record.parse_runs(runs)) if stated["format_version"] > 2 else last["units"]
@@ -193,6 +204,9 @@ def _accounting_faults(stated: Record, guarantee: Guarantee) -> Iterator[str]:
             yield f"run {number} states an ε of its own that its events do not give"
     if overdrawn(record.parse_runs(runs)):
         yield "its events cost more than the cap of the account that paid for them"
+    most = last.get("max_advantage")
+    if most is not None and not (type(most) is float and most >= 0.98 * advantage(guarantee)):
+        yield f"it bounds a membership test's advantage at {most!r:.40}, which its events do not give"
     scores = stated.get("scores")
     if isinstance(scores, dict) and scores.get("noisy") and scores.get("event") not in record.events_of(last):
         yield "its noisy scores are not among its events"

@@ -4,21 +4,22 @@ import getpass
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dpclip.config.commands import DPConfig, EvalConfig, PlanConfig, PrototypeConfig
 from dpclip.config.data import defined_unit
 from dpclip.config.method import BudgetConfig
-from dpclip.privacy.account import Account
+from dpclip.privacy.account import HELD_OUT_PART, Account
 from dpclip.privacy.accounting import Cap, Room
 from dpclip.privacy.events import Event, PlanError
 from dpclip.release.record import same_unit
 from dpclip.utils.errors import UserError
 
 PaidConfig = BudgetConfig | PrototypeConfig | EvalConfig
+Budget = TypeVar("Budget", bound=BudgetConfig)
 
 
 @contextmanager
@@ -64,6 +65,11 @@ class Payment:
                 f"The account {account.folder} has δ = {account.cap.delta:g} for all that it pays for, so this job "
                 f"cannot have δ = {config.delta:g}. Nothing was spent. Drop --delta."
             )
+        if account.cap.per_unit and not (config.share or config.epsilon):
+            raise UserError(
+                f"In the account {account.folder} each unit has its own cap, so a job's cost is fixed before it reads "
+                "any data. Nothing was spent. Give --share, and no --noise-multiplier."
+            )
         return cls(account, config)
 
     @property
@@ -89,27 +95,54 @@ class Payment:
         cap, config = self.account.cap, self.config
         if config.share:
             return config.share
-        if public_events is not None:
+        if public_events is not None and not cap.per_unit:
             return cap.share_of(cap.room.cost(public_events, count_epsilon))
         assert config.epsilon is not None
         return cap.share_for_epsilon(config.epsilon)
 
     def room(self, count_epsilon: float = 0.0, *, is_public: bool = False) -> Room | None:
         """Return the room that is left after the count, or None for a plan that `is_public` and sets its own share."""
-        if is_public and not self.config.share:
+        if is_public and not (self.config.share or self.account.cap.per_unit):
             return None
         return self.account.cap.part(self.share_for()).after(count_epsilon)
 
-    def statement(self) -> dict[str, Any]:
-        """Return the fields of a run's statement that the account decides."""
-        cap = self.account.cap
-        own = {"accountant": "filter", "account": cap.to_json(), "account_id": self.account.id}
-        return cap.to_json() | own | ({"account_orders": cap.room.orders} if cap.caps_order_2 else {})
+    @property
+    def held_out_room(self) -> Room | None:
+        """What a per-unit job's held-out units pay for their scores. Otherwise those come out of `room`."""
+        return self.account.cap.part(HELD_OUT_PART * self.share_for()) if self.account.cap.per_unit else None
 
     def summary(self, share: float) -> str:
         """Say what `share` takes of the account."""
         free = math.floor(1000 * self.account.left) / 1000
+        if self.account.cap.per_unit:
+            return f"Each unit that can afford it pays {share:.1%} of its own cap. A new one has {free:.1%}."
         return f"The account pays {share:.1%} of its cap, of which {free:.1%} is free."
+
+
+def account_statement(account: Account) -> dict[str, Any]:
+    """Return the fields of a run's statement that the account which pays for it decides."""
+    cap = account.cap
+    own: dict[str, Any] = {**cap.to_json(), "accountant": "filter", "account": cap.to_json(), "account_id": account.id}
+    own |= {"account_orders": cap.room.orders} if cap.caps_order_2 else {}
+    return own | ({"account_per_unit": True} if cap.per_unit else {})
+
+
+def scores_are_apart(config: BudgetConfig) -> bool:
+    """Return whether --private-scores have a budget and a ledger of their own. A plain account adds them instead."""
+    return config.private_scores and not ((payment := Payment.of(config)) and not payment.account.cap.per_unit)
+
+
+@refusing()
+def with_share(config: Budget, stored_share: float | None = None) -> Budget:
+    """Return `config` with a --share, if it has an account and only --max-advantage: all that is left.
+
+    The cap alone sets the advantage, so that is the largest budget. A resumed run keeps its `stored_share`.
+    """
+    if not (config.account and config.max_advantage) or config.share or (payment := Payment.of(config)) is None:
+        return config
+    if not (share := stored_share or payment.account.standing.next_share):
+        payment.account.require_room(1.0)
+    return replace(config, share=share)
 
 
 def job_details(kind: str, place: object, accepted: Sequence[str] = ()) -> dict[str, str]:

@@ -16,6 +16,7 @@ from dpclip.privacy.events import shortfall
 from dpclip.release import lineage, record
 from dpclip.release.record import Record, unit_of
 from dpclip.runs.accounts import refusing
+from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError
@@ -38,20 +39,33 @@ def with_image_key(config: Config, ancestors: Sequence[Record]) -> Config:
     return replace(config, image_key=earlier or "bytes")
 
 
+def folder_of(encoder: Encoder) -> RunFolder | None:
+    """Return the folder of the run that made a dpclip model, if the model lies in it."""
+    return RunFolder(private.parent) if (private := lineage.run_of(encoder)) else None
+
+
+@refusing()
+def ancestors_for(encoder: Encoder, config: JobConfig) -> list[Record]:
+    """Return the runs that made a model. Those that the job's account has adopted count as paid by it."""
+    ancestors, folder = lineage.ancestors_of(encoder), folder_of(encoder)
+    is_adopter = config.account and adopter_of(folder) == Account(config.account).id
+    return with_adoption(ancestors, folder) if is_adopter else ancestors
+
+
 @refusing()
 def check_base(encoder: Encoder, config: JobConfig) -> None:
     """Refuse a dpclip model whose weights are not those of its record, or that the job's account has forgotten."""
-    if not (ancestors := lineage.ancestors_of(encoder)):
+    if not (ancestors := ancestors_for(encoder, config)):
         return
     if encoder.name:
         _require_recorded_weights(Path(encoder.name))
-    private = lineage.run_of(encoder)
-    if config.disjoint_units and private is None:
+    folder = folder_of(encoder)
+    if config.disjoint_units and folder is None:
         logger.warning("The run that made %s is not beside it, so --disjoint-units is your word alone.", encoder.name)
     if config.account is None:
         return
     account = Account(config.account)
-    catch_up_account(RunFolder(private.parent) if private else None, ancestors[-1].get("account_id"), account)
+    catch_up_account(folder, ancestors[-1].get("account_id"), account)
     books = [entry.books.get("run", ()) for entry in account.entries]
     for run in (run for run in map(Run.from_json, ancestors) if run.account and run.account[0] == account.id):
         if not (covering := [events for events in books if not shortfall(events, run.events)]):

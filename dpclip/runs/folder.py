@@ -19,7 +19,7 @@ from dpclip.utils.files import flush, make_private_folder, write_json
 from dpclip.utils.hub import UNFINISHED, has_cut_download
 from dpclip.utils.processes import World
 
-FORMAT_VERSION = 1  # of accepted.json, scores.json, cosines.json and steps.jsonl
+FORMAT_VERSION = 1  # of accepted.json, adopted.json, scores.json, cosines.json and steps.jsonl
 _CACHES = "cache-*"
 _KEPT = "kept"  # marks the scratch folder of a run that has begun
 
@@ -38,6 +38,9 @@ class RunFolder:
         self.model, self.private = self.root / "model", self.root / "private"
         self.ledger = self.private / "ledger.json"
         self.held_out_ledger = self.private / "held-out-ledger.json"
+        self.eval_ledger = self.private / "eval-ledger.json"  # the scores of its model that no account paid for
+        self.members = self.private / "members.npz"
+        self.adopted = self.private / "adopted.json"
         self.scores = self.private / "scores.json"
         self.cosines = self.private / "cosines.json"
         self.config = self.private / "config.yaml"

@@ -1,6 +1,7 @@
 """The life cycle of whatever spends: training, prototypes, private scores and comparisons.
 
-1. **Check.** `Job.check` refuses what cannot be paid for, or cannot be added to the base model's ε. It spends nothing.
+1. **Check.** `Job.admit` leaves out the units that cannot pay a per-unit account. `Job.check` refuses what cannot be
+   paid for, or cannot be added to the base model's ε. They spend nothing.
 2. **Reserve.** `Job.reserve` draws the count, and holds the job's share of its account.
 3. **Release.** A mechanism of `privacy/` charges a ledger from `Job.ledger`, and then releases what it paid for.
 4. **Record.** `ModelJob.records` states what was spent, after the runs that made the base model.
@@ -20,18 +21,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpclip.config.commands import DPConfig, PrototypeConfig
+from dpclip.config.commands import DPConfig, EvalConfig, PrototypeConfig
 from dpclip.config.data import defined_unit, image_key_of
 from dpclip.config.file import write_settings
+from dpclip.data.checks import charged_data
+from dpclip.data.keys import digest
 from dpclip.data.names import by_name
 from dpclip.data.overlap import record_units
 from dpclip.data.records import Records
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
-from dpclip.privacy.account import Book, Entry
+from dpclip.privacy.account import Account, Book
 from dpclip.privacy.composition import Guarantee, Run
 from dpclip.privacy.count import Count
+from dpclip.privacy.entries import Entry
 from dpclip.privacy.ledger import Ledger
+from dpclip.privacy.roster import Members
 from dpclip.release import lineage, record
 from dpclip.release.card import licence_metadata
 from dpclip.release.export import export
@@ -40,8 +45,10 @@ from dpclip.release.push import Pushed, check_destination, push
 from dpclip.release.record import Record
 from dpclip.release.result import RunResult
 from dpclip.runs import fingerprints
-from dpclip.runs.accounts import Payment, job_details, refusing
-from dpclip.runs.ancestors import JobConfig, check_base, total_with_ancestors
+from dpclip.runs.accounts import Payment, account_statement, job_details, refusing
+from dpclip.runs.admission import choose_members, read_members, without, write_members
+from dpclip.runs.adopted import adopter_of, with_adoption
+from dpclip.runs.ancestors import JobConfig, ancestors_for, check_base, total_with_ancestors
 from dpclip.runs.folder import RunFolder, record_accepted, staging
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError, listing
@@ -66,6 +73,7 @@ class Job:
         self.kind, self.config, self.ancestors, self._place = kind, config, list(ancestors), place
         self.id = uuid.uuid4().hex  # of its entry in the account. A job that goes on takes its earlier one.
         self.statement: dict[str, Any] = {}  # the fields that an account decides, from `check` on
+        self._members: Members | None = None  # who pays a per-unit account, from `admit` on
         self._earlier_units = [run.get("unit_column") for run in ancestors]
         Payment.of(config)  # refuses another unit or δ than the account's, before any data is read
 
@@ -75,9 +83,44 @@ class Job:
         return Payment.of(self.config)
 
     @property
+    def is_per_unit(self) -> bool:
+        """Whether its account has a cap for each unit."""
+        return bool((payment := self.payment) and payment.account.cap.per_unit)
+
+    @property
     def entry(self) -> Entry | None:
         """Its reservation, once it has one."""
         return payment.account.find(self.id) if (payment := self.payment) else None
+
+    @refusing()
+    def admit(self, training: Records, held_out: Records | None, world: World) -> tuple[Records, Records | None]:
+        """Return the data without the units that a per-unit account leaves out. Every process calls it."""
+        config, payment = self.config, self.payment
+        if not (payment and self.is_per_unit):
+            return training, held_out
+        is_private = (
+            held_out and held_out.columns.unit and not isinstance(config, EvalConfig) and not config.eval_public
+        )
+        scored = held_out if is_private else None
+
+        @refusing()
+        def choose() -> list[str]:
+            is_charged = not isinstance(config, EvalConfig) and len(charged_data(training, scored, config)) > 1
+            how: dict[str, Any] = {
+                "charges_held_out": is_charged,
+                "reserved": self._reserved(),
+                "accept": config.accept,
+            }
+            self._members, left_out = choose_members(payment.account, payment.share_for(), training, scored, **how)
+            return left_out
+
+        left_out = set(world.on_main(choose))
+        return without(training, left_out), without(scored, left_out) if scored else held_out
+
+    def _reserved(self) -> Members | None:
+        """The units of a per-unit job that has begun."""
+        account = Account(str(self.config.account))
+        return account.roster.members(self.id) if account.find(self.id) else None
 
     def as_run(self, planned: Run) -> Run:
         """Return `planned` with this job's unit and account, and with no guarantee if it is seeded."""
@@ -108,7 +151,7 @@ class Job:
         if payment := self.payment:
             payment.require_small_delta(units)
             self._check_account(payment, share)
-            self.statement = payment.statement()
+            self.statement = account_statement(payment.account)
         return guarantee
 
     def require_one_column(self, data: Sequence[Records]) -> None:
@@ -135,7 +178,8 @@ class Job:
         count = planned and planned.drawn(self.config.insecure_seed)
         if payment := self.payment:
             details = job_details(self.kind, self._place, self.config.accept)
-            payment.account.reserve(Entry(self.id, share, count, details))
+            accepts_twins = "key-spelling" in self.config.accept
+            payment.account.reserve(Entry(self.id, share, count, details), self._members, accepts_twins=accepts_twins)
         return count
 
     @refusing()
@@ -144,13 +188,15 @@ class Job:
         ledger = Ledger(path, resume=path.exists())
         if payment := self.payment:
             ledger.link_account(Book(str(payment.account.folder), self.id, book))
+        elif ledger.book:  # an account has adopted the run
+            ledger.link_account(ledger.book)
         return ledger
 
     @refusing()
-    def close(self) -> None:
-        """End the job for good, and give the account back what was not spent."""
+    def close(self, *, is_finished: bool = True) -> None:
+        """End the job for good, as `Account.close` does."""
         if payment := self.payment:
-            payment.account.close(self.id)
+            payment.account.close(self.id, is_finished=is_finished)
 
 
 class ModelJob(Job):
@@ -169,9 +215,10 @@ class ModelJob(Job):
     def __init__(
         self, kind: str, config: DPConfig | PrototypeConfig, encoder: Encoder, folder: RunFolder, world: World
     ) -> None:
-        super().__init__(kind, config, lineage.ancestors_of(encoder), folder.root.absolute())
+        super().__init__(kind, config, ancestors_for(encoder, config), folder.root.absolute())
         self.folder, self.base_run, self._world = folder, lineage.run_of(encoder), world
         self._inputs: fingerprints.Fingerprints = {}
+        self._given: fingerprints.Fingerprints = {}  # of the data before `admit`, for `dpclip eval --run`
         self._held = ExitStack()
         world.on_main(lambda: self._check_start(encoder))
 
@@ -189,6 +236,18 @@ class ModelJob(Job):
                 licence=licence_metadata(config.license, encoder.name, encoder.commit),
             )
         check_base(encoder, config)
+
+    def admit(self, training: Records, held_out: Records | None, world: World) -> tuple[Records, Records | None]:
+        admitted = super().admit(training, held_out, world)
+        if admitted[0] is not training:
+            self._given = {"given_units": digest(training.unit_keys)}
+        return admitted
+
+    def _reserved(self) -> Members | None:
+        self._inputs = {"account": Account(str(self.config.account)).id}
+        self._require_same_run()
+        has_begun = self.folder.resume and self.folder.ledger.exists()  # and the account may be an older copy
+        return super()._reserved() or (read_members(self.folder.members) if has_begun else None)
 
     def check_run(self, planned: Run, share: float, units: int, inputs: fingerprints.Fingerprints) -> None:
         """`check` the job, and refuse to resume a run whose settings or `inputs` were others."""
@@ -249,16 +308,24 @@ class ModelJob(Job):
             # Only a noisy count may differ from the plan's.
             if count and (replace(count, units=planned.units) if count.epsilon else count) != planned:
                 raise UserError(f"{folder.ledger} has another count than these settings give. Restore this run's own.")
+            if self._members:
+                self._keep_members(self._members)
             record_accepted(folder.private, self.config.accept)
             record_units(folder.private, data, self.base_run)
             self.ledger(folder.ledger)  # from now on it charges the account first
         return count or Count(planned.units)  # format 1 published the exact number
 
+    def _keep_members(self, members: Members) -> None:
+        reserved = Job._reserved(self)
+        if reserved is None or not members.among(reserved).all():
+            raise UserError(f"Another run began in {self.folder.root} with other units. Repeat the command.")
+        write_members(self.folder.members, reserved)
+
     def _begin(self, share: float, planned: Count) -> None:
         """The ledger comes last, so a folder that has one has the settings and the fingerprints too."""
         folder, self.id = self.folder, uuid.uuid4().hex
         write_settings(self.config, folder.config)
-        fingerprints.write(folder, self.id, self._inputs)
+        fingerprints.write(folder, self.id, self._inputs | self._given)
         try:
             count = self.reserve(share, planned)
         except UserError:  # another job came first, and the same command must work again
@@ -270,7 +337,8 @@ class ModelJob(Job):
     def records(self, statement: Mapping[str, Any]) -> list[Record]:
         """Return each run's record, oldest first. `statement` has the public values of this one."""
         own = record.spelt_as_in(self.ancestors, record.run_record(self.config, {**statement, **self.statement}))
-        return [*self.ancestors, record.with_own_guarantee(own) if "held_out_events" in own else own]
+        own = record.with_own_guarantee(own) if "held_out_events" in own else own
+        return with_adoption([*self.ancestors, own], self.folder)
 
     def export(self, tuning: Tuning, result: Any, add: Callable[[Path], object] | None = None, **card: Any) -> None:
         """Write the model folder, whole or not at all, and then `close`.
@@ -290,10 +358,12 @@ class ModelJob(Job):
             write_json(folder.result, result.to_json())
         self.close()
 
-    def close(self) -> None:
-        if payment := self.payment:  # an older copy of the account would give back what was spent
-            catch_up_account(self.folder, payment.account.id, payment.account)
-        super().close()
+    @refusing()
+    def close(self, *, is_finished: bool = True) -> None:
+        named = payment.account if (payment := self.payment) else None
+        # An older copy of the account would give back what was spent.
+        if account := catch_up_account(self.folder, named.id if named else adopter_of(self.folder), named):
+            account.close(self.id, is_finished=is_finished)
 
     def unlock(self) -> None:
         """Let other jobs have the folder."""

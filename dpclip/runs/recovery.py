@@ -9,16 +9,19 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from dpclip.privacy.account import Account, Entry
+from dpclip.privacy.account import Account
+from dpclip.privacy.entries import HELD_OUT, Entry
 from dpclip.privacy.events import Event, Gaussian, PlanError, Steps, event_from_json, shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.runs import fingerprints, ledger_copies
 from dpclip.runs.accounts import job_details, refusing
+from dpclip.runs.admission import read_members
 from dpclip.runs.folder import RunFolder, logged_steps
 from dpclip.utils.errors import UNREADABLE
 
 logger = logging.getLogger(__name__)
+LATER_SCORES = "later scores"  # the name of a run's `eval_ledger` in the account that adopted it
 
 
 @refusing()
@@ -45,8 +48,11 @@ def catch_up_account(
     if folder and ledger:
         run_id = ledger.book.entry if ledger.book else fingerprints.run_id(folder)
         books = {"run": (*ledger.events, *uncharged(folder, ledger.events, run_id))}
+        scores = {HELD_OUT: tuple(held_out_events(folder)), LATER_SCORES: later_scores(folder)}
+        books |= {name: events for name, events in scores.items() if events}
         details = job_details("train", folder.root.absolute())
-        if named.catch_up(Entry(run_id, share, ledger.count, details, books, is_open=share > 0)):
+        members = None if named.find(run_id) else read_members(folder.members)
+        if named.catch_up(Entry(run_id, share, ledger.count, details, books, is_open=share > 0), members):
             logger.warning("%s knew less than %s, so the difference is charged.", named.folder, details["run"])
     return named
 
@@ -69,12 +75,16 @@ def require_sweep_recorded(account: Account, stored: Mapping[str, Any]) -> None:
     entry = account.find(stored["entry"])
     books = entry.books if entry else {}
     runs = {"base": stored.get("base")} | {f"candidate-{n}": run for n, run in enumerate(stored["runs"], start=1)}
-    for name, run in runs.items():
-        if run and run["score"] is not None and not _ends_with_a_score(books.get(name, ()), is_base=name == "base"):
-            raise PlanError(
-                f"{account.folder} has no record of scores that this sweep has released, so it is an older copy. "
-                "Restore the latest, or leave the sweep's share reserved."
-            )
+    scored = [name for name, run in runs.items() if run and run["score"] is not None]
+    if account.cap.per_unit:  # one ledger has their count, and then every score
+        is_recorded = not scored or len(books.get(HELD_OUT, ())) > len(scored)
+    else:
+        is_recorded = all(_ends_with_a_score(books.get(name, ()), is_base=name == "base") for name in scored)
+    if not is_recorded:
+        raise PlanError(
+            f"{account.folder} has no record of scores that this sweep has released, so it is an older copy. "
+            "Restore the latest, or leave the sweep's share reserved."
+        )
 
 
 def _ends_with_a_score(book: Sequence[Event], *, is_base: bool) -> bool:
@@ -101,7 +111,7 @@ def uncharged(folder: RunFolder, ledger: Sequence[Event], run_id: str) -> list[E
 
 
 def held_out_events(folder: RunFolder) -> list[Event]:
-    """Return the events of the run's private scores, where no account paid for them."""
+    """Return the events of the run's private scores, where they have a ledger of their own."""
     ledger, events = folder.held_out_ledger, list(Ledger(folder.ledger, resume=True).held_out)
     own = Ledger(ledger, resume=True).events if ledger.exists() else ()
     for shown in [own, *_finished(folder, "held_out_events")]:
@@ -112,8 +122,15 @@ def held_out_events(folder: RunFolder) -> list[Event]:
 def held_out_ledger(folder: RunFolder, parent: Ledger) -> Ledger:
     """Open the ledger of those scores, with all that any file shows, so that deleting some frees nothing."""
     ledger = Ledger(folder.held_out_ledger, resume=folder.held_out_ledger.exists(), parent=parent)
+    if parent.book:
+        ledger.link_account(replace(parent.book, name=HELD_OUT))
     ledger.charge(*shortfall(ledger.events, held_out_events(folder)))
     return ledger
+
+
+def later_scores(folder: RunFolder) -> tuple[Event, ...]:
+    """Return the events of the scores that `dpclip eval` released of the run's model, with no account."""
+    return Ledger(folder.eval_ledger, resume=True).events if folder.eval_ledger.exists() else ()
 
 
 def _metadata(folder: RunFolder) -> Iterator[dict[str, Any]]:

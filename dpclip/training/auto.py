@@ -6,7 +6,7 @@ No choice reads the data or its size. What follows from N is left to the method,
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,7 +14,9 @@ from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.config.commands import AuditConfig
 from dpclip.methods import METHODS, Method
 from dpclip.methods.base import PrivateMethod, given_step_settings
+from dpclip.privacy.composition import Run
 from dpclip.privacy.plan import USEFUL_SIGNAL
+from dpclip.runs.accounts import with_share
 from dpclip.utils.errors import Refusal, UserError
 
 if TYPE_CHECKING:
@@ -107,11 +109,11 @@ def resolved(
     return config
 
 
-def planned(config: BudgetConfig, units: int, encoder: Encoder | None = None) -> Method:
+def planned(config: BudgetConfig, units: int, encoder: Encoder | None = None, ancestors: Sequence[Run] = ()) -> Method:
     """Return the method of `config` for that many units, with any `--method auto` resolved."""
     config = _applied(config, choices(config, encoder)) if config.method == "auto" else config
     METHODS[config.method].check(config)
-    return METHODS[config.method](config, units)
+    return METHODS[config.method](with_share(config), units, None, ancestors)
 
 
 def no_gain(method: Method) -> Iterator[Refusal]:

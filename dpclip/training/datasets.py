@@ -18,6 +18,7 @@ from dpclip.data.units import Units
 from dpclip.evaluation.probe import ProbeSet
 from dpclip.evaluation.tasks import EvalSet, tasks_of
 from dpclip.privacy.count import Count
+from dpclip.runs.job import Job
 from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.processes import World
 
@@ -34,6 +35,7 @@ def load_data(
     has_text: bool = True,
     notes: StartupCache | None = None,
     world: World | None = None,
+    job: Job | None = None,
     base_run: Path | None = None,
 ) -> tuple[Records, EvalSet | None]:
     """Read the data, and refuse what is unsafe. Every process calls it.
@@ -45,6 +47,7 @@ def load_data(
         has_text: Whether the model has a text tower.
         notes: Keeps the digests of image files between runs.
         world: The processes, which share the hashing of those files.
+        job: Leaves out the units that cannot pay for it. It needs a `world`.
         base_run: The private folder of the run that made the base model.
 
     Returns:
@@ -58,6 +61,11 @@ def load_data(
     if has_text:
         found += training_text_refusals(records, records.training_texts()[0], config)
     refuse(found, config.accept)
+    held_out = held_out and drop_trained_units(records, held_out)
+    if job and world:
+        given, (records, held_out) = records, job.admit(records, held_out, world)
+        if has_text and records is not given:
+            refuse(training_text_refusals(records, records.training_texts()[0], config), config.accept)
     if held_out is None and config.by:
         raise UserError("--by groups the held-out data, and there is none. Give --eval-data or --eval-fraction.")
     if held_out is None:
@@ -65,7 +73,6 @@ def load_data(
             "The data has no held-out split, so there will be no scores. Give --eval-data or --eval-fraction for them."
         )
         return records, None
-    held_out = drop_trained_units(records, held_out)
     return records, (_eval_set if has_text else _probe_set)(held_out, config)
 
 

@@ -75,6 +75,7 @@ class Engine:
         accelerator: Has the device and the processes.
         run_cache: A private folder for frozen layers that `--cache-dir` does not keep.
         peft_config: The user's own adapter.
+        ancestors: The records of the runs that made the model, whose ε is part of this one's.
     """
 
     def __init__(
@@ -85,13 +86,14 @@ class Engine:
         accelerator: Accelerator,
         run_cache: Path | None = None,
         peft_config: LoraConfig | None = None,
+        ancestors: Sequence[Record] = (),
     ) -> None:
         self.world, device = world_of(accelerator), accelerator.device
         self.micro_batch = config.micro_batch_size or default_micro_batch(device) * encoder.batch_multiplier
         config = self.config = replace(config, micro_batch_size=self.micro_batch)
         kind, split = Units if encoder.has_text else ViewUnits, encoder.splitter(config.long_text)
         self.units = kind(records, config, fixed_views=config.tune == "head", split=split)
-        self.method = METHODS[config.method](config, len(self.units))
+        self.method = METHODS[config.method](config, len(self.units), None, list(map(Run.from_json, ancestors)))
         encoder.model.to(device)
         self.tuning = Tuning(encoder, config, peft_config)
         health.require_usable_base(encoder, self.tuning.base_embeddings, config.accept)
@@ -131,9 +133,9 @@ class Engine:
         whole_towers = frozen_layers(*settings, pairs.pairs_at_once, frozen_towers=True)
         return pairs.frozen_towers(whole_towers) if whole_towers else pairs
 
-    def plan_for(self, count: Count, ancestors: Sequence[Record] = ()) -> None:
+    def plan_for(self, count: Count) -> None:
         """Plan by the published `count`. Until then the plan is from the exact number of units, and is private."""
-        self.method = type(self.method)(self.config, len(self.units), count, list(map(Run.from_json, ancestors)))
+        self.method = type(self.method)(self.config, len(self.units), count, self.method.ancestors)
         self._build_optimizer()
 
     def _build_optimizer(self) -> None:

@@ -27,6 +27,7 @@ from dpclip.release.export import export
 from dpclip.release.licences import require_known_licence
 from dpclip.release.record import Record
 from dpclip.runs import fingerprints
+from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder, read_own, require_empty, staging, write_own
 from dpclip.runs.recovery import catch_up_account, held_out_events, uncharged
 from dpclip.training import checkpoint
@@ -127,9 +128,9 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     if result and share == own_blend:
         scores = result.published()
         own |= {name: value for name, value in result.privacy.items() if name == "class_names_from"}
-    catch_up_account(folder, inputs.get("account"))
+    catch_up_account(folder, inputs.get("account") or adopter_of(folder))
 
-    statement = record.statement([*header["runs"][:-1], own])
+    statement = record.statement(with_adoption([*header["runs"][:-1], own], folder))
     step = None if is_finished else header["steps_done"]
     unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
     with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:

@@ -29,10 +29,13 @@ from dpclip.evaluation.scorer import PrivateScorer, Scorer
 from dpclip.evaluation.tasks import public_set
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, with_pinned_revision
+from dpclip.privacy.account import Account
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed
 from dpclip.runs import ledger_copies
+from dpclip.runs.accounts import refusing, with_share
+from dpclip.runs.adopted import adopter_of
 from dpclip.runs.ancestors import with_image_key
 from dpclip.runs.folder import RunFolder, require_empty
 from dpclip.runs.job import ModelJob
@@ -116,7 +119,10 @@ class DPTrainer:
         stored = world.on_main(lambda: read_run_settings(folder.config, DPConfig) if folder.ledger.exists() else {})
         loading = pinned_loading(args, model, stored)
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=loading)
-        args = with_image_key(_resuming(args, stored) if stored else args, lineage.ancestors_of(encoder))
+        if stored and args.account and world.on_main(partial(_is_adopted_by, folder, args.account)):
+            args = replace(args, account=None)  # it keeps its plan, and its ledger charges that account
+        ancestors = lineage.ancestors_of(encoder)
+        args = with_share(with_image_key(_resuming(args, stored) if stored else args, ancestors), stored.get("share"))
         must_gain = args.method == "auto" and encoder.has_text and not stored
         args = self.args = auto.resolved(args, encoder, stored, has_peft_config=peft_config is not None)
         self._trackers = Trackers(args, trackers, folder)
@@ -131,19 +137,20 @@ class DPTrainer:
         self._startup_cache = StartupCache(cache_dir)
         with folder.explaining_format_1():
             records, eval_set = load_data(
-                args, train_data, eval_data, cache_dir, encoder.has_text, self._startup_cache, world, job.base_run
+                args, train_data, eval_data, cache_dir, encoder.has_text, self._startup_cache, world, job, job.base_run
             )
         held_out = eval_set.records if eval_set else None
         self._charged_data = charged_data(records, held_out, args)
         self._scored_on = hub_id_of(eval_data)
 
         # The plan, from the exact number of units. It serves only to refuse, until `train` has drawn the count.
-        engine = self._engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config)
+        engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config, job.ancestors)
+        self._engine = engine
         method, sets = engine.method, {"assessment": eval_set, "public_set": public_set(args, cache_dir)}
         self._scorers = {name: Scorer(engine.tuning, data, engine.config, world) for name, data in sets.items() if data}
         is_private = bool(method.score_events)
         self._private_scorer = PrivateScorer(engine.tuning, records, held_out, engine.config, folder, is_private)
-        inputs = engine.fingerprints(job.ancestors)
+        inputs = engine.fingerprints(ancestors)
         engine.require_one_run(inputs)
         job.check_run(method.planned_run(), method.share, len(engine.units), inputs)
         if must_gain:
@@ -270,7 +277,7 @@ class DPTrainer:
         engine.require_data()
         check_disk = partial(checkpoint.reserve_room, self._folder, engine.tuning.state, engine.optimizer_slots)
         count = job.open(engine.method.share, engine.method.count, self._charged_data, check_disk)
-        engine.plan_for(count, job.ancestors)
+        engine.plan_for(count)
         if self.accelerator.is_local_main_process:  # a node may have a disk of its own
             self._startup_cache.save()
             self._folder.keep_scratch()
@@ -490,6 +497,11 @@ class DPTrainer:
         except Exception:
             self._try_to_save()
             raise
+
+
+@refusing()
+def _is_adopted_by(folder: RunFolder, account: str) -> bool:
+    return adopter_of(folder) == Account(account).id
 
 
 def _resuming(args: DPConfig, stored: dict[str, Any]) -> DPConfig:

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from dpclip.methods import METHODS
-from dpclip.privacy.account import Account, Entry
+from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
+from dpclip.privacy.entries import Entry
 from dpclip.privacy.events import PoissonGaussian
 
 RELEASE = Path(__file__).parents[1] / "format_2/finished/model"

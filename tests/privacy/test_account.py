@@ -16,10 +16,12 @@ import pytest
 from scipy import integrate, stats
 from scipy.special import logsumexp, softmax
 
-from dpclip.privacy.account import Account, Book, Entry, Standing, _checksum
+from dpclip.privacy.account import Account, Book
+from dpclip.privacy.account_files import checksum
 from dpclip.privacy.accounting import Cap, Room, least_noise
 from dpclip.privacy.composition import Run, overdrawn, total
 from dpclip.privacy.count import Count
+from dpclip.privacy.entries import Entry, Standing
 from dpclip.privacy.events import Exponential, Gaussian, PlanError, PoissonGaussian, SelectiveGaussian
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.tradeoff import best_true_positive_rates
@@ -212,7 +214,7 @@ def test_the_stored_standing_follows_each_change_and_is_dropped_once_it_is_stale
     assert Account(account.folder).standing == expected and 0 < expected.spent[0] <= expected.used < 0.5
     stored = json.loads(file.read_text()) | {"standing": stale}  # as an earlier dpclip would leave it
     del stored["checksum"]
-    file.write_text(json.dumps(stored | {"checksum": _checksum(stored)}))
+    file.write_text(json.dumps(stored | {"checksum": checksum(stored)}))
     assert Account(account.folder).standing == expected
 
 

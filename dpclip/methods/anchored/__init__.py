@@ -50,7 +50,7 @@ class Anchored(PrivateMethod):
     def _rough_epsilon(self) -> float:
         if self.payment and self.config.share:  # a Rényi cost grows with the square of ε
             return self.payment.account.cap.epsilon * self.config.share**0.5
-        return self.config.epsilon or 1
+        return self.nominal_epsilon or 1
 
     def default_batch_size(self) -> int:
         if self.config.tune != "lora+head":

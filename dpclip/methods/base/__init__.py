@@ -4,9 +4,9 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,15 @@ import torch
 
 from dpclip.config import BudgetConfig, DPConfig, flag
 from dpclip.config.data import defined_unit, image_key_of
+from dpclip.privacy.advantage import advantage, least_noise_for_advantage, nominal_epsilon
 from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Gaussian
+from dpclip.privacy.events import Gaussian, PlanError
 from dpclip.privacy.mechanism import ClippingMechanism, Mechanism, NoMechanism
 from dpclip.privacy.plan import Plan, SelectionTooCostly, usable_delta
 from dpclip.privacy.selective import Selection
 from dpclip.release.record import earlier_spelling
-from dpclip.runs.accounts import Payment, refusing
+from dpclip.runs.accounts import Payment, refusing, scores_are_apart
 from dpclip.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 LARGEST_BATCH = 8192
+_NOMINAL_DELTA = 1e-5
 _MIN_SELECTED_BATCHES = 8  # an epoch; the cost of selective release's test grows with the sampling rate
 SELECTION_SETTINGS = {  # and their fields in `Selection`
     "selective_threshold": "threshold",
@@ -247,15 +249,47 @@ class PrivateMethod(Method):
             if self.payment:
                 self.share = self.payment.share_for(None if self.plan.room else self.plan.events(self.steps))
                 self.plan = replace(self.plan, room=self.plan.room or self.payment.account.cap.part(self.share))
+            if self.payment and config.max_advantage and count is None:
+                self._require_cap_within(config.max_advantage)
         self.release_noise = self.plan.noise_std / self.plan.divisor
 
     @abstractmethod
     def create_plan(self, **sizes_and_budget: Any) -> Plan:
         """Return the plan. Hand `sizes_and_budget` on to a `Plan`'s `create`, which finds the noise."""
 
+    @cached_property
+    def nominal_epsilon(self) -> float | None:
+        """The ε that the settings stand for before N is known, and of which the count takes its part."""
+        config = self.config
+        if self.payment or config.max_advantage is None:
+            return self.payment.nominal_epsilon if self.payment else config.epsilon
+        run = replace(self._blank_run(), delta=config.delta or _NOMINAL_DELTA)
+        return nominal_epsilon(config.max_advantage, self.ancestors, run, is_counted=config.declared_units is None)
+
     def _planned_count(self) -> Count:
-        epsilon = self.payment.nominal_epsilon if self.payment else self.config.epsilon
-        return Count.planned(self.population, self.config.declared_units, epsilon, self.config.noise_multiplier)
+        config = self.config
+        return Count.planned(self.population, config.declared_units, self.nominal_epsilon, config.noise_multiplier)
+
+    def _require_cap_within(self, most: float) -> None:
+        if (allowed := advantage(self._guarantee_after(self.steps))) > most:
+            raise UserError(
+                f"The account's cap{', with the runs that made the base model,' * bool(self.ancestors)} allows an "
+                f"advantage of {allowed:g}, however little this job spends, so --max-advantage {most:g} cannot be "
+                "met. Nothing was spent. Raise it. Other data can have a stricter cap: `account open --max-advantage`."
+            )
+
+    def _within_advantage(self, most: float, create: Callable[..., Plan], **more: Any) -> Plan:
+        """The plan with the least noise at which the count, the events, the scores and the ancestors meet `most`."""
+
+        def runs_at(noise: float) -> list[Run]:
+            return [*self.ancestors, self._run_of(create(noise_multiplier=noise, **more))]
+
+        if (noise := least_noise_for_advantage(most, runs_at)) is None:
+            raise (SelectionTooCostly if more else PlanError)(
+                f"No amount of noise is certified at --max-advantage {most:g}. Raise it"
+                f"{', or drop --selective-release' * bool(more)}."
+            )
+        return create(noise_multiplier=noise, **more)
 
     def _plan(self, *, is_paid: bool) -> Plan:
         """Once the count is paid, a setting that does not fit N gives way, so that the run is never refused."""
@@ -263,7 +297,7 @@ class PrivateMethod(Method):
         delta = usable_delta(self.units, config.delta) if is_paid else config.delta
         if delta != config.delta:
             logger.warning("--delta is not below 1/N for the N that came out, so the default takes its place.")
-        create = partial(
+        create: Callable[..., Plan] = partial(
             self.create_plan,
             units=self.units,
             batch_size=self.batch_size,
@@ -274,8 +308,11 @@ class PrivateMethod(Method):
             noise_multiplier=config.noise_multiplier,
             room=self.payment and self.payment.room(self.count.epsilon, is_public=not self.count.epsilon),
             score_stages=config.score_stages,
-            scores_apart=config.private_scores and not self.payment,
+            scores_apart=scores_are_apart(config),
+            scores_room=self.payment and self.payment.held_out_room,
         )
+        if config.max_advantage and not self.payment:
+            create = partial(self._within_advantage, config.max_advantage, create)
         if not config.selective_release:
             return create()
         given = {field: getattr(config, name) for name, field in SELECTION_SETTINGS.items()}
@@ -296,7 +333,9 @@ class PrivateMethod(Method):
     def require_budget(config: BudgetConfig) -> None:
         """Refuse settings that have no budget."""
         if not config.has_budget:
-            raise UserError("Set a privacy budget: --epsilon (8 is a usual start) or --noise-multiplier.")
+            raise UserError(
+                "Set a privacy budget: --epsilon (8 is a usual start), --max-advantage or --noise-multiplier."
+            )
 
     def default_batch_size(self) -> int:
         # A step's terms share its noise, so batches must be large. On cached embeddings they cost little.
@@ -324,17 +363,22 @@ class PrivateMethod(Method):
         return total([*self.ancestors, own])
 
     def planned_run(self) -> Run:
-        return Run(
-            private=True,
-            unit_column=earlier_spelling(defined_unit(self.config), [run.unit_column for run in self.ancestors]),
-            image_key=image_key_of(self.config),
-            disjoint=self.config.disjoint_units,
-            delta=self.plan.delta,
-            count=self.count,
-            events=tuple(self.plan.events(self.steps)),
-            held_out_events=tuple(self.score_events.values()) if self.plan.scores_apart else (),
-            account=self.payment.name if self.payment else None,
-        )
+        return self._run_of(self.plan)
+
+    def _blank_run(self) -> Run:
+        config, earlier = self.config, [run.unit_column for run in self.ancestors]
+        unit, account = earlier_spelling(defined_unit(config), earlier), self.payment.name if self.payment else None
+        return Run(True, unit, config.disjoint_units, account=account, image_key=image_key_of(config))
+
+    def _run_of(self, plan: Plan) -> Run:
+        held_out = tuple(plan.score_events.values()) if plan.scores_apart else ()
+        events = tuple(plan.events(self.steps))
+        return replace(self._blank_run(), delta=plan.delta, count=self.count, events=events, held_out_events=held_out)
+
+    @property
+    def releases(self) -> dict[str, Any]:
+        most = self.config.max_advantage
+        return super().releases | ({"max_advantage": most} if most else {})
 
     @property
     def score_events(self) -> dict[str, Gaussian]:
@@ -344,6 +388,7 @@ class PrivateMethod(Method):
         plan, guarantee = self.plan, self._guarantee_after(self.steps)
         return super().describe() | {
             "delta": guarantee.delta if guarantee else plan.delta,
+            **({"advantage": advantage(guarantee)} if self.config.max_advantage else {}),
             "noise_multiplier": plan.noise_multiplier,
             "sampling_rate": plan.sampling_rate,
             "noise_std": plan.noise_std,

@@ -1,0 +1,128 @@
+"""The units of a per-unit account, as keyed hashes, and the jobs that each has paid for."""
+
+import hashlib
+import io
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpclip.privacy.entries import Entry
+
+Hashes = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+_NO_HASHES = np.zeros(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class Members:
+    """The units that one job charges. `keys` are distinct."""
+
+    keys: Hashes
+    spellings: Hashes  # of each key's normalised spelling
+    is_held_out: Mask  # such a unit is in the job's scores alone
+
+    def where(self, mask: Mask) -> "Members":
+        """Return those that `mask` marks."""
+        return Members(self.keys[mask], self.spellings[mask], self.is_held_out[mask])
+
+    def among(self, other: "Members") -> Mask:
+        """Return which of these are in `other`, on the same side of it."""
+        trained, held_out = (np.isin(self.keys, other.keys[other.is_held_out == side]) for side in (False, True))
+        return np.where(self.is_held_out, held_out, trained)
+
+
+@dataclass(frozen=True)
+class Roster:
+    """A row for each unit that was ever charged or forgotten. Rows are only added, so nobody returns with a new cap.
+
+    Guarantee:
+        What a unit has used is a sum over the jobs that it was a member of, so it depends on no other unit. Two keys
+        with one hash would share a row, and each would pay for both.
+    """
+
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))  # the key of the hashes
+    keys: Hashes = field(default_factory=_NO_HASHES.copy)
+    spellings: Hashes = field(default_factory=_NO_HASHES.copy)
+    forgotten: Hashes = field(default_factory=_NO_HASHES.copy)  # of `keys`
+    jobs: dict[str, NDArray[np.uint8]] = field(default_factory=dict)  # by id: a bit a row, trained and then held out
+
+    def hashed(self, texts: Iterable[str]) -> Hashes:
+        """Return the keyed hash of each text."""
+        keyed, digests = hashlib.blake2b(key=self.secret, digest_size=8), bytearray()
+        for text in texts:
+            (own := keyed.copy()).update(text.encode(errors="surrogatepass"))
+            digests += own.digest()
+        return np.frombuffer(digests, "<u8")
+
+    def rows(self, keys: Hashes) -> NDArray[np.int64]:
+        """Return the row of each key, or -1 for a new one."""
+        if not len(self.keys):
+            return np.full(len(keys), -1)
+        rows = self._order[np.searchsorted(self.keys[self._order], keys).clip(max=len(self.keys) - 1)]
+        return np.where(self.keys[rows] == keys, rows, -1)
+
+    def twins(self, members: Members) -> Mask:
+        """Return which of the members are new, and differ from a known unit in their spelling alone."""
+        return (self.rows(members.keys) < 0) & np.isin(members.spellings, self.spellings)
+
+    def used(self, entries: Sequence[Entry]) -> NDArray[np.float64]:
+        """Return the share that each row pays for the jobs that have members, and last, at -1, a new unit's 0."""
+        used = np.zeros(len(self.keys) + 1)
+        for entry in entries:
+            if entry.held_out is not None:
+                is_trained, is_held_out = self._sides(entry.id)
+                used[:-1] += is_trained * entry.reserved + is_held_out * entry.held_out
+        return used
+
+    def members(self, entry_id: str) -> Members:
+        """Return the units that a job reserved."""
+        is_trained, is_held_out = self._sides(entry_id)
+        return Members(self.keys, self.spellings, is_held_out).where(is_trained | is_held_out)
+
+    def has_member(self, entry_id: str, row: int) -> bool:
+        """Return whether a job reserved the unit in this row."""
+        return row >= 0 and bool(self._sides(entry_id)[:, row].any())
+
+    def with_job(self, entry_id: str, members: Members) -> "Roster":
+        """Return the roster with one more job."""
+        roster = self._with(members)
+        sides = np.zeros((2, len(roster.keys)), bool)
+        sides[members.is_held_out.astype(int), roster.rows(members.keys)] = True
+        return replace(roster, jobs=self.jobs | {entry_id: np.packbits(sides, axis=1)})
+
+    def forgetting(self, members: Members) -> "Roster":
+        """Return the roster in which these units are forgotten."""
+        return replace(self._with(members), forgotten=np.union1d(self.forgotten, members.keys))
+
+    def to_bytes(self) -> bytes:
+        """Return its file's contents."""
+        arrays: dict[str, Any] = {"keys": self.keys, "spellings": self.spellings, "forgotten": self.forgotten}
+        arrays |= {"secret": np.frombuffer(self.secret, np.uint8)} | {f"job {name}": x for name, x in self.jobs.items()}
+        np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Roster":
+        """Return the roster that `to_bytes` wrote."""
+        with np.load(io.BytesIO(content)) as stored:
+            jobs = {name.removeprefix("job "): stored[name] for name in stored if name.startswith("job ")}
+            return cls(stored["secret"].tobytes(), stored["keys"], stored["spellings"], stored["forgotten"], jobs)
+
+    @cached_property
+    def _order(self) -> NDArray[np.int64]:
+        return np.argsort(self.keys)
+
+    def _sides(self, entry_id: str) -> Mask:
+        """Rows that came after the job read as 0."""
+        return np.unpackbits(self.jobs[entry_id], axis=1, count=len(self.keys)).view(bool)
+
+    def _with(self, members: Members) -> "Roster":
+        new = members.where(self.rows(members.keys) < 0)
+        keys, first = np.unique(new.keys, return_index=True)  # sorted, so that the rows do not show the data's order
+        spellings = np.concatenate([self.spellings, new.spellings[first]])
+        return replace(self, keys=np.concatenate([self.keys, keys]), spellings=spellings)

@@ -1,0 +1,100 @@
+"""Who is in a job of a per-unit account. A unit that cannot pay, or was forgotten, is left out as if absent."""
+
+import logging
+from collections.abc import Collection, Sequence
+from itertools import compress
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from dpclip.data.keys import normalised
+from dpclip.data.records import Records
+from dpclip.privacy.account import Account
+from dpclip.privacy.roster import Members, Roster
+from dpclip.utils.errors import UNREADABLE, Refusal, UserError, explaining, listing, refuse
+from dpclip.utils.files import atomic_write
+
+logger = logging.getLogger(__name__)
+FORMAT_VERSION = 1  # of a run's copy of its members
+_KEYS_LISTED = 5
+
+
+def members_of(roster: Roster, keys: Sequence[str], held_out: int = 0) -> Members:
+    """Return the units with these distinct `keys`, the last so many of which are `held_out`."""
+    hashes = roster.hashed(keys)
+    rows = roster.rows(hashes)
+    spellings = np.append(roster.spellings, np.uint64(0))[rows]
+    spellings[rows < 0] = roster.hashed(map(normalised, compress(keys, rows < 0)))
+    return Members(hashes, spellings, np.arange(len(keys)) >= len(keys) - held_out)
+
+
+def choose_members(
+    account: Account,
+    share: float,
+    training: Records,
+    held_out: Records | None,
+    *,
+    charges_held_out: bool,
+    reserved: Members | None,
+    accept: Collection[str],
+) -> tuple[Members, list[str]]:
+    """Return the units that will pay for a job, and the keys of those that it must leave out.
+
+    Args:
+        account: A per-unit account.
+        share: The job's, which no data has changed.
+        training: The data whose units pay all of it.
+        held_out: Private data that is only scored.
+        charges_held_out: Whether those scores are released. Otherwise only forgotten units are left out of them.
+        reserved: The members of a job that has begun, which it keeps.
+        accept: The codes of refusals to overrule.
+    """
+    units = dict.fromkeys(map(str, training.unit_keys))
+    trained = len(units)
+    units |= dict.fromkeys(map(str, held_out.unit_keys if held_out else ()))
+    keys, roster = list(units), account.roster
+    given = members_of(roster, keys, len(keys) - trained)
+    if reserved is None and (twins := list(compress(keys, roster.twins(given)))):
+        reason = (
+            f"{len(twins)} keys are new to the account, but differ from one that it knows only in leading zeros, "
+            f"punctuation, accents or case, such as {listing(twins[:_KEYS_LISTED])}. One person would get a cap for "
+            "each. Spell them as the earlier jobs did."
+        )
+        refuse([Refusal("key-spelling", reason)], accept)
+    pays = ~given.is_held_out | charges_held_out
+    may_pay = account.can_pay(given, share) if reserved is None else given.among(reserved)
+    is_kept = np.where(pays, may_pay, ~np.isin(given.keys, roster.forgotten))
+    cause = "were not in it when it began" if reserved else "have too little of their cap left, or were forgotten"
+    for side, name in ((is_kept[:trained], "unit"), (is_kept[trained:], "held-out unit")):
+        if len(side) and not side.any():
+            raise UserError(
+                f"No {name} is left for this job: all {len(side):,} {cause}. Nothing was spent. Give other data or a "
+                "smaller --share. `dpclip account show` lists what the units have left."
+            )
+    if left_out := list(compress(keys, ~is_kept)):
+        logger.info("The job leaves out %d of %d units, which %s.", len(left_out), len(keys), cause)
+    return given.where(pays & is_kept), left_out
+
+
+def without(records: Records, keys: Collection[str]) -> Records:
+    """Return `records` without the units that have these keys."""
+    rows = [row for row, key in enumerate(records.unit_keys) if key not in keys] if keys else range(len(records))
+    return records if len(rows) == len(records) else records.subset(rows)
+
+
+def write_members(path: Path, members: Members) -> None:
+    """Store a run's members, from which an older copy of its account can charge them again."""
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **vars(members))
+
+
+def read_members(path: Path) -> Members | None:
+    """Return what `write_members` stored, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    faults = (*UNREADABLE, BadZipFile, EOFError)
+    with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
+        if stored["format_version"] != FORMAT_VERSION:
+            raise ValueError("another format")
+        return Members(stored["keys"], stored["spellings"], stored["is_held_out"])
