@@ -12,20 +12,6 @@ from dpclip.utils.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanConfig(BudgetConfig):
-    """The settings of `dpclip plan`.
-
-    Example:
-        PlanConfig(units=50_000, epsilon=3)
-    """
-
-    units: int | None = option("N: the number of images, or of people", common=True, least=1)
-    images: int | None = option("for the disk and memory (default: one a unit)", least=1)
-    captions: int | None = option("for the disk and memory (default: one an image)", least=1)
-    image_size: int = option("side in pixels, for the cache's size", 224, least=1, most=4096)
-
-
-@dataclass(frozen=True, kw_only=True)
 class ScoringSettings(ModelSettings, SourceSettings):
     """A model and data to score it on, with what is scored besides that data as a whole."""
 
@@ -76,6 +62,26 @@ class DPConfig(OutputSettings, ScoringSettings, DataSettings, BudgetConfig):
     def score_stages(self) -> tuple[str, ...]:
         """The noisy releases that follow the last step: none if the data that is scored is public."""
         return () if self.eval_public else super().score_stages
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig(DPConfig):
+    """The settings of `dpclip plan`: those of the run that is meant, with its sizes in place of any `data`.
+
+    Example:
+        PlanConfig(units=50_000, epsilon=3)
+    """
+
+    units: int | None = option("N: the number of images or of people, in place of --data", common=True, least=1)
+    images: int | None = option("for the time, disk and memory (default: one a unit)", least=1)
+    captions: int | None = option("for the time, disk and memory (default: one an image)", least=1)
+    output: str | None = option("as for train; nothing is written there")
+    resume: bool = option("as for train; the whole run is planned", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data and (self.units or self.images or self.captions):
+            raise UserError("--data is counted, so it takes no --units, --images or --captions. Drop those, or --data.")
 
 
 @dataclass(frozen=True, kw_only=True)

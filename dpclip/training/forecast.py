@@ -2,15 +2,13 @@
 
 import logging
 import math
-import operator
-import timeit
 from functools import partial
 
 import torch
 
 from dpclip.config import DPConfig
 from dpclip.config.data import defined_unit
-from dpclip.data.units import VIEWS_A_PAIR, Units
+from dpclip.data.units import Units
 from dpclip.encoding.pairs import PairEncoder
 from dpclip.gradients.tape import Tape
 from dpclip.methods import METHODS, Method
@@ -22,6 +20,7 @@ from dpclip.models.synthetic import synthetic_inputs
 from dpclip.training import auto
 from dpclip.training.optimizer import signal_share
 from dpclip.training.planning import FLOAT_BYTES, size
+from dpclip.training.timing import Tower, duration, estimate_seconds, least_seconds
 from dpclip.utils.launch import start_accelerator
 
 logger = logging.getLogger(__name__)
@@ -84,21 +83,16 @@ def announce_cpu_time(
     scored: tuple[int, int],
     processes: int = 1,
     texts: int | None = None,
+    images: int | None = None,
 ) -> None:
     """On a CPU, say how long the run will take.
 
-    `scored` counts the images and texts of the evaluation, and `texts` the distinct ones of the training data.
+    `scored` counts the images and texts of the evaluation, and `texts` and `images` those of the training data.
     """
     if encoder.device.type != "cpu":
         return
-    passes = estimate_seconds(encoder, config, method, scored, dict.fromkeys(encoder.sides, 1.0), texts)
-    seconds_each = partial(_seconds_each, roughly=passes < _LEAST_PASSES_TO_TIME_WELL)
-    forward = {side: seconds_each(encoder, side) for side in encoder.sides}
-    seconds = estimate_seconds(encoder, config, method, scored, forward, texts)
-    if config.own_size and encoder.at_own_size and scored[0]:
-        seconds += scored[0] * seconds_each(encoder.at_own_size, "image")
-    seconds /= processes
-    logger.info("On this CPU the run will take roughly %s.", _duration(seconds))
+    seconds = timed_seconds(encoder, config, method, scored, texts, images, in_a_hurry=True) / processes
+    logger.info("On this CPU the run will take roughly %s.", duration(seconds))
     if seconds > _LONG_SECONDS:
         flags = " ".join(_cheaper_flags(encoder, config, method, scored[0]))
         logger.info("To try less: %sa smaller --data. For the whole run, use a GPU.", flags and f"{flags}, or ")
@@ -116,46 +110,35 @@ def _cheaper_flags(encoder: Encoder, config: DPConfig, method: Method, scored_im
     return [flag for flag, saves in saves_time.items() if saves]
 
 
-def estimate_seconds(
+def timed_seconds(
     encoder: Encoder,
     config: DPConfig,
     method: Method,
     scored: tuple[int, int],
-    forward: dict[str, float],
-    texts: int | None = None,
+    texts: int | None,
+    images: int | None,
+    *,
+    in_a_hurry: bool = False,
 ) -> float:
-    """Return a run's time from `forward`, each tower's seconds an input. A backward pass takes that, or twice it."""
-    pairs, tower_pairs = method.steps * method.batch_size, len(method.tower_steps) * method.batch_size
-    backward = (2 if config.tune == "full" else 1) + config.gradient_checkpointing
-    total: float = (1 if config.tune == "head" else 2) * sum(map(operator.mul, scored, forward.values()))
-    images = (1 if encoder.has_text else VIEWS_A_PAIR) + config.views
-    for side, seconds in forward.items():
-        inputs, depth = images if side == "image" else 1, len(encoder.blocks(side)) or 1
-        trained = min(1, (config.last_layers or depth) / depth) if side in config.trained_towers else 0
-        cached = config.cache and (inputs == 1 or config.tune == "head")
-        distinct = texts if side == "text" and texts else method.units
-        drawn = pairs if method.takes_steps or side == "image" else min(distinct, method.texts_per_image * pairs)
-        total += seconds * inputs * (1 - trained) * (min(drawn, distinct) if cached else drawn)
-        total += seconds * inputs * trained * tower_pairs * method.passes_per_pair * (1 + backward)
-        frozen_towers = pairs - tower_pairs  # encoded once before the adapter trains, and once after
-        total += seconds * inputs * trained * (min(frozen_towers, 2 * distinct) if cached else frozen_towers)
-    return total
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return "a minute"
+    """Time the model's towers and return `estimate_seconds`. `in_a_hurry`, a short run is timed roughly, and high."""
+    depths = {side: len(encoder.blocks(side)) or 1 for side in encoder.sides}
+    estimate = partial(estimate_seconds, method=method, scored=scored, texts=texts, images=images)
+    passes = estimate({side: Tower(1.0, depth) for side, depth in depths.items()})
+    seconds_each = partial(_seconds_each, roughly=in_a_hurry and passes < _LEAST_PASSES_TO_TIME_WELL)
+    seconds = estimate({side: Tower(seconds_each(encoder, side), depth) for side, depth in depths.items()})
+    if config.own_size and encoder.at_own_size and scored[0]:
+        seconds += scored[0] * seconds_each(encoder.at_own_size, "image")
+    return seconds
 
 
 @torch.no_grad()
 def _seconds_each(encoder: Encoder, side: str, *, roughly: bool) -> float:
     rows = (1 if roughly else _TIMED_INPUTS) * encoder.batch_multiplier
-    embed = partial(encoder.embed, side, synthetic_inputs(encoder, side, rows))
+    inputs = synthetic_inputs(encoder, side, rows)
     shortcuts = Shortcuts(encoder, side, set(encoder.model.modules()), skips_tokens=False)
+    shortcuts.kept = None if roughly else {}  # as in a run, the weights are joined once
     with replacing(shortcuts.forwards(Tape(), None, fixed_shapes=True)):
-        return min(timeit.repeat(embed, number=1, repeat=1 if roughly else 2)) / rows  # the first may page weights in
+        return least_seconds(partial(encoder.embed, side, inputs), 1 if roughly else 2) / rows
 
 
 def skip_what_does_not_fit(pairs: PairEncoder, units: Units, method: Method) -> None:
