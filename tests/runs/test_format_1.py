@@ -112,3 +112,9 @@ def test_nor_does_an_older_ledger_beside_a_log(cli, run):
         log.writelines(json.dumps({"format_version": 1, "step": step}) + "\n" for step in (4, 5))
     outcome = cli("export", run, "--output", "early")
     assert verify("early").record["events"][0]["steps"] == 5 if run == "gcl" else "rolled back" in refusal(outcome)
+
+
+def test_no_account_adopts_an_exact_count(cli, done):
+    done("account", "open", "new", "--epsilon", 50, "--image-key", "path")
+    run = min(path.parents[1] for path in Path().glob("*/private/ledger.json"))
+    assert "exact number of units" in refusal(cli("account", "adopt", "new", run))

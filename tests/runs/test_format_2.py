@@ -79,3 +79,12 @@ def test_a_release_is_trained_on_from(done, budget):
     assert stated["runs"][0]["events"] == record_of(Path("finished/model"))["events"]
     assert stated["epsilon"] == 8 if is_paid else 8 < stated["epsilon"] < 9.1
     assert Account("account").used == pytest.approx(0.4 + 0.2 * is_paid, abs=0.01)
+
+
+@pytest.mark.parametrize("run", ["paths", "scored"])
+def test_an_interrupted_run_is_adopted_and_resumes_through_the_account(done, run):
+    done("account", "open", "new", "--epsilon", 12, "--image-key", "path")
+    done("account", "adopt", "new", run)
+    assert done(*resume(run))["epsilon"] == verify(f"{run}/model").recomputed_epsilon == 12
+    [entry] = Account("new").entries
+    assert not entry.is_open and steps_of(run) in entry.books["run"]
