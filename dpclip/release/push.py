@@ -1,7 +1,7 @@
 """Publishing a verified release to the Hub, in one commit, without replacing an unrelated model."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,10 @@ from dpclip.utils.tables import table
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = (1, 5)  # the client retries uploads by itself, but not the commit or the calls before it
 _CREATING = {"repo.write", "repo.content.write", "repo.contribute.write"}  # rights of a fine-grained token
+_SET_BY_ADOPTION = {
+    *("adopted", "epsilon", "delta", "accountant", "max_advantage"),
+    *("account", "account_id", "account_orders", "account_per_unit"),
+}
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write to {repo} (see the token settings)."
 
 
@@ -242,10 +246,10 @@ def _succeeds(new: Record, earlier: Record) -> bool:
 def _includes(runs: Sequence[Record], release: Record) -> bool:
     """Return whether `runs` begin with those of `release`. A run has no name, so this goes by its plan and its N."""
     *ancestors, last = runs_of(release)
-    if len(runs) <= len(ancestors) or list(runs[: len(ancestors)]) != ancestors:
+    if len(runs) <= len(ancestors) or not all(map(_agree, runs, ancestors)):
         return False
     same = runs[len(ancestors)]
-    if any(same.get(name) != last.get(name) for name in ("method", "units", "delta", "account_id")):
+    if not _agree(same, last, {"method", "units", "delta", "account_id"}):
         return False
     if not same_unit(same.get("unit_column"), last.get("unit_column")):
         return False
@@ -253,6 +257,12 @@ def _includes(runs: Sequence[Record], release: Record) -> bool:
     after = Run.from_json(same).events
     may_have_spent_more = release.get("checkpoint_step") is not None
     return not shortfall(after, before) and (may_have_spent_more or not shortfall(before, after))
+
+
+def _agree(first: Record, second: Record, fields: Set[str] | None = None) -> bool:
+    """Compare two runs' records, in all `fields` by default. An account may have adopted the run between the two."""
+    changed = _SET_BY_ADOPTION if first.get("adopted") != second.get("adopted") else ()
+    return all(first.get(name) == second.get(name) for name in fields or {*first, *second} if name not in changed)
 
 
 def _weights(release: Record) -> dict[str, str]:

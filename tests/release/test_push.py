@@ -301,3 +301,14 @@ def test_a_licence_is_checked_before_training(hub, trainer, stop, models, rows, 
     assert not (tmp_path / "run").exists()
     stop(2, license="new-1.0", accept=["unknown-license"])
     assert ModelCard(card_of(trainer(**new, resume=True).train().model_folder)).data.license == "new-1.0"
+
+
+def test_a_release_is_continued_after_an_account_has_adopted_its_runs(done, hub, models, rows, tmp_path):
+    small, model = {"noise_multiplier": 3.0, "tune": "head"}, models["clip"]
+    for name in ("first", "second"):
+        model = train_on(model, rows, tmp_path / name, **small).train().model_folder
+    done("push", model, "--repo", REPO)
+    done("account", "open", account := tmp_path / "account", "--epsilon", 8, "--delta", 1e-6)
+    done("account", "adopt", account, model)
+    third = train_on(model, rows, tmp_path / "third", account=str(account), push_to_hub=REPO, **small).train()
+    assert third.privacy["runs"][0]["adopted"] and uploaded(hub) == files_in(third.model_folder)
