@@ -11,7 +11,7 @@ from dpclip.config.commands import DPConfig, PrototypeConfig
 from dpclip.config.data import UnitSettings, defined_unit, image_key_of
 from dpclip.config.file import read_run_settings
 from dpclip.data.keys import digest
-from dpclip.data.overlap import had_guarantee
+from dpclip.data.run_files import had_guarantee
 from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import checked_delta
 from dpclip.privacy.composition import Run
@@ -23,10 +23,8 @@ from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.runs import fingerprints
 from dpclip.runs.folder import RunFolder
-from dpclip.runs.recovery import held_out_events, uncharged
+from dpclip.runs.recovery import held_out_events, later_scores, uncharged
 from dpclip.utils.errors import UNREADABLE, explaining
-
-EVAL_LEDGER = "eval-ledger.json"  # in a run's private folder: the scores of its model that no account paid for
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,16 @@ def read(folder: RunFolder) -> History:
         if run.private:
             events = extended(ledger.events, uncharged(folder, ledger.events, run_id))
             run = replace(run, events=events, held_out_events=tuple(held_out_events(folder)))
-        scores = folder.private / EVAL_LEDGER
-        later = Ledger(scores, resume=True).events if scores.exists() else ()
+        later = later_scores(folder)
     none_before: list[Record] | None = [] if inputs.get("ancestors") == digest(["[]"]) else None
     return History(folder, run_id, settings, run, later, runs[:-1] if runs else none_before, runs[-1] if runs else None)
+
+
+def have_parted(first: RunFolder, second: RunFolder) -> bool:
+    """Return whether two copies of a run each took steps of their own, so that neither shows all that was spent."""
+    logs = (folder.steps.read_bytes() if folder.steps.is_file() else b"" for folder in (first, second))
+    shorter, longer = sorted(logs, key=len)
+    return not longer.startswith(shorter)
 
 
 def _records(folder: RunFolder, run_id: str) -> list[Record]:
