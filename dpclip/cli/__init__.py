@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
+from typing import Any
 
 from dpclip.cli.command import Command, Group, Parser, Report, execute, run_script
 from dpclip.cli.evaluate import score
@@ -85,6 +86,14 @@ def _prototypes(config: PrototypeConfig) -> Report:
     return build_prototypes(args=config)
 
 
+def _push(folder: str, *options: Any) -> Report:
+    from dpclip.release.push import push
+    from dpclip.runs.related import announce
+
+    announce(folder)
+    return push(folder, *options)
+
+
 def _lazy(name: str) -> Callable[..., Report]:
     """Stand for the function `name`, whose module is imported at the first call."""
     return lambda *arguments: resolve_name(name)(*arguments)
@@ -162,9 +171,15 @@ COMMANDS = (
         },
     ),
     Command(
+        "review",
+        "Write a private page for a privacy officer to sign, with the total of all runs on the data.",
+        _lazy("dpclip.runs.review:review"),
+        arguments={"run": {"metavar": "RUN", "help": "a finished run's folder"}},
+    ),
+    Command(
         "push",
         "Verify a release and push it to the Hub, privately by default.",
-        _lazy("dpclip.release.push:push"),
+        _push,
         arguments={
             "folder": {"metavar": "RUN/model", "help": "a run's model folder, or one from `dpclip export`"},
             "--repo": {"required": True, "metavar": "ID", "help": "the Hub id to push to, such as my-org/my-model"},
