@@ -53,9 +53,14 @@ def show_plan(config: PlanConfig) -> Report:
 
 
 def _plan(outlook: "Outlook") -> _Section:
-    values = outlook.method.describe()
+    from dpclip.privacy.advantage import advantage
+    from dpclip.privacy.composition import total
+
+    method, values = outlook.method, outlook.method.describe()
     if infinite := [name for name, value in values.items() if value == math.inf]:
         raise OverflowError(f"{infinite[0]} is infinite")
+    if "advantage" not in values:
+        values["advantage"] = advantage(total([*method.ancestors, method.planned_run()]))
     rows = [[_MEANINGS.get(name, name), _shown(value)] for name, value in values.items()]
     return values, [table(["plan", "value"], rows)]
 

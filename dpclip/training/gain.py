@@ -44,8 +44,8 @@ class Basis(NamedTuple):
     most_signal: float
 
 
-CURVE = Curve(half_signal=2800, spread=8.2)
-BASIS = Basis(data_sets=2, models=2, cells=42, units=(300, 7000), epsilons=(1.0, 8.0), most_signal=11_500)
+CURVE = Curve(half_signal=2710, spread=11.1)
+BASIS = Basis(data_sets=3, models=2, cells=51, units=(300, 7000), epsilons=(1.0, 8.0), most_signal=11_500)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from dpclip.data.units import Units, ViewUnits
 from dpclip.evaluation.assessment import assess
 from dpclip.evaluation.scorer import Scorer
 from dpclip.evaluation.tasks import EvalSet, tasks_of
-from dpclip.methods import METHODS
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import Run
-from dpclip.release.lineage import ancestors_of, run_of
-from dpclip.runs.ancestors import total_with_ancestors, with_image_key
+from dpclip.release.lineage import run_of
+from dpclip.runs.accounts import Payment, refusing, with_share
+from dpclip.runs.admission import choose_members, without
+from dpclip.runs.ancestors import ancestors_for, total_with_ancestors, with_image_key
 from dpclip.training import auto
 from dpclip.training.datasets import load_data
 from dpclip.training.forecast import timed_seconds
@@ -35,8 +36,8 @@ def preview(given: PlanConfig) -> Outlook:
     auto.check_settings(config)
     sizes = None if given.data else given_sizes(given)
     encoder = load_encoder(config.model, None, config.image_size, any_kind=True, how=config) if config.model else None
-    ancestors = ancestors_of(encoder) if encoder else []
-    config = with_image_key(config, ancestors)
+    ancestors = ancestors_for(encoder, config) if encoder else []
+    config = with_share(with_image_key(config, ancestors))
     config = auto.resolved(config, encoder) if encoder else config
     has_text, records, held_out = not encoder or encoder.has_text, None, None
     if sizes is None:
@@ -44,13 +45,14 @@ def preview(given: PlanConfig) -> Outlook:
         cache: Any = config.cache_folder
         base_run = run_of(encoder) if encoder else None
         records, held_out = load_data(config, str(config.data), config.eval_data, cache, has_text, base_run=base_run)
+        records = _able_to_pay(records, config)
         found = (Units if has_text else ViewUnits)(records, config)
         sizes = len(found), len(set(records.image_keys)), found.distinct_texts
     (units, images, captions), scored = sizes, held_out.size if held_out else (0, 0)
+    method = auto.planned(config, units, encoder, list(map(Run.from_json, ancestors)))
     if encoder is None:
-        return without_model(auto.planned(config, units), config.image_size, images, captions, scored)
+        return without_model(method, config.image_size, images, captions, scored)
 
-    method = METHODS[config.method](config, units, None, list(map(Run.from_json, ancestors)))
     if ancestors:
         total_with_ancestors(ancestors, [], method.planned_run())
     accelerator = start_accelerator(spends=False)
@@ -60,6 +62,17 @@ def preview(given: PlanConfig) -> Outlook:
     scores = _base_scores(encoder, records, held_out, config, world_of(accelerator)) if records else None
     recommended = auto.choices(PlanConfig(), encoder)
     return Outlook(method, _size_of(encoder), images, captions, seconds, accelerator.device, recommended, scores)
+
+
+@refusing()
+def _able_to_pay(records: Records, config: DPConfig) -> Records:
+    payment = Payment.of(config)
+    if not (payment and payment.account.cap.per_unit):
+        return records
+    _, left_out = choose_members(
+        payment.account, payment.share_for(), records, None, charges_held_out=False, reserved=None, accept=config.accept
+    )
+    return without(records, set(left_out))
 
 
 def _size_of(encoder: Encoder) -> ModelSize:

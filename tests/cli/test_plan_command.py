@@ -135,6 +135,25 @@ def test_data_must_have_the_unit_of_its_account(cli, done, parquet, tmp_path):
     assert "another definition of a unit" in refusal(cli(*plan))
 
 
+def test_under_a_cap_for_each_unit_it_counts_those_who_can_pay(done, models, tmp_path):
+    people = {"old": "abcd", "new": "cdefg"}
+    for name, keys in people.items():
+        rows = tiny.dataset(len(keys), start=ord(keys[0])).add_column("patient", list(keys))
+        rows.to_parquet(tmp_path / f"{name}.parquet")
+    done("account", "open", tmp_path / "account", "--epsilon", 8, "--per-unit", "--unit-column", "patient")
+    paid = ["--account", tmp_path / "account", "--unit-column", "patient", "--share"]
+    done("train", "--model", models["clip"], "--data", tmp_path / "old.parquet", "--output", tmp_path / "1", *paid, 0.6)
+    assert [done("plan", "--data", tmp_path / "new.parquet", *paid, share)["units"] for share in (0.3, 0.6)] == [5, 3]
+
+
+def test_a_risk_is_planned_as_its_epsilon_is(done):
+    by_risk = done("plan", "--units", 3000, "--max-advantage", 0.2)
+    by_epsilon = done("plan", "--units", 3000, "--epsilon", by_risk["epsilon"])
+    assert by_epsilon["advantage"] == pytest.approx(0.2, abs=0.002)
+    for name in ("units_for_gain", "gain_share"):
+        assert by_risk["forecast"][name] == pytest.approx(by_epsilon["forecast"][name], rel=0.01, abs=0.011)
+
+
 def test_images_alone_are_planned_by_their_own_method(refusing_small_data, done, vision_models, parquet):
     found = done("plan", "--data", parquet, "--model", vision_models["vit"], "--noise-multiplier", 1, "--steps", 1)
     assert (found["method"], found["recommended"]["method"], found["too_small"]) == ("gcl", "gcl", False)
