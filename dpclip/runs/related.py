@@ -19,6 +19,7 @@ from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder
 from dpclip.runs.neighbours import Seen, identity_of, jobs_beside
 from dpclip.utils.errors import UNREADABLE, UserError, first_line, listing
+from dpclip.utils.tables import printable
 
 logger = logging.getLogger(__name__)
 CAVEAT = (
@@ -48,6 +49,7 @@ class Member:
     later_scores: tuple[Event, ...] = ()
     ancestors: Sequence[Record] | None = ()  # None if they are unknown
     base: str = ""  # its --model
+    released: Record | None = None  # its own record, if it has finished
     weights: str | None = None  # without a folder, the hash of its weights, if a descendant's --model shows that
     copies: list[Path] = field(default_factory=list)  # other folders that hold this same run
     is_adopted: bool = False  # by the account of its `run`
@@ -72,7 +74,12 @@ class Member:
     @cached_property
     def epsilon(self) -> float | None:
         """Of its `spending` alone. That is the cap if an account paid."""
-        return stated(total(self.spending))["epsilon"] if self.run else None
+        if self.run is None:
+            return None
+        shown = self.released and Run.from_json(self.released)
+        if self.released and shown and list(map(vars, self.spending)) == [vars(shown)]:
+            return self.released["epsilon"]  # the accountant may take a second for each run
+        return stated(total(self.spending))["epsilon"]
 
     def to_json(self) -> dict[str, Any]:
         """Return its entry in `dpclip review --json`."""
@@ -144,7 +151,8 @@ def announce(model: str | Path) -> None:
         if private := private_folder_of(str(model)):
             found = find(RunFolder(private.parent))
             if found.unchecked or not found.is_alone:
-                logger.warning("%s That total is private. `dpclip review %s` lists the runs.", found, private.parent)
+                run = printable(str(private.parent))
+                logger.warning("%s That total is private. `dpclip review %s` lists the runs.", found, run)
     except Exception as error:  # no fault of another folder may cost this run its result or its push
         logger.warning("Cannot add up the other runs on this data (%s).", first_line(error))
 
@@ -189,6 +197,7 @@ def _read(folder: RunFolder) -> Member:
         found = history.read(folder)
         state, base = "finished" if folder.model.is_dir() else "unfinished", str(found.settings.get("model") or "")
         member = Member(folder, state, found.run, found.id, found.later_scores, found.ancestors, base)
+        member.released = found.stated if state == "finished" else None
         if adopter_of(folder):  # its account has paid for its later scores too
             member.later_scores, member.is_adopted = (), True
             if found.stated:

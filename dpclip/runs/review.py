@@ -103,10 +103,10 @@ def _render(folder: RunFolder, found: Review) -> str:
         is_more = together and (together.epsilon > own.epsilon or together.delta > own.delta)
         values = {"risk": _Risk.of(own), "all_risk": _Risk.of(together) if together and is_more else None}
         values |= {"gaps": [gap.plain.partition(". ") for gap in gaps(stated)], "runs": runs}
-    scores: list[_Scores] = []
+    scores, verdict = list[_Scores](), None
     with suppress(*UNREADABLE):
         scores += _scores(stated, result)
-    verdict = wording.VERDICTS.get(str(dict(result.get("assessment") or {}).get("verdict")))
+        verdict = wording.VERDICTS[result["assessment"]["verdict"]]
     page = _TEMPLATES.get_template("review.html.jinja").render(
         values,
         review=found,

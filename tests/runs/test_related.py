@@ -74,7 +74,9 @@ def test_one_shared_person_is_enough_and_unfinished_runs_and_later_scores_count(
         path.unlink()
     found = find(first)
     assert [(one.name, one.state) for one in found.members] == [("first", "finished"), ("touching", "unfinished")]
-    assert_comes_to(found, first, touching, touching / "private/eval-ledger.json")
+    assert_comes_to(found, first, touching, scores := touching / "private/eval-ledger.json")
+    own = [independent(first), independent(touching, scores)]
+    assert [one.epsilon for one in found.members] == pytest.approx(own, rel=0.01)
 
 
 def test_held_out_scores_count_where_they_cost_more(first, beside):

@@ -148,3 +148,11 @@ def test_a_cap_for_each_person_counts_once_and_says_what_it_protects_less(beside
     assert len(values["related"]["runs"]) == 2 and values["related"]["epsilon"] == 4
     assert "Each person has their own cap of ε = 4" in page.text
     assert f"twice the room: ε = {cap.one_job_epsilon}." in page.text
+
+
+@pytest.mark.parametrize("name", ["result.json", "ledger.json", "config.yaml"])
+def test_a_damaged_private_file_costs_the_page_only_what_that_held(first, review, name):
+    (first / "private" / name).write_text('{"assessment": 3, "tuned": {"acc1": "x"}}')
+    values, page = review(first)
+    assert values["verified"] and "No scores were found" in page.text
+    assert ("NO limit is known" in page.text) == (values["related"]["epsilon"] is None) == (name != "result.json")
