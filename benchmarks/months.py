@@ -6,7 +6,6 @@ real account, given all rows so far.
 
 import argparse
 import json
-import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -57,7 +56,6 @@ def main() -> None:
     parser.add_argument("--scored", type=int, nargs="+", default=[1, 4, 8, 12], help="these months, with the first")
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
-    logging.getLogger("dpclip").setLevel(logging.ERROR)
     repeats = []
     for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as folder:

@@ -99,3 +99,16 @@ def test_prototypes_scores_fashion_mnist_from_its_files(load, run, models, tmp_p
         "prototypes", *flags, "--model", models["clip"], "--image-size", 16, "--tasks", "fashion-10", "--seeds", 1
     )
     assert list(rows) == ["zero-shot", "public", "class means, not private"]
+
+
+def test_a_per_unit_account_is_timed_beside_a_plain_one(run):
+    assert list(run("per_unit", "--units", 200)) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(("account", "last"), [("per-unit", "3"), ("plain", "2")])
+def test_monthly_releases_go_on_only_with_a_cap_for_each_unit(load, run, models, tmp_path, monkeypatch, account, last):
+    monkeypatch.setitem(load("utility").MODELS, "clip", (str(models["clip"]), None))
+    for name, start in (("train", 0), ("validation", 100)):
+        tiny.dataset(24, start).add_column("id", range(start, start + 24)).to_parquet(tmp_path / f"{name}.parquet")
+    flags = ["--data", tmp_path, "--cache-dir", tmp_path / "cache", "--months", 3, "--scored", 1, 2, 3, "--share", 0.5]
+    assert list(run("months", *flags, "--account", account, "--continued"))[-1] == last

@@ -160,7 +160,7 @@ def _listed(account: Account) -> list[dict[str, Any]]:
 def _balances(account: Account, by_unit: NDArray[np.float64]) -> tuple[dict[str, Any], list[str]]:
     """The number of units by what they have left, as values and as lines."""
     roster = account.roster
-    shares, counts = np.unique(by_unit[:-1][~np.isin(roster.keys, roster.forgotten)], return_counts=True)
+    shares, counts = np.unique(by_unit[:-1][~roster.is_forgotten(roster.keys)], return_counts=True)
     by_left, by_step = Counter[float](), Counter[int]()
     for used, units in zip(shares.tolist(), counts.tolist(), strict=True):
         by_left[share_after(used)] += units

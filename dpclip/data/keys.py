@@ -19,9 +19,10 @@ from dpclip.utils.files import stamp
 Value = TypeVar("Value", bound=Hashable)
 Key = str | bytes | tuple[str, bytes]  # an id or a path, the hash of an image, or a name with that hash
 SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second write within this could go unseen
-_PUNCTUATION = re.compile(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])")  # 1-23 is not 12-3
-_THOUSANDS_AND_ACCENTS = re.compile(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]")
-_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|[.,]0+$")
+# Each starts with a set of characters, which `re` searches for several times as fast as for a look-behind.
+_PUNCTUATION = re.compile(r"[\W_](?:(?<![0-9].)[\W_]*|[\W_]*(?![0-9]))", re.DOTALL)  # 1-23 is not 12-3
+_THOUSANDS_AND_ACCENTS = re.compile(r"[,\u0300-\u036f](?:(?<!,)|(?=[0-9]{3}(?![0-9])))")
+_PADDING = re.compile(r"[0.,](?:(?<=0)(?<![0-9]0)0*(?=[0-9])|(?<!0)0+$)")
 
 
 def key_text(value: object) -> str:
@@ -36,7 +37,10 @@ def keys_in_cell(cell: object) -> list[str]:
 
 
 def normalised(key: str) -> str:
-    """Return a key without leading zeros, case, accents and punctuation. It is for checks, and never makes a unit."""
+    """Return a key without leading zeros, case, accents and punctuation. It is for checks, and never makes a unit.
+
+    Runs and accounts store its hash, so it must never change.
+    """
     plain = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
     return _PUNCTUATION.sub("", _PADDING.sub("", plain.casefold()))
 

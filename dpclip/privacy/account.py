@@ -94,7 +94,7 @@ class Account:
         """Return which of the members can afford their part in a job of this `share`, and are not forgotten."""
         used = self.used_by_unit()[self.roster.rows(members.keys)]
         costs = np.where(members.is_held_out, HELD_OUT_PART * share, share)
-        return (used + costs <= Cap.MOST_SHARES) & ~np.isin(members.keys, self.roster.forgotten)
+        return (used + costs <= Cap.MOST_SHARES) & ~self.roster.is_forgotten(members.keys)
 
     @property
     def standing(self) -> Standing:

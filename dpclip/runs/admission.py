@@ -64,7 +64,7 @@ def choose_members(
         refuse([Refusal("key-spelling", reason)], accept)
     pays = ~given.is_held_out | charges_held_out
     may_pay = account.can_pay(given, share) if reserved is None else given.among(reserved)
-    is_kept = np.where(pays, may_pay, ~np.isin(given.keys, roster.forgotten))
+    is_kept = np.where(pays, may_pay, ~roster.is_forgotten(given.keys))
     cause = "were not in it when it began" if reserved else "have too little of their cap left, or were forgotten"
     for side, name in ((is_kept[:trained], "unit"), (is_kept[trained:], "held-out unit")):
         if len(side) and not side.any():

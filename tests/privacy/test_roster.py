@@ -1,16 +1,21 @@
 """A per-unit account by itself: balances, its files, and the races for them."""
 
+import hashlib
 import json
 import random
+import re
+import unicodedata
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from dpclip.data.keys import normalised
 from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.entries import HELD_OUT, Entry
 from dpclip.privacy.events import Gaussian, PlanError
+from dpclip.privacy.roster import Roster
 from dpclip.runs.admission import members_of
 
 CAP = Cap(8.0, 1e-5, per_unit=True)
@@ -123,3 +128,15 @@ def test_old_rosters_are_deleted(account):
     for job in range(4):
         reserve(account, str(job), 0.1, [f"c{job}"])
     assert len(list(account.folder.glob("roster-*"))) == 2
+
+
+def test_a_stored_spelling_never_changes():
+    def plainly(key):
+        bare = re.sub(r",(?=[0-9]{3}(?![0-9]))|[\u0300-\u036f]", "", unicodedata.normalize("NFKD", key))
+        unpadded = re.sub(r"(?<![0-9])0+(?=[0-9])|[.,]0+$", "", unicodedata.normalize("NFC", bare).casefold())
+        return re.sub(r"(?<![0-9])[\W_]+|[\W_]+(?![0-9])", "", unpadded)
+
+    draw = random.Random(0)
+    keys = ["".join(draw.choices("000117,,.-_ \nAaé٣ß", k=draw.randrange(9))) for _ in range(30_000)]
+    assert list(map(normalised, keys)) == list(map(plainly, keys))
+    assert Roster(bytes(32)).hashed(["17"]).tobytes() == hashlib.blake2b(b"17", key=bytes(32), digest_size=8).digest()
