@@ -25,14 +25,15 @@ def release_monthly(options: argparse.Namespace, folder: Path) -> dict[int, tupl
     rows = Dataset.from_parquet(str(options.data / "train.parquet"), cache_dir=str(folder), keep_in_memory=True)
     held_out = Dataset.from_parquet(str(options.data / "validation.parquet"), cache_dir=str(folder))
     cap = Cap(options.epsilon, 1e-5, per_unit=options.account == "per-unit")
-    account, (base, size), scores = Account.create(folder / "account", cap, "id"), MODELS[options.model], {}
+    account, (base, size) = Account.create(folder / "account", cap, "id"), MODELS[options.model]
+    scores: dict[int, tuple[int, float]] = {}
     settings = {"method": "moments", "account": account.folder, "share": options.share, "unit_column": "id"}
     settings |= {"image_size": size, "own_size": False, "cache_dir": options.cache_dir}
     settings["accept"] = ["shared-image"]  # a few photos are there twice
     for month in range(1, options.months + 1):
         if not Account(account.folder).fits(options.share):
             break
-        config = DPConfig(output=folder / f"month-{month}", **settings)
+        config = DPConfig(output=str(folder / f"month-{month}"), **settings)
         so_far = rows.select(range(len(rows) * month // options.months))
         result = DPTrainer(base, config, so_far, held_out if month in options.scored else None).train()
         if found := result.assessment:

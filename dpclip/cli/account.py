@@ -13,6 +13,7 @@ from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.advantage import cap_for_advantage
 from dpclip.privacy.entries import share_after
+from dpclip.privacy.roster import places
 from dpclip.release.record import ADOPTION_TERMS, unit_of
 from dpclip.runs.accounts import refusing
 from dpclip.utils.errors import UserError
@@ -70,17 +71,22 @@ def forget(path: str, key: str) -> Report:
         )
     account.forget(unit)
     roster, [row] = account.roster, account.roster.rows(unit.keys)
-    jobs = zip(account.entries, _listed(account), strict=True)
-    charged = [listed for entry, listed in jobs if entry.charges_all or roster.has_member(entry.id, row)]
-    lines = [f"No later job of this account will read the unit {key!r}."]
+    charged: list[dict[str, Any]] = []
+    for entry, job in zip(account.entries, _listed(account), strict=True):
+        if side := "with everyone" if entry.charges_all else roster.side_of(entry.id, row):
+            charged.append(job | {"as": side, "share": entry.held_out if side == "held out" else job["share"]})
+    lines = [f"This account will leave the unit {key!r} out of all later jobs."]
     if charged:
-        lines += ["These jobs were charged to it:", "", table(_HEADER, list(map(_row, charged))), ""]
+        rows = [[*_row(job)[:5], job["as"], f"{job['share']:.2%}"] for job in charged]
+        lines += ["These jobs were charged to it:", "", table([*_HEADER[:5], "as", "paid"], rows), ""]
         lines.append("Their models are unchanged, as is any model that was trained on from them.")
     else:
         lines.append("No job was charged to that key. If that surprises you, check its spelling.")
-    if any(entry["open"] for entry in charged):
-        lines.append("A job that is still open keeps its units on --resume. `dpclip account refund` ends it.")
-    lines.append("Now delete its rows from your data, and any --cache-dir.")
+    if any(job["open"] for job in charged):
+        lines.append(
+            "An open job keeps its units and needs their rows, so first finish it or `dpclip account refund` it."
+        )
+    lines.append("Delete the unit's rows from your data, which exact scores still read, and delete any --cache-dir.")
     return TextReport({"forgotten": True, "releases": charged}, "\n".join(lines))
 
 
@@ -160,7 +166,7 @@ def _listed(account: Account) -> list[dict[str, Any]]:
 def _balances(account: Account, by_unit: NDArray[np.float64]) -> tuple[dict[str, Any], list[str]]:
     """The number of units by what they have left, as values and as lines."""
     roster = account.roster
-    shares, counts = np.unique(by_unit[:-1][~roster.is_forgotten(roster.keys)], return_counts=True)
+    shares, counts = np.unique(by_unit[:-1][places(roster.keys, roster.forgotten) < 0], return_counts=True)
     by_left, by_step = Counter[float](), Counter[int]()
     for used, units in zip(shares.tolist(), counts.tolist(), strict=True):
         by_left[share_after(used)] += units

@@ -27,6 +27,7 @@ from dpclip.runs.recovery import require_sweep_recorded
 from dpclip.training.datasets import announce_unreadable
 from dpclip.training.dry_run import dry_run_step
 from dpclip.training.engine import Engine
+from dpclip.utils.errors import UserError
 from dpclip.utils.signals import holding_signals
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,11 @@ class PaidSweep:
         if not (job.entry or "base" in stored):
             sweep.save(stored)
             record_units(sweep.folder.private, [sweep.records, self._units.records], None)
-            job.reserve(self._share, self._count)
+            try:
+                job.reserve(self._share, self._count)
+            except UserError:  # another job came first, and the same command must work again
+                sweep.folder.comparison.unlink()
+                raise
         if len(stored["runs"]) == len(self._trials):
             return stored, None
         count = Account(str(sweep.config.account)).open_entry(job.id).count

@@ -21,7 +21,7 @@ from dpclip.config.data import DataSettings, UnitSettings
 from dpclip.config.method import BudgetConfig
 from dpclip.data import overlap, row_checks
 from dpclip.data.cells import leaves, parsed, quoted
-from dpclip.data.keys import first_places, key_text, normalised
+from dpclip.data.keys import first_places, key_text, normalised, spellings
 from dpclip.data.names import PLACEHOLDERS, folded
 from dpclip.data.overlap import trained_on
 from dpclip.data.pair_checks import layout_refusals
@@ -107,6 +107,7 @@ def data_refusals(
             yield from _public_refusals(public, side)
         for run in dict.fromkeys(filter(None, [base_run, *_runs_of_account(budget.account)])):
             _require_not_in_run(public, run, config)
+        _require_not_in_roster(public, budget.account, config)
         if base_run and overlap.had_guarantee(base_run):
             for side in overlap.data_of_run(base_run):
                 yield from _public_refusals(public, side)
@@ -385,6 +386,20 @@ def _require_not_in_run(public: dict[str, Records], run: Path, units: UnitSettin
         rows = overlap.rows_with_images(records, protected)
         rows += overlap.rows_with_keys(records, protected, units.unit_column, units.unit_pattern)
         _require_none(sorted(set(rows)), f"a key or an image that was private in {run.parent}", records, flag)
+
+
+def _require_not_in_roster(public: dict[str, Records], path: str | None, units: UnitSettings) -> None:
+    """A per-unit account knows its people even when their rows and runs are deleted."""
+    with suppress(PlanError):  # paying says what is wrong with the account
+        if path and (account := Account(path)).cap.per_unit:
+            roster, known = account.roster, frozenset(account.roster.spellings[:, 0].tolist())
+
+            def hashed(key: str) -> int:
+                return roster.hashed(spellings(key)).item(0)
+
+            for flag, records in public.items():
+                rows = overlap.rows_with_keys(records, known, units.unit_column, units.unit_pattern, hashed)
+                _require_none(rows, f"a key that is private in the account {account.folder}", records, flag)
 
 
 def _runs_of_account(account: str | None) -> list[Path]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import string
 import time
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
@@ -23,6 +24,7 @@ SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second wri
 _PUNCTUATION = re.compile(r"[\W_](?:(?<![0-9].)[\W_]*|[\W_]*(?![0-9]))", re.DOTALL)  # 1-23 is not 12-3
 _THOUSANDS_AND_ACCENTS = re.compile(r"[,\u0300-\u036f](?:(?<!,)|(?=[0-9]{3}(?![0-9])))")
 _PADDING = re.compile(r"[0.,](?:(?<=0)(?<![0-9]0)0*(?=[0-9])|(?<!0)0+$)")
+_NO_SEPARATORS = str.maketrans("", "", string.punctuation + string.whitespace)
 
 
 def key_text(value: object) -> str:
@@ -43,6 +45,13 @@ def normalised(key: str) -> str:
     """
     plain = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
     return _PUNCTUATION.sub("", _PADDING.sub("", plain.casefold()))
+
+
+def spellings(key: str) -> tuple[str, str]:
+    """Return a key `normalised`, and as it would be had it lost its separators. Accounts store their hashes too."""
+    key = key[2:-1] if key.startswith("b'") else key  # from a binary column
+    usual = normalised(key)
+    return usual, usual if key.isalnum() else _PADDING.sub("", key.translate(_NO_SEPARATORS).casefold())
 
 
 def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:

@@ -6,7 +6,7 @@ Thumbnails find one picture that was saved twice. That only informs or refuses: 
 import json
 import logging
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import islice
@@ -47,7 +47,13 @@ def _key_hash(key: object) -> int:
     return xxh3_64_intdigest(normalised(str(key)).encode())
 
 
-def rows_with_keys(records: Records, known: Hashes, column: str | None, pattern: str | None = None) -> list[int]:
+def rows_with_keys(
+    records: Records,
+    known: Hashes,
+    column: str | None,
+    pattern: str | None = None,
+    hashed: Callable[[str], int] = _key_hash,
+) -> list[int]:
     """Return the rows that have a `known` key in or at `column` or, with a `pattern`, in their image's path."""
     if pattern:
         keys = records.keys_by(pattern)
@@ -55,8 +61,8 @@ def rows_with_keys(records: Records, known: Hashes, column: str | None, pattern:
         keys = records.keys_in(column if column in matches else matches[0])
     else:  # public data is read with no flag, so the unit's path is no column of it
         listed = map(keys_in_cell, records.cells_at(column) if column else ())
-        return [row for row, own in enumerate(listed) if not known.isdisjoint(map(_key_hash, own))]
-    return [row for row, key in enumerate(keys) if key and _key_hash(key) in known]
+        return [row for row, own in enumerate(listed) if not known.isdisjoint(map(hashed, own))]
+    return [row for row, key in enumerate(keys) if key and hashed(key) in known]
 
 
 def rows_with_images(records: Records, known: Hashes) -> list[int]:

@@ -9,7 +9,6 @@ from itertools import compress
 from typing import Any
 
 import pyarrow as pa
-from datasets import ClassLabel
 from pyarrow import compute
 
 from dpclip.config import Lines
@@ -188,7 +187,7 @@ class Records(Rows):
 
     def keys_in(self, column: str) -> list[str]:
         """Return each row's cell in `column` as a key, or nothing if the column is nested."""
-        return [] if pa.types.is_nested(type_of(self.table, column)) else list(map(key_text, self._cells(column)))
+        return [] if pa.types.is_nested(type_of(self.table, column)) else list(self._keys(column))
 
     def cells_at(self, path: str) -> list[Any]:
         """Return what a path into nested fields gives for each row, or nothing if it leads into no column."""
@@ -213,18 +212,6 @@ class Records(Rows):
         place = labels.matcher(self._listed_classes, None) if name == self.columns.label else lambda _: None
         values = (labels.labels_in(cell, place) or [None] for cell in self._cells_by_name(name))
         return [tuple(dict.fromkeys(key_text(value) or "(blank)" for value in own)) for own in values]
-
-    def _class_label(self, column: str | None) -> Any:
-        feature = self.table.rows.features.get(column)
-        feature = getattr(feature, "feature", feature)  # of a list's items
-        return feature if isinstance(feature, ClassLabel) else None
-
-    def _cells_by_name(self, column: str) -> list[Any]:
-        """The cells, with names in place of the indices of a `ClassLabel`."""
-        if not (feature := self._class_label(column)):
-            return list(self._cells(column))
-        name_of = dict(enumerate(feature.names)).get
-        return [list(map(name_of, cell)) if isinstance(cell, list) else name_of(cell) for cell in self._cells(column)]
 
 
 def _example(kind: pa.DataType) -> Any:

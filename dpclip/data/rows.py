@@ -11,6 +11,7 @@ from itertools import chain, groupby
 from typing import Any, cast
 
 import pyarrow as pa
+from datasets import ClassLabel
 from PIL import Image
 
 from dpclip.config.data import SourceSettings, UnitSettings, defined_unit, image_key_of
@@ -54,6 +55,8 @@ class Rows:
         self.files = ImageFiles(roots, table.image_subfolder, gave_root=bool(config.image_root))
         self.digests = FileDigests(self.files)
         unit = config if isinstance(config, UnitSettings) else UnitSettings(image_key="path")  # which needs no hashing
+        # The numbers of a `ClassLabel` shift as people join. Runs from before --image-key went by them.
+        self.has_numbered_keys = unit.image_key == "path" and bool(self._class_label(self.columns.key))
         self.missing_unit = ""
         if unit.unit_column and not self.columns.unit:
             self.missing_unit = f"There is no column {unit.unit_column!r} among {listing(self.columns.header)}."
@@ -144,6 +147,22 @@ class Rows:
         cells = self._stored_cells(name)
         return map(pack.unpack, cells) if (pack := self.table.pack_of(name)) else cells
 
+    def _class_label(self, column: str | None) -> Any:
+        feature = self.table.rows.features.get(column)
+        feature = getattr(feature, "feature", feature)  # of a list's items
+        return feature if isinstance(feature, ClassLabel) else None
+
+    def _cells_by_name(self, column: str) -> list[Any]:
+        """The cells, with names in place of the indices of a `ClassLabel`."""
+        if not (feature := self._class_label(column)):
+            return list(self._cells(column))
+        name_of = dict(enumerate(feature.names)).get
+        return [list(map(name_of, cell)) if isinstance(cell, list) else name_of(cell) for cell in self._cells(column)]
+
+    def _keys(self, column: str) -> Iterator[str]:
+        is_named = self._class_label(column) and not self.has_numbered_keys
+        return map(key_text, self._cells_by_name(column) if is_named else self._cells(column))
+
     def _stored_cells(self, name: str) -> Iterator[Any]:
         self._mapped.require_unchanged()
         cells = chain.from_iterable(self._values(batch, name) for batch in self._arrow.iter(_ROWS_A_BATCH))
@@ -204,7 +223,7 @@ class Rows:
         column = self.columns.key
         keys: list[Any]
         if column:
-            keys = in_paths or list(map(sys.intern, map(key_text, self._cells(column))))
+            keys = in_paths or list(map(sys.intern, self._keys(column)))
             for row in (row for row, key in enumerate(keys) if key[:1] in "[{" and key and not in_paths):
                 keys[row] = self._only_key(keys[row], row)
         elif by_bytes:  # a file that cannot be read is still a unit, by its path

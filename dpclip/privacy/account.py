@@ -94,7 +94,7 @@ class Account:
         """Return which of the members can afford their part in a job of this `share`, and are not forgotten."""
         used = self.used_by_unit()[self.roster.rows(members.keys)]
         costs = np.where(members.is_held_out, HELD_OUT_PART * share, share)
-        return (used + costs <= Cap.MOST_SHARES) & ~self.roster.is_forgotten(members.keys)
+        return (used + costs <= Cap.MOST_SHARES) & ~self.roster.is_forgotten(members)
 
     @property
     def standing(self) -> Standing:
@@ -117,6 +117,11 @@ class Account:
 
     def require_room(self, share: float) -> None:
         """Refuse a job whose share of the cap is not free."""
+        if self.cap.per_unit and self.is_overdrawn:
+            raise PlanError(
+                f"An older copy of the account {self.folder} was spent from, so the cap does NOT hold for some units, "
+                "and no card could state it. It pays for no more. Nothing was spent."
+            )
         if self.fits(share):
             return
         most = share_after(self.used)
@@ -217,7 +222,7 @@ class Account:
             raise PlanError(
                 f"The account {self.folder} is an older copy, and has paid for other jobs since. With this one, "
                 f"{self._most_used():.1%} of the cap is "
-                "spent, so the cap does NOT hold for all of them. What is overdrawn pays for no more."
+                "spent, so the cap does NOT hold for all of them. It pays for no more."
             )
         return True
 

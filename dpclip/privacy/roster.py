@@ -5,6 +5,7 @@ import io
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ _NO_HASHES = np.zeros(0, np.uint64)
 def places(hashes: Hashes, among: Hashes) -> NDArray[np.int64]:
     """Return where each hash is `among` the others, or -1. It is ten times as fast as `np.isin`."""
     found = np.full(len(hashes), -1)
-    if len(among):
+    if len(among) and len(hashes):
         own, order = np.argsort(hashes), np.argsort(among)
         found[own] = order[np.searchsorted(among[order], hashes[own]).clip(max=len(among) - 1)]
         found[among[found] != hashes] = -1
@@ -32,7 +33,7 @@ class Members:
     """The units that one job charges. `keys` are distinct."""
 
     keys: Hashes
-    spellings: Hashes  # of each key's normalised spelling
+    spellings: Hashes  # of two normalised spellings of each key: the usual one, and one with no separators
     is_held_out: Mask  # such a unit is in the job's scores alone
 
     def where(self, mask: Mask) -> "Members":
@@ -56,7 +57,7 @@ class Roster:
 
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))  # the key of the hashes
     keys: Hashes = field(default_factory=_NO_HASHES.copy)
-    spellings: Hashes = field(default_factory=_NO_HASHES.copy)
+    spellings: Hashes = field(default_factory=lambda: _NO_HASHES.reshape(0, 2))
     forgotten: Hashes = field(default_factory=_NO_HASHES.copy)  # of `keys`
     jobs: dict[str, NDArray[np.uint8]] = field(default_factory=dict)  # by id: a bit a row, trained and then held out
 
@@ -72,13 +73,14 @@ class Roster:
         """Return the row of each key, or -1 for a new one."""
         return places(keys, self.keys)
 
-    def is_forgotten(self, keys: Hashes) -> Mask:
-        """Return which of the keys no new job may read."""
-        return places(keys, self.forgotten) >= 0
+    def is_forgotten(self, members: Members) -> Mask:
+        """Return which of the members no new job may read: forgotten units, and new spellings of them."""
+        of_forgotten = self.spellings[self.rows(self.forgotten)]
+        return (places(members.keys, self.forgotten) >= 0) | self._respelt(members, of_forgotten)
 
     def twins(self, members: Members) -> Mask:
-        """Return which of the members are new, and differ from a known unit in their spelling alone."""
-        return (self.rows(members.keys) < 0) & (places(members.spellings, self.spellings) >= 0)
+        """Return which of the members are new spellings of a unit that is not forgotten."""
+        return self._respelt(members, self.spellings[places(self.keys, self.forgotten) < 0])
 
     def used(self, entries: Sequence[Entry]) -> NDArray[np.float64]:
         """Return the share that each row pays for the jobs that have members, and last, at -1, a new unit's 0."""
@@ -94,9 +96,9 @@ class Roster:
         is_trained, is_held_out = self._sides(entry_id)
         return Members(self.keys, self.spellings, is_held_out).where(is_trained | is_held_out)
 
-    def has_member(self, entry_id: str, row: int) -> bool:
-        """Return whether a job reserved the unit in this row."""
-        return row >= 0 and bool(self._sides(entry_id)[:, row].any())
+    def side_of(self, entry_id: str, row: int) -> str | None:
+        """Return whether a job reserved the unit in this row as "trained" or as "held out", or None."""
+        return next(compress(("trained", "held out"), self._sides(entry_id)[:, row]), None)
 
     def with_job(self, entry_id: str, members: Members) -> "Roster":
         """Return the roster with one more job."""
@@ -122,6 +124,13 @@ class Roster:
         with np.load(io.BytesIO(content)) as stored:
             jobs = {name.removeprefix("job "): stored[name] for name in stored if name.startswith("job ")}
             return cls(stored["secret"].tobytes(), stored["keys"], stored["spellings"], stored["forgotten"], jobs)
+
+    def _respelt(self, members: Members, known: Hashes) -> Mask:
+        """1-23 may be 123, and so may 12-3, but those two are different keys."""
+        found = self.rows(members.keys) < 0 if len(known) else np.zeros(len(members.keys), bool)
+        usual, bare = members.spellings[found].T
+        found[found] = (places(usual, known.ravel()) >= 0) | (places(bare, known[:, 0]) >= 0)
+        return found
 
     def _sides(self, entry_id: str) -> Mask:
         """Rows that came after the job read as 0."""

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
-from dpclip.data.keys import normalised
+from dpclip.data.keys import spellings
 from dpclip.data.records import Records
 from dpclip.privacy.account import Account
 from dpclip.privacy.roster import Members, Roster
@@ -24,9 +24,9 @@ def members_of(roster: Roster, keys: Sequence[str], held_out: int = 0) -> Member
     """Return the units with these distinct `keys`, the last so many of which are `held_out`."""
     hashes = roster.hashed(keys)
     rows = roster.rows(hashes)
-    spellings = np.append(roster.spellings, np.uint64(0))[rows]
-    spellings[rows < 0] = roster.hashed(map(normalised, compress(keys, rows < 0)))
-    return Members(hashes, spellings, np.arange(len(keys)) >= len(keys) - held_out)
+    spelt = np.append(roster.spellings, np.zeros((1, 2), np.uint64), axis=0)[rows]
+    spelt[rows < 0] = roster.hashed(chain.from_iterable(map(spellings, compress(keys, rows < 0)))).reshape(-1, 2)
+    return Members(hashes, spelt, np.arange(len(keys)) >= len(keys) - held_out)
 
 
 def choose_members(
@@ -50,6 +50,10 @@ def choose_members(
         reserved: The members of a job that has begun, which it keeps.
         accept: The codes of refusals to overrule.
     """
+    if any(side.has_numbered_keys for side in filter(None, [training, held_out])):
+        raise UserError("With --image-key path, the keys of a ClassLabel are its numbers, which do not last. Drop it.")
+    if reserved is None:
+        account.require_room(share)
     units = dict.fromkeys(map(str, training.unit_keys))
     trained = len(units)
     units |= dict.fromkeys(map(str, held_out.unit_keys if held_out else ()))
@@ -64,13 +68,15 @@ def choose_members(
         refuse([Refusal("key-spelling", reason)], accept)
     pays = ~given.is_held_out | charges_held_out
     may_pay = account.can_pay(given, share) if reserved is None else given.among(reserved)
-    is_kept = np.where(pays, may_pay, ~roster.is_forgotten(given.keys))
+    is_kept = np.where(pays, may_pay, ~roster.is_forgotten(given))
     cause = "were not in it when it began" if reserved else "have too little of their cap left, or were forgotten"
+    refund = " `dpclip account refund` frees what an abandoned job has not spent."
+    has_open_job = any(entry.is_open for entry in account.entries)
     for side, name in ((is_kept[:trained], "unit"), (is_kept[trained:], "held-out unit")):
         if len(side) and not side.any():
             raise UserError(
                 f"No {name} is left for this job: all {len(side):,} {cause}. Nothing was spent. Give other data or a "
-                "smaller --share. `dpclip account show` lists what the units have left."
+                f"smaller --share. `dpclip account show` lists what the units have left.{refund * has_open_job}"
             )
     if left_out := list(compress(keys, ~is_kept)):
         logger.info("The job leaves out %d of %d units, which %s.", len(left_out), len(keys), cause)

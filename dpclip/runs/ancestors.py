@@ -66,15 +66,17 @@ def check_base(encoder: Encoder, config: JobConfig) -> None:
         return
     account = Account(config.account)
     catch_up_account(folder, ancestors[-1].get("account_id"), account)
-    books = [entry.books.get("run", ()) for entry in account.entries]
-    for run in (run for run in map(Run.from_json, ancestors) if run.account and run.account[0] == account.id):
-        if not (covering := [events for events in books if not shortfall(events, run.events)]):
+    books = {entry.id: entry.books.get("run", ()) for entry in account.entries}
+    paid = [run for run in ancestors if run.get("account_id") == account.id]
+    for run in sorted(paid, key=lambda run: "account_entry" not in run):  # an older or adopted one names no entry
+        own, events = run.get("account_entry"), Run.from_json(run).events
+        if not (covering := [name for name in books if own in (name, None) and not shortfall(books[name], events)]):
             raise UserError(
                 f"{account.folder} has no record of all that it paid for in {encoder.name}, so it is an older copy. "
                 "Nothing was spent. Restore the latest, or let each later run charge it: `dpclip train --resume`."
             )
         # The smallest, so that a larger one is left for a run that needs it.
-        books.remove(min(covering, key=lambda events: sum(event.steps for event in events)))
+        del books[min(covering, key=lambda name: sum(event.steps for event in books[name]))]
 
 
 def _require_recorded_weights(folder: Path) -> None:

@@ -336,7 +336,8 @@ class ModelJob(Job):
 
     def records(self, statement: Mapping[str, Any]) -> list[Record]:
         """Return each run's record, oldest first. `statement` has the public values of this one."""
-        own = record.spelt_as_in(self.ancestors, record.run_record(self.config, {**statement, **self.statement}))
+        paid = self.statement and self.statement | {"account_entry": self.id}
+        own = record.spelt_as_in(self.ancestors, record.run_record(self.config, {**statement, **paid}))
         own = record.with_own_guarantee(own) if "held_out_events" in own else own
         return with_adoption([*self.ancestors, own], self.folder)
 

@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dpclip.data.keys import normalised
+from dpclip.data.keys import normalised, spellings
 from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.entries import HELD_OUT, Entry
@@ -78,6 +78,34 @@ def test_a_job_is_refused_if_its_units_changed_since_it_chose_them(account):
     assert used(account, "17", "017") == [0.6, 0.6]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "are_twins"),
+    [
+        ("c1", "b'c1'", True),
+        ("555-123-1000", "5551231000", True),
+        ("0a3f9c01-0b2e-4007-8000-0c1d", "0A3F9C010B2E400780000C1D", True),
+        ("12-034", "12/34", False),
+        ("12-034", "12-34", True),
+        ("1-23", "12-3", False),
+        ("10", "1", False),
+    ],
+)
+def test_twins_are_found_in_either_order(tmp_path, first, second, are_twins):
+    for known, new in ((first, second), (second, first)):
+        account = Account.create(tmp_path / str(known == first), CAP, "customer")
+        reserve(account, "job", 0.1, [known])
+        assert account.roster.twins(members_of(account.roster, [known, new])).tolist() == [False, are_twins]
+
+
+def test_an_overdrawn_account_pays_for_nobody(account):
+    reserve(account, "known", 0.6, ["a"])
+    lost = Entry("lost", 0.0, None, {}, {"run": (costing(0.6),)}, is_open=False)
+    with pytest.raises(PlanError, match="does NOT hold"):
+        account.catch_up(lost, members_of(account.roster, ["a"]))
+    with pytest.raises(PlanError, match="does NOT hold"):
+        reserve(account, "next", 0.1, ["b"])
+
+
 def test_neither_side_is_charged_past_its_reservation(account):
     reserve(account, "job", 0.4, ["trained", "scored"], held_out=1)
     reserve(account, "unscored", 0.4, ["trained"])
@@ -107,7 +135,7 @@ def test_no_key_can_be_read_or_matched_with_another_account(account, tmp_path):
     for file in account.folder.iterdir():
         assert not any(mark in file.read_bytes() for mark in (b"example", "example".encode("utf-32-le")))
         assert file.stat().st_mode & 0o777 == 0o660
-    hashes = [{*one.roster.keys.tolist(), *one.roster.spellings.tolist()} for one in (account, other)]
+    hashes = [{*one.roster.keys.tolist(), *one.roster.spellings[:, 0].tolist()} for one in (account, other)]
     assert len(hashes[0]) == 100 and not hashes[0] & hashes[1]
     assert json.loads((account.folder / "account.json").read_bytes())["format_version"] == 3
 
@@ -139,4 +167,5 @@ def test_a_stored_spelling_never_changes():
     draw = random.Random(0)
     keys = ["".join(draw.choices("000117,,.-_ \nAaé٣ß", k=draw.randrange(9))) for _ in range(30_000)]
     assert list(map(normalised, keys)) == list(map(plainly, keys))
+    assert spellings("b'A-012-03'") == ("a12-3", "a1203")
     assert Roster(bytes(32)).hashed(["17"]).tobytes() == hashlib.blake2b(b"17", key=bytes(32), digest_size=8).digest()

@@ -15,11 +15,13 @@ from releases import card_of, forge, record_of, refusal
 from dpclip import DPConfig, DPTrainer, PrototypeConfig, UserError, build_prototypes
 from dpclip.comparison import CompareConfig, compare
 from dpclip.data.keys import is_held_out
+from dpclip.evaluation.private import ScoredUnits
 from dpclip.privacy.account import Account
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.release.verify import verify
+from dpclip.runs.job import Job, ModelJob
 from dpclip.training.engine import Engine
 
 ROOM = {2: 2.45607, 4: 4.91214}  # of a cap of 8 at 1e-5
@@ -56,6 +58,19 @@ def read(monkeypatch):
         train(engine, *arguments, **options)
 
     monkeypatch.setattr(Engine, "train", spied)
+    return log
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The keys of the units in each release of scores."""
+    log, draw = [], ScoredUnits.draw
+
+    def spied(units, *arguments):
+        log.append(sorted(set(units.scored_rows().unit_keys)))
+        return draw(units, *arguments)
+
+    monkeypatch.setattr(ScoredUnits, "draw", spied)
     return log
 
 
@@ -153,13 +168,18 @@ def test_a_kill_before_any_write_loses_no_charge(train, done, models, account, t
         assert [entry.is_open for entry in Account(account).entries] == [False, False]
 
 
-def test_held_out_units_pay_for_the_scores_alone(train, cli, done, account, table, models, tmp_path):
+def test_held_out_units_pay_for_the_scores_alone(train, scored, done, account, table, models, tmp_path):
     train("first", OLD, share=0.95)
     command = ["train", "--model", models["clip"], "--unit-column", "customer", "--account", account, "--share", 0.5]
     done(*command, "--data", table(OLD + NEW), "--eval-fraction", 0.5, "--private-scores", "--output", tmp_path / "run")
     held_out = [key for key in NEW if is_held_out(key, 0.5)]
     assert used(account, OLD) == [0.95] * 10 and any(is_held_out(key, 0.5) for key in OLD)
     assert used(account, NEW) == pytest.approx([0.075 if key in held_out else 0.5 for key in NEW])
+    assert scored == [sorted(held_out)]
+    assert [(job["as"], job["share"]) for job in done("account", "forget", account, held_out.pop())["releases"]] == [
+        ("held out", 0.075)
+    ]
+    new = [key for key in NEW if key in held_out or not is_held_out(key, 0.5)]
     stated = verify(tmp_path / "run/model").record
     assert sum(2 / event["noise_multiplier"] ** 2 for event in stated["held_out_events"]) == pytest.approx(
         0.075 * ROOM[4], 0.003
@@ -167,9 +187,10 @@ def test_held_out_units_pay_for_the_scores_alone(train, cli, done, account, tabl
 
     scores = done("eval", "retrieval", "--run", tmp_path / "run", "--share", 0.1, "--account", account)
     assert scores["privacy"]["with_models"]["epsilon"] == 8 and used(account, OLD) == [0.95] * 10
-    assert used(account, NEW) == pytest.approx([0.175 if key in held_out else 0.5 for key in NEW])
+    assert used(account, new) == pytest.approx([0.175 if key in held_out else 0.5 for key in new])
     done("eval", "retrieval", "--model", tmp_path / "run/model", "--data", table(NEW), *command[3:7], "--share", 0.5)
-    assert used(account, NEW) == pytest.approx([0.675 if key in held_out else 1 for key in NEW])
+    assert used(account, new) == pytest.approx([0.675 if key in held_out else 1 for key in new])
+    assert scored[1:] == [sorted(held_out), sorted(new)]
 
 
 def test_exact_scores_cost_nothing_and_a_blend_is_paid_by_the_training_units(train, account):
@@ -202,6 +223,7 @@ def test_the_cost_of_an_epsilon_is_fixed_before_the_data_is_read(train, account,
         (OLD, {}, "No unit is left for this job: all 10"),
         (NEW, {"held_out": OLD, "private_scores": True, "share": 0.9}, "No held-out unit is left"),
         (["C01", *NEW], {}, "'C01'. One person would get a cap for each.* --accept key-spelling"),
+        (NEW, {"share": None, "epsilon": 8}, "does not fit in the account"),
         (NEW, {"share": None, "noise_multiplier": 2, "declared_units": 30}, "Give --share"),
         (NEW, {"share": None, "max_advantage": 0.95}, "Give --share"),
     ],
@@ -272,11 +294,17 @@ def test_a_forgotten_unit_is_in_no_later_job(train, cli, done, read, account, tm
     result = train("third", OLD, held_out=["c40", "c41", "c42"], share=0.1)
     assert read[-2:] == [9, sorted(set(OLD) - {"c3"})] and result.assessment["units"] == 2
     assert used(account, ["c3", "c4"]) == [0.1, 0.2]
-    with pytest.raises(UserError, match="key-spelling"):
-        train("fourth", ["c03", *NEW], share=0.1)
     shown = done("account", "show", account)
     assert (shown["forgotten"], shown["balances"]) == (2, [{"left": 0.9, "units": 30}, {"left": 0.8, "units": 9}])
     assert "90% or more" in cli("account", "show", account)[1]
+
+    done("account", "forget", account, "C50")
+    done("account", "forget", account, "c50")
+    train("respelt", ["c03", "c-50", *NEW], share=0.1, accept="key-spelling")
+    assert read[-1] == sorted(NEW)
+    shutil.rmtree(tmp_path / "first")
+    with pytest.raises(UserError, match="private in the account"):
+        train("public", NEW, held_out=["c3", "c60"], share=0.1, eval_public=True)
 
     done("account", "open", tmp_path / "plain", "--epsilon", 8, "--unit-column", "customer")
     assert "--per-unit" in refusal(cli("account", "forget", tmp_path / "plain", "c3"))
@@ -297,3 +325,93 @@ def test_two_processes_leave_out_the_same_units(train, models, account, table, t
     assert launching.finish(launching.start(command, tmp_path / "log", processes=2)) == [0, 0]
     assert used(account, OLD + NEW) == [0.6] * 40
     assert json.loads((tmp_path / "run/private/steps.jsonl").read_bytes())["pairs"] == 30
+
+
+def test_a_class_label_is_known_by_its_names(models, read, account, tmp_path):
+    """`class_encode_column` numbers the names in order, so a newcomer shifts everyone after them."""
+
+    def train(name, keys, **settings):
+        config = DPConfig(output=tmp_path / name, account=account, share=1, unit_column="customer", **STEPS | settings)
+        DPTrainer(models["clip"], config, rows_of(keys).class_encode_column("customer")).train()
+
+    train("first", OLD[5:])
+    train("second", OLD)
+    assert read[-1] == OLD[:5]
+    with pytest.raises(UserError, match="do not last"):
+        train("third", NEW, image_key="path")
+
+
+def test_a_pattern_gives_keys_that_last(models, done, read, tmp_path):
+    flags = ["--unit-pattern", r"(c\d+)"]
+    done("account", "open", account := tmp_path / "by pattern", "--epsilon", 8, "--per-unit", *flags)
+    for month, keys in enumerate((OLD, OLD + NEW)):
+        (folder := tmp_path / f"month-{'ab'[month]}").mkdir()
+        for number, key in enumerate(keys):
+            tiny.picture(100 * month + number).save(folder / f"{key}.png")
+            (folder / f"{key}.txt").write_text(f"thing {number}")
+        paid = ["--account", account, "--share", 0.6, "--output", tmp_path / f"run{month}"]
+        done("train", "--model", models["clip"], "--data", folder, *flags, *paid)
+    assert read[-1] == sorted(NEW)
+
+
+def test_another_job_does_not_stand_in_for_an_ancestor_that_an_older_copy_lacks(train, account, tmp_path):
+    same = {"declared_units": 10}
+    train("trial", NEW[:10], **same)
+    backup = shutil.copytree(account, tmp_path / "backup")
+    last = train("second", NEW[10:], train("first", OLD, **same).model_folder, **same).model_folder
+    shutil.rmtree(account)
+    backup.rename(account)
+    with pytest.raises(UserError, match="older copy"):
+        train("third", OLD, last, **same)
+
+
+def test_a_job_that_cannot_be_resumed_gives_back_what_a_failure_leaves(
+    cli, models, account, table, tmp_path, monkeypatch
+):
+    paid = ["--model", models["clip"], "--data", table(NEW), "--unit-column", "customer", "--account", account]
+    (labels := tmp_path / "labels.txt").write_text("\n".join(tiny.COLOURS))
+    monkeypatch.setattr("dpclip.evaluation.private_run.release_count", lambda *_: 1 / 0)
+    monkeypatch.setattr("dpclip.prototypes.build.release", lambda *_, **__: 1 / 0)
+    for command in (["eval", "retrieval"], ["prototypes", "--labels", labels, "--output", tmp_path / "run"]):
+        with pytest.raises(ZeroDivisionError):
+            cli(*command, *paid, "--share", 0.6)
+    assert len(Account(account).entries) == 2 and max(used(account, NEW)) < 0.01
+
+
+def test_a_resumed_run_scores_no_unit_that_another_did_not_reserve(crash, train, monkeypatch):
+    """As when two commands for one folder read their data at once, and the first reserves and is killed."""
+    crash("run", NEW, held_out=OLD[:5], private_scores=True, share=0.4)
+    monkeypatch.setattr(ModelJob, "_reserved", lambda job: None)
+    with pytest.raises(UserError, match="with other units"):
+        train("run", NEW, held_out=OLD, private_scores=True, resume=True, share=0.4)
+
+
+def test_a_sweep_outlives_a_lost_race_and_a_crash_but_not_an_older_account(train, models, account, table, tmp_path):
+    paid = {"account": account, "unit_column": "customer", "share": 0.6, "model": models["clip"], "eval_fraction": 0.3}
+    paid |= {"data": table(OLD + NEW), "methods": ("gcl", "batch"), "steps": 1, "batch_size": 4}
+    config, reserve, update = CompareConfig(output=tmp_path / "sweep", **paid), Job.reserve, Engine._update
+
+    def beaten(job, *arguments):
+        if job.kind == "compare":
+            train("first", OLD)
+        return reserve(job, *arguments)
+
+    def crashing(engine, *arguments):
+        shutil.copytree(account, tmp_path / f"before {engine.config.method}")
+        return update(engine, *arguments) if engine.config.method == "gcl" else 1 / 0
+
+    for owner, name, stand_in, error in (
+        (Job, "reserve", beaten, UserError),
+        (Engine, "_update", crashing, ZeroDivisionError),
+    ):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
+            patch.setattr(owner, name, stand_in)
+            compare(config)
+    account.rename(tmp_path / "latest")
+    (tmp_path / "before gcl").rename(account)
+    with pytest.raises(UserError, match="older copy"):
+        compare(config)
+    shutil.rmtree(account)
+    (tmp_path / "latest").rename(account)
+    assert [run["score"] is None for run in compare(config).runs] == [False, True]
+    assert used(account, OLD + NEW) == pytest.approx([0.6] * 10 + [0.09 if is_held_out(k, 0.3) else 0.6 for k in NEW])
