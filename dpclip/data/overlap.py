@@ -5,18 +5,15 @@ Thumbnails find one picture that was saved twice. That only informs or refuses: 
 
 import json
 import logging
-import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import scipy
-import yaml
 from numpy.typing import NDArray
 from PIL import Image
 from xxhash import xxh3_64_intdigest
@@ -27,12 +24,12 @@ from dpclip.data.images import Unreadable
 from dpclip.data.keys import digest, keys_in_cell, normalised
 from dpclip.data.names import by_name
 from dpclip.data.records import Records
+from dpclip.data.run_files import UNITS_NAME, UNITS_VERSION, had_guarantee, private_folder_of, settings_of, unit_hashes
 from dpclip.data.splits import read_splits
-from dpclip.utils.errors import UNREADABLE, explaining
+from dpclip.utils.errors import UNREADABLE
 from dpclip.utils.files import atomic_write
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION, FILE_NAME = 1, "units.npz"
 Hashes = frozenset[int]
 Thumbnail = NDArray[np.uint8]
 _SIDE, _COARSE_SIDE = 16, 4
@@ -196,13 +193,9 @@ class UnitRecord:
     @classmethod
     def read(cls, private: Path) -> "UnitRecord":
         """Return the record in a run's `private` folder, or an empty one if there is none."""
-        if not (path := private / FILE_NAME).is_file():
+        if not (private / UNITS_NAME).is_file():
             return cls()
-        faults = (*UNREADABLE, BadZipFile, EOFError)
-        with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
-            if stored["format_version"] != FORMAT_VERSION:
-                raise ValueError("another format")
-            return cls(*(frozenset(stored[part.name].tolist()) for part in fields(cls)))
+        return cls(*(frozenset(part.tolist()) for part in unit_hashes(private, *(part.name for part in fields(cls)))))
 
     def __or__(self, other: "UnitRecord") -> "UnitRecord":
         return UnitRecord(*(own | vars(other)[name] for name, own in vars(self).items()))
@@ -220,8 +213,8 @@ def record_units(private: Path, sides: Sequence[Records], base_run: Path | None)
     if base_run:
         record |= units_of_run(base_run, sides)
     parts = {name: np.fromiter(hashes, np.uint64) for name, hashes in vars(record).items()}
-    with atomic_write(private / FILE_NAME) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **parts)
+    with atomic_write(private / UNITS_NAME) as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, format_version=UNITS_VERSION, **parts)
 
 
 def units_of_run(private: Path, at_hand: Sequence[Records]) -> UnitRecord:
@@ -229,7 +222,7 @@ def units_of_run(private: Path, at_hand: Sequence[Records]) -> UnitRecord:
 
     Where it stored no record, its data is read again or, if that has moved, looked for among `at_hand`.
     """
-    if (private / FILE_NAME).exists():
+    if (private / UNITS_NAME).exists():
         return UnitRecord.read(private)
     sides = data_of_run(private) or [side for side in at_hand if _has_fingerprint(side, private)]
     return UnitRecord.of(sides, is_protected=had_guarantee(private))
@@ -238,7 +231,7 @@ def units_of_run(private: Path, at_hand: Sequence[Records]) -> UnitRecord:
 def data_of_run(private: Path) -> list[Records]:
     """Return the rows that a run trained on or scored privately, as far as they are still where it read them."""
     with suppress(*UNREADABLE):
-        stored: dict[str, Any] = {"image_key": "path"} | _settings_of(private)
+        stored: dict[str, Any] = {"image_key": "path"} | settings_of(private)
         run = DataSettings(**{field.name: stored[field.name] for field in fields(DataSettings) if field.name in stored})
         if not (run.data and all(Path(name).expanduser().exists() for name in (run.data, run.eval_data or run.data))):
             return []
@@ -252,34 +245,15 @@ def data_of_run(private: Path) -> list[Records]:
     return []
 
 
-def had_guarantee(private: Path) -> bool:
-    """Return whether a run had a guarantee. If its settings are lost, assume that it did."""
-    given = _settings_of(private).get
-    return given("method") != "nonprivate" and given("noise_multiplier") != 0 and given("insecure_seed") is None
-
-
-def private_folder_of(model_name: str) -> Path | None:
-    """Return the private folder of the run in whose folder a model lies, if this user may read it."""
-    model = Path(model_name).expanduser().resolve()
-    private = model.parent / "private"
-    return private if model_name and model.is_dir() and os.access(private, os.R_OK | os.X_OK) else None
-
-
 def with_ancestors(folders: Sequence[Path]) -> list[Path]:
     """Return these private folders, and then those of the runs behind their base models that are still in place."""
     found = list(dict.fromkeys(folder.resolve() for folder in folders))
     for private in found:  # it grows
         with suppress(*UNREADABLE):
-            base = private_folder_of(_settings_of(private)["model"])
+            base = private_folder_of(settings_of(private)["model"])
             if base and base not in found:
                 found.append(base)
     return found
-
-
-def _settings_of(private: Path) -> dict[str, Any]:
-    with suppress(*UNREADABLE, yaml.YAMLError):
-        return dict(yaml.safe_load((private / "config.yaml").read_bytes()))
-    return {}
 
 
 def _has_fingerprint(records: Records, private: Path) -> bool:

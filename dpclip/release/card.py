@@ -12,9 +12,10 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_downloa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image, ImageDraw, ImageFont
 
-from dpclip.privacy.composition import Guarantee, Run, left_out
+from dpclip.privacy.composition import Guarantee, Run
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import record
+from dpclip.release.gaps import gaps
 from dpclip.release.record import Record
 from dpclip.utils import tables
 from dpclip.utils.errors import first_line
@@ -46,10 +47,6 @@ _ACCOUNTANTS = {
     "rdp": "Opacus's Rényi DP analysis",
     "pure": "The sum of the events' ε",
     "filter": "A Rényi filter at orders fixed beforehand, with Opacus's Rényi DP analysis",
-}
-_LABEL_SOURCES = {
-    "--labels": "a list that the publisher declared public",
-    "ClassLabel": "the source's own `ClassLabel` or list, which may have been made from private folder names or rows",
 }
 _SCORE_STAGES = {
     "count": "Count of the units to score",
@@ -101,8 +98,6 @@ def write_card(folder: Path, privacy: Record, licence: Mapping[str, str], kind: 
         "runs": runs,
         "settings": settings,
         "mechanism": privacy.get("mechanism") or _MECHANISMS.get(privacy["method"]),
-        "left_out": left_out(record.parse_runs(runs)),
-        "of_format_1": record.format_1_runs(runs),
     }
     body = _TEMPLATES.get_template(f"kinds/{kind}.md.jinja").make_module(values | details)
     metadata = _metadata(privacy, licence, vars(body)["pipeline_tag"])
@@ -273,9 +268,8 @@ _TEMPLATES.globals |= {
     "event_names": _event_names,
     "events_of": record.events_of,
     "exact_scores": _exact_scores,
-    "format_1_gaps": record.FORMAT_1_GAPS,
+    "gaps": gaps,
     "guarantee": record.describe_guarantee,
-    "label_sources": _LABEL_SOURCES,
     "paid_by": lambda runs, account: [n for n, run in enumerate(runs, 1) if run.get("account_id") == account],
     "parse_run": Run.from_json,
     "plot": _PLOT_NAME,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpclip.data.overlap import private_folder_of
+from dpclip.data.run_files import private_folder_of
 from dpclip.models.encoder import Encoder
 from dpclip.release import record
 from dpclip.release.record import Record

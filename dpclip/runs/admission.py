@@ -4,16 +4,19 @@ import logging
 from collections.abc import Collection, Sequence
 from itertools import chain, compress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zipfile import BadZipFile
 
 import numpy as np
 
 from dpclip.data.keys import spellings
-from dpclip.data.records import Records
 from dpclip.privacy.account import Account
 from dpclip.privacy.roster import Members, Roster
 from dpclip.utils.errors import UNREADABLE, Refusal, UserError, explaining, listing, refuse
 from dpclip.utils.files import atomic_write
+
+if TYPE_CHECKING:  # it imports `datasets`, which reading a run's files does not need
+    from dpclip.data.records import Records
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1  # of a run's copy of its members
@@ -32,8 +35,8 @@ def members_of(roster: Roster, keys: Sequence[str], held_out: int = 0) -> Member
 def choose_members(
     account: Account,
     share: float,
-    training: Records,
-    held_out: Records | None,
+    training: "Records",
+    held_out: "Records | None",
     *,
     charges_held_out: bool,
     reserved: Members | None,
@@ -83,7 +86,7 @@ def choose_members(
     return given.where(pays & is_kept), left_out
 
 
-def without(records: Records, keys: Collection[str]) -> Records:
+def without(records: "Records", keys: Collection[str]) -> "Records":
     """Return `records` without the units that have these keys."""
     rows = [row for row, key in enumerate(records.unit_keys) if key not in keys] if keys else range(len(records))
     return records if len(rows) == len(records) else records.subset(rows)

@@ -44,7 +44,7 @@ from dpclip.release.licences import require_known_licence
 from dpclip.release.push import Pushed, check_destination, push
 from dpclip.release.record import Record
 from dpclip.release.result import RunResult
-from dpclip.runs import fingerprints
+from dpclip.runs import fingerprints, related
 from dpclip.runs.accounts import Payment, account_statement, job_details, refusing
 from dpclip.runs.admission import choose_members, read_members, without, write_members
 from dpclip.runs.adopted import adopter_of, with_adoption
@@ -373,12 +373,14 @@ class ModelJob(Job):
     def push(self, repo: str, *, public: bool, accept: Sequence[str] = ()) -> Pushed:
         """Verify the export and push it to `repo`, as `dpclip push` does."""
         codes = (*self.config.accept, *accept)
+        self._announce_related()
         pushed = self._world.on_main(lambda: push(self.folder.exported(), repo, public=public, accept=codes).to_json())
         return Pushed.from_json(pushed)
 
     def push_if_asked(self, result: Result) -> Result:
         """Follow --push-to-hub, and return `result` with what was pushed. A failure's message has the result."""
         if (repo := self.config.push_to_hub) is None:
+            self._announce_related()
             return result
         try:
             pushed: Any = {"pushed": self.push(repo, public=self.config.public).to_json()}
@@ -386,3 +388,6 @@ class ModelJob(Job):
             what = "training" if self.kind == "train" else "classifier"
             raise UserError(f"{error}\n\nThe {what} itself is finished.\n{result}") from error
         return replace(result, **pushed)
+
+    def _announce_related(self) -> None:
+        self._world.on_main(lambda: related.announce(self.folder.model))

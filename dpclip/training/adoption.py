@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dpclip.config import DPConfig
 from dpclip.data.keys import digest
-from dpclip.data.overlap import private_folder_of
+from dpclip.data.run_files import private_folder_of
 from dpclip.methods import METHODS
 from dpclip.privacy.account import Account, Book
 from dpclip.privacy.composition import Run
@@ -118,9 +118,7 @@ def _require_adoptable(run: Run, account: Account, name: str, adopter: str | Non
 
 
 def _require_one_history(first: RunFolder, second: RunFolder) -> None:
-    logs = (folder.steps.read_bytes() if folder.steps.is_file() else b"" for folder in (first, second))
-    shorter, longer = sorted(logs, key=len)
-    if not longer.startswith(shorter):
+    if history.have_parted(first, second):
         raise UserError(
             f"{first.root} and {second.root} are copies of one run that each took steps of their own, and an account "
             "has one entry for a run. Nothing was charged. The cap can cover only one of them."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, pld
-from releases import record_of
+from releases import files_in, record_of
 from siblings import beside, edit, first, people, twin  # noqa: F401
 
 from dpclip.privacy.account import Account
@@ -195,3 +195,10 @@ def test_an_adopted_run_and_its_ancestor_count_under_the_account(first, beside, 
     for root in (child, paid, child.with_name("a-copy")):
         found = find(root)
         assert len(found.members) == 3 and found.guarantee.epsilon == 16 and "An account adopted" in str(found)
+
+
+def test_train_says_the_total_and_publishes_none_of_it(first, beside, caplog):
+    second = beside("second")
+    figure = str(find(second).guarantee.epsilon)
+    assert f"The 2 runs on this data together come to a total of ε = {figure} " in caplog.text
+    assert not any(f"ε = {figure}".encode() in content for content in files_in(second / "model").values())
