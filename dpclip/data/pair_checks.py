@@ -67,9 +67,10 @@ def training_text_refusals(records: Records, texts: Sequence[Lines], config: Bud
     """Yield refusals of markup, of too little text, or of one text for all where there are no other negatives."""
     if not records.uses_labels:
         yield from markup_refusals(records)
+    spends = config.epsilon or config.share or config.max_advantage
     if found := list(text_refusals(records, texts)):
         yield from found
-    elif config.negatives in (None, "sketch") and (config.epsilon or config.share) and config.insecure_seed is None:
+    elif config.negatives in (None, "sketch") and spends and config.insecure_seed is None:
         first = next(own[0] for own in texts if own)
         if first and all(text == first for own in texts for text in own):
             reason = f"Every caption is {first[:60]!r}, so no pair has a negative, and the budget would go to noise."

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dpclip.privacy.account_files import FILE_NAME, checksum, locked, write_durably
 from dpclip.privacy.accounting import Cap
-from dpclip.privacy.entries import Entry, Standing, share_after, used_by_all
+from dpclip.privacy.entries import Entry, Standing, share_after, used_by_all, with_entries
 from dpclip.privacy.events import Event, PlanError, SelectiveGaussian, shortfall, union
 from dpclip.privacy.roster import Mask, Members, Roster
 
@@ -36,6 +36,8 @@ class Account:
         With `cap.per_unit`, that holds for each unit by itself (the individual filter of Feldman and Zrnic). A job
         must then read no unit but its `Members`, and its share must be fixed before it reads any.
     """
+
+    entries: list[Entry]
 
     def __init__(self, path: str | Path) -> None:
         self.folder = Path(path).expanduser().resolve()
@@ -159,21 +161,22 @@ class Account:
             self._require_covered(self._add(entry, members))
 
     def adopt(self, entries: Sequence[Entry]) -> None:
-        """Charge every unit, present or future, for those of these earlier jobs that are new here: all, or none."""
+        """Charge every unit, present or future, for all that is new here of these earlier jobs, or refuse."""
         with self._changing():
-            if not (new := list({entry.id: entry for entry in entries if not self.find(entry.id)}.values())):
+            merged = with_entries(self.entries, entries)
+            if [entry.books for entry in merged] == [entry.books for entry in self.entries]:
                 return
             if not all(entry.charges_all for entry in self.entries):
                 raise PlanError(
                     f"{self.folder} has a cap for each unit and has paid for a job, so it can adopt no more. Nothing "
                     "was charged. A model that is trained on from such a run has that run's ε added to the cap."
                 )
-            if not self.cap.holds(used := used_by_all(self.cap, [*self.entries, *new])):
+            if not self.cap.holds(used := used_by_all(self.cap, merged)):
                 raise PlanError(
                     f"These runs do not fit in the account {self.folder}: they need {used - self.used:.2%} of the cap, "
                     f"and {self.left:.2%} is left. Nothing was charged, and its cap does not cover them."
                 )
-            self.entries += new
+            self.entries = merged
 
     def forget(self, unit: Members) -> None:
         """Keep a unit of a per-unit account out of all jobs that have not yet reserved it."""

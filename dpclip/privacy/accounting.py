@@ -120,11 +120,16 @@ def split_pure(events: Sequence[Event]) -> tuple[tuple[Event, ...], float]:
     return tuple(event for event in events if not isinstance(event, Exponential)), pure
 
 
+def suits_prv(events: Sequence[Event], delta: float, rough_epsilon: float) -> bool:
+    """Return whether PRV's grid fits in memory, and its rounding errors stay far below `delta`."""
+    steps = sum(event.steps for event in events)
+    return rough_epsilon <= _PRV_MAX_EPSILON and steps <= _PRV_MAX_STEPS and delta >= _PRV_MIN_DELTA_PER_STEP * steps
+
+
 @np.errstate(all="ignore")
 def _prv_epsilon(events: Sequence[Event], delta: float, rough_epsilon: float, as_guess: bool) -> float:
     """PRV's upper bound, or infinity where PRV does not apply or cannot be trusted."""
-    steps = sum(event.steps for event in events)
-    if rough_epsilon > _PRV_MAX_EPSILON or steps > _PRV_MAX_STEPS or delta < _PRV_MIN_DELTA_PER_STEP * steps:
+    if not suits_prv(events, delta, rough_epsilon):
         return math.inf
     epsilon_error = max(0.005, rough_epsilon / 500)
     delta_error = delta / 1000

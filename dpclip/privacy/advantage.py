@@ -7,11 +7,20 @@ has is the total variation distance between what is published with a unit and wi
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from dpclip.privacy.accounting import Cap, Spent, compose, least_noise_for, privacy_loss, renyi_cost, split_pure
+from dpclip.privacy.accounting import (
+    Cap,
+    compose,
+    least_noise_for,
+    privacy_loss,
+    renyi_cost,
+    split_pure,
+    suits_prv,
+)
 from dpclip.privacy.composition import Exposure, Guarantee, Run, total
 from dpclip.privacy.count import Count
 from dpclip.privacy.events import Event, Gaussian, PlanError, PoissonGaussian
@@ -19,6 +28,7 @@ from dpclip.privacy.events import Event, Gaussian, PlanError, PoissonGaussian
 _SCALE = 10**4  # an advantage is rounded up to four decimals
 _DELTA_ERROR = 1e-7  # of PRV's grid; the bound adds it back
 _LOW_ORDERS = (1.1, 2)  # where Rényi costs bound an advantage best
+_MOST_FOR_ANCESTORS = 0.97  # PRV's error changes with N, and must not refuse a run whose count is paid
 _MOST_CAP = 10_000  # in hundredths of ε
 
 
@@ -38,21 +48,27 @@ def _of_exposure(exposure: Exposure) -> float:
         rest, pure = _of_renyi(exposure.renyi), 0.0
     else:
         events, pure = split_pure(exposure.events)
-        rest = _of_events(events, exposure.spent)
+        rest = _of_events(events, exposure.spent.epsilon)
     together = 1 - (1 - rest) * (1 - math.tanh((pure + exposure.count_epsilon) / 2))
     return min(together, 1 - (1 - exposure.delta) * (1 - math.tanh(exposure.spent.epsilon / 2)))
 
 
-def _of_events(events: Sequence[Event], spent: Spent) -> float:
-    plain = [event for event in events if isinstance(event, Gaussian | PoissonGaussian) and event.sampling_rate == 1]
-    if len(plain) == len(events):  # they are one Gaussian release
-        return math.erf(math.sqrt(math.fsum(event.steps / event.noise_multiplier**2 for event in plain) / 8))
-    if spent.accountant.startswith("prv"):
-        error = max(spent.epsilon / 500, 2e-5 * math.sqrt(sum(event.steps for event in events)))  # bounds the grid
-        losses = privacy_loss(events, error, _DELTA_ERROR)
-        kept = losses.domain.ts > -error
-        return float(losses.pmf[kept] @ -np.expm1(-error - losses.domain.ts[kept])) + _DELTA_ERROR
-    return _of_renyi([(order, renyi_cost(events, order)) for order in _LOW_ORDERS])
+@np.errstate(all="ignore")
+def _of_events(events: Sequence[Event], epsilon: float) -> float:
+    plain = [event for event in events if isinstance(event, Gaussian | PoissonGaussian)]
+    unsampled = 1.0
+    if len(plain) == len(events):  # with no credit for sampling, they are one Gaussian release
+        unsampled = math.erf(math.sqrt(math.fsum(event.steps / event.noise_multiplier**2 for event in plain) / 8))
+        if all(event.sampling_rate == 1 for event in plain):
+            return unsampled
+    if suits_prv(events, _DELTA_ERROR, epsilon):
+        error = max(epsilon / 500, 2e-5 * math.sqrt(sum(event.steps for event in events)))  # bounds the grid
+        with suppress(RuntimeError, ValueError):
+            losses = privacy_loss(events, error, _DELTA_ERROR)
+            kept = losses.domain.ts > -error
+            found = float(losses.pmf[kept] @ -np.expm1(-error - losses.domain.ts[kept])) + _DELTA_ERROR
+            return found if found < unsampled else unsampled  # also for a NaN
+    return min(unsampled, _of_renyi([(order, renyi_cost(events, order)) for order in _LOW_ORDERS]))
 
 
 def _of_renyi(costs: Sequence[tuple[float, float]]) -> float:
@@ -70,7 +86,8 @@ def _of_renyi(costs: Sequence[tuple[float, float]]) -> float:
 
 def least_noise_for_advantage(most: float, runs_at: Callable[[float], Sequence[Run]]) -> float | None:
     """Return the least noise multiplier, to 0.1%, whose `runs_at` have an advantage of at most `most`, or None."""
-    return least_noise_for(most, lambda noise: advantage(total(runs_at(noise))))
+    # The search keeps three decimals.
+    return least_noise_for(round(10 * most, 9), lambda noise: round(10 * advantage(total(runs_at(noise))), 9))
 
 
 def nominal_epsilon(most: float, ancestors: Sequence[Run], run: Run, *, is_counted: bool) -> float:
@@ -90,15 +107,18 @@ def nominal_epsilon(most: float, ancestors: Sequence[Run], run: Run, *, is_count
         count = Count.planned(1, None, epsilon_at(noise), None) if is_counted else None
         return [*ancestors, replace(run, events=(Gaussian(noise),), count=count)]
 
-    if (noise := least_noise_for_advantage(most, runs_at)) is not None:
-        return epsilon_at(noise)
-    if ancestors and not run.disjoint and total([*ancestors, replace(run, events=())]) is None:
+    if (before := total([*ancestors, replace(run, events=())])) is None:
         raise PlanError(
             "The base model has no guarantee for this kind of unit, so no noise meets --max-advantage. Use the same "
             "unit or, if none of this data's units was in any of its runs, add --disjoint-units."
         )
-    spent = f" The base model's runs allow {advantage(total(ancestors)):g} already." if ancestors else ""
-    raise PlanError(f"No amount of noise is certified at --max-advantage {most:g}.{spent} Raise it.")
+    if ancestors and (spent := advantage(before)) > most * (1 if run.disjoint else _MOST_FOR_ANCESTORS):
+        raise PlanError(
+            f"The base model's runs allow {spent:g} already, so --max-advantage {most:g} leaves no room. Raise it."
+        )
+    if (noise := least_noise_for_advantage(most, runs_at)) is None:
+        raise PlanError(f"No amount of noise is certified at --max-advantage {most:g}. Raise it.")
+    return epsilon_at(noise)
 
 
 def cap_for_advantage(most: float, delta: float) -> float:

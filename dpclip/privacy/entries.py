@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, event_from_json
+from dpclip.privacy.events import Event, event_from_json, union
 
 HELD_OUT = "held-out"  # the name of the ledger of a job's scores on its held-out units
 
@@ -92,6 +92,17 @@ def used_by_all(cap: Cap, entries: Sequence[Entry]) -> float:
     common = [entry for entry in entries if entry.charges_all]
     reserved = math.fsum(entry.reserved for entry in common if entry.is_open)
     return reserved + cap.share_used(entry.costs(cap) for entry in common if not entry.is_open)
+
+
+def with_entries(entries: Sequence[Entry], further: Sequence[Entry]) -> list[Entry]:
+    """Return `entries` and then the `further` ones. Those with one id become one, with the most that any shows."""
+    merged: dict[str, Entry] = {}
+    for entry in [*entries, *further]:
+        first = merged.get(entry.id, entry)
+        books = first.books | {name: union(first.books.get(name, ()), own) for name, own in entry.books.items()}
+        reserved, is_open = max(first.reserved, entry.reserved), first.is_open and entry.is_open
+        merged[entry.id] = replace(first, books=books, reserved=reserved, is_open=is_open)
+    return list(merged.values())
 
 
 def share_after(used: float) -> float:

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -68,6 +68,7 @@ class Plan(ABC):
     scores_apart: bool = False  # the scores are on held-out units, which are in no step
     room: Room | None = None  # what an account has reserved for the events
     scores_room: Room | None = None  # what it has reserved for scores that are apart
+    allows: Callable[[Sequence[Event]], bool] | None = field(default=None, compare=False)  # a further limit on events
 
     def __post_init__(self) -> None:
         if not 1 <= self.batch_size <= self.units or self.steps < 1:
@@ -112,8 +113,8 @@ class Plan(ABC):
         return replace(plan, noise_multiplier=least_noise(epsilon, plan.delta, events_at, plan.room))
 
     def affords(self, events: Sequence[Event], epsilon: float | None) -> bool:
-        """Return whether the events fit in the plan's room and cost at most `epsilon`."""
-        fits = self.room is None or self.room.holds(events)
+        """Return whether the events fit in the plan's room and any further limit, and cost at most `epsilon`."""
+        fits = (self.room is None or self.room.holds(events)) and (self.allows is None or self.allows(events))
         return fits and (epsilon is None or compose(events, self.delta).epsilon <= epsilon)
 
     @property

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from dpclip.privacy.account import Account
+from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
 from dpclip.release.record import Record
 from dpclip.runs import fingerprints
-from dpclip.runs.accounts import account_statement
+from dpclip.runs.accounts import account_statement, refusing
 from dpclip.runs.folder import RunFolder, read_own, write_own
 from dpclip.utils.errors import UserError
 
@@ -21,6 +23,16 @@ def write_mark(folder: RunFolder, account: Account, runs: int) -> None:
 def adopter_of(folder: RunFolder | None) -> str | None:
     """Return the id of the account that adopted a run, if one did."""
     return _mark(folder).get("statement", {}).get("account_id")
+
+
+@refusing()
+def is_adopted_by(folder: RunFolder, path: str) -> bool:
+    """Return whether the account at `path` adopted a run. Refuse if the run's ledger would charge it elsewhere."""
+    if adopter_of(folder) != (account := Account(path)).id:
+        return False
+    if not ((book := Ledger(folder.ledger, resume=True).book) and Path(book.account) == account.folder):
+        raise UserError(f"The account has moved since it adopted {folder.root}. First repeat `dpclip account adopt`.")
+    return True
 
 
 def with_adoption(runs: Sequence[Record], folder: RunFolder | None) -> list[Record]:

@@ -15,6 +15,7 @@ from dpclip.privacy.composition import Guarantee, Run, overlapping, total
 from dpclip.privacy.events import shortfall
 from dpclip.release import lineage, record
 from dpclip.release.record import Record, unit_of
+from dpclip.runs import fingerprints
 from dpclip.runs.accounts import refusing
 from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder
@@ -67,9 +68,9 @@ def check_base(encoder: Encoder, config: JobConfig) -> None:
     account = Account(config.account)
     catch_up_account(folder, ancestors[-1].get("account_id"), account)
     books = {entry.id: entry.books.get("run", ()) for entry in account.entries}
-    paid = [run for run in ancestors if run.get("account_id") == account.id]
-    for run in sorted(paid, key=lambda run: "account_entry" not in run):  # an older or adopted one names no entry
-        own, events = run.get("account_entry"), Run.from_json(run).events
+    named = zip(fingerprints.run_ids(folder, len(ancestors)), ancestors, strict=True)
+    paid = [(own, Run.from_json(run).events) for own, run in named if run.get("account_id") == account.id]
+    for own, events in sorted(paid, key=lambda run: run[0] is None):  # with no id, any entry of such events must do
         if not (covering := [name for name in books if own in (name, None) and not shortfall(books[name], events)]):
             raise UserError(
                 f"{account.folder} has no record of all that it paid for in {encoder.name}, so it is an older copy. "

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -32,7 +33,7 @@ _MEANINGS = {
 }
 
 
-def write(folder: RunFolder, run_id: str, inputs: Fingerprints) -> None:
+def write(folder: RunFolder, run_id: str, inputs: Mapping[str, Any]) -> None:
     """Store a new run's id, and the digests of its `inputs`."""
     write_json(folder.fingerprints, {"format_version": FORMAT_VERSION, "run_id": run_id, **inputs})
 
@@ -48,6 +49,18 @@ def read(folder: RunFolder) -> dict[str, Any]:
 def run_id(folder: RunFolder) -> str:
     """Return the id that marks each file of the run, and its entry in an account."""
     return str(read(folder).get("run_id"))
+
+
+def run_ids(folder: RunFolder | None, runs: int) -> list[str | None]:
+    """Return the id of each of the `runs` that made the model in `folder`, oldest first, or None where it is unknown.
+
+    A record has no id, so a run notes those of its ancestors if its base model lies in a run's folder.
+    """
+    known: list[str | None] = []
+    with suppress(UserError):
+        stored = read(folder) if folder and runs else {}
+        known = [*stored.get("lineage", [None] * (runs - 1)), stored.get("run_id")]
+    return known if len(known) == runs else [None] * runs
 
 
 def fixed_settings(config: Settings) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """All that a run has spent, read from its folder. No model is loaded, and nothing is written."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import checked_delta
 from dpclip.privacy.composition import Run
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Event, extended
+from dpclip.privacy.events import Event, extended, shortfall
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.plan import usable_delta
 from dpclip.release import record
@@ -39,6 +40,11 @@ class History:
     ancestors: list[Record] | None  # oldest first; None if it has or may have some, and no file shows them
     stated: Record | None  # its own record, as its release or else its checkpoint has it
 
+    @property
+    def ancestor_ids(self) -> list[str | None]:
+        """The id of each of its `ancestors`, where it is known."""
+        return fingerprints.run_ids(self.folder, len(self.ancestors or ()) + 1)[:-1]
+
 
 def read(folder: RunFolder) -> History:
     """Return the history of a run of `train` or `prototypes`, finished or not, by the most that any file shows.
@@ -58,8 +64,22 @@ def read(folder: RunFolder) -> History:
             events = extended(ledger.events, uncharged(folder, ledger.events, run_id))
             run = replace(run, events=events, held_out_events=tuple(held_out_events(folder)))
         later = later_scores(folder)
-    none_before: list[Record] | None = [] if inputs.get("ancestors") == digest(["[]"]) else None
+    has_none = inputs.get("ancestors") == digest(["[]"]) or inputs.get("lineage") == []
+    none_before: list[Record] | None = [] if has_none else None
     return History(folder, run_id, settings, run, later, runs[:-1] if runs else none_before, runs[-1] if runs else None)
+
+
+def may_show(runs: Sequence[Record], own: Run, ancestors: Sequence[Record] | None) -> bool:
+    """Return whether the last of `runs` may be the record of the run `own`, or of one of its checkpoints.
+
+    Accounts are not compared, since an adoption changes them. None stands for unknown `ancestors`.
+    """
+    *earlier, shown = record.parse_runs(runs)
+    before = earlier if ancestors is None else record.parse_runs(ancestors)
+    if [(run.events, run.count) for run in before] != [(run.events, run.count) for run in earlier]:
+        return False
+    is_alike = (own.private, own.count, own.unit_column) == (shown.private, shown.count, shown.unit_column)
+    return is_alike and not shortfall(own.events + own.held_out_events, shown.events + shown.held_out_events)
 
 
 def have_parted(first: RunFolder, second: RunFolder) -> bool:

@@ -48,7 +48,7 @@ from dpclip.runs import fingerprints, related
 from dpclip.runs.accounts import Payment, account_statement, job_details, refusing
 from dpclip.runs.admission import choose_members, read_members, without, write_members
 from dpclip.runs.adopted import adopter_of, with_adoption
-from dpclip.runs.ancestors import JobConfig, ancestors_for, check_base, total_with_ancestors
+from dpclip.runs.ancestors import JobConfig, ancestors_for, check_base, folder_of, total_with_ancestors
 from dpclip.runs.folder import RunFolder, record_accepted, staging
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError, listing
@@ -218,7 +218,7 @@ class ModelJob(Job):
         super().__init__(kind, config, ancestors_for(encoder, config), folder.root.absolute())
         self.folder, self.base_run, self._world = folder, lineage.run_of(encoder), world
         self._inputs: fingerprints.Fingerprints = {}
-        self._given: fingerprints.Fingerprints = {}  # of the data before `admit`, for `dpclip eval --run`
+        self._notes: dict[str, Any] = {}  # stored with the fingerprints, and never compared
         self._held = ExitStack()
         world.on_main(lambda: self._check_start(encoder))
 
@@ -236,11 +236,12 @@ class ModelJob(Job):
                 licence=licence_metadata(config.license, encoder.name, encoder.commit),
             )
         check_base(encoder, config)
+        self._notes["lineage"] = fingerprints.run_ids(folder_of(encoder), len(self.ancestors))
 
     def admit(self, training: Records, held_out: Records | None, world: World) -> tuple[Records, Records | None]:
         admitted = super().admit(training, held_out, world)
         if admitted[0] is not training:
-            self._given = {"given_units": digest(training.unit_keys)}
+            self._notes["given_units"] = digest(training.unit_keys)  # for `dpclip eval --run`
         return admitted
 
     def _reserved(self) -> Members | None:
@@ -325,7 +326,7 @@ class ModelJob(Job):
         """The ledger comes last, so a folder that has one has the settings and the fingerprints too."""
         folder, self.id = self.folder, uuid.uuid4().hex
         write_settings(self.config, folder.config)
-        fingerprints.write(folder, self.id, self._inputs | self._given)
+        fingerprints.write(folder, self.id, self._inputs | self._notes)
         try:
             count = self.reserve(share, planned)
         except UserError:  # another job came first, and the same command must work again
@@ -336,8 +337,7 @@ class ModelJob(Job):
 
     def records(self, statement: Mapping[str, Any]) -> list[Record]:
         """Return each run's record, oldest first. `statement` has the public values of this one."""
-        paid = self.statement and self.statement | {"account_entry": self.id}
-        own = record.spelt_as_in(self.ancestors, record.run_record(self.config, {**statement, **paid}))
+        own = record.spelt_as_in(self.ancestors, record.run_record(self.config, {**statement, **self.statement}))
         own = record.with_own_guarantee(own) if "held_out_events" in own else own
         return with_adoption([*self.ancestors, own], self.folder)
 

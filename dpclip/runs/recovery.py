@@ -18,7 +18,7 @@ from dpclip.runs import fingerprints, ledger_copies
 from dpclip.runs.accounts import job_details, refusing
 from dpclip.runs.admission import read_members
 from dpclip.runs.folder import RunFolder, logged_steps
-from dpclip.utils.errors import UNREADABLE
+from dpclip.utils.errors import UNREADABLE, UserError
 
 logger = logging.getLogger(__name__)
 LATER_SCORES = "later scores"  # the name of a run's `eval_ledger` in the account that adopted it
@@ -51,6 +51,11 @@ def catch_up_account(
         scores = {HELD_OUT: tuple(held_out_events(folder)), LATER_SCORES: later_scores(folder)}
         books |= {name: events for name, events in scores.items() if events}
         details = job_details("train", folder.root.absolute())
+        if folder.adopted.exists() and not named.find(run_id):
+            raise PlanError(
+                f"{named.folder} adopted {folder.root} and has no record of it, so it is an older copy. Restore the "
+                "latest, or adopt the run again."
+            )
         members = None if named.find(run_id) else read_members(folder.members)
         if named.catch_up(Entry(run_id, share, ledger.count, details, books, is_open=share > 0), members):
             logger.warning("%s knew less than %s, so the difference is charged.", named.folder, details["run"])
@@ -59,10 +64,10 @@ def catch_up_account(
 
 def catch_up_entry(account: Account, entry: Entry) -> None:
     """Bring `entry` up to date with its job's files, if they are still where it ran and this user may read them."""
-    folder, book, sweep = RunFolder(entry.about["run"]), None, {}
-    with suppress(OSError, PlanError):
-        book = Ledger(folder.ledger, resume=True).book
-    if book and book.entry == entry.id:
+    folder, run_id, sweep = RunFolder(entry.about["run"]), None, {}
+    with suppress(OSError, PlanError, UserError):
+        run_id = book.entry if (book := Ledger(folder.ledger, resume=True).book) else fingerprints.run_id(folder)
+    if run_id == entry.id:
         catch_up_account(folder, account.id, account)
     with suppress(*UNREADABLE):
         sweep = dict(json.loads(folder.comparison.read_bytes()))

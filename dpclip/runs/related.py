@@ -48,6 +48,7 @@ class Member:
     id: str | None = None
     later_scores: tuple[Event, ...] = ()
     ancestors: Sequence[Record] | None = ()  # None if they are unknown
+    ancestor_ids: Sequence[str | None] = ()
     base: str = ""  # its --model
     released: Record | None = None  # its own record, if it has finished
     weights: str | None = None  # without a folder, the hash of its weights, if a descendant's --model shows that
@@ -196,7 +197,9 @@ def _read(folder: RunFolder) -> Member:
             return Member(folder, "comparison", Run(False, None, False) if is_exact else None)
         found = history.read(folder)
         state, base = "finished" if folder.model.is_dir() else "unfinished", str(found.settings.get("model") or "")
-        member = Member(folder, state, found.run, found.id, found.later_scores, found.ancestors, base)
+        member = Member(
+            folder, state, found.run, found.id, found.later_scores, found.ancestors, found.ancestor_ids, base
+        )
         member.released = found.stated if state == "finished" else None
         if adopter_of(folder):  # its account has paid for its later scores too
             member.later_scores, member.is_adopted = (), True
@@ -238,40 +241,45 @@ def _lineage(member: Member, known: list[Member]) -> list[Member]:
 def _parent(child: Member, known: list[Member]) -> Member | None:
     """The run that made its base model, which is added to `known` if it is not there.
 
-    A record has no id, and two runs may have equal ones. So the stored path decides, as far as it still leads anywhere.
+    A record has no id, and two runs may have equal ones. So the id that the child noted decides, or else its stored
+    path, as far as that still leads anywhere.
     """
     if child.ancestors is not None and not child.ancestors:
         return None
-    named = None
+    named, parent_id = None, child.ancestor_ids[-1] if child.ancestor_ids else None
     with suppress(*UNREADABLE):
         if private := private_folder_of(child.base):
             named = next((one for one in known if private.parent in _folders([one])), None)
             named = named or _read(RunFolder(private.parent))
-    if named and named.run and (child.ancestors is None or _has_spent(named, child.ancestors)):
+    if (
+        named
+        and named.run
+        and parent_id in (None, named.id)
+        and (child.ancestors is None or _has_spent(named, child.ancestors))
+    ):
         return named if named in known else _enter(named, known)
     if child.ancestors is None:
         return None
     run, weights = Run.from_json(child.ancestors[-1]), _weights(child.base)
     for other in known:
-        if other.run and _has_spent(other, child.ancestors) and not shortfall(run.events, other.run.events):
+        if parent_id and other.id:
+            if other.id == parent_id and _has_spent(other, child.ancestors):
+                return other
+        elif other.run and _has_spent(other, child.ancestors) and not shortfall(run.events, other.run.events):
             theirs = _weights(other.folder.model) if other.folder else other.weights
             if not (weights and theirs) or weights == theirs:
                 return other
-    known.append(Member(None, "elsewhere", run, ancestors=child.ancestors[:-1], weights=weights))
+    known.append(
+        Member(None, "elsewhere", run, parent_id, (), child.ancestors[:-1], child.ancestor_ids[:-1], weights=weights)
+    )
     return known[-1]
 
 
 def _has_spent(member: Member, runs: Sequence[Record]) -> bool:
     """Whether the last of `runs` may be the record of this member, or of one of its checkpoints."""
-    *earlier, shown = record.parse_runs(runs)
-    own = member.run
-    assert own is not None
-    ancestors = earlier if member.ancestors is None else record.parse_runs(member.ancestors)
-    if [(run.events, run.count) for run in ancestors] != [(run.events, run.count) for run in earlier]:
-        return False  # nothing else is compared, since an adoption changes a record
-    is_alike = (own.private, own.count, own.unit_column) == (shown.private, shown.count, shown.unit_column)
-    is_alike &= member.is_adopted or "adopted" in runs[-1] or own.account == shown.account
-    return is_alike and not shortfall(own.events + own.held_out_events, shown.events + shown.held_out_events)
+    assert member.run is not None
+    same_payer = member.is_adopted or "adopted" in runs[-1] or member.run.account == Run.from_json(runs[-1]).account
+    return same_payer and history.may_show(runs, member.run, member.ancestors)
 
 
 def _weights(model: str | Path) -> str | None:

@@ -1,5 +1,7 @@
 """`dpclip account adopt`: charge an account for runs that were made without it."""
 
+import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,7 +12,7 @@ from dpclip.data.run_files import private_folder_of
 from dpclip.methods import METHODS
 from dpclip.privacy.account import Account, Book
 from dpclip.privacy.composition import Run
-from dpclip.privacy.entries import HELD_OUT, Entry, used_by_all
+from dpclip.privacy.entries import HELD_OUT, Entry, used_by_all, with_entries
 from dpclip.privacy.events import union
 from dpclip.privacy.ledger import Ledger
 from dpclip.release import record
@@ -18,8 +20,11 @@ from dpclip.runs import adopted, fingerprints, history
 from dpclip.runs.accounts import job_details, refusing
 from dpclip.runs.folder import RunFolder
 from dpclip.runs.history import History
+from dpclip.runs.neighbours import identity_of, jobs_beside
 from dpclip.runs.recovery import LATER_SCORES, catch_up_account
-from dpclip.utils.errors import UNREADABLE, UserError
+from dpclip.utils.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @refusing()
@@ -27,18 +32,27 @@ def adopt(account: Account, paths: Sequence[str]) -> list[Entry]:
     """Charge the runs at `paths` and their unpaid ancestors, once each, or refuse them all. Return the new entries."""
     with ExitStack() as locks:
         found = _Runs(account, list(map(_folder_at, paths)), locks)
-        new = [entry for entry in found.entries.values() if not account.find(entry.id)]
-        if not account.cap.holds(used_by_all(account.cap, [*account.entries, *new])):
-            for run in found.unpaid:  # what it has spent may fit. Ending selective release would show how far it got.
-                found.entries[run.id].is_open &= bool(run.settings.get("selective_release"))
-        account.adopt(new)
-        for run in found.unpaid:  # after a crash here, the same command charges nothing and completes this
+        known, cap = {entry.id for entry in account.entries}, account.cap
+        unpaid = [run for run in found.runs.values() if not run.settings.get("account")]
+        entries = {run.folder: _entry_of(run, account) for run in unpaid}
+        ended = []
+        if not cap.holds(used_by_all(cap, with_entries(account.entries, [*found.lost, *entries.values()]))):
+            # What they have spent may fit. Ending selective release would show how far it got.
+            ended = [run for run in unpaid if entries[run.folder].is_open and not run.settings.get("selective_release")]
+            for run in ended:
+                entries[run.folder].is_open = False
+        for run in found.runs.values():
+            if run not in unpaid:
+                catch_up_account(run.folder, account.id, account)
+        account.adopt([*found.lost, *entries.values()])
+        for root, run in found.runs.items():  # after a crash here, the same command charges nothing and completes this
             with run.folder.writing():
                 Ledger(run.folder.ledger, resume=True).name_account(Book(str(account.folder), run.id, "run"))
-                adopted.write_mark(run.folder, account, 1 + found.paid_ancestors[run.folder.root])
-        for run in found.runs.values():
-            catch_up_account(run.folder, account.id, account)
-    return new
+                if run in unpaid or found.paid_ancestors[root]:
+                    adopted.write_mark(run.folder, account, 1 + found.paid_ancestors[root])
+    for run in ended:
+        logger.warning("The rest of %s does not fit. It is charged what it spent, and cannot resume.", run.folder.root)
+    return [entry for entry in account.entries if entry.id not in known]
 
 
 def _folder_at(path: str) -> RunFolder:
@@ -54,47 +68,82 @@ def _folder_at(path: str) -> RunFolder:
 
 
 class _Runs:
-    """The runs in `folders` and their ancestors, each locked by `locks`, with the entries that would pay for them."""
+    """The runs in `folders` and their ancestors, each locked by `locks`. It refuses any that cannot be adopted."""
 
     def __init__(self, account: Account, folders: Sequence[RunFolder], locks: ExitStack) -> None:
         self._account, self._locks = account, locks
         self._known = [*folders, *(RunFolder(entry.about["run"]) for entry in account.entries)]
         self.runs: dict[Path, History] = {}
-        self.unpaid: list[History] = []
-        self.entries: dict[str, Entry] = {}  # by id, ancestors first
+        self.lost: list[Entry] = []  # for ancestors whose folders are not found
         self.paid_ancestors: dict[Path, int] = {}  # how many, by run
         for folder in folders:
             self._visit(folder, is_ancestor=False)
 
     def _visit(self, folder: RunFolder, *, is_ancestor: bool) -> None:
         """A run's --disjoint-units spares its ancestors, unless a later run may have seen their units."""
-        account, is_new = self._account, folder.root not in self.runs
-        if is_new:
+        if folder.root not in self.runs:
             self._locks.callback(folder.lock().release)
-            self.runs[folder.root] = history.read(folder)
+            self._add(history.read(folder))
         run = self.runs[folder.root]
-        adopter = adopted.adopter_of(folder)
-        _require_adoptable(run.run, account, f"The run {folder.root}", adopter)
         count = len(run.ancestors or ()) if is_ancestor or not run.run.disjoint else 0
-        if count > self.paid_ancestors.setdefault(folder.root, 0):
-            self.paid_ancestors[folder.root] = count
-            if parent := _parent_of(run, self._known):
-                self._visit(parent, is_ancestor=True)
-            else:
-                self.entries |= {entry.id: entry for entry in _entries_of_ancestors(run, account)}
-        if is_new and not run.settings.get("account"):
-            self._add(run)
+        if count <= self.paid_ancestors.setdefault(folder.root, 0):
+            return
+        self.paid_ancestors[folder.root] = count
+        for place in reversed(range(count)):
+            if ancestor := self._folder_of_ancestor(run, place):
+                return self._visit(ancestor, is_ancestor=True)
+            self.lost += _entry_of_record(run, place, self._account)
 
     def _add(self, run: History) -> None:
-        """Copies of a run's folder are one job, and it has the most that any of them shows."""
-        entry = _entry_of(run, self._account)
-        for copy in filter(None, [self.entries.get(run.id), self._account.find(run.id)]):
-            _require_one_history(run.folder, RunFolder(copy.about["run"]))
-        first = self.entries.setdefault(run.id, entry)
-        first.books |= {name: union(first.books.get(name, ()), events) for name, events in entry.books.items()}
-        first.is_open &= entry.is_open
-        first.reserved = max(first.reserved, self._account.cap.share_of(first.cost(self._account.cap)))
-        self.unpaid.append(run)
+        folder = run.folder
+        _require_adoptable(run.run, self._account, f"The run {folder.root}", adopted.adopter_of(folder))
+        if run.ancestors is None and not run.run.disjoint and "variant" not in run.settings:
+            raise UserError(
+                f"The run {folder.root} stopped before any file showed the runs that made its base model, so nothing "
+                "was charged. Finish it with --resume, and then adopt it."
+            )
+        copies = [other for other in self._known if identity_of(other).get("run_id") == run.id]
+        logged = entry.about.get("log", "") if (entry := self._account.find(run.id)) else ""
+        is_continued = not logged or _log_of(folder, int(logged.split()[0])) in (None, logged)
+        if not is_continued or any(history.have_parted(folder, copy) for copy in copies):
+            raise UserError(
+                f"{folder.root} is one of two copies of one run that each took steps of their own, and an account has "
+                "one entry for a run. Nothing was charged. The cap can cover only one of them."
+            )
+        self.runs[folder.root] = run
+
+    def _folder_of_ancestor(self, run: History, place: int) -> RunFolder | None:
+        """By the id that `run` noted. An older run, or one on a model from elsewhere, goes by the records."""
+        named = private_folder_of(run.settings.get("model") or "")
+        folders = [*([RunFolder(named.parent)] if named else []), *self._known, *jobs_beside(run.folder)]
+        runs, wanted = (run.ancestors or [])[: place + 1], run.ancestor_ids[place]
+        for folder in (RunFolder(folder.root.resolve()) for folder in folders):
+            if identity_of(folder).get("run_id") == run.id or wanted not in (None, identity_of(folder).get("run_id")):
+                continue
+            with suppress(UserError):
+                other = history.read(folder)
+                if history.may_show(runs, other.run, other.ancestors) and (
+                    wanted or not _has_other_weights(other, run)
+                ):
+                    return folder
+        return None
+
+
+def _has_other_weights(other: History, run: History) -> bool:
+    """Whether `run` began from a release with the very record of `other`, and so would have begun from its weights."""
+    from dpclip.models.loading import load_encoder
+
+    weights = fingerprints.read(run.folder).get("model")
+    if not (weights and other.folder.model.is_dir() and [*(other.ancestors or ()), other.stated] == run.ancestors):
+        return False
+    encoder = load_encoder(str(other.folder.model), image_size=run.settings.get("image_size"), any_kind=True)
+    return weights != digest(encoder.fingerprints().values())
+
+
+def _log_of(folder: RunFolder, size: int | None = None) -> str | None:
+    """The size and the digest of a run's log of steps, or of its start. None if the log is shorter."""
+    log = (folder.steps.read_bytes() if folder.steps.is_file() else b"")[:size]
+    return f"{len(log)} {hashlib.sha256(log).hexdigest()}" if size in (None, len(log)) else None
 
 
 def _require_adoptable(run: Run, account: Account, name: str, adopter: str | None = None) -> None:
@@ -117,20 +166,13 @@ def _require_adoptable(run: Run, account: Account, name: str, adopter: str | Non
     )
 
 
-def _require_one_history(first: RunFolder, second: RunFolder) -> None:
-    if history.have_parted(first, second):
-        raise UserError(
-            f"{first.root} and {second.root} are copies of one run that each took steps of their own, and an account "
-            "has one entry for a run. Nothing was charged. The cap can cover only one of them."
-        )
-
-
 def _entry_of(run: History, account: Account) -> Entry:
     """One that can be resumed reserves what is left of its plan."""
     folder, spent, cap = run.folder, run.run, account.cap
     is_training = "variant" not in run.settings
     books = {"run": spent.events, HELD_OUT: spent.held_out_events, LATER_SCORES: run.later_scores}
     about = job_details(f"adopted {'train' if is_training else 'prototypes'}", folder.root)
+    about["log"] = str(_log_of(folder))
     is_open, planned = is_training and not folder.model.exists(), spent
     assert spent.count is not None
     if is_open:
@@ -141,33 +183,13 @@ def _entry_of(run: History, account: Account) -> Entry:
     return Entry(run.id, share, spent.count, about, {name: own for name, own in books.items() if own}, is_open)
 
 
-def _entries_of_ancestors(run: History, account: Account) -> Iterator[Entry]:
-    """From their records, where their folders are gone. The weights that they made tell them from any other."""
-    weights, base = fingerprints.read(run.folder).get("model", run.id), run.settings.get("model") or "a model object"
-    for place, earlier in enumerate(record.parse_runs(run.ancestors or [])):
-        _require_adoptable(earlier, account, f"A run that made {base}, the base of {run.folder.root},")
-        if not earlier.account:
-            books = {"run": earlier.events, HELD_OUT: earlier.held_out_events}
-            share = account.cap.share_of(Entry("", 0.0, earlier.count, {}, books).cost(account.cap))
-            about = job_details("adopted ancestor", base)
-            yield Entry(digest([weights, place, books]), share, earlier.count, about, books, is_open=False)
-
-
-def _parent_of(run: History, known: Sequence[RunFolder]) -> RunFolder | None:
-    """The run that made its base model, which may have moved. Equal records may be of two runs, so weights decide."""
-    from dpclip.models.loading import load_encoder
-
-    weights, named = fingerprints.read(run.folder).get("model"), Path(run.settings.get("model") or "").expanduser()
-    for model in [named, *(folder.model for folder in known), *run.folder.root.parent.glob("*/model")]:
-        with suppress(*UNREADABLE):
-            private = private_folder_of(str(model))
-            if private and _as_made(record.runs_of(record.read(model / record.FILE_NAME))) == _as_made(run.ancestors):
-                encoder = load_encoder(str(model), image_size=run.settings.get("image_size"), any_kind=True)
-                if weights in (None, digest(encoder.fingerprints().values())):
-                    return RunFolder(private.parent)
-    return None
-
-
-def _as_made(runs: Sequence[record.Record] | None) -> list[object]:
-    """What an adoption leaves the same."""
-    return [(run.events, run.count) for run in record.parse_runs(runs or [])]
+def _entry_of_record(run: History, place: int, account: Account) -> Iterator[Entry]:
+    """That of an ancestor, unless the account paid for it. With no id, the weights that `run` began from name it."""
+    earlier, base = Run.from_json((run.ancestors or [])[place]), run.settings.get("model") or "a model object"
+    _require_adoptable(earlier, account, f"A run that made {base}, the base of {run.folder.root},")
+    if not earlier.account:
+        name = run.ancestor_ids[place] or digest([fingerprints.read(run.folder).get("model", run.id), place])
+        books = {"run": earlier.events, HELD_OUT: earlier.held_out_events}
+        entry = Entry(name, 0.0, earlier.count, job_details("adopted ancestor", base), books, is_open=False)
+        entry.reserved = account.cap.share_of(entry.cost(account.cap))
+        yield entry

@@ -22,6 +22,7 @@ from dpclip.config.file import read_run_settings
 from dpclip.config.model import pinned_loading
 from dpclip.data.checks import charged_data
 from dpclip.data.hashing import StartupCache
+from dpclip.data.run_files import settings_of
 from dpclip.data.sources import Data
 from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.report import Evaluation, TrainingSummary, write_report
@@ -29,13 +30,12 @@ from dpclip.evaluation.scorer import PrivateScorer, Scorer
 from dpclip.evaluation.tasks import public_set
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, with_pinned_revision
-from dpclip.privacy.account import Account
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.release import lineage, record
 from dpclip.release.push import Pushed
 from dpclip.runs import ledger_copies
-from dpclip.runs.accounts import refusing, with_share
-from dpclip.runs.adopted import adopter_of
+from dpclip.runs.accounts import with_share
+from dpclip.runs.adopted import is_adopted_by
 from dpclip.runs.ancestors import with_image_key
 from dpclip.runs.folder import RunFolder, require_empty
 from dpclip.runs.job import ModelJob
@@ -119,10 +119,18 @@ class DPTrainer:
         stored = world.on_main(lambda: read_run_settings(folder.config, DPConfig) if folder.ledger.exists() else {})
         loading = pinned_loading(args, model, stored)
         encoder = load_encoder(model, processing_class, args.image_size, any_kind=True, how=loading)
-        if stored and args.account and world.on_main(partial(_is_adopted_by, folder, args.account)):
+        if (
+            stored
+            and args.account
+            and not stored.get("account")
+            and world.on_main(partial(is_adopted_by, folder, args.account))
+        ):
             args = replace(args, account=None)  # it keeps its plan, and its ledger charges that account
         ancestors = lineage.ancestors_of(encoder)
-        args = with_share(with_image_key(_resuming(args, stored) if stored else args, ancestors), stored.get("share"))
+        args = with_image_key(_resuming(args, stored) if stored else args, ancestors)
+        args = with_share(
+            args, world.on_main(lambda: settings_of(folder.private).get("share")) if args.resume else None
+        )
         must_gain = args.method == "auto" and encoder.has_text and not stored
         args = self.args = auto.resolved(args, encoder, stored, has_peft_config=peft_config is not None)
         self._trackers = Trackers(args, trackers, folder)
@@ -497,11 +505,6 @@ class DPTrainer:
         except Exception:
             self._try_to_save()
             raise
-
-
-@refusing()
-def _is_adopted_by(folder: RunFolder, account: str) -> bool:
-    return adopter_of(folder) == Account(account).id
 
 
 def _resuming(args: DPConfig, stored: dict[str, Any]) -> DPConfig:

@@ -1,6 +1,7 @@
 """--max-advantage, against Google's accountant and closed forms."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -112,6 +113,37 @@ def test_a_resumed_run_keeps_its_plan(stop, trainer, tmp_path):
     result = trainer(output=stop(2, **BY_RISK, steps=3), resume=True, **BY_RISK, steps=3).train()
     [event] = record_of(result.model_folder)["events"]
     assert event["steps"] == 3 and verify(result.model_folder)
+
+
+def test_a_lost_sketch_gives_up_steps_to_stay_within_it(stop, trainer):
+    settings = BY_RISK | {"method": "anchored", "tune": "head", "max_advantage": 0.4, "steps": 40, "batch_size": 2}
+    for file in (run := stop(2, **settings)).glob("private/sketch*"):
+        file.unlink()
+    stated = verify(trainer(output=run, resume=True, **settings).train().model_folder).record
+    assert 0.38 < googles(parse_runs([stated])[0].events) <= 0.4
+
+
+def test_ancestors_must_leave_more_room_than_the_accountants_error():
+    parent = Run(True, None, False, 1e-5, (Gaussian(2.0),), image_key="bytes")
+    config, spent = DPConfig(method="gcl", tune="head", batch_size=32, steps=20, max_advantage=0.5), of(Gaussian(2.0))
+    with pytest.raises(UserError, match="leaves no room"):
+        auto.planned(replace(config, max_advantage=spent + 0.001), 32, None, [parent])
+    forecast = auto.planned(replace(config, max_advantage=spent / 0.969), 32, None, [parent])
+    paid = type(forecast)(forecast.config, 32, replace(forecast.count, units=900), [parent])
+    assert spent < paid.describe()["advantage"] <= spent / 0.969
+
+
+def test_a_small_risk_is_used_in_full():
+    assert auto.planned(DPConfig(max_advantage=0.0019), 10**6).describe()["advantage"] == 0.0019
+
+
+def test_a_kill_just_after_the_reservation_keeps_the_share(trainer, done, tmp_path, monkeypatch):
+    done("account", "open", account := tmp_path / "account", "--epsilon", 1)
+    settings, reserve = BY_RISK | {"output": tmp_path / "run", "account": account}, Account.reserve
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Account, "reserve", lambda *given, **options: reserve(*given, **options) or 1 / 0)
+        trainer(**settings).train()
+    assert trainer(resume=True, **settings).train().epsilon == 1
 
 
 def test_an_account_pays_all_that_is_left_only_if_its_cap_is_within_the_risk(stop, trainer, cli, done, tmp_path):

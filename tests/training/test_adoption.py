@@ -1,6 +1,8 @@
 """`dpclip account adopt`."""
 
+import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from dpclip.privacy.account import Account
 from dpclip.privacy.accounting import Cap
 from dpclip.privacy.events import event_from_json
 from dpclip.release.verify import verify
+from dpclip.training.engine import Engine
 
 CAP = Cap(8.0, 1e-5)
 SMALL = {"noise_multiplier": 3.0, "tune": "head"}
@@ -64,10 +67,19 @@ def test_the_count_the_events_and_all_scores_are_charged_once(models, parquet, r
     assert verify(tmp_path / "again").record["epsilon"] == 8 and "account adopted a run" in card_of(tmp_path / "again")
 
 
-@pytest.mark.parametrize("parent", ["in place", "moved", "gone"])
-def test_an_ancestor_is_charged_once_and_then_counts_within_the_cap(make, done, account, tmp_path, parent):
+def as_an_earlier_release(run):
+    """It noted no ids of ancestors."""
+    stored = json.loads((file := run / "private/fingerprints.json").read_bytes())
+    file.write_text(json.dumps({name: value for name, value in stored.items() if name != "lineage"}))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("parent", "age"), [("in place", Path), *product(["moved", "gone"], [Path, as_an_earlier_release])]
+)
+def test_an_ancestor_is_charged_once_and_then_counts_within_the_cap(make, done, account, tmp_path, parent, age):
     first = make("first")
-    children, stated = [make(name, first) for name in ("left", "right")], own(first)
+    children, stated = [age(make(name, first)) for name in ("left", "right")], own(first)
     if parent == "gone":
         shutil.rmtree(first)
     given = [] if parent == "gone" else [first.rename(tmp_path / "old") if parent == "moved" else first]
@@ -78,16 +90,43 @@ def test_an_ancestor_is_charged_once_and_then_counts_within_the_cap(make, done, 
     assert verify(later / "model").record["epsilon"] == 8
 
 
-def test_a_run_that_took_its_parents_place_is_another(make, done, account):
-    child = make("child", first := make("first"))
+@pytest.mark.parametrize("kind", ["run", "earlier run", "classifier"])
+def test_a_run_that_took_its_parents_place_is_another(make, rows, done, account, tmp_path, kind):
+    first, child = make("first"), tmp_path / "child"
+    if kind == "classifier":
+        build_prototypes(first / "model", PrototypeConfig(output=child, labels=[*tiny.COLOURS], epsilon=1), rows)
+    else:
+        (Path if kind == "run" else as_an_earlier_release)(make("child", first))
     shutil.rmtree(first)
-    assert len(done("account", "adopt", account, child, make("first"))["entries"]) == 3
+    twin = make("first")
+    assert len(done("review", child)["related"]["runs"]) == 3 or kind == "earlier run"
+    assert len(done("account", "adopt", account, child, twin)["entries"]) == 3
+
+
+def test_an_ancestor_is_found_through_a_blend_a_lost_run_or_a_later_adoption(
+    make, models, parquet, done, account, tmp_path
+):
+    first = make("first")
+    done("export", first, "--model", models["clip"], "--blend", 0.5, "--output", tmp_path / "half/model")
+    assert len(done("account", "adopt", account, make("blended", tmp_path / "half"))["entries"]) == 2
+    last = make("last", middle := make("middle", first))
+    scores = done(
+        "eval", "retrieval", "--model", middle / "model", "--data", parquet, "--epsilon", 1, "--account", account
+    )
+    (tmp_path / "far").mkdir()
+    middle = middle.rename(tmp_path / "far/middle")
+    assert len(done("account", "adopt", account, last)["entries"]) == 5
+    shown = done("account", "adopt", account, middle)
+    assert shown["used"] == share_of(*map(own, [first, tmp_path / "blended", middle, last]), scores["privacy"])
 
 
 def test_the_unpaid_ancestor_of_a_paid_run_is_charged(make, done, account):
     paid = make("paid", make("first"), account=account, share=0.1, noise_multiplier=None)
     shown = done("account", "adopt", account, make("last", paid))
-    assert [Path(entry["run"]).name for entry in shown["entries"]] == ["paid", "first", "last"]
+    assert sorted(Path(entry["run"]).name for entry in shown["entries"]) == ["first", "last", "paid"]
+    assert (
+        verify(make("later", paid, account=account, share=0.1, noise_multiplier=None) / "model").record["epsilon"] == 8
+    )
 
 
 def test_disjoint_ancestors_are_charged_only_through_a_run_that_may_have_seen_them(make, done, account):
@@ -138,9 +177,10 @@ def test_a_later_resume_goes_through_the_account(stop, trainer, cli, done, accou
         trainer(output=copy, resume=True, **settings).train()
 
 
-def test_a_stopped_run_whose_plan_does_not_fit_is_charged_what_it_spent(stop, trainer, done, account):
+def test_a_stopped_run_whose_plan_does_not_fit_is_charged_what_it_spent(stop, trainer, cli, done, account):
     run = stop(2, steps=100)
-    [entry] = done("account", "adopt", account, run)["entries"]
+    assert "cannot resume" in cli("account", "adopt", account, run)[2]
+    [entry] = done("account", "show", account)["entries"]
     assert not entry["open"] and entry["events"][0]["steps"] == 2
     with pytest.raises(UserError, match="spend no more"):
         trainer(output=run, resume=True, steps=100).train()
@@ -151,6 +191,36 @@ def test_copies_that_each_went_on_are_refused(stop, trainer, cli, account, tmp_p
     for folder in (run, copy):
         trainer(output=folder, resume=True, steps=4, **SMALL).train()
     assert "copies of one run" in refusal(cli("account", "adopt", account, run, copy))
+    assert cli("account", "adopt", account, run)[0] == 0
+    moved = run.rename(tmp_path / "archive")
+    assert "copies of one run" in refusal(cli("account", "adopt", account, copy))
+    trainer(output=run, steps=4, **SMALL).train()
+    assert cli("account", "adopt", account, moved, run)[0] == 0
+
+
+def test_older_copies_and_moves_lose_no_charge(stop, trainer, cli, done, account, tmp_path):
+    run, empty = stop(2, steps=8, **SMALL), shutil.copytree(account, tmp_path / "empty")
+    before = shutil.copytree(run, tmp_path / "before")
+    done("account", "adopt", account, run)
+    moved = account.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="has moved"):
+        trainer(output=run, resume=True, steps=8, account=moved, **SMALL)
+    empty.rename(account)
+    assert "older copy" in refusal(
+        cli("export", run, "--model", trainer().model.name_or_path, "--output", tmp_path / "x")
+    )
+    shutil.rmtree(account)
+    shutil.rmtree(run)
+    trainer(output=before.rename(run), resume=True, steps=8, **SMALL).train()
+    assert done("account", "refund", moved, "--entry", 1)["entries"][0]["events"][0]["steps"] == 8
+
+
+def test_a_run_whose_ancestors_no_file_shows_is_refused(make, cli, account, tmp_path, monkeypatch):
+    first = make("first")
+    monkeypatch.setattr(Engine, "_update", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        make("child", first)
+    assert "Finish it with --resume" in refusal(cli("account", "adopt", account, tmp_path / "child"))
 
 
 def test_a_per_unit_account_charges_everyone_and_only_before_its_first_job(make, rows, cli, done, tmp_path):
@@ -159,7 +229,7 @@ def test_a_per_unit_account_charges_everyone_and_only_before_its_first_job(make,
     first, second = (make(name, data=old, unit_column="key") for name in ("first", "second"))
     used = done("account", "adopt", account, first)["used"]
     paid = {"data": new, "unit_column": "key", "account": account, "noise_multiplier": None}
-    with pytest.raises(UserError, match="No unit is left"):
+    with pytest.raises(UserError, match="does not fit"):
         make("whole", share=1, **paid)
     assert verify(make("half", first, share=0.5, **paid) / "model").record["epsilon"] == 8
     assert Account(account).used_by_unit().tolist() == [used + 0.5] * 32 + [used]

@@ -17,7 +17,7 @@ from dpclip.config.data import defined_unit, image_key_of
 from dpclip.privacy.advantage import advantage, least_noise_for_advantage, nominal_epsilon
 from dpclip.privacy.composition import Guarantee, Run, total
 from dpclip.privacy.count import Count
-from dpclip.privacy.events import Gaussian, PlanError
+from dpclip.privacy.events import Event, Gaussian, PlanError
 from dpclip.privacy.mechanism import ClippingMechanism, Mechanism, NoMechanism
 from dpclip.privacy.plan import Plan, SelectionTooCostly, usable_delta
 from dpclip.privacy.selective import Selection
@@ -289,7 +289,12 @@ class PrivateMethod(Method):
                 f"No amount of noise is certified at --max-advantage {most:g}. Raise it"
                 f"{', or drop --selective-release' * bool(more)}."
             )
-        return create(noise_multiplier=noise, **more)
+        *ancestors, own = runs_at(noise)
+
+        def allows(events: Sequence[Event]) -> bool:  # those of a run that must replace a lost sketch
+            return advantage(total([*ancestors, replace(own, events=tuple(events))])) <= most
+
+        return create(noise_multiplier=noise, allows=allows, **more)
 
     def _plan(self, *, is_paid: bool) -> Plan:
         """Once the count is paid, a setting that does not fit N gives way, so that the run is never refused."""
