@@ -138,7 +138,7 @@ COMMANDS = (
     Command("inspect", "Show what train would see. The output is private.", _inspect, DPConfig, only_looks=True),
     Command(
         "plan",
-        "Show a run's noise and cost, and recommend settings, before any data is read.",
+        "Show a run's noise, likely gain and time, before anything is spent.",
         show_plan,
         PlanConfig,
         only_looks=True,

@@ -70,16 +70,7 @@ _SETTING_TITLES = {
 _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "mechanism", "unit", "unit_column"),
     *("unit_pattern", "disjoint", "count", "class_names_from", "account", "account_id", "held_out_events"),
-    *(
-        "sketched",
-        "score_stages",
-        "calibration",
-        "image_key",
-        "account_orders",
-        "account_per_unit",
-        "account_entry",
-        "adopted",
-    ),
+    *("sketched", "score_stages", "calibration", "image_key", "account_orders", "account_per_unit", "adopted"),
 }
 
 

@@ -31,7 +31,7 @@ def load_data(
     config: DPConfig,
     train_data: Data,
     eval_data: Data | None,
-    cache_dir: Path,
+    cache_dir: Path | None,
     has_text: bool = True,
     notes: StartupCache | None = None,
     world: World | None = None,
@@ -43,7 +43,7 @@ def load_data(
     Args:
         config: The run's settings.
         train_data, eval_data: The sources. With no `eval_data`, a part of `train_data` may be held out.
-        cache_dir: A private folder for copies.
+        cache_dir: A private folder for copies. Without it, they stay in memory.
         has_text: Whether the model has a text tower.
         notes: Keeps the digests of image files between runs.
         world: The processes, which share the hashing of those files.
@@ -70,7 +70,7 @@ def load_data(
         raise UserError("--by groups the held-out data, and there is none. Give --eval-data or --eval-fraction.")
     if held_out is None:
         logger.warning(
-            "The data has no held-out split, so there will be no scores. Give --eval-data or --eval-fraction for them."
+            "The data has no held-out split, so the run will have no scores. Give --eval-data or --eval-fraction."
         )
         return records, None
     return records, (_eval_set if has_text else _probe_set)(held_out, config)

@@ -42,7 +42,7 @@ def preview(given: PlanConfig) -> Outlook:
     has_text, records, held_out = not encoder or encoder.has_text, None, None
     if sizes is None:
         # With no --cache-dir the data stays in memory, so that not even a kill leaves a copy.
-        cache: Any = config.cache_folder
+        cache = config.cache_folder
         base_run = run_of(encoder) if encoder else None
         records, held_out = load_data(config, str(config.data), config.eval_data, cache, has_text, base_run=base_run)
         records = _able_to_pay(records, config)

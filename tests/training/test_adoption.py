@@ -103,9 +103,7 @@ def test_a_run_that_took_its_parents_place_is_another(make, rows, done, account,
     assert len(done("account", "adopt", account, child, twin)["entries"]) == 3
 
 
-def test_an_ancestor_is_found_through_a_blend_a_lost_run_or_a_later_adoption(
-    make, models, parquet, done, account, tmp_path
-):
+def test_an_ancestor_is_found_through_a_blend_or_a_lost_run(make, models, parquet, done, account, tmp_path):
     first = make("first")
     done("export", first, "--model", models["clip"], "--blend", 0.5, "--output", tmp_path / "half/model")
     assert len(done("account", "adopt", account, make("blended", tmp_path / "half"))["entries"]) == 2
