@@ -3,6 +3,10 @@
 A gradient is held in its smallest form: `Dense` (LoRA, biases, large terms), `Factored` (wide layers with few tokens a
 term) or `Sparse` (token embeddings). In each, a term's numbers meet another's only in the weighted sum, after terms of
 weight 0 have been selected away. So a NaN in one term cannot reach the others. No form loops over terms.
+
+The forms take about the memory that the backward pass frees, so full tuning needs no second pass. Operator calls and
+device reads do not grow with a pass's terms, except in NaFlex's position table. `Factored` takes up to half as many
+calls again.
 """
 
 from collections.abc import Iterable, Sequence

@@ -19,7 +19,8 @@ How one step's ε arises, in the order in which to read:
 The other mechanisms are `sketch.py` (anchored negatives), `moments.py`, `selective.py`, `prototypes.py` and
 `scores.py`. Across runs, `composition.py` adds up a model's ancestors, and `account.py` caps all jobs on a data set
 (`entries.py`), or on each of its units (`roster.py`). `tradeoff.py` bounds membership tests, and turns an attack's
-success into a lower bound on ε. `advantage.py` finds the budget that keeps such tests within a risk.
+success into a lower bound on ε. `advantage.py` finds the budget that keeps such tests within a risk, and `merging.py`
+shortens the events of many runs.
 
 This package imports neither transformers nor the rest of dpclip, and nothing outside it draws noise or states a
 sensitivity or an ε.

@@ -2,7 +2,8 @@
 
 It follows from the settings alone. It shows whether the largest pass fits in memory, and whether rounding lets one unit
 change another's gradient, which would break the sensitivity. The drift is how far a sum of terms moves, as a share of
-their length, when they have other neighbours in their pass.
+their length, when they have other neighbours in their pass. Each process repeats it, since nothing on disk could vouch
+for a driver or a hook.
 """
 
 import copy

@@ -275,7 +275,8 @@ class DPTrainer:
         if not self._folder.ledger.exists():  # a resumed run has only a part left, and cannot take cheaper flags
             sizes = [scorer.data.size for scorer in self._scorers.values()]
             scored = sum(images for images, _ in sizes), sum(texts for _, texts in sizes)
-            announce_cpu_time(encoder, args, engine.method, scored, self._world.size, engine.units.distinct_texts)
+            distinct = engine.units.distinct_texts, len(set(engine.units.records.image_keys))
+            announce_cpu_time(encoder, args, engine.method, scored, self._world.size, *distinct)
         for scorer in self._scorers.values():
             scorer.embed_base()
 
