@@ -61,7 +61,7 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Keep freed memory while training on the CPU, as PyTorch does on a GPU.
 
     glibc hands a pass's activations back to the system, and the next pass pays a page fault for every 4 kB. The price
-    is a heap with holes in it. Whoever prefers memory to speed sets MALLOC_MMAP_THRESHOLD_. The heap also grows a little
+    is a heap with holes in it. Whoever prefers memory to speed sets MALLOC_MMAP_THRESHOLD_. The heap also grows
     with the passes, which GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0 probably prevents.
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
