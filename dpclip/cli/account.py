@@ -113,7 +113,7 @@ def show(path: str) -> Report:
     by_unit = standing.used + account.roster.used(account.entries) if cap.per_unit else np.array([standing.used])
     is_overdrawn = not cap.holds(most := float(by_unit.max()))
     used = most if is_overdrawn else min(1.0, most)
-    left, next_epsilon = standing.next_share, standing.next_epsilon
+    left, next_epsilon = (0.0, 0.0) if is_overdrawn else (standing.next_share, standing.next_epsilon)
     values = {
         **cap.to_json(),
         "order": cap.room.order,

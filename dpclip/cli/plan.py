@@ -87,7 +87,7 @@ def _forecast(outlook: "Outlook") -> _Section:
     if gain.units_needed is not None:
         lines.append(f"Gain: expect {gain.low:.0%} to {gain.high:.0%} of what tuning the head with no privacy gains.")
     if gain.units_needed and outlook.has_text:
-        lines[0] += f" At this budget, a clear gain takes at least {gain.units_needed:,} units."
+        lines[0] += f" At this budget, a clear gain takes over {gain.units_needed:,} units, and often far more."
     lines += [f"  {caveat}" if lines else caveat for caveat in gain.caveats]
     device = "CPU" if outlook.device.type == "cpu" else "GPU, if the images are decoded as fast"
     memory = f"{size(footprint.memory)} of this machine's {size(psutil.virtual_memory().total)}"

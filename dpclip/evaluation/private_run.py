@@ -26,10 +26,11 @@ from dpclip.privacy.randomness import RandomStream
 from dpclip.privacy.scores import Task, release_count, release_scores
 from dpclip.release import lineage
 from dpclip.release.record import Record, parse_runs, spelt_as_in
+from dpclip.runs import fingerprints
 from dpclip.runs.accounts import refusing
 from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.ancestors import ancestors_for, check_base, folder_of, with_image_key
-from dpclip.runs.folder import RunFolder, record_accepted
+from dpclip.runs.folder import RunFolder, add_own, record_accepted
 from dpclip.runs.job import Job
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError, refuse
@@ -131,9 +132,14 @@ def private_scores(
         encoder.model.to(world.device)
     embedders = [private_embedder(Tuning(encoder), settings) for encoder in encoders.values()]
 
+    is_paid_apart = ancestors and ancestors[len(lineages[0]) - 1].get("account_id") != job.statement.get("account_id")
     with ExitStack() as cleanup:
         for folder in folders[:1]:
             record_accepted(folder, config.accept)
+        if (
+            payment and is_paid_apart and earlier and earlier[0].fingerprints.is_file()
+        ):  # for the total of the runs on this data
+            add_own(earlier[0].payers, fingerprints.run_id(earlier[0]), {payment.account.id: job.statement})
         job.reserve(share)
         cleanup.callback(job.close, is_finished=False)
         is_kept = paths and own.private and not payment

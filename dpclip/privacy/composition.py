@@ -36,7 +36,7 @@ class Run:
             raise PlanError("A run's `private`, `disjoint`, `unit_column` or `image_key` has an impossible value.")
         if not private:
             return cls(False, column, disjoint, image_key=image_key)
-        account = _account_in(stored)
+        account = account_in(stored)
         delta, units = stored.get("delta"), stored.get("units")
         if not (type(units) is int and units > 0 and type(delta) is float and (account or 0 < delta < 1 / units)):
             raise PlanError(f"δ = {delta!r:.40} is no number between 0 and 1/N, with N = {units!r:.40}.")
@@ -48,7 +48,8 @@ class Run:
         return cls(True, column, disjoint, delta, events, count, held_out, account, image_key)
 
 
-def _account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
+def account_in(stored: Mapping[str, Any]) -> tuple[str, Cap] | None:
+    """Return the id and the cap of the account that a record names, if it names one."""
     name, cap = stored.get("account_id"), stored.get("account")
     if name is cap is None:
         return None

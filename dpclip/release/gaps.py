@@ -100,6 +100,11 @@ def _declared_public(privacy: Record) -> Iterator[Gap]:
             "**The pairs that served as negatives**, which the publisher declared public.",
             "Further images and texts that were used for contrast. They were declared public.",
         )
+    if (scores := privacy.get("scores")) and not scores.get("noisy"):
+        yield Gap(
+            "**The data of the exact scores**, which the publisher declared public.",
+            "The test data. It was declared public, and its scores are published with no noise.",
+        )
     sources = dict.fromkeys(str(run["class_names_from"]) for run in runs if "class_names_from" in run)
     for source in sources:
         card = f"**The label set.** It came from {_LABEL_SOURCES.get(source, literal(source))}.\n"

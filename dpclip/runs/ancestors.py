@@ -68,7 +68,8 @@ def check_base(encoder: Encoder, config: JobConfig) -> None:
     account = Account(config.account)
     catch_up_account(folder, ancestors[-1].get("account_id"), account)
     books = {entry.id: entry.books.get("run", ()) for entry in account.entries}
-    named = zip(fingerprints.run_ids(folder, len(ancestors)), ancestors, strict=True)
+    ids = fingerprints.run_ids(folder, len(ancestors))
+    named = zip((None if str(own).startswith(fingerprints.RELEASE) else own for own in ids), ancestors, strict=True)
     paid = [(own, Run.from_json(run).events) for own, run in named if run.get("account_id") == account.id]
     for own, events in sorted(paid, key=lambda run: run[0] is None):  # with no id, any entry of such events must do
         if not (covering := [name for name in books if own in (name, None) and not shortfall(books[name], events)]):

@@ -4,19 +4,20 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from dpclip.config.base import Settings, flag
 from dpclip.config.file import read_run_settings
-from dpclip.release.record import same_unit
-from dpclip.runs.folder import RunFolder
+from dpclip.release.record import FILE_NAME, same_unit, sha256
+from dpclip.runs.folder import RunFolder, read_own
 from dpclip.utils.errors import UNREADABLE, UserError, explaining
 from dpclip.utils.files import write_json
 from dpclip.utils.processes import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, RELEASE = 1, "release "
 Fingerprints = dict[str, str | None]
 _MEANINGS = {
     "model": "the base model's weights (--model)",
@@ -52,15 +53,29 @@ def run_id(folder: RunFolder) -> str:
 
 
 def run_ids(folder: RunFolder | None, runs: int) -> list[str | None]:
-    """Return the id of each of the `runs` that made the model in `folder`, oldest first, or None where it is unknown.
+    """Return one of the `names` of each of the `runs` that made the model in `folder`, oldest first, or else None.
 
-    A record has no id, so a run notes those of its ancestors if its base model lies in a run's folder.
+    A record has no id, and two runs may have equal ones. So each run notes these for its base model.
     """
     known: list[str | None] = []
     with suppress(UserError):
         stored = read(folder) if folder and runs else {}
         known = [*stored.get("lineage", [None] * (runs - 1)), stored.get("run_id")]
     return known if len(known) == runs else [None] * runs
+
+
+def release_name(model: Path) -> str | None:
+    """Return a name for the release in this folder, if there is one. It stays the same wherever that is copied."""
+    return f"{RELEASE}{sha256(file)}" if (file := model / FILE_NAME).is_file() else None
+
+
+def names(folder: RunFolder) -> set[str]:
+    """Return a run's id, and the `release_name` of its model and of each export. One that cannot be read has none."""
+    with suppress(UserError, OSError):
+        own = run_id(folder)
+        exports = (name for name in read_own(folder.exports, own) if name.startswith(RELEASE))
+        return {own, *exports, *filter(None, [release_name(folder.model)])}
+    return set()
 
 
 def fixed_settings(config: Settings) -> dict[str, object]:

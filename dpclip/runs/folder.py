@@ -19,7 +19,7 @@ from dpclip.utils.files import flush, make_private_folder, write_json
 from dpclip.utils.hub import UNFINISHED, has_cut_download
 from dpclip.utils.processes import World
 
-FORMAT_VERSION = 1  # of accepted.json, adopted.json, scores.json, cosines.json and steps.jsonl
+FORMAT_VERSION = 1  # of accepted.json, steps.jsonl, and the files of `write_own`
 _CACHES = "cache-*"
 _KEPT = "kept"  # marks the scratch folder of a run that has begun
 
@@ -39,6 +39,8 @@ class RunFolder:
         self.ledger = self.private / "ledger.json"
         self.held_out_ledger = self.private / "held-out-ledger.json"
         self.eval_ledger = self.private / "eval-ledger.json"  # the scores of its model that no account paid for
+        self.exports = self.private / "exports.json"  # the releases that `dpclip export` wrote
+        self.payers = self.private / "payers.json"  # the accounts that paid for later scores of its model
         self.members = self.private / "members.npz"
         self.adopted = self.private / "adopted.json"
         self.scores = self.private / "scores.json"
@@ -195,6 +197,11 @@ def read_own(path: Path, run_id: str) -> dict[str, Any]:
         if (stored["format_version"], stored["run_id"]) == (FORMAT_VERSION, run_id):
             return dict(stored)
     return {}
+
+
+def add_own(path: Path, run_id: str, values: dict[str, Any]) -> None:
+    """Add `values` to what `write_own` wrote."""
+    write_own(path, run_id, read_own(path, run_id) | values)
 
 
 def logged_steps(path: Path) -> Iterator[dict[str, Any]]:

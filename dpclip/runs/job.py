@@ -236,7 +236,9 @@ class ModelJob(Job):
                 licence=licence_metadata(config.license, encoder.name, encoder.commit),
             )
         check_base(encoder, config)
-        self._notes["lineage"] = fingerprints.run_ids(folder_of(encoder), len(self.ancestors))
+        ids = self._notes["lineage"] = fingerprints.run_ids(folder_of(encoder), len(self.ancestors))
+        if ids and encoder.name and not ids[-1]:
+            ids[-1] = fingerprints.release_name(Path(encoder.name))
 
     def admit(self, training: Records, held_out: Records | None, world: World) -> tuple[Records, Records | None]:
         admitted = super().admit(training, held_out, world)

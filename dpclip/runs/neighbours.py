@@ -5,13 +5,16 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpclip.data.run_files import UNITS_NAME, settings_of, unit_hashes
+from dpclip.data.run_files import UNITS_NAME, private_folder_of, settings_of, unit_hashes
 from dpclip.release import record
+from dpclip.runs import fingerprints
 from dpclip.runs.folder import RunFolder
 from dpclip.utils.errors import UNREADABLE
 
@@ -30,6 +33,17 @@ def jobs_beside(own: RunFolder) -> Iterator[RunFolder]:
         is_closed = os.path.isdir(folder.private) and not os.access(folder.private, os.X_OK)  # noqa: PTH112
         if is_closed or any(map(os.path.isfile, marks)):
             yield folder
+
+
+def run_of_release(model: Path) -> RunFolder | None:
+    """Return the run that wrote the release in `model`, if that lies in the run's folder or beside it."""
+    model = model.expanduser().resolve()
+    if model.name == "model" and private_folder_of(str(model)):
+        return RunFolder(model.parent)
+    if (name := fingerprints.release_name(model)) is None:
+        return None
+    folders = chain([RunFolder(model.parent)], jobs_beside(RunFolder(model)))
+    return next((folder for folder in folders if name in fingerprints.names(folder)), None)
 
 
 def identity_of(folder: RunFolder) -> dict[str, Any]:

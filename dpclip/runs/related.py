@@ -3,22 +3,20 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dpclip.data.run_files import private_folder_of
-from dpclip.privacy.composition import Guarantee, Run, left_out, overdrawn, stated, total
-from dpclip.privacy.events import Event, shortfall, union
+from dpclip.privacy.account import Account
+from dpclip.privacy.composition import Guarantee, left_out, overdrawn, stated, total
+from dpclip.privacy.events import PlanError
+from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.merging import merged
 from dpclip.release import record
-from dpclip.release.record import Record
-from dpclip.runs import history
-from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder
-from dpclip.runs.neighbours import Seen, identity_of, jobs_beside
-from dpclip.utils.errors import UNREADABLE, UserError, first_line, listing
+from dpclip.runs.neighbours import Seen, identity_of, jobs_beside, run_of_release
+from dpclip.runs.related_run import Member, enter, folders_of, lineage_of, read_member
+from dpclip.utils.errors import first_line, listing
 from dpclip.utils.tables import printable
 
 logger = logging.getLogger(__name__)
@@ -27,67 +25,17 @@ CAVEAT = (
     "out. It cannot see other folders, or runs that were deleted."
 )
 NO_GUARANTEE, OTHER_UNIT, UNKNOWN_COST, OVERDRAWN = "no guarantee", "another unit", "cost unknown", "past its cap"
+EXACT_COUNT = "exact count"
 # Why a run's cost cannot be added to the others'.
 OBSTACLES = {
     NO_GUARANTEE: "made with no privacy guarantee, so it may reveal the data",
     OTHER_UNIT: "protects another kind of unit than this run does, so its ε cannot be added",
     UNKNOWN_COST: "its files do not show what it spent",
+    EXACT_COUNT: "dpclip 0.1 made it, which published the exact size of the data, and whose ε may be far too low",
     OVERDRAWN: "with the others of its account it spent more than the cap, so that account was restored or copied",
 }
 _MOST_NAMED = 5
 _MOST_TO_SPLIT = 4  # with more runs, a unit counts as both trained on and held out, which takes one ε and not eight
-
-
-@dataclass(eq=False)
-class Member:
-    """One run that counts towards the total."""
-
-    folder: RunFolder | None  # None for an ancestor that only its descendants' records show
-    state: str  # "finished", "unfinished", "comparison", "unreadable" or "elsewhere"
-    run: Run | None = None  # None if what it spent is unknown
-    id: str | None = None
-    later_scores: tuple[Event, ...] = ()
-    ancestors: Sequence[Record] | None = ()  # None if they are unknown
-    ancestor_ids: Sequence[str | None] = ()
-    base: str = ""  # its --model
-    released: Record | None = None  # its own record, if it has finished
-    weights: str | None = None  # without a folder, the hash of its weights, if a descendant's --model shows that
-    copies: list[Path] = field(default_factory=list)  # other folders that hold this same run
-    is_adopted: bool = False  # by the account of its `run`
-    obstacle: str | None = None  # a key of `OBSTACLES`
-
-    @property
-    def name(self) -> str:
-        return self.folder.root.name if self.folder else "an earlier run, elsewhere"
-
-    @property
-    def spending(self) -> list[Run]:
-        """The run, and then any scores that were released about its model later."""
-        assert self.run is not None
-        scores = replace(self.run, events=self.later_scores, count=None, held_out_events=(), account=None)
-        return [self.run, *[replace(scores, disjoint=False)] * bool(self.later_scores)]
-
-    def take_adoption(self, shown: Run | None) -> None:
-        """Count it under the account that another file of it has, if it has none itself."""
-        if self.run and not self.run.account and shown and shown.account:
-            self.run, self.is_adopted = replace(self.run, account=shown.account), True
-
-    @cached_property
-    def epsilon(self) -> float | None:
-        """Of its `spending` alone. That is the cap if an account paid."""
-        if self.run is None:
-            return None
-        shown = self.released and Run.from_json(self.released)
-        if self.released and shown and list(map(vars, self.spending)) == [vars(shown)]:
-            return self.released["epsilon"]  # the accountant may take a second for each run
-        return stated(total(self.spending))["epsilon"]
-
-    def to_json(self) -> dict[str, Any]:
-        """Return its entry in `dpclip review --json`."""
-        values = {"run": self.folder and str(self.folder.root), "id": self.id, "state": self.state}
-        account = self.run.account[0] if self.run and self.run.account else None
-        values |= {"account_id": account, "obstacle": self.obstacle}
-        return values | {"epsilon": self.epsilon, "copies": list(map(str, self.copies))}
 
 
 @dataclass(frozen=True)
@@ -112,7 +60,11 @@ class Related:
 
     @property
     def is_alone(self) -> bool:
-        return len(self.members) == 1 and not self.members[0].later_scores and not self.has_adopted
+        return len(self.members) == 1 and not self.has_later_scores and not self.has_adopted
+
+    @property
+    def has_later_scores(self) -> bool:
+        return any(member.later_scores or member.paid_scores for member in self.members)
 
     @property
     def has_adopted(self) -> bool:
@@ -127,7 +79,7 @@ class Related:
 
     def __str__(self) -> str:
         runs = f"The {len(self.members)} runs on this data" if self.members[1:] else "The only run on this data"
-        runs += ", with later scores," * any(member.later_scores for member in self.members)
+        runs += ", with later scores," * self.has_later_scores
         figure = f"ε = {self.counted.epsilon} at δ = {self.counted.delta:.3g}" if self.counted else None
         if self.guarantee:
             lines = [f"{runs} {'together come' if self.members[1:] else 'comes'} to a total of {figure}."]
@@ -147,12 +99,12 @@ def _some(names: Sequence[str]) -> str:
 
 
 def announce(model: str | Path) -> None:
-    """Tell the owner the total for the run in whose folder `model` lies, if there is more than that run."""
+    """Tell the owner the total for the run that wrote `model`, if there is more than that run."""
     try:
-        if private := private_folder_of(str(model)):
-            found = find(RunFolder(private.parent))
-            if found.unchecked or not found.is_alone:
-                run = printable(str(private.parent))
+        if folder := run_of_release(Path(model)):
+            found = find(folder)
+            if found.unchecked or found.obstacles.get(OVERDRAWN) or not found.is_alone:
+                run = printable(str(folder.root))
                 logger.warning("%s That total is private. `dpclip review %s` lists the runs.", found, run)
     except Exception as error:  # no fault of another folder may cost this run its result or its push
         logger.warning("Cannot add up the other runs on this data (%s).", first_line(error))
@@ -161,7 +113,7 @@ def announce(model: str | Path) -> None:
 def find(folder: RunFolder) -> Related:
     """Return the runs that share a unit or an image with this one, in its parent folder or behind their models."""
     folder = RunFolder(folder.root.resolve())
-    known, unchecked = [_read(folder)], []
+    known, unchecked = [read_member(folder)], []
     own = Seen.by(folder, protected_only=True)
     try:
         others = list(jobs_beside(folder))
@@ -169,123 +121,28 @@ def find(folder: RunFolder) -> Related:
         others, unchecked = [], [str(folder.root.parent)]
     for other in others:
         if shares := own.meets(Seen.by(other)):
-            _enter(_read(other), known)
+            enter(read_member(other), known)
         elif shares is None:
             unchecked.append(other.root.name)
 
-    whole = {member: _lineage(member, known) for member in list(known)}
+    whole = {member: lineage_of(member, known) for member in list(known)}
     lines = {member: _covered(line) for member, line in whole.items()}
     for apart in set(whole[known[0]]) - set(lines[known[0]]):  # its units are in this run's record all the same
         lines.pop(apart, None)
     members = list(dict.fromkeys([known[0], *(member for line in lines.values() for member in line)]))
-    unchecked = [name for name in unchecked if folder.root.parent / name not in _folders(known)]
+    # Another run's word that it shares no unit with its ancestors says nothing of this data.
+    placed = {*members, *whole[known[0]]}
+    for earlier in dict.fromkeys(one for line in whole.values() for one in line if one not in placed):
+        if shares := (own.meets(Seen.by(earlier.folder)) if earlier.folder else None):
+            members.append(earlier)
+        elif shares is None:
+            unchecked.append(earlier.name)
+    unchecked = [name for name in unchecked if folder.root.parent / name not in folders_of(known)]
     unchecked += [f"the base model of {line[0].name}" for line in whole.values() if line[0].ancestors is None]
-    _mark_obstacles(members)
+    _mark_obstacles(members, lines[known[0]])
     members[1:] = sorted(members[1:], key=lambda member: not member.obstacle)
     longest = max((line for line in lines.values() if known[0] in line), key=len)
     return Related(members, lines[known[0]], list(dict.fromkeys(unchecked)), _total(longest, members))
-
-
-def _folders(members: Sequence[Member]) -> list[Path]:
-    return [root for member in members if member.folder for root in (member.folder.root, *member.copies)]
-
-
-def _read(folder: RunFolder) -> Member:
-    with suppress(OSError, UserError):
-        if folder.comparison.is_file():  # what one with an account spent is in that account alone
-            is_exact = identity_of(folder).get("account", "") is None
-            return Member(folder, "comparison", Run(False, None, False) if is_exact else None)
-        found = history.read(folder)
-        state, base = "finished" if folder.model.is_dir() else "unfinished", str(found.settings.get("model") or "")
-        member = Member(
-            folder, state, found.run, found.id, found.later_scores, found.ancestors, found.ancestor_ids, base
-        )
-        member.released = found.stated if state == "finished" else None
-        if adopter_of(folder):  # its account has paid for its later scores too
-            member.later_scores, member.is_adopted = (), True
-            if found.stated:
-                *member.ancestors, own = with_adoption([*(found.ancestors or ()), found.stated], folder)
-                member.take_adoption(Run.from_json(own))
-        return member
-    return Member(folder, "unreadable")
-
-
-def _enter(new: Member, known: list[Member]) -> Member:
-    """Add `new` to `known` and return it. For a copy, return the original, with the most that either shows."""
-    for old in known:
-        if not (old.run and new.run and old.folder and new.folder):
-            continue
-        if old.id and old.id == new.id and not history.have_parted(old.folder, new.folder):
-            old.take_adoption(new.run)
-            events = union(old.run.events, new.run.events)
-            held_out = union(old.run.held_out_events, new.run.held_out_events)
-            old.run = replace(old.run, events=events, held_out_events=held_out)
-            old.later_scores = union(old.later_scores, new.later_scores)
-            old.copies += [new.folder.root] * (new.folder.root not in _folders([old]))
-            return old
-    known.append(new)
-    return new
-
-
-def _lineage(member: Member, known: list[Member]) -> list[Member]:
-    line = [member]
-    while (parent := _parent(line[0], known)) and parent not in line:
-        line.insert(0, parent)
-    for ancestor, shown in zip(line[-2::-1], reversed(member.ancestors or ()), strict=False):
-        if shown.get("adopted"):
-            ancestor.take_adoption(Run.from_json(shown))
-            ancestor.is_adopted = True
-    return line
-
-
-def _parent(child: Member, known: list[Member]) -> Member | None:
-    """The run that made its base model, which is added to `known` if it is not there.
-
-    A record has no id, and two runs may have equal ones. So the id that the child noted decides, or else its stored
-    path, as far as that still leads anywhere.
-    """
-    if child.ancestors is not None and not child.ancestors:
-        return None
-    named, parent_id = None, child.ancestor_ids[-1] if child.ancestor_ids else None
-    with suppress(*UNREADABLE):
-        if private := private_folder_of(child.base):
-            named = next((one for one in known if private.parent in _folders([one])), None)
-            named = named or _read(RunFolder(private.parent))
-    if (
-        named
-        and named.run
-        and parent_id in (None, named.id)
-        and (child.ancestors is None or _has_spent(named, child.ancestors))
-    ):
-        return named if named in known else _enter(named, known)
-    if child.ancestors is None:
-        return None
-    run, weights = Run.from_json(child.ancestors[-1]), _weights(child.base)
-    for other in known:
-        if parent_id and other.id:
-            if other.id == parent_id and _has_spent(other, child.ancestors):
-                return other
-        elif other.run and _has_spent(other, child.ancestors) and not shortfall(run.events, other.run.events):
-            theirs = _weights(other.folder.model) if other.folder else other.weights
-            if not (weights and theirs) or weights == theirs:
-                return other
-    known.append(
-        Member(None, "elsewhere", run, parent_id, (), child.ancestors[:-1], child.ancestor_ids[:-1], weights=weights)
-    )
-    return known[-1]
-
-
-def _has_spent(member: Member, runs: Sequence[Record]) -> bool:
-    """Whether the last of `runs` may be the record of this member, or of one of its checkpoints."""
-    assert member.run is not None
-    same_payer = member.is_adopted or "adopted" in runs[-1] or member.run.account == Run.from_json(runs[-1]).account
-    return same_payer and history.may_show(runs, member.run, member.ancestors)
-
-
-def _weights(model: str | Path) -> str | None:
-    with suppress(*UNREADABLE):
-        return record.read(Path(model, record.FILE_NAME).expanduser())["files"]["model.safetensors"] if model else None
-    return None
 
 
 def _covered(line: list[Member]) -> list[Member]:
@@ -295,8 +152,28 @@ def _covered(line: list[Member]) -> list[Member]:
     return [member for place, member in enumerate(line) if place not in apart]
 
 
-def _mark_obstacles(members: Sequence[Member]) -> None:
-    """Also gives each run the first one's spelling of the unit, and each paid comparison its account."""
+def _overdrawn_accounts(members: Sequence[Member]) -> set[str]:
+    """The ids of those that say so themselves. Only a per-unit account knows which of its runs shared a unit."""
+    paths, found = set(), set()
+    for folder in (member.folder for member in members if member.folder):
+        with suppress(OSError, PlanError):
+            paths |= {book.account} if (book := Ledger(folder.ledger, resume=True).book) else set()
+    for path in paths:
+        with suppress(PlanError):  # it has moved
+            found |= {account.id} if (account := Account(path)).is_overdrawn else set()
+    return found
+
+
+def _has_exact_count(member: Member) -> bool:
+    return bool(member.run and member.run.count and member.run.count.kind == "exact")
+
+
+def _mark_obstacles(members: Sequence[Member], lineage: Sequence[Member]) -> None:
+    """Also gives each run the first one's spelling of the unit, and each paid comparison its account.
+
+    If the run's own `lineage` has an exact count, its card and its page already say what no ε then covers.
+    """
+    past_cap = _overdrawn_accounts(members)
     runs = [member.run for member in members if member.run]
     paid = {run.account[0]: run for run in runs if run.account}
     own = next((run for run in runs if run.private), None)
@@ -310,10 +187,14 @@ def _mark_obstacles(members: Sequence[Member]) -> None:
             member.obstacle = NO_GUARANTEE
         elif not record.same_unit(run.unit_column, own.unit_column) or run.image_key != own.image_key:
             member.obstacle = OTHER_UNIT
-        elif run.account and overdrawn([other for other in runs if other.account == run.account]):
+        elif _has_exact_count(member) and not any(map(_has_exact_count, lineage)):
+            member.obstacle = EXACT_COUNT
+        elif run.account and (run.account[0] in past_cap or overdrawn([x for x in runs if x.account == run.account])):
             member.obstacle = OVERDRAWN
         else:
-            member.run = replace(run, unit_column=own.unit_column)
+            member.run, *member.paid_scores = (
+                replace(x, unit_column=own.unit_column) for x in (run, *member.paid_scores)
+            )
 
 
 def _total(line: Sequence[Member], members: Sequence[Member]) -> Guarantee | None:

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from dpclip.data.run_files import settings_of
 from dpclip.privacy.advantage import advantage
-from dpclip.privacy.composition import Guarantee
+from dpclip.privacy.composition import Guarantee, left_out
 from dpclip.privacy.tradeoff import best_true_positive_rates
 from dpclip.release import record
 from dpclip.release.gaps import gaps
@@ -22,7 +22,9 @@ from dpclip.release.record import Record
 from dpclip.release.verify import Verified, verify
 from dpclip.runs import related, wording
 from dpclip.runs.folder import RunFolder
+from dpclip.runs.neighbours import run_of_release
 from dpclip.runs.related import Related
+from dpclip.runs.related_run import Member
 from dpclip.utils import tables
 from dpclip.utils.errors import UNREADABLE, UserError
 from dpclip.utils.files import atomic_write
@@ -59,42 +61,47 @@ def review(run: str | Path) -> Review:
     """Write `private/review.html` for a finished run. A release that fails `verify` gets a page that says so.
 
     Args:
-        run: The folder of a run of `train` or `prototypes`, or its `model` folder.
+        run: The folder of a run of `train` or `prototypes`, its `model` folder, or an export in or beside it.
     """
-    folder = _finished_run(Path(run).expanduser().absolute())
+    folder, model = _release_at(Path(run).expanduser().absolute())
     verified = fault = digest = None
     try:
-        verified = verify(folder.model)
+        verified = verify(model)
     except UserError as error:
         fault = str(error)
     with suppress(OSError):
-        digest = record.sha256(folder.model / record.FILE_NAME)
-    found = Review(folder.private / FILE_NAME, verified, fault, digest, related.find(folder))
-    text = _render(folder, found)
+        digest = record.sha256(model / record.FILE_NAME)
+    name = FILE_NAME if model == folder.model else f"review-{model.name}.html"
+    found = Review(folder.private / name, verified, fault, digest, related.find(folder))
+    text = _render(folder, model, found)
     with atomic_write(found.page) as draft:
         draft.write_text(text, encoding="utf-8", errors="replace")
     return found
 
 
-def _finished_run(path: Path) -> RunFolder:
+def _release_at(path: Path) -> tuple[RunFolder, Path]:
     folder = RunFolder(path.parent if path.name == "model" and not RunFolder(path).private.is_dir() else path)
     if folder.private.is_dir() and folder.model.is_dir():
-        return folder
+        return folder, folder.model
+    if exporter := run_of_release(path):
+        return exporter, path
     if folder.ledger.is_file():
         raise UserError(
             f"The run in {folder.root} has not finished, so it has no release to review. Finish it with --resume."
         )
     raise UserError(
         f"There is no run at {path}: a review needs both its model/ and its private/ folder. Give the --output of "
-        "`dpclip train` or `dpclip prototypes`."
+        "`dpclip train` or `dpclip prototypes`, or an export that lies in or beside that."
     )
 
 
-def _render(folder: RunFolder, found: Review) -> str:
+def _render(folder: RunFolder, model: Path, found: Review) -> str:
     stated: Record = {}
     with suppress(UserError):  # `verify` has said why
-        stated = record.read(folder.model / record.FILE_NAME)
+        stated = record.read(model / record.FILE_NAME)
     result, values = _object_in(folder.result), dict[str, Any]()
+    if any(result.get(name) != stated.get(name) for name in ("blend", "checkpoint_step")) and model != folder.model:
+        result = {}  # its scores are of other weights
     if found.verified:
         runs = record.parse_runs(record.runs_of(stated))
         own = record.guarantee_of(record.runs_of(stated))
@@ -103,6 +110,7 @@ def _render(folder: RunFolder, found: Review) -> str:
         is_more = together and (together.epsilon > own.epsilon or together.delta > own.delta)
         values = {"risk": _Risk.of(own), "all_risk": _Risk.of(together) if together and is_more else None}
         values |= {"gaps": [gap.plain.partition(". ") for gap in gaps(stated)], "runs": runs}
+        values["uncovered"] = len(left_out(runs))
     scores, verdict = list[_Scores](), None
     with suppress(*UNREADABLE):
         scores += _scores(stated, result)
@@ -114,8 +122,8 @@ def _render(folder: RunFolder, found: Review) -> str:
         name=folder.root.resolve().name,
         stated=stated,
         accepted=_accepted(found.related.lineage),
-        files=_files(folder.model, found.verified),
-        classes=_object_in(folder.model / "classes.json").get("classes") if found.verified else None,
+        files=_files(model, found.verified),
+        classes=_object_in(model / "classes.json").get("classes") if found.verified else None,
         scores=scores,
         score_names=[name for name in wording.SCORES if any(name in some.tuned for some in scores)],
         verdict=verdict,
@@ -150,7 +158,7 @@ class _Accepted(NamedTuple):
     is_inherited: bool = False
 
 
-def _accepted(lineage: Sequence[related.Member]) -> list[_Accepted]:
+def _accepted(lineage: Sequence[Member]) -> list[_Accepted]:
     """What was overruled in this run, which is the last, or in its ancestors. What bears on privacy is first."""
     found: dict[str, _Accepted] = {}
     for member in (member for member in lineage if member.folder):

@@ -113,31 +113,29 @@ class _Runs:
         self.runs[folder.root] = run
 
     def _folder_of_ancestor(self, run: History, place: int) -> RunFolder | None:
-        """By the id that `run` noted. An older run, or one on a model from elsewhere, goes by the records."""
+        """By the name that `run` noted. Equal records prove nothing, so for an older run the weights decide."""
         named = private_folder_of(run.settings.get("model") or "")
         folders = [*([RunFolder(named.parent)] if named else []), *self._known, *jobs_beside(run.folder)]
         runs, wanted = (run.ancestors or [])[: place + 1], run.ancestor_ids[place]
         for folder in (RunFolder(folder.root.resolve()) for folder in folders):
-            if identity_of(folder).get("run_id") == run.id or wanted not in (None, identity_of(folder).get("run_id")):
+            names = fingerprints.names(folder)
+            if run.id in names or (wanted not in names if wanted else runs != run.ancestors):
                 continue
             with suppress(UserError):
                 other = history.read(folder)
-                if history.may_show(runs, other.run, other.ancestors) and (
-                    wanted or not _has_other_weights(other, run)
-                ):
+                if history.may_show(runs, other.run, other.ancestors) and (wanted or _began_from(folder, run)):
                     return folder
         return None
 
 
-def _has_other_weights(other: History, run: History) -> bool:
-    """Whether `run` began from a release with the very record of `other`, and so would have begun from its weights."""
+def _began_from(folder: RunFolder, run: History) -> bool:
+    """Whether `run` began from the model in `folder`. Prototypes store its path, and no digest of its weights."""
     from dpclip.models.loading import load_encoder
 
-    weights = fingerprints.read(run.folder).get("model")
-    if not (weights and other.folder.model.is_dir() and [*(other.ancestors or ()), other.stated] == run.ancestors):
-        return False
-    encoder = load_encoder(str(other.folder.model), image_size=run.settings.get("image_size"), any_kind=True)
-    return weights != digest(encoder.fingerprints().values())
+    if (weights := fingerprints.read(run.folder).get("model")) is None:
+        return private_folder_of(run.settings.get("model") or "") == folder.private
+    encoder = load_encoder(str(folder.exported()), image_size=run.settings.get("image_size"), any_kind=True)
+    return weights == digest(encoder.fingerprints().values())
 
 
 def _log_of(folder: RunFolder, size: int | None = None) -> str | None:

@@ -28,7 +28,7 @@ from dpclip.release.licences import require_known_licence
 from dpclip.release.record import Record
 from dpclip.runs import fingerprints
 from dpclip.runs.adopted import adopter_of, with_adoption
-from dpclip.runs.folder import RunFolder, read_own, require_empty, staging, write_own
+from dpclip.runs.folder import RunFolder, add_own, read_own, require_empty, staging
 from dpclip.runs.recovery import catch_up_account, held_out_events, uncharged
 from dpclip.training import checkpoint
 from dpclip.training.result import TrainResult
@@ -40,7 +40,7 @@ _PUBLIC = "public data"
 def store_cosines(folder: RunFolder, run_id: str, cosines: dict[str, Any]) -> None:
     """Keep what public or released values show of the "base" or the "tuned" model's cosines, for `refit`."""
     if cosines:
-        write_own(folder.cosines, run_id, read_own(folder.cosines, run_id) | cosines)
+        add_own(folder.cosines, run_id, cosines)
 
 
 def refit(tuning: Tuning, folder: RunFolder, run_id: str, blend: float, public: Evaluation | None = None) -> Record:
@@ -135,6 +135,8 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
     with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
         export(tuning, statement, draft, settings.license or config.license, scores, step)
+    with suppress(OSError):  # the release matters more, and the run may be on a disk that is only read
+        add_own(folder.exports, header["run_id"], {str(fingerprints.release_name(target)): str(target)})
     return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])
 
 

@@ -52,10 +52,13 @@ class Outlook:
 
 
 def given_sizes(config: PlanConfig) -> tuple[int, int, int]:
-    """Return the numbers of units, images and captions that the settings state."""
+    """Return the numbers of units, images and captions to train on, as the settings state them."""
     if (units := config.units or config.declared_units) is None:
         raise UserError("Give the number of units (images, or people) with --units, or the data with --data.")
-    return units, config.images or units, config.captions or config.images or units
+    kept = 1 - (config.eval_fraction or 0) if config.units else 1
+    sizes = units, config.images or units, config.captions or config.images or units
+    units, images, captions = (max(1, round(kept * size)) for size in sizes)
+    return units, images, captions
 
 
 def without_model(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dpclip.config import DPConfig, PlanConfig
+from dpclip.config.data import defined_unit
 from dpclip.data.records import Records
 from dpclip.data.units import Units, ViewUnits
 from dpclip.evaluation.assessment import assess
@@ -37,6 +38,8 @@ def preview(given: PlanConfig) -> Outlook:
     sizes = None if given.data else given_sizes(given)
     encoder = load_encoder(config.model, None, config.image_size, any_kind=True, how=config) if config.model else None
     ancestors = ancestors_for(encoder, config) if encoder else []
+    if sizes and not defined_unit(config) and (payment := Payment.of(config)):  # a plan need not name its unit
+        config = replace(config, unit_column=payment.account.unit_column)
     config = with_share(with_image_key(config, ancestors))
     config = auto.resolved(config, encoder) if encoder else config
     has_text, records, held_out = not encoder or encoder.has_text, None, None

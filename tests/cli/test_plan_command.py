@@ -168,3 +168,13 @@ def test_ancestors_add_to_epsilon_as_in_training_and_not_to_the_gain(cli, done, 
     assert planned["epsilon"] == trained["epsilon"] > alone["epsilon"]
     assert planned["forecast"]["units_for_gain"] == alone["forecast"]["units_for_gain"]
     assert "cannot be added up" in refusal(cli("plan", "--model", base, *budget, "--unit-column", "patient"))
+
+
+def test_held_out_units_are_not_planned_with(done):
+    assert done("plan", "--units", 900, "--eval-fraction", 0.3, "--epsilon", 8)["units"] == 630
+
+
+def test_a_continued_model_is_planned_with_its_accounts_unit(trainer, done, tmp_path):
+    done("account", "open", account := tmp_path / "shop", "--epsilon", 8, "--per-unit", "--unit-column", "caption")
+    model = trainer(account=account, share=0.5, noise_multiplier=None, unit_column="caption").train().model_folder
+    assert done("plan", "--model", model, "--units", 7000, "--account", account, "--share", 0.25)["epsilon"] == 8

@@ -202,3 +202,51 @@ def test_train_says_the_total_and_publishes_none_of_it(first, beside, caplog):
     figure = str(find(second).guarantee.epsilon)
     assert f"The 2 runs on this data together come to a total of ε = {figure} " in caplog.text
     assert not any(f"ε = {figure}".encode() in content for content in files_in(second / "model").values())
+
+
+def test_scores_that_an_account_paid_for_count_as_its_cap(first, done, tmp_path):
+    account = Account.create(tmp_path / "account", Cap(3.0, 1e-5), "patient").folder
+    people().to_parquet(data := tmp_path / "data.parquet")
+    flags = ["--data", data, "--unit-column", "patient", "--account", account, "--share", 0.1]
+    stated = done("eval", "retrieval", "--model", first / "model", *flags)["privacy"]["with_models"]
+    assert find(first).guarantee.epsilon == stated["epsilon"] > 3 and not find(first).is_alone
+
+
+def test_a_per_unit_account_that_is_overdrawn_has_no_total(beside, cli, tmp_path):
+    account = Account.create(tmp_path / "account", Cap(8.0, 1e-5, per_unit=True), "patient").folder
+    empty, paid = (
+        shutil.copytree(account, tmp_path / "empty"),
+        {"account": account, "share": 0.9, "noise_multiplier": None},
+    )
+    may = beside("may", **paid)
+    shutil.rmtree(account)
+    empty.rename(account)
+    june = beside("june", **paid)
+    assert cli("export", may, "--output", tmp_path / "again")[0] == 2
+    assert find(june).guarantee is None and "Nothing is left" in cli("account", "show", account)[1]
+
+
+def test_a_siblings_uncovered_ancestor_may_have_seen_this_data(first, beside, tmp_path):
+    (tmp_path / "far").mkdir()
+    base = beside("base", method="nonprivate", noise_multiplier=None).rename(tmp_path / "far/base")
+    beside("sibling", people(100), base / "model", disjoint_units=True)
+    assert find(first).obstacles == {related.NO_GUARANTEE: ["base"]}
+    shutil.rmtree(base)
+    assert find(first).unchecked
+
+
+def test_a_sibling_with_an_exact_count_is_not_added(first):
+    edit((old := twin(first, "old")) / "private/ledger.json", count={"kind": "exact"})
+    edit(old / "model/privacy.json", count={"kind": "exact"})
+    assert find(first).obstacles == {related.EXACT_COUNT: ["old"]}
+
+
+def test_an_export_beside_its_run_is_still_that_run(beside, cli, done, tmp_path):
+    account = Account.create(tmp_path / "account", Cap(8.0, 1e-5), "patient").folder
+    paid = {"account": account, "noise_multiplier": None}
+    done("export", beside("first", share=0.6, **paid), "--blend", 0.5, "--output", half := tmp_path / "runs/half")
+    assert find(beside("second", base=half, share=0.3, **paid)).guarantee.epsilon == 8
+    assert "The 2 runs on this data" in cli("push", half, "--repo", "me/model", "--dry-run")[2]
+    page = done("review", half)
+    assert page["page"] == str(tmp_path / "runs/first/private/review-half.html") and page["verified"]
+    assert page["sha256"] != done("review", tmp_path / "runs/first")["sha256"]

@@ -156,3 +156,9 @@ def test_a_damaged_private_file_costs_the_page_only_what_that_held(first, review
     values, page = review(first)
     assert values["verified"] and "No scores were found" in page.text
     assert ("NO limit is known" in page.text) == (values["related"]["epsilon"] is None) == (name != "result.json")
+
+
+def test_an_earlier_run_with_no_guarantee_is_not_said_to_be_covered(beside, review):
+    base = beside("base", people(100), method="nonprivate", noise_multiplier=None)
+    text = review(beside("own", base=base / "model", disjoint_units=True))[1].text
+    assert "Before you sign" in text and "earlier data that this limit does not cover" in text and "1 of the 2" in text

@@ -106,16 +106,19 @@ def test_a_run_that_took_its_parents_place_is_another(make, rows, done, account,
 def test_an_ancestor_is_found_through_a_blend_or_a_lost_run(make, models, parquet, done, account, tmp_path):
     first = make("first")
     done("export", first, "--model", models["clip"], "--blend", 0.5, "--output", tmp_path / "half/model")
-    assert len(done("account", "adopt", account, make("blended", tmp_path / "half"))["entries"]) == 2
+    shown = done("account", "adopt", account, make("twin"), make("blended", tmp_path / "half"))
+    assert sorted(Path(entry["run"]).name for entry in shown["entries"]) == ["blended", "first", "twin"]
     last = make("last", middle := make("middle", first))
     scores = done(
         "eval", "retrieval", "--model", middle / "model", "--data", parquet, "--epsilon", 1, "--account", account
     )
     (tmp_path / "far").mkdir()
     middle = middle.rename(tmp_path / "far/middle")
-    assert len(done("account", "adopt", account, last)["entries"]) == 5
+    assert len(done("account", "adopt", account, last)["entries"]) == 6
     shown = done("account", "adopt", account, middle)
-    assert shown["used"] == share_of(*map(own, [first, tmp_path / "blended", middle, last]), scores["privacy"])
+    assert shown["used"] == share_of(
+        *map(own, [first, tmp_path / "twin", tmp_path / "blended", middle, last]), scores["privacy"]
+    )
 
 
 def test_the_unpaid_ancestor_of_a_paid_run_is_charged(make, done, account):
