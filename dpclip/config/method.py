@@ -49,7 +49,6 @@ class BudgetConfig(PrivacySettings, UnitSettings, TuningSettings, OptimizerSetti
     max_advantage: float | None = option(
         "in place of --epsilon: the most by which any membership test's true-positive rate may pass its "
         "false-positive rate, such as 0.2",
-        common=True,
         above=0,
         below=1,
     )

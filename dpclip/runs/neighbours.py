@@ -77,7 +77,7 @@ class Seen:
         """Return whether the two share a unit or an image, or None if their files do not tell."""
         if self.hashes is not None and other.hashes is not None:
             places = np.searchsorted(self.hashes, other.hashes)  # `isin` takes seconds for a million units
-            return bool((self.hashes.take(places, mode="clip") == other.hashes).any())
+            return bool((self.hashes[places.clip(max=len(self.hashes) - 1)] == other.hashes).any())
         return bool(self._wholes() & other._wholes()) or None
 
     def _wholes(self) -> set[tuple[str, str]]:

@@ -82,7 +82,7 @@ class Related:
         runs += ", with later scores," * self.has_later_scores
         figure = f"ε = {self.counted.epsilon} at δ = {self.counted.delta:.3g}" if self.counted else None
         if self.guarantee:
-            lines = [f"{runs} {'together come' if self.members[1:] else 'comes'} to a total of {figure}."]
+            lines = [f"{runs} {'together come' if self.members[1:] else 'comes'} to {figure} in total."]
         else:
             lines = [f"{runs} {'together have' if self.members[1:] else 'has'} NO total ε that is known to hold."]
             lines += [f"  {_some(names)}: {OBSTACLES[kind]}." for kind, names in self.obstacles.items()]

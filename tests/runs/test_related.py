@@ -180,7 +180,7 @@ def test_push_says_the_total_whatever_lies_beside_the_run(first, cli, monkeypatc
 
     assert not said()
     twin(first, "second")
-    assert f"The 2 runs on this data together come to a total of ε = {find(first).guarantee.epsilon} " in said()
+    assert f"The 2 runs on this data together come to ε = {find(first).guarantee.epsilon} " in said()
     monkeypatch.setattr(related, "jobs_beside", lambda folder: 1 / 0)
     assert "Cannot add up the other runs" in said()
 
@@ -200,7 +200,7 @@ def test_an_adopted_run_and_its_ancestor_count_under_the_account(first, beside, 
 def test_train_says_the_total_and_publishes_none_of_it(first, beside, caplog):
     second = beside("second")
     figure = str(find(second).guarantee.epsilon)
-    assert f"The 2 runs on this data together come to a total of ε = {figure} " in caplog.text
+    assert f"The 2 runs on this data together come to ε = {figure} " in caplog.text
     assert not any(f"ε = {figure}".encode() in content for content in files_in(second / "model").values())
 
 
