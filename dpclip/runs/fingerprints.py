@@ -26,7 +26,7 @@ _MEANINGS = {
     "units": "the units of --data (dpclip 0.1 read a table as --split-column none does)",
     "texts": "the captions or labels of --data",
     "images": "the images of --data",
-    "negatives": "the contents of --negatives",
+    "negatives": "the contents of --negatives, or the base model's pooled moments",
     "inputs": "its model or data",
     "account": "the account that pays (--account)",
     "candidates": "the candidates, which share its budget",

@@ -16,6 +16,7 @@ from dpclip.config.model import pinned_loading
 from dpclip.data.keys import digest
 from dpclip.evaluation.report import Evaluation
 from dpclip.evaluation.scorer import blend_of, saved_stages
+from dpclip.methods.moments import pool_file
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Blend, Tuning
@@ -134,6 +135,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     step = None if is_finished else header["steps_done"]
     unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
     with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+        pool_file.export(folder.private, tuning, len(header["runs"]), draft)
         export(tuning, statement, draft, settings.license or config.license, scores, step)
     with suppress(OSError):  # the release matters more, and the run may be on a disk that is only read
         add_own(folder.exports, header["run_id"], {str(fingerprints.release_name(target)): str(target)})

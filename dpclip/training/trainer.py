@@ -28,6 +28,8 @@ from dpclip.evaluation.metrics import Scores
 from dpclip.evaluation.report import Evaluation, TrainingSummary, write_report
 from dpclip.evaluation.scorer import PrivateScorer, Scorer
 from dpclip.evaluation.tasks import public_set
+from dpclip.methods.moments import pool_file
+from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.models import adapters, calibration
 from dpclip.models.loading import load_encoder, with_pinned_revision
 from dpclip.privacy.mechanism import Mechanism
@@ -161,7 +163,7 @@ class DPTrainer:
         inputs = engine.fingerprints(ancestors)
         engine.require_one_run(inputs)
         job.check_run(method.planned_run(), method.share, len(engine.units), inputs)
-        if must_gain:
+        if must_gain and not (isinstance(engine.objective, ClosedForm) and engine.objective.continues):
             refuse(auto.no_gain(method), args.accept)
         self._mechanism: Mechanism | None = None  # once the run is open, and in the main process alone
         self._statement: dict[str, Any] = {}  # the run's public values, beside the mechanism's own
@@ -472,7 +474,7 @@ class DPTrainer:
             public_set=public_set,
         )
         engine.tuning.require_frozen_unchanged("Then --resume gives the export, at no further cost.")
-        self._job.export(engine.tuning, result)
+        self._job.export(engine.tuning, result, partial(pool_file.export, folder.private, engine.tuning, len(runs)))
         folder.previous_checkpoint.unlink(missing_ok=True)
         self._trackers.publish(result.public_values())
         summary = TrainingSummary(

@@ -7,6 +7,7 @@ from itertools import count
 from unittest import mock
 
 import pytest
+import releases
 import tiny
 import torch
 from datasets import Dataset
@@ -15,16 +16,19 @@ from safetensors.torch import load_file
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
-from dpclip import Interrupted, UserError
+from dpclip import DPConfig, DPTrainer, Interrupted, UserError
 from dpclip.comparison import CompareConfig, compare
 from dpclip.methods.base.sketch_file import SketchFile
 from dpclip.methods.moments import estimation
 from dpclip.methods.moments.closed_form import ClosedForm
 from dpclip.methods.moments.estimation import maps_for_both_towers, maps_for_one_tower, released_score, released_tower
+from dpclip.methods.moments.pool import Pool
+from dpclip.models.loading import load_encoder
 from dpclip.privacy import moments
 from dpclip.privacy.ledger import Ledger
 from dpclip.release.verify import verify
 
+hub = releases.hub  # a fixture
 WIDTH, SIDES = 48, ("image", "text")
 
 
@@ -40,15 +44,17 @@ def made_up_pairs(size, seed):
     return rows
 
 
-def fitted(rows, noise, unmapped=None, declared=None):
-    generator, size = torch.Generator().manual_seed(2), len(rows["image"])
+def fitted(rows, noise, unmapped=None, declared=None, pool=None, seed=2):
+    pool = pool or Pool()
+    generator, size = torch.Generator().manual_seed(seed), len(rows["image"])
     units = declared or size
 
     def release(factors):
         total = moments.product_sum([(*factors(rows), torch.arange(size))])
         return (total + noise * torch.randn(total.shape, generator=generator)) / units, noise / units
 
-    return released_score({side: released_tower(side, release) for side in SIDES}, 30.0, units, release, unmapped)
+    towers = {side: released_tower(side, release, pool) for side in SIDES}
+    return released_score(towers, 30.0, units, release, pool, unmapped)
 
 
 def cosines(rows, found):
@@ -118,7 +124,7 @@ def test_one_more_person_moves_each_release_by_at_most_one(trainer, sums, monkey
     earlier = iter(first)
     monkeypatch.setattr(ClosedForm, "_read", lambda form, _: read(form, next(earlier)["factors"]))
     monkeypatch.setattr(estimation, "released_score", lambda *given: (given[3](None), 1 / 0))
-    monkeypatch.setattr(estimation, "released_tower", lambda side, release: [release(None) for _ in range(4)])
+    monkeypatch.setattr(estimation, "released_tower", lambda side, release, pool: [release(None) for _ in range(4)])
     with pytest.raises(ZeroDivisionError):
         trainer(family, Dataset.from_list([*person("new", range(100, 105), "x" * 20), *others]), **settings).train()
     assert len(first) == 9 and len(sums) == 18
@@ -259,7 +265,7 @@ def test_a_signal_or_a_full_disk_after_the_charge_loses_nothing(trainer, tmp_pat
         patch.setattr(
             estimation, "maps_for_both_towers", lambda score: (signal.raise_signal(signal.SIGTERM), solve(score))[1]
         )
-        patch.setattr("dpclip.training.export.write_own", mock.Mock(side_effect=OSError("No space left")))
+        patch.setattr("dpclip.training.export.add_own", mock.Mock(side_effect=OSError("No space left")))
         trainer(output=tmp_path / "run", **settings).train()
     (resumed := trainer(output=tmp_path / "run", resume=True, **settings)).train()
     assert torch.equal(whole.model.text_projection.weight, resumed.model.text_projection.weight)
@@ -308,3 +314,59 @@ def test_it_is_audited_with_mismatched_pairs(done, cli, models, tmp_path):
     assert "--canary pair" in cli(*flags, "--epsilon", 1, "--output", tmp_path / "a")[2]
     found = done(*flags, "--canary", "pair", "--epsilon", 1, "--output", tmp_path / "b")
     assert found["epsilon_lower_bound"] <= found["epsilon"] <= 1 and len(found["events"]) == 9
+
+
+@pytest.mark.parametrize("unmapped", [None, "image"])
+def test_twelve_pooled_runs_gain_about_what_one_with_their_joint_signal_does(unmapped):
+    def recall_of(score, hubness):
+        maps = maps_for_one_tower(score, "text", hubness) if unmapped else maps_for_both_towers(score)
+        return recall(cosines(made_up_pairs(800, 99), maps))
+
+    pool = Pool()
+    first, *_, last = (recall_of(*fitted(made_up_pairs(500, n), 6.0, unmapped, pool=pool, seed=n)) for n in range(12))
+    joint = recall_of(*fitted(made_up_pairs(6000, 0), 6.0 * 12**0.5, unmapped))
+    assert last - first > 0.7 * (joint - first) > 0.03
+
+
+@pytest.mark.parametrize(("family", "blend"), [("clip", None), ("clip", 0.5), ("siglip", None)])
+def test_a_continued_run_undoes_the_earlier_maps_and_solves_anew(models, hub, rows, done, tmp_path, family, blend):
+    """With next to no noise and the same data, solving anew gives the same model. A second closed form would not."""
+
+    def train(name, base, **settings):
+        settings |= {"method": "moments", "noise_multiplier": 1e-7, "declared_units": 200, "unit_column": "caption"}
+        return DPTrainer(None, DPConfig(model=str(base), output=tmp_path / name, **settings), many).train().model_folder
+
+    def similarities(folder):
+        encoder = load_encoder(str(folder))
+        inputs = encoder.image_inputs(rows[:]["image"]), encoder.text_inputs(rows[:]["caption"])
+        with torch.no_grad():
+            image, text = (normalize(encoder.embed(side, own)) for side, own in zip(SIDES, inputs, strict=True))
+        return image @ text.T
+
+    many = tiny.dataset(200)
+    base = first = train("first", models[family])
+    if blend:
+        done("export", first.parent, "--blend", blend, "--output", base := tmp_path / "blend")
+    elif family == "siglip":
+        done("push", first, "--repo", base := "owner/model")
+    second = train("second", base)
+    assert "pooled_moments.safetensors" in verify(second).record["files"]
+    moved = (similarities(first) - similarities(models[family])).std()
+    assert (similarities(second) - similarities(first)).std() < 0.05 * moved
+    assert (similarities(train("third", second)) - similarities(first)).std() < 0.05 * moved
+    (first / "pooled_moments.safetensors").unlink()
+    assert (similarities(train("unpooled", first)) - similarities(first)).std() > 0.1 * moved
+
+
+def test_a_pool_is_kept_and_continued_only_on_one_data_set(trainer, rows, refusing_small_data, tmp_path):
+    def build(base, **settings):
+        return DPTrainer(base, DPConfig(output=tmp_path / "next", epsilon=1, **settings), rows)
+
+    assert not (trainer(method="moments").train().model_folder / "pooled_moments.safetensors").exists()
+    first = trainer("clip", method="moments", unit_column="caption").train().model_folder
+    assert build(first, unit_column="caption")  # however weak, it adds to the pool
+    with pytest.raises(UserError, match="too few to gain"):
+        build(first, unit_column="caption", freeze="image")
+    (first / "pooled_moments.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match=r"Cannot read .*pooled_moments"):
+        build(first, unit_column="caption")

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -18,8 +18,10 @@ from dpclip.encoding.pairs import PairEncoder
 from dpclip.gradients.objective import OTHER, SIDES
 from dpclip.methods.base.contrastive import ContrastiveObjective
 from dpclip.methods.base.sketch_file import SketchFile
-from dpclip.methods.moments import estimation
+from dpclip.methods.moments import estimation, pool_file
+from dpclip.methods.moments.pool import Pool
 from dpclip.models import calibration
+from dpclip.models.encoder import fingerprint
 from dpclip.privacy.mechanism import Mechanism
 from dpclip.privacy.moments import MomentsMechanism
 from dpclip.privacy.plan import USEFUL_SIGNAL
@@ -29,6 +31,7 @@ from dpclip.utils.processes import World
 
 _PAIRS_AT_ONCE = 1024
 _MATRICES = 5  # among the releases
+_LOST = 1e-4  # of a map's strongest axis; a blend may have weaker ones
 
 
 class ClosedForm(ContrastiveObjective):
@@ -41,6 +44,20 @@ class ClosedForm(ContrastiveObjective):
         super().__init__(pairs, config)
         self._texts_per_image = texts_per_image
         self._units_at_once = max(1, _PAIRS_AT_ONCE // config.pairs_per_unit)
+        self._is_pooled, self._earlier = pool_file.is_pooled(config), pool_file.read_earlier(pairs.tuning, config)
+        unit = torch.eye(pairs.tuning.encoder.width)
+        self._earlier_maps = {side: self._earlier.get(f"map/{side}", unit).double() for side in SIDES}
+        self._undoing = {
+            x: torch.linalg.pinv(own, rtol=_LOST) for x, own in self._earlier_maps.items() if self._earlier
+        }
+
+    @property
+    def continues(self) -> bool:
+        """Whether the base model's moments are pooled with this run's, so that even a weak run adds to them."""
+        return bool(self._earlier)
+
+    def public_inputs(self) -> Iterable[object]:
+        return [fingerprint([], sorted(self._earlier.items()))] if self._earlier else ()
 
     def prepare(
         self, frozen: PairEncoder, units: Units, mechanism: Mechanism | None, world: World, folder: Path, run_id: str
@@ -81,17 +98,19 @@ class ClosedForm(ContrastiveObjective):
         self._file.seek(0)
         for _ in self._chunks:
             rows, owners = (torch.from_numpy(np.load(self._file)) for _ in range(2))
-            images, texts = functional.normalize(rows.double(), dim=2).unbind(1)
-            yield *factors({"image": images, "text": texts}), owners
+            by_side = dict(zip(SIDES, rows.double().unbind(1), strict=True))
+            by_side |= {side: by_side[side] @ undoing for side, undoing in self._undoing.items()}
+            yield *factors({side: functional.normalize(own) for side, own in by_side.items()}), owners
 
     def solve(self, mechanism: Mechanism) -> dict[str, torch.Tensor]:
         """Spend the budget, and return the weights of the head's maps, by side. Only the main process calls it."""
         assert isinstance(mechanism, MomentsMechanism)
         encoder, mapped = self.pairs.tuning.encoder, list(self.pairs.tuning.head_maps)
         # Short of a useful signal the model stays near the base, which a map on one side alone can do.
-        share = min(1.0, mechanism.plan.signal / USEFUL_SIGNAL) ** 2
+        pool = Pool(self._earlier)
+        share = min(1.0, pool.signal(mechanism.plan.signal) / USEFUL_SIGNAL) ** 2
         unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
-        logit_scale = float(encoder.family.log_scale(encoder.scale.detach()).exp())
+        logit_scale = pool.tensors.setdefault("scale", encoder.family.log_scale(encoder.scale.detach()).exp()).item()
         noises = enumerate(mechanism.noise_stds)
 
         def release(factors: estimation.Factors) -> tuple[torch.Tensor, float]:
@@ -102,17 +121,24 @@ class ClosedForm(ContrastiveObjective):
             return self._released[str(index)], noise
 
         self._stored.require_room(2 * _MATRICES * torch.float64.itemsize * (encoder.width + 1) ** 2)  # and a draft
-        towers = {side: estimation.released_tower(side, release) for side in SIDES}
-        score, hubness = estimation.released_score(towers, logit_scale, mechanism.plan.units, release, unmapped)
+        towers = {side: estimation.released_tower(side, release, pool) for side in SIDES}
+        score, hubness = estimation.released_score(towers, logit_scale, mechanism.plan.units, release, pool, unmapped)
         self._file.close()
         if hubness is None:
             maps = estimation.maps_for_both_towers(score)
         else:
             maps = estimation.maps_for_one_tower(score, mapped[-1], hubness)
-        weights = {side: share * (own.T - torch.eye(len(own))) for side, own in maps.items()}
+        unit = torch.eye(encoder.width, dtype=torch.float64)
+        maps = {side: unit.lerp(maps.get(side, unit), share) for side in mapped}
+        if self._is_pooled:
+            maps = {side: estimation.invertible(own) for side, own in maps.items()}
+            pool_file.save(self._folder, pool.tensors | {f"map/{side}": self._earlier_maps[side] for side in mapped})
         moments = {side: (tower.mean, tower.second_moment) for side, tower in towers.items()}
-        self.cosines = {"base": calibration.of_moments(moments, {}), "tuned": calibration.of_moments(moments, weights)}
-        return weights
+        self.cosines = {
+            name: calibration.of_moments(moments, {side: own.T - unit for side, own in whole.items()})
+            for name, whole in (("base", self._earlier_maps), ("tuned", maps))
+        }
+        return {side: (self._undoing.get(side, unit) @ own).T - unit for side, own in maps.items()}
 
 
 def _draw_with_texts(units: Units, chunk: Sequence[int], most: int) -> list[tuple[object, list[str]]]:

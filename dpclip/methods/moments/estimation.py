@@ -17,6 +17,7 @@ import torch
 from torch.nn import functional
 
 from dpclip.gradients.objective import OTHER, SIDES
+from dpclip.methods.moments.pool import Pool
 
 Embeddings = Mapping[str, torch.Tensor]  # by side: some pairs' rows, at length 1
 Factors = Callable[[Embeddings], tuple[torch.Tensor, torch.Tensor]]
@@ -52,6 +53,7 @@ _POPULARITY, _ONE_SIDED_POPULARITY = 0.8, 0.55
 _CONSTANT = 1.5  # an embedding's constant part over the rest, in squared length
 _DROP_COST = 2.0  # a weak axis tells more than its noisy weight shows
 _MAX_COSINE = 0.9
+_LEAST_STRETCH = 0.02  # of a map's usual one
 _OFFSET = 0.25  # of a one-sided map, in the mean of the halved squares
 
 
@@ -75,26 +77,28 @@ class Tower:
         return torch.outer(self.mean, self.mean) + self.colouring @ self.colouring.T
 
 
-def released_tower(side: str, release: Release) -> Tower:
+def released_tower(side: str, release: Release, pool: Pool) -> Tower:
     """Release a tower's mean, a rough covariance, a finer one in the coordinates that this gives, and their size."""
-    mean, noise = release(lambda rows: (rows[side], torch.ones_like(rows[side][:, :1])))
+    mean, noise = pool.add(f"{side}/mean", *release(lambda rows: (rows[side], torch.ones_like(rows[side][:, :1]))))
     axis = functional.normalize(mean[:, 0] + _TINY, dim=0)
     centring = torch.eye(len(axis)).to(axis) - torch.outer(axis, axis)
 
-    values, axes, _ = _covariance(side, centring, release)
+    values, axes, _ = _covariance(*pool.add(f"{side}/rough", *release(_directions(side, centring))))
     kept = (values * len(values) + _DAMPED_FROM) ** -0.5
     damping, undamping = centring @ axes * kept, axes / kept
-    variances, axes, presence = _covariance(side, damping, release)
+    fine = pool.add(f"{side}/fine", *release(_directions(side, damping)), (undamping, undamping), keeps_trace=True)
+    variances, axes, presence = _covariance(*fine)
     # The mean's length gives the spread too, but an error of 1% in N would swamp a small one.
     rough = 1 - (float(mean.square().sum()) - len(mean) * noise**2) / presence**2
-    spread = _spread(side, centring, min(1.0, 3 * (max(0.0, rough) + _SLACK * noise) + _MIN_SPREAD), release, presence)
+    limit = min(1.0, 3 * (max(0.0, rough) + _SLACK * noise) + _MIN_SPREAD)
+    spread = min(_MAX_SPREAD, max(_MIN_SPREAD, _spread(side, centring, limit, release, pool) / presence))
     colouring = undamping @ axes * variances.sqrt()
     size = math.sqrt(spread) / colouring.norm()
     whitening = damping @ axes / variances.sqrt() / size
     return Tower(axis * math.sqrt(1 - spread), colouring * size, whitening, variances, presence)
 
 
-def _spread(side: str, centring: torch.Tensor, limit: float, release: Release, presence: float) -> float:
+def _spread(side: str, centring: torch.Tensor, limit: float, release: Release, pool: Pool) -> float:
     """The mean squared length of embedding @ `centring`, each counted up to `limit`."""
 
     def factors(rows: Embeddings) -> tuple[torch.Tensor, torch.Tensor]:
@@ -102,17 +106,22 @@ def _spread(side: str, centring: torch.Tensor, limit: float, release: Release, p
         return lengths, lengths
 
     moment, noise = release(factors)
-    return min(_MAX_SPREAD, max(_MIN_SPREAD, limit * max(float(moment), noise) / presence))
+    moment, noise = pool.add(f"{side}/spread", limit * moment, limit * noise)
+    return max(float(moment), noise)
 
 
-def _covariance(side: str, mapping: torch.Tensor, release: Release) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """For the directions of embedding @ `mapping`: eigenvalues that add up to 1, eigenvectors, and the presence."""
+def _directions(side: str, mapping: torch.Tensor) -> Factors:
+    """For the covariance of the directions of embedding @ `mapping`."""
 
     def factors(rows: Embeddings) -> tuple[torch.Tensor, torch.Tensor]:
         directions = functional.normalize(rows[side] @ mapping, dim=1)
         return directions, directions
 
-    moment, noise = release(factors)
+    return factors
+
+
+def _covariance(moment: torch.Tensor, noise: float) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """Eigenvalues that add up to 1, eigenvectors, and the presence."""
     values, axes = torch.linalg.eigh((moment + moment.T) / 2)
     # The next release is in these axes, so a run that is resumed on another machine must find the same signs.
     axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
@@ -165,7 +174,7 @@ def _correlations(weights: torch.Tensor) -> torch.Tensor:
 
 
 def released_score(
-    towers: Mapping[str, Tower], scale: float, units: int, release: Release, unmapped: str | None = None
+    towers: Mapping[str, Tower], scale: float, units: int, release: Release, pool: Pool, unmapped: str | None = None
 ) -> tuple[Score, torch.Tensor | None]:
     """Release the cross moment, and correct the base model's score by what that fails to predict of it.
 
@@ -200,6 +209,8 @@ def released_score(
     cross, sizes = moment[:, :-1] if first == "image" else moment[:, :-1].T, shares["image"].outer(shares["text"])
     expected = (turns["image"] * (rho - 2 * slopes + slopes.square() * rho)) @ turns["text"].T
     surprise = cross / ((1 - share) * sizes).sqrt() - expected
+    colourings = towers["image"].colouring, towers["text"].colouring
+    hub_noise, (surprise, noise) = noise, pool.add("surprise", surprise, noise, colourings)
     chance = noise**2 / (1 - share) / sizes + 1 / (units * presence)  # the variance from the noise and the sample
     prior = _SURPRISE**2 * max(1.0, _USUAL_WIDTH / len(cross))
     reliability = prior / (prior + chance)
@@ -211,8 +222,9 @@ def released_score(
     score = Score.of(towers, scale, bilinear + gain * reliability * surprise).sharpened(noisiness)
     if not unmapped:
         return score, None
-    own, unreliable = shares[first], _HUB_SHRINKAGE * len(cross) * (_HUB_CLIP * noise) ** 2 / share
-    skew = limit * moment[:, -1] / (share * own).sqrt() / (1 + unreliable / own)
+    own, frames = shares[first], (towers[first].colouring, moment.new_ones(1, 1))
+    skew, noise = pool.add(f"{first}/skew", (limit * moment[:, -1] / (share * own).sqrt())[:, None], hub_noise, frames)
+    skew = skew[:, 0] / (1 + _HUB_SHRINKAGE * len(cross) * (_HUB_CLIP * noise) ** 2 / share / own)
     return score, towers[first].whitening @ skew * _SKEW_WEIGHT
 
 
@@ -271,6 +283,12 @@ def maps_for_one_tower(score: Score, side: str, others_hubness: torch.Tensor) ->
     popularity = _ONE_SIDED_POPULARITY * torch.outer(_popularity(score), towers["image"].constant)
     whole = bilinear + torch.outer(towers[side].constant, offset) + (popularity if side == "text" else popularity.T)
     return {side: whole / score.scale}
+
+
+def invertible(mapping: torch.Tensor) -> torch.Tensor:
+    """Return the map with a trace of each axis that it drops, from which a later run recovers the embeddings."""
+    left, values, right = torch.linalg.svd(mapping)
+    return left * values.clamp(min=_LEAST_STRETCH * values.square().mean().sqrt()) @ right
 
 
 def _popularity(score: Score) -> torch.Tensor:
