@@ -132,13 +132,12 @@ def private_scores(
         encoder.model.to(world.device)
     embedders = [private_embedder(Tuning(encoder), settings) for encoder in encoders.values()]
 
+    # The total of the runs on this data must count an account that pays for the scores and not for the model.
     is_paid_apart = ancestors and ancestors[len(lineages[0]) - 1].get("account_id") != job.statement.get("account_id")
     with ExitStack() as cleanup:
         for folder in folders[:1]:
             record_accepted(folder, config.accept)
-        if (
-            payment and is_paid_apart and earlier and earlier[0].fingerprints.is_file()
-        ):  # for the total of the runs on this data
+        if payment and is_paid_apart and earlier and earlier[0].fingerprints.is_file():
             add_own(earlier[0].payers, fingerprints.run_id(earlier[0]), {payment.account.id: job.statement})
         job.reserve(share)
         cleanup.callback(job.close, is_finished=False)

@@ -21,8 +21,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dpclip.config.commands import DPConfig, EvalConfig, PrototypeConfig
-from dpclip.config.data import defined_unit, image_key_of
+from dpclip.config.commands import DPConfig, PrototypeConfig
+from dpclip.config.data import DataSettings, defined_unit, image_key_of
 from dpclip.config.file import write_settings
 from dpclip.data.checks import charged_data
 from dpclip.data.keys import digest
@@ -98,20 +98,16 @@ class Job:
         config, payment = self.config, self.payment
         if not (payment and self.is_per_unit):
             return training, held_out
-        is_private = (
-            held_out and held_out.columns.unit and not isinstance(config, EvalConfig) and not config.eval_public
-        )
-        scored = held_out if is_private else None
+        scored, is_charged = None, False
+        if held_out and held_out.columns.unit and isinstance(config, DataSettings) and not config.eval_public:
+            scored, is_charged = held_out, len(charged_data(training, held_out, config)) > 1
 
         @refusing()
         def choose() -> list[str]:
-            is_charged = not isinstance(config, EvalConfig) and len(charged_data(training, scored, config)) > 1
-            how: dict[str, Any] = {
-                "charges_held_out": is_charged,
-                "reserved": self._reserved(),
-                "accept": config.accept,
-            }
-            self._members, left_out = choose_members(payment.account, payment.share_for(), training, scored, **how)
+            job = payment.account, payment.share_for(), training, scored
+            self._members, left_out = choose_members(
+                *job, charges_held_out=is_charged, reserved=self._reserved(), accept=config.accept
+            )
             return left_out
 
         left_out = set(world.on_main(choose))

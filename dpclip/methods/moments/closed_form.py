@@ -47,9 +47,8 @@ class ClosedForm(ContrastiveObjective):
         self._is_pooled, self._earlier = pool_file.is_pooled(config), pool_file.read_earlier(pairs.tuning, config)
         unit = torch.eye(pairs.tuning.encoder.width)
         self._earlier_maps = {side: self._earlier.get(f"map/{side}", unit).double() for side in SIDES}
-        self._undoing = {
-            x: torch.linalg.pinv(own, rtol=_LOST) for x, own in self._earlier_maps.items() if self._earlier
-        }
+        undone = self._earlier_maps if self._earlier else {}
+        self._undoing = {side: torch.linalg.pinv(own, rtol=_LOST) for side, own in undone.items()}
 
     @property
     def continues(self) -> bool:
@@ -106,8 +105,8 @@ class ClosedForm(ContrastiveObjective):
         """Spend the budget, and return the weights of the head's maps, by side. Only the main process calls it."""
         assert isinstance(mechanism, MomentsMechanism)
         encoder, mapped = self.pairs.tuning.encoder, list(self.pairs.tuning.head_maps)
-        # Short of a useful signal the model stays near the base, which a map on one side alone can do.
         pool = Pool(self._earlier)
+        # Short of a useful signal the model stays near the base, which a map on one side alone can do.
         share = min(1.0, pool.signal(mechanism.plan.signal) / USEFUL_SIGNAL) ** 2
         unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
         logit_scale = pool.tensors.setdefault("scale", encoder.family.log_scale(encoder.scale.detach()).exp()).item()
