@@ -24,7 +24,7 @@ SETTLED_NS = 2 * 10**9  # some file systems keep times no finer, so a second wri
 _PUNCTUATION = re.compile(r"[\W_](?:(?<![0-9].)[\W_]*|[\W_]*(?![0-9]))", re.DOTALL)  # 1-23 is not 12-3
 _THOUSANDS_AND_ACCENTS = re.compile(r"[,\u0300-\u036f](?:(?<!,)|(?=[0-9]{3}(?![0-9])))")
 _PADDING = re.compile(r"[0.,](?:(?<=0)(?<![0-9]0)0*(?=[0-9])|(?<!0)0+$)")
-_NO_SEPARATORS = str.maketrans("", "", string.punctuation + string.whitespace)
+_SEPARATORS = (string.punctuation + string.whitespace).encode()  # bytes lose them four times as fast as text
 
 
 def key_text(value: object) -> str:
@@ -43,15 +43,19 @@ def normalised(key: str) -> str:
 
     Runs and accounts store its hash, so it must never change.
     """
-    plain = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
-    return _PUNCTUATION.sub("", _PADDING.sub("", plain.casefold()))
+    if "," in key or not key.isascii():
+        key = unicodedata.normalize("NFC", _THOUSANDS_AND_ACCENTS.sub("", unicodedata.normalize("NFKD", key)))
+    key = _PADDING.sub("", key.casefold())
+    return key if key.isalnum() else _PUNCTUATION.sub("", key)
 
 
 def spellings(key: str) -> tuple[str, str]:
     """Return a key `normalised`, and as it would be had it lost its separators. Accounts store their hashes too."""
     key = key[2:-1] if key.startswith("b'") else key  # from a binary column
     usual = normalised(key)
-    return usual, usual if key.isalnum() else _PADDING.sub("", key.translate(_NO_SEPARATORS).casefold())
+    if key.isalnum():
+        return usual, usual
+    return usual, _PADDING.sub("", key.casefold().encode(errors="replace").translate(None, _SEPARATORS).decode())
 
 
 def is_held_out(key: Key, fraction: float, purpose: bytes = b"held out") -> bool:
