@@ -186,6 +186,7 @@ def test_the_readme_leads_from_own_data_to_held_out_scores_and_a_verified_model(
         with pytest.raises(SystemExit, match="0"):
             sys.exit(main(flags)) if script == "dpclip" else runpy.run_path(str(ROOT / script), run_name="__main__")
         results.append(json.loads(capsys.readouterr().out))
-    trained, scored, verified = results
+    trained, scored, verified, reviewed = results
+    assert reviewed["verified"] and reviewed["related"]["epsilon"] == verified["epsilon"]
     assert scored["metrics"] and scored["metrics"].items() <= trained["tuned"].items()
     assert scored["units"] < 15 and verified["unit"] == "patient"
