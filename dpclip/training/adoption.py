@@ -138,10 +138,10 @@ def _began_from(folder: RunFolder, run: History) -> bool:
     return weights == digest(encoder.fingerprints().values())
 
 
-def _log_of(folder: RunFolder, size: int | None = None) -> str | None:
-    """The size and the digest of a run's log of steps, or of its start. None if the log is shorter."""
-    log = (folder.steps.read_bytes() if folder.steps.is_file() else b"")[:size]
-    return f"{len(log)} {hashlib.sha256(log).hexdigest()}" if size in (None, len(log)) else None
+def _log_of(folder: RunFolder, steps: int | None = None) -> str | None:
+    """The number of lines and the digest of a run's log, or of its first `steps`. None if the log has fewer."""
+    lines = (folder.steps.read_bytes() if folder.steps.is_file() else b"").splitlines()[:steps]
+    return f"{len(lines)} {hashlib.sha256(b''.join(lines)).hexdigest()}" if steps in (None, len(lines)) else None
 
 
 def _require_adoptable(run: Run, account: Account, name: str, adopter: str | None = None) -> None:
