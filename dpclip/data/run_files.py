@@ -15,13 +15,18 @@ from dpclip.utils.errors import UNREADABLE, explaining
 UNITS_VERSION, UNITS_NAME = 1, "units.npz"
 
 
+def read_arrays(path: Path, version: int, *names: str) -> list[NDArray[Any]]:
+    """Return these arrays of a run's `.npz` file. Refuse one that is damaged, or has another `version`."""
+    faults = (*UNREADABLE, BadZipFile, EOFError)
+    with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
+        if stored["format_version"] != version:
+            raise ValueError("another format")
+        return [stored[name] for name in names]
+
+
 def unit_hashes(private: Path, *parts: str) -> list[NDArray[np.uint64]]:
     """Return these fields of the `UnitRecord` that a run stored."""
-    path, faults = private / UNITS_NAME, (*UNREADABLE, BadZipFile, EOFError)
-    with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
-        if stored["format_version"] != UNITS_VERSION:
-            raise ValueError("another format")
-        return [stored[part] for part in parts]
+    return read_arrays(private / UNITS_NAME, UNITS_VERSION, *parts)
 
 
 def settings_of(private: Path) -> dict[str, Any]:

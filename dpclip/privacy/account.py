@@ -224,8 +224,8 @@ class Account:
         if self.is_overdrawn:
             raise PlanError(
                 f"The account {self.folder} is an older copy, and has paid for other jobs since. With this one, "
-                f"{self._most_used():.1%} of the cap is "
-                "spent, so the cap does NOT hold for all of them. It pays for no more."
+                f"{self._most_used():.1%} of the cap is spent, so the cap does NOT hold for all of them. It pays for "
+                "no more."
             )
         return True
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from itertools import chain, compress
 from pathlib import Path
 from typing import TYPE_CHECKING
-from zipfile import BadZipFile
 
 import numpy as np
 
 from dpclip.data.keys import spellings
+from dpclip.data.run_files import read_arrays
 from dpclip.privacy.account import Account
 from dpclip.privacy.roster import Members, Roster
-from dpclip.utils.errors import UNREADABLE, Refusal, UserError, explaining, listing, refuse
+from dpclip.utils.errors import Refusal, UserError, listing, refuse
 from dpclip.utils.files import atomic_write
 
 if TYPE_CHECKING:  # it imports `datasets`, which reading a run's files does not need
@@ -102,8 +102,4 @@ def read_members(path: Path) -> Members | None:
     """Return what `write_members` stored, or None if there is no such file."""
     if not path.is_file():
         return None
-    faults = (*UNREADABLE, BadZipFile, EOFError)
-    with explaining(faults, f"Cannot read {path}", "Restore it, or upgrade."), np.load(path) as stored:
-        if stored["format_version"] != FORMAT_VERSION:
-            raise ValueError("another format")
-        return Members(stored["keys"], stored["spellings"], stored["is_held_out"])
+    return Members(*read_arrays(path, FORMAT_VERSION, "keys", "spellings", "is_held_out"))
