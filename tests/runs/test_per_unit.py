@@ -415,3 +415,9 @@ def test_a_sweep_outlives_a_lost_race_and_a_crash_but_not_an_older_account(train
     (tmp_path / "latest").rename(account)
     assert [run["score"] is None for run in compare(config).runs] == [False, True]
     assert used(account, OLD + NEW) == pytest.approx([0.6] * 10 + [0.09 if is_held_out(k, 0.3) else 0.6 for k in NEW])
+
+
+def test_scores_reserve_the_share_that_their_units_were_chosen_by(done, models, account, table):
+    paid = ["--unit-column", "customer", "--account", account, "--epsilon", 2]
+    done("eval", "retrieval", "--model", models["clip"], "--data", table(NEW), *paid)
+    assert used(account, NEW) == [Account(account).cap.share_for_epsilon(2)] * 30
