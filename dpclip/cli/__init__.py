@@ -10,7 +10,9 @@ from dpclip.cli.command import Command, Group, Parser, Report, execute, run_scri
 from dpclip.cli.evaluate import score
 from dpclip.cli.plan import show_plan
 from dpclip.config import DPConfig, EvalConfig, PlanConfig
-from dpclip.config.commands import AccountConfig, AuditConfig, EmbedConfig, ExportConfig, PrototypeConfig, SearchConfig
+from dpclip.config.commands import AccountConfig, AuditConfig, PrototypeConfig
+from dpclip.config.export import ExportConfig
+from dpclip.config.serving import EmbedConfig, SearchConfig
 from dpclip.utils.files import unused_path
 from dpclip.version import __version__
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from dpclip.config.base import Numbers, option
 from dpclip.config.data import DataSettings, SourceSettings, UnitSettings
 from dpclip.config.method import AUTO_TUNING, BudgetConfig
-from dpclip.config.model import SMALL_NETWORK, LoadingSettings, ModelSettings
-from dpclip.config.output import CardSettings, OutputSettings, ReleaseSettings
+from dpclip.config.model import SMALL_NETWORK, ModelSettings
+from dpclip.config.output import OutputSettings, ReleaseSettings
 from dpclip.config.privacy import AcceptSettings, PrivacySettings, SpendingSettings
 from dpclip.utils.errors import UserError
 
@@ -154,30 +154,6 @@ class PrototypeConfig(ReleaseSettings, DataSettings, ModelSettings, PrivacySetti
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedConfig(ModelSettings, SourceSettings, AcceptSettings):
-    """The settings of `dpclip embed`."""
-
-    output: str | None = option("a new .parquet file", common=True)
-    side: str = option("embed each image, or each caption", "image", common=True, choices=("image", "text"))
-    eval_limit: int | None = option("embed only this many", least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchConfig(LoadingSettings):
-    """The settings of `dpclip search`."""
-
-    text: str | None = option("a text to search by", common=True)
-    image: str | None = option("an image file to search by", common=True)
-    top_k: int = option("results to show", 5, common=True, least=1)
-    model: str | None = option("the model that wrote the file, if it has moved")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.text is None) == (self.image is None):
-            raise UserError("Give one query: --text or --image.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class AccountConfig(UnitSettings):
     """The settings of `dpclip account open`, which can never be changed."""
 
@@ -198,17 +174,3 @@ class AccountConfig(UnitSettings):
             raise UserError("Give the cap with --epsilon. It is for all runs together, and 1 to 8 is usual.")
         if self.per_unit and not (self.unit_column or self.unit_pattern):
             raise UserError("--per-unit needs a person's key that lasts. Give --unit-column or --unit-pattern.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):
-    """The settings of `dpclip export`."""
-
-    model: str | None = option("the run's base model, if it has moved (default: the run's --model)")
-    output: str | None = option("a new folder for the release", common=True)
-    blend: float | None = option("export base + F × (tuned − base) (default: the run's own F)", common=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.blend is not None and not 0 <= self.blend <= 1:
-            raise UserError(f"--blend must be a number from 0 to 1, but is {self.blend!r}.")

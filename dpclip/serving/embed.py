@@ -15,7 +15,7 @@ import torch
 from pyarrow import parquet
 from torch.nn import functional
 
-from dpclip.config.commands import EmbedConfig
+from dpclip.config.serving import EmbedConfig
 from dpclip.data.keys import first_places
 from dpclip.data.pair_checks import markup_refusals
 from dpclip.data.records import Records

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pyarrow import parquet
 from torch.nn import functional
 
-from dpclip.config.commands import SearchConfig
 from dpclip.config.model import pinned_loading
+from dpclip.config.serving import SearchConfig
 from dpclip.data.images import Unreadable, load
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from dpclip.config import DPConfig
-from dpclip.config.commands import ExportConfig
+from dpclip.config.export import ExportConfig
 from dpclip.config.file import read_run_settings
 from dpclip.config.model import pinned_loading
 from dpclip.data.keys import digest

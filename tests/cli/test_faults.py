@@ -15,8 +15,10 @@ from releases import refusal
 from dpclip import PrototypeConfig, UserError
 from dpclip.config import EvalConfig, PlanConfig
 from dpclip.config.base import Numbers, flag, kinds
-from dpclip.config.commands import AccountConfig, AuditConfig, EmbedConfig, ExportConfig, SearchConfig
+from dpclip.config.commands import AccountConfig, AuditConfig
 from dpclip.config.compare import CompareConfig
+from dpclip.config.export import ExportConfig
+from dpclip.config.serving import EmbedConfig, SearchConfig
 
 NEEDED = {
     **{kind: {} for kind in (AuditConfig, CompareConfig, EvalConfig, PlanConfig)},
