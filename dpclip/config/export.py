@@ -15,6 +15,12 @@ class ExportConfig(LoadingSettings, CardSettings, AcceptSettings):
 
     model: str | None = option("the run's base model, if it has moved (default: the run's --model)")
     output: str | None = option("a new folder for the release", common=True)
+    format: str = option(
+        "onnx adds both towers for ONNX Runtime and transformers.js; RUN may then be a release",
+        "safetensors",
+        choices=("safetensors", "onnx"),
+        common=True,
+    )
     blend: float | None = option("export base + F × (tuned − base) (default: the run's own F)", common=True)
 
     def __post_init__(self) -> None:

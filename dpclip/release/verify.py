@@ -32,7 +32,7 @@ NOT_PROVED = (
 _LAST_DECIMAL = 0.0011  # another machine's arithmetic may round ε the other way
 _TOTALS = {"epsilon", "delta", "accountant", "events", "units"}
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".gguf"}
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".onnx_data", ".gguf"}
 _LOADED_SUFFIXES = {*_WEIGHT_SUFFIXES, ".json", ".model", ".py"}
 
 
@@ -170,13 +170,28 @@ def verify(model: str | Path, revision: str | None = None) -> Verified:
     with explaining(OSError, f"Cannot read all of {release.name}", "Check its permissions."):
         faults += _file_faults(release, stated)
     if faults or guarantee is None:
-        raise UserError(
-            f"{release.name} fails verification, so do not rely on its ε:\n"
-            + "".join(f"  - {fault}\n" for fault in faults)
-            + "If it is of a training run of yours, `dpclip export RUN --output FOLDER` writes its release again."
-        )
+        raise _failure(release, faults)
     gaps = list(record.FORMAT_1_GAPS) if record.format_1_runs(runs) else []
     return Verified(release, stated, guarantee.epsilon, release.unlisted(stated), gaps)
+
+
+def require_intact(folder: Path) -> Record:
+    """Return the record of a release that passes `verify` or, if it has no guarantee, the checks of its files."""
+    release = Release.in_folder(folder)
+    stated = release.read_record()
+    if stated["private"]:
+        return verify(folder).record
+    if faults := list(_file_faults(release, stated)):
+        raise _failure(release, faults)
+    return stated
+
+
+def _failure(release: Release, faults: list[str]) -> UserError:
+    return UserError(
+        f"{release.name} fails verification, so do not rely on its ε:\n"
+        + "".join(f"  - {fault}\n" for fault in faults)
+        + "If it is of a training run of yours, `dpclip export RUN --output FOLDER` writes its release again."
+    )
 
 
 def _accounting_faults(stated: Record, guarantee: Guarantee) -> Iterator[str]:
@@ -235,7 +250,7 @@ def _file_faults(release: Release, stated: Record) -> Iterator[str]:
             yield f"{name} has changed: its hash is not the one in {FILE_NAME}"
     for name in loadable(release.unlisted(stated)):
         yield f"{name!r} is not in {FILE_NAME}, and could be loaded as a part of the model: move it away"
-    if card.FILE_NAME in release.files:
+    if card.FILE_NAME in release.files and stated["private"]:
         for fault in card_faults(release.path_of(card.FILE_NAME).read_bytes(), stated):
             yield f"the card disagrees with {FILE_NAME}: {fault}"
     if "config.json" in release.files and _runs_in(release.path_of("config.json")) != record.runs_of(stated):

@@ -225,7 +225,7 @@ def _user_text(value: object, most: int = 30) -> Markup:
 
 _TEMPLATES = Environment(loader=PackageLoader("dpclip.runs", ""), autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.filters["user"] = _user_text
-_TEMPLATES.tests["weights"] = lambda name: name.endswith(".safetensors")
+_TEMPLATES.tests["weights"] = lambda name: name.endswith((".safetensors", ".onnx", ".onnx_data"))
 _TEMPLATES.globals |= {"one_in": _ONE_IN, "score_words": wording.SCORES, "obstacle_words": related.OBSTACLES}
 _TEMPLATES.globals |= {"format_version": FORMAT_VERSION, "version": __version__}
 _TEMPLATES.globals |= {"caveat": related.CAVEAT, "adoption_terms": record.ADOPTION_TERMS}

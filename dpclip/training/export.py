@@ -1,10 +1,14 @@
-"""What a run's export needs besides its weights, and the export of a checkpoint."""
+"""What a run's export needs besides its weights, and the export of a checkpoint or a release."""
 
+import glob
 import json
+import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from safetensors import SafetensorError
@@ -27,9 +31,11 @@ from dpclip.release import record
 from dpclip.release.export import export
 from dpclip.release.licences import require_known_licence
 from dpclip.release.record import Record
+from dpclip.release.verify import require_intact
 from dpclip.runs import fingerprints
 from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder, add_own, read_own, require_empty, staging
+from dpclip.runs.neighbours import run_of_release
 from dpclip.runs.recovery import catch_up_account, held_out_events, uncharged
 from dpclip.training import checkpoint
 from dpclip.training.result import TrainResult
@@ -82,16 +88,18 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     """Release a run's latest checkpoint. This reads no data and takes no lock, so the run may be going on.
 
     Args:
-        run: The run's folder.
-        settings: Where the release goes, and its blend.
+        run: The run's folder. For ONNX, it may be a release instead.
+        settings: Where the release goes, its format and its blend.
 
     Returns:
         The release, whose ε is that of the whole ledger. That may be ahead of the checkpoint.
     """
-    folder = RunFolder(run)
+    folder, onnx = RunFolder(run), _onnx() if settings.format == "onnx" else None
     if not folder.checkpoints:
+        if onnx:
+            return _convert(folder.model if folder.model.is_dir() else folder.root, settings)
         raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
-    target = _target(settings, folder)
+    target = _target(settings, folder.model, folder.private)
     require_known_licence(settings.license, settings.accept)
     stored, inputs = read_run_settings(folder.config, DPConfig), fingerprints.read(folder)
     config = DPConfig(**stored)
@@ -100,6 +108,8 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
         raise UserError("This run was given its base model in Python. Name that model with --model.")
     loading = pinned_loading(settings, base, stored)
     encoder = load_encoder(base, image_size=config.image_size, any_kind=True, how=loading)
+    if onnx:
+        onnx.require_convertible(encoder)
     tuning = Tuning(encoder, config, adapters.from_json(inputs["adapter"]) if inputs.get("adapter") else None)
     if inputs.get("model") != digest(tuning.base_fingerprint.values()):
         raise UserError(f"{encoder.name} is not the base model that this run tuned. Name that one with --model.")
@@ -133,21 +143,61 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
 
     statement = record.statement(with_adoption([*header["runs"][:-1], own], folder))
     step = None if is_finished else header["steps_done"]
-    unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
-    with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+    with _releasing(target, folder) as draft:
         pool_file.export(folder.private, tuning, len(header["runs"]), draft)
         export(tuning, statement, draft, settings.license or config.license, scores, step)
-    with suppress(OSError):  # the release matters more, and the run may be on a disk that is only read
-        add_own(folder.exports, header["run_id"], {str(fingerprints.release_name(target)): str(target)})
+        if onnx:
+            onnx.add_onnx(draft)
     return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])
 
 
-def _target(settings: ExportConfig, folder: RunFolder) -> Path:
+def _onnx() -> ModuleType:
+    remedy = "Install the extra `onnx`, with `pip install '.[onnx]'` or `pip install onnx onnxruntime onnxscript`."
+    with explaining(ImportError, "--format onnx needs packages that are missing", remedy):
+        from dpclip.release import onnx
+    return onnx
+
+
+def _convert(source: Path, settings: ExportConfig) -> TrainResult:
+    """Copy the release in `source`, and add ONNX to the copy. This needs neither its run nor its base model."""
+    target = _target(settings, source, source.resolve().parent / "private")
+    stated = require_intact(source)
+    if given := [name for name in ("blend", "license", "model", "revision") if getattr(settings, name) is not None]:
+        raise UserError(f"A release is converted as it is. Drop --{given[0]}, or give a run that has its checkpoint.")
+    if stated["method"] == "prototypes":
+        raise UserError(f"{source} is a classifier of `dpclip prototypes`, which has no ONNX export. See its card.")
+    if any(name.endswith(".onnx") for name in stated["files"]):
+        raise UserError(f"{source} has its ONNX files already. Use it as it is, or give the release that it came from.")
+    with _releasing(target, run_of_release(source)) as draft:
+        for name in [*stated["files"], record.FILE_NAME]:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, draft / name)
+        _onnx().add_onnx(draft)
+    statement = {name: value for name, value in stated.items() if name not in ("format_version", "files")}
+    return TrainResult(target, statement, None, None, scores_are_public=False)
+
+
+@contextmanager
+def _releasing(target: Path, run: RunFolder | None) -> Iterator[Path]:
+    """Yield a draft that becomes `target`, and then note that in its `run`, so that `review` knows it."""
+    unwritable = explaining((OSError, SafetensorError), f"Cannot write to {target}", "Choose another --output.")
+    with unwritable, staging(target.with_name(f".{target.name}.{uuid.uuid4().hex}"), target) as draft:
+        yield draft
+    for killed in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}"):
+        shutil.rmtree(killed, ignore_errors=True)
+    if run:
+        with suppress(OSError, UserError):  # the release matters more, and the run may be on a disk that is only read
+            add_own(run.exports, fingerprints.run_id(run), {str(fingerprints.release_name(target)): str(target)})
+
+
+def _target(settings: ExportConfig, model: Path, private: Path) -> Path:
     if settings.output is None:
         raise UserError("Name a new folder for the release with --output.")
     target = Path(settings.output).expanduser().resolve()
-    if any(target.is_relative_to(own.resolve()) for own in (folder.model, folder.private)):
-        raise UserError(f"{target} is the run's own. Choose another --output, such as {folder.root / 'checkpoint'}.")
+    if any(target.is_relative_to(own.resolve()) for own in (model, private)):
+        raise UserError(
+            f"{target} is the run's own. Choose another --output, such as {private.with_name('checkpoint')}."
+        )
     require_empty(target)
     return target
 
