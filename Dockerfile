@@ -19,7 +19,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY dpclip dpclip
 COPY recipes recipes
 COPY eval eval
-RUN pip install --no-cache-dir --constraint constraints.txt '.[dicom]' \
+RUN pip install --no-cache-dir --constraint constraints.txt '.[dicom,onnx]' \
     && rm -rf build dpclip dpclip.egg-info \
     && dpclip --version
 

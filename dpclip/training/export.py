@@ -88,16 +88,17 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     """Release a run's latest checkpoint. This reads no data and takes no lock, so the run may be going on.
 
     Args:
-        run: The run's folder. For ONNX, it may be a release instead.
+        run: The run's folder. For ONNX, it may be a release instead, and a finished run gives its own.
         settings: Where the release goes, its format and its blend.
 
     Returns:
         The release, whose ε is that of the whole ledger. That may be ahead of the checkpoint.
     """
     folder, onnx = RunFolder(run), _onnx() if settings.format == "onnx" else None
+    has_release = folder.model.is_dir()
+    if onnx and (not folder.checkpoints or (has_release and not _rebuilding(settings) and not adopter_of(folder))):
+        return _convert(folder.model if has_release else folder.root, settings)
     if not folder.checkpoints:
-        if onnx:
-            return _convert(folder.model if folder.model.is_dir() else folder.root, settings)
         raise UserError(f"There is no checkpoint at {folder.checkpoint}. Give the --output of a run that took a step.")
     target = _target(settings, folder.model, folder.private)
     require_known_licence(settings.license, settings.accept)
@@ -158,11 +159,16 @@ def _onnx() -> ModuleType:
     return onnx
 
 
+def _rebuilding(settings: ExportConfig) -> list[str]:
+    """The given settings that need the checkpoint, since a release has them fixed."""
+    return [name for name in ("blend", "license", "model", "revision") if getattr(settings, name) is not None]
+
+
 def _convert(source: Path, settings: ExportConfig) -> TrainResult:
     """Copy the release in `source`, and add ONNX to the copy. This needs neither its run nor its base model."""
     target = _target(settings, source, source.resolve().parent / "private")
     stated = require_intact(source)
-    if given := [name for name in ("blend", "license", "model", "revision") if getattr(settings, name) is not None]:
+    if given := _rebuilding(settings):
         raise UserError(f"A release is converted as it is. Drop --{given[0]}, or give a run that has its checkpoint.")
     if stated["method"] == "prototypes":
         raise UserError(f"{source} is a classifier of `dpclip prototypes`, which has no ONNX export. See its card.")
@@ -195,9 +201,7 @@ def _target(settings: ExportConfig, model: Path, private: Path) -> Path:
         raise UserError("Name a new folder for the release with --output.")
     target = Path(settings.output).expanduser().resolve()
     if any(target.is_relative_to(own.resolve()) for own in (model, private)):
-        raise UserError(
-            f"{target} is the run's own. Choose another --output, such as {private.with_name('checkpoint')}."
-        )
+        raise UserError(f"{target} is the run's own. Choose another --output, such as {model.parent / 'checkpoint'}.")
     require_empty(target)
     return target
 

@@ -37,25 +37,37 @@ class Graph:
     output: str
 
 
-class _Tower(nn.Module):
-    """One side of `Encoder.embed`, for inputs by position."""
-
-    def __init__(self, encoder: Encoder, side: str) -> None:
+class _ImageTower(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self.model, self.encoder, self.side = encoder.model, encoder, side
+        self.model, self.family = encoder.model, encoder.family
 
-    def forward(self, first: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        family = self.encoder.family
-        if self.side == "image":
-            forward = self.model.get_image_features if self.encoder.has_text else self.model
-            return family.pooled(forward(pixel_values=first, return_dict=True))
-        if family.text == "padded":  # in the graph, since a caller who pads less would get no error
-            tokenizer = self.encoder.processor.tokenizer
-            rest = first.shape[0], tokenizer.model_max_length - first.shape[1]
-            first = torch.cat([first, first.new_full(rest, tokenizer.pad_token_id)], 1)
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        forward = self.model.get_image_features if self.family.text else self.model
+        return self.family.pooled(forward(pixel_values=pixels, return_dict=True))
+
+
+class _TextTower(nn.Module):
+    """It first mends the ways in which a caller's tokens may differ from training's, since none would give an error."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.model, self.family = encoder.model, encoder.family
+        tokenizer = encoder.processor.tokenizer
+        self.window, self.pad = tokenizer.model_max_length, tokenizer.pad_token_id
+        last = tokenizer("a")["input_ids"][-1]
+        self.end = last if last == tokenizer.eos_token_id else None
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        if self.family.text == "padded":
+            rest = ids.shape[0], self.window - ids.shape[1]
+            ids = torch.cat([ids, ids.new_full(rest, self.pad)], 1)
             mask = None if mask is None else torch.cat([mask, mask.new_zeros(rest)], 1)
-        known = first.masked_fill(first >= self.model.config.text_config.vocab_size, 0)  # as `Encoder.tokenised` does
-        return family.pooled(self.model.get_text_features(input_ids=known, attention_mask=mask, return_dict=True))
+        if self.end is not None:  # transformers.js cuts it off a long text, and a tower may pool there
+            is_last = torch.arange(ids.shape[1]) == self.window - 1
+            ids = ids.masked_fill(is_last & ((ids == self.end).sum(1, keepdim=True) == 0), self.end)
+        ids = ids.masked_fill(ids >= self.model.config.text_config.vocab_size, 0)  # as `Encoder.tokenised` does
+        return self.family.pooled(self.model.get_text_features(input_ids=ids, attention_mask=mask, return_dict=True))
 
 
 def write(encoder: Encoder, side: str, folder: Path) -> Graph:
@@ -74,7 +86,7 @@ def write(encoder: Encoder, side: str, folder: Path) -> Graph:
     failing = torch.onnx.OnnxExporterError, f"torch cannot convert the {side} tower of {encoder.family.title}"
     with explaining(*failing, _NOT_EXPORTED), _quietly():
         program = torch.onnx.export(
-            _Tower(encoder, side).eval(),
+            (_TextTower if side == "text" else _ImageTower)(encoder).eval(),
             tuple(inputs.values()),
             input_names=graph.inputs,
             output_names=[graph.output],

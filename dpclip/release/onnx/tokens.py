@@ -11,7 +11,7 @@ from dpclip.models.encoder import Encoder
 from dpclip.utils.errors import UserError
 
 FILE_NAME = "tokenizer.json"
-_FINAL_SIGMA = r"(?<=\p{L})Σ(?!\p{L})"  # Python's `lower` makes this one ς, and `Lowercase` does not
+_FINAL_SIGMA = r"(?<=[\p{Lu}\p{Ll}])Σ(?![\p{Lu}\p{Ll}])"  # Python's `lower` makes it ς, and `Lowercase` does not
 _PUNCTUATION = "[" + "".join(f"\\x{ord(mark):02x}" for mark in string.punctuation) + "]"
 
 
