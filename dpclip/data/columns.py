@@ -18,6 +18,7 @@ from dpclip.data.names import CLASS_INDEX, by_name, folded
 from dpclip.data.table import Table
 from dpclip.utils.errors import UserError, listing
 
+ID_NAMES = ("image_id", "id", "_id", "uuid", "sku", "asin", "doc_id", "item_id", "product_id", "handle")  # of an item
 _NUMBERED_CAPTION = re.compile(r"(caption|text|sentence|description)[0-9]{1,2}")
 _LISTED_IMAGES = re.compile(r"images|.+filenames?")  # the second as in the `imagefolder` loader
 

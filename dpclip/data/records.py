@@ -148,7 +148,7 @@ class Records(Rows):
         if (column := self.columns.label) is None:
             raise column_error(self.columns.header, "Found no label column", "--label-column")
         declared = tuple(self._class_label(column).names) if self.declares_classes else None
-        cells = list(self._cells(column)) if self.declares_classes else self._cells_by_name(column)
+        cells = list(self._cells(column)) if self.declares_classes else self.cells_by_name(column)
         names = self._listed_classes or declared
         if names is None and from_rows_if_unnamed:
             names = labels.names_in(cells)
@@ -183,7 +183,7 @@ class Records(Rows):
         if self.columns.label is None or self.has_class_names or self.lists_labels:
             names, places = self.classes(from_rows_if_unnamed=False)
             return [None if place is None else names[place] for place in places]
-        return [key_text(cell) or None for cell in self._cells_by_name(self.columns.label)]
+        return [key_text(cell) or None for cell in self.cells_by_name(self.columns.label)]
 
     def keys_in(self, column: str) -> list[str]:
         """Return each row's cell in `column` as a key, or nothing if the column is nested."""
@@ -210,7 +210,7 @@ class Records(Rows):
         if pa.types.is_nested(kind.value_type if is_list(kind) else kind) or name == self.columns.image:
             raise UserError(f"Column {name!r} holds no names or numbers to group by. Give --by another.")
         place = labels.matcher(self._listed_classes, None) if name == self.columns.label else lambda _: None
-        values = (labels.labels_in(cell, place) or [None] for cell in self._cells_by_name(name))
+        values = (labels.labels_in(cell, place) or [None] for cell in self.cells_by_name(name))
         return [tuple(dict.fromkeys(key_text(value) or "(blank)" for value in own)) for own in values]
 
 

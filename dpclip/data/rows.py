@@ -152,7 +152,7 @@ class Rows:
         feature = getattr(feature, "feature", feature)  # of a list's items
         return feature if isinstance(feature, ClassLabel) else None
 
-    def _cells_by_name(self, column: str) -> list[Any]:
+    def cells_by_name(self, column: str) -> list[Any]:
         """The cells, with names in place of the indices of a `ClassLabel`."""
         if not (feature := self._class_label(column)):
             return list(self._cells(column))
@@ -161,7 +161,7 @@ class Rows:
 
     def _keys(self, column: str) -> Iterator[str]:
         is_named = self._class_label(column) and not self.has_numbered_keys
-        return map(key_text, self._cells_by_name(column) if is_named else self._cells(column))
+        return map(key_text, self.cells_by_name(column) if is_named else self._cells(column))
 
     def _stored_cells(self, name: str) -> Iterator[Any]:
         self._mapped.require_unchanged()

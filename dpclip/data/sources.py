@@ -77,6 +77,7 @@ def open_source(
     given = config.caption_column or ()
     captions = [given, *given.split(",")] if isinstance(given, str) else given
     paths = [*captions, config.label_column, settings.unit_column, config.split_column, getattr(config, "by", None)]
+    paths += [*getattr(config, "keep", ()), getattr(config, "id_column", None)]
 
     others = {} if joined_tables is None else joined_tables
 

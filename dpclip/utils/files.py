@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from xxhash import xxh3_128_digest
 
@@ -92,6 +95,43 @@ def atomic_write(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def nameless_draft(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file with no name, which then replaces `path`, so that a kill during the work leaves nothing behind.
+
+    It takes the mode and the group of the file that it replaces, and is otherwise its owner's alone.
+    """
+    draft = path.with_name(f".{path.name}.draft")
+    with _nameless_file(path.parent) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        try:
+            draft.unlink(missing_ok=True)
+            try:  # with a `dir_fd`, Python follows the link
+                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+            except (OSError, NotImplementedError):
+                with open(draft, "xb", opener=partial(os.open, mode=0o600)) as copy:
+                    file.seek(0)
+                    shutil.copyfileobj(file, copy)
+                flush(draft)
+            with suppress(OSError):  # the mode is only safe with its own group
+                if sys.platform != "win32":
+                    os.chown(draft, -1, path.stat().st_gid)
+                shutil.copymode(path, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _nameless_file(folder: Path) -> IO[bytes]:
+    """Only Linux can name such a file later, and not one from `tempfile`."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "w+b")
+    return tempfile.TemporaryFile(dir=folder)
 
 
 def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -56,12 +56,7 @@ def load(source: bytes | str | Path, *, least_side: int | None = None) -> Image.
     """
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file, refusing_truncation():  # noqa: PTH123
-            image = _load_dicom(file) if dicom.is_dicom(file) else _load_despite_metadata(file, least_side)
-            if image.has_transparency_data:
-                is_marked = image.info.get(BURNED_IN, False)
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-                image.info[BURNED_IN] = is_marked
-            return image.convert("RGB")
+            return _in_rgb(_load_dicom(file) if dicom.is_dicom(file) else _load_despite_metadata(file, least_side))
     except Unreadable:
         raise
     except Image.DecompressionBombError as error:
@@ -72,6 +67,23 @@ def load(source: bytes | str | Path, *, least_side: int | None = None) -> Image.
         raise Unreadable("no permission to read it") from error
     except Exception as error:  # decoders raise many kinds, and a crash that one record causes would reveal it
         raise Unreadable("truncated or damaged") from error
+
+
+def as_loaded(image: Image.Image) -> Image.Image:
+    """Return an image that the caller has opened as `load` would give its file, or raise `Unreadable`."""
+    try:
+        _require_modest(*image.size)
+        return _in_rgb(Image.fromarray(to_8_bits(_deep_grey(image))) if _is_deep_grey(image) else _upright(image))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise Unreadable("closed, damaged or too large") from error
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        is_marked = image.info.get(BURNED_IN, False)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image.info[BURNED_IN] = is_marked
+    return image.convert("RGB")
 
 
 @contextmanager
@@ -157,10 +169,8 @@ def _upright(image: Image.Image) -> Image.Image:
 
 def _deep_values(image: ImageFile.ImageFile, file: IO[bytes]) -> NDArray[Any] | None:
     """Return the samples of an image of more than 8 bits. Pillow would clip grey to white, and cut colour to a byte."""
-    if image.mode.startswith(("I", "F")):
-        is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-        values = np.asarray(_upright(image))
-        return -values.astype(np.float32) if is_inverted else values
+    if _is_deep_grey(image):
+        return _deep_grey(image)
     layout = _DEEP_COLOUR.fullmatch(str(_tile_arguments(image.tile[0])[0])) if image.tile else None
     if layout is None:
         return None
@@ -169,6 +179,16 @@ def _deep_values(image: ImageFile.ImageFile, file: IO[bytes]) -> NDArray[Any] | 
     high = np.asarray(_upright(image)).astype(np.uint16)
     # Told that the bytes are in the other order, Pillow keeps the low one.
     return high << 8 | _unpacked_as(f"{layout[1]};16{_OTHER_BYTE_ORDER[layout[2]]}", file)
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _deep_grey(image: Image.Image) -> NDArray[Any]:
+    is_inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    values = np.asarray(_upright(image))
+    return -values.astype(np.float32) if is_inverted else values
 
 
 def _tile_arguments(tile: Any) -> tuple[Any, ...]:

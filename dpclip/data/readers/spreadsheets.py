@@ -162,7 +162,8 @@ def _table(sheets: Iterable[_Sheet], noun: str, files: Sequence[Path], image_roo
             batches.append(pa.table(list(zip(*batch, strict=True)), schema=schema))
         inner_lines += sheet.inner_lines
     table = Table(in_memory(pa.concat_tables(batches[1:] or batches)), image_roots, inner_lines=inner_lines)
-    return replace(table, place=places, respelt=frozenset(respelt), parts=places.parts(files))
+    untyped = frozenset(table.rows.column_names)
+    return replace(table, place=places, respelt=frozenset(respelt), parts=places.parts(files), untyped=untyped)
 
 
 def _filled_rows(sheet: _Sheet, places: Places) -> Iterator[Cells]:
