@@ -1,4 +1,4 @@
-"""Recall at 1, 5 and 10, from captions to images and back. Takes the flags of `dpclip eval`."""
+"""Recall and MRR by captions, or nDCG@10, MRR and mAP by judged queries. Takes the flags of `dpclip eval`."""
 
 from functools import partial
 

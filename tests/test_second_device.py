@@ -114,6 +114,14 @@ def test_eval_gives_the_cpus_scores(on_both, task, budget):
     assert on_device["metrics"] == on_cpu["metrics"] and on_device["baseline"] == on_cpu["baseline"]
 
 
+def test_judged_queries_give_the_cpus_scores(on_both, tmp_path):
+    (tmp_path / "queries").write_text("a\tred\nb\tblue")
+    (tmp_path / "qrels").write_text("".join(f"{'ab'[x % 2]} 0 {name} {x}\n" for x, name in enumerate(tiny.COLOURS)))
+    flags = f"--queries {tmp_path}/queries --qrels {tmp_path}/qrels --id-column colour --micro-batch-size 8"
+    on_device, on_cpu = on_both("siglip", f"eval retrieval {flags}")
+    assert on_device["metrics"] == on_cpu["metrics"]
+
+
 def test_probes_give_the_cpus_scores(on_both):
     on_device, on_cpu = on_both("vit", f"eval probe {LABELS}")
     assert on_device["metrics"] == on_cpu["metrics"]

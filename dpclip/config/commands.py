@@ -34,6 +34,19 @@ class EvalConfig(ScoringSettings, UnitSettings, AcceptSettings, SpendingSettings
     delta: float | None = option("below 1/N (default: the account's, or 1e-5)", above=0)
     baseline: str | None = option("a second model, such as the base, to compare with", common=True)
     run: str | None = option("score this run and its base on its held-out units, with its flags", common=True)
+    queries: str | None = option("judged queries to search for. BEIR's or TREC's file, with --qrels", common=True)
+    qrels: str | None = option("their judgements, for nDCG@10, MRR and mAP. BEIR's or TREC's file", common=True)
+    id_column: str | None = option("the ids that --qrels uses (default: found by name, or else the images' files)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.queries) != bool(self.qrels) or (self.id_column and not self.qrels):
+            raise UserError("Judged queries need both --queries, with their texts, and --qrels, with their grades.")
+        if self.qrels and self.has_budget:
+            flag = "--epsilon" if self.share is None else "--share"
+            raise UserError(f"--qrels gives exact scores, which no budget covers. Drop {flag}, and keep them private.")
+        if self.qrels and self.by:
+            raise UserError("--by groups images, and --qrels scores queries. Give each group's --queries in turn.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,8 @@ from dpclip.data.records import Records
 from dpclip.encoding.embedder import Embedder
 from dpclip.evaluation.assessment import Assessment, assess
 from dpclip.evaluation.held_out import HeldOut, StoredRun
+from dpclip.evaluation.judged import JudgedSet
+from dpclip.evaluation.judgements import Judgements
 from dpclip.evaluation.private_run import private_scores
 from dpclip.evaluation.probe import NOT_PRIVATE, ProbeSet
 from dpclip.evaluation.tasks import EvalSet, public_set
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = ["RetrievalRecall", "ZeroShotAccuracy", "evaluate_model"]
 logger = logging.getLogger(__name__)
+_ARE_PRIVATE = "No ε covers these scores: they are as private as the images, the queries and the judgements."
 
 
 def __getattr__(name: str) -> Any:
@@ -46,6 +49,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     Args:
         task: "retrieval", "zeroshot" or "probe".
         config: Names the `model` and the `data`, or a `run`. With `epsilon` or `share`, the scores are noisy.
+            With `queries` and `qrels`, retrieval is scored by those judgements.
 
     Returns:
         The scores, with their intervals and, with a baseline, their differences.
@@ -54,6 +58,7 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
         evaluate_model("retrieval", EvalConfig(model="runs/mine/model", data="test.parquet"))["metrics"]
     """
     _check_settings(task, config)
+    judgements = Judgements.read(config.queries, config.qrels) if config.queries and config.qrels else None
     world = world_of(start_accelerator(spends=config.has_budget))
     run = StoredRun.of(config) if config.run else None
     config = run.scoring if run else config
@@ -81,7 +86,11 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     if task == "probe":
         data, fitted_on = _probe_set(held_out, records, config)
         return result | {"fitted_on": fitted_on, "note": NOT_PRIVATE} | assessed(data)
-    data = EvalSet(records, [task], config.eval_limit, by=config.by)
+    if judgements:
+        data = JudgedSet(records, held_out, judgements, config)
+        result |= {"corpus": data.corpus, "note": _ARE_PRIVATE}
+    else:
+        data = EvalSet(records, [task], config.eval_limit, by=config.by)
     public = public_set(config, config.cache_folder)
     return result | assessed(data) | ({"public_set": assessed(public)} if public else {})
 
@@ -93,6 +102,8 @@ def _check_settings(task: str, config: EvalConfig) -> None:
         raise UserError(f"Scoring takes an EvalConfig, such as EvalConfig(run=...), and no {type(config).__name__}.")
     if task == "probe" and (config.has_budget or config.public_eval_data):
         raise UserError("A probe has no private scores and no --public-eval-data. Use retrieval or zeroshot for those.")
+    if config.qrels and task != "retrieval":
+        raise UserError("--queries and --qrels are for `dpclip eval retrieval`. Use that, or drop them.")
     if config.has_budget and (config.by or config.public_eval_data):
         flag = "--by" if config.by else "--public-eval-data"
         raise UserError(f"{flag} gives exact scores, which no budget covers. Run it without one.")

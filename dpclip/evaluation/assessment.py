@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpclip.evaluation.intervals import Cohort, Estimate, mean_of
-from dpclip.evaluation.metrics import Classification, Estimates, Outcome, Retrieval, estimates_of, values_of
+from dpclip.evaluation.metrics import NDCG, Classification, Estimates, MultiLabel, Outcome, estimates_of, values_of
 from dpclip.evaluation.ranking import ONE_PROCESS
 from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.privacy.scores import DIRECTIONS, MEAN_RECALL
@@ -17,6 +17,7 @@ from dpclip.utils.processes import World
 from dpclip.utils.tables import change, percent, printable, score_rows, table, with_interval
 
 Assessment = dict[str, Any]
+_OfClasses = Classification | MultiLabel
 _PARTS_SHOWN = 10
 _RELATIONS = {"better": "better than", "worse": "worse than"}
 
@@ -76,10 +77,10 @@ class _Comparison:
 
     def _of_class(self, label: int) -> Assessment:
         def estimates(outcomes: list[Outcome]) -> Estimates:
-            by_outcome = (own.of_class(self.data.cohort, label) for own in outcomes if not isinstance(own, Retrieval))
+            by_outcome = (own.of_class(self.data.cohort, label) for own in outcomes if isinstance(own, _OfClasses))
             return {name: estimate for own in by_outcome for name, estimate in own.items()}
 
-        last = next(own for own in reversed(self.tuned) if not isinstance(own, Retrieval))
+        last = next(own for own in reversed(self.tuned) if isinstance(own, _OfClasses))
         has_class = last.labels == label if isinstance(last, Classification) else last.truth[:, label]
         return {"n": int(has_class.sum()), **self._summary(estimates)}
 
@@ -111,7 +112,7 @@ class _Comparison:
         return {"value": 0.0, "low": 0.0, "high": 0.0} if self.are_same else tuned.minus(base)
 
     def _main(self, estimates: Estimates) -> tuple[str, Estimate | None]:
-        by_caption = [(MEAN_RECALL, mean_of(map(estimates.get, DIRECTIONS)))]
+        by_caption = [(MEAN_RECALL, mean_of(map(estimates.get, DIRECTIONS))), (NDCG, estimates.get(NDCG))]
         by_class = [(name, estimates.get(name)) for name in ("acc1", "mean_average_precision", "auroc")]
         ranked = by_class + by_caption if self.data.records.uses_labels else by_caption + by_class
         return next(((name, estimate) for name, estimate in ranked if estimate), ("", None))
@@ -147,7 +148,8 @@ def verdict(found: Assessment, model: str = "The tuned model", baseline: str = "
     if found["verdict"] == "same":
         words = f"{model} gives the same embeddings as {baseline}"
     elif found["verdict"] == "unclear":
-        words = f"There are too few held-out units ({found['units']}) to tell whether {model[0].lower()}{model[1:]}"
+        sample = "queries" if "corpus" in found else "held-out units"
+        words = f"There are too few {sample} ({found['units']}) to tell whether {model[0].lower()}{model[1:]}"
         words += f" is better or worse than {baseline}, with {moved}"
     else:
         words = f"{model} is {_RELATIONS[found['verdict']]} {baseline}, with {moved}"
@@ -184,10 +186,10 @@ def part_rows(parts: Mapping[str, Assessment], heading: str) -> tuple[list[str],
 
 def describe(found: Assessment, title: str = "tuned") -> str:
     """Return an assessment as tables for a terminal. `title` heads the model's column."""
-    paragraphs = [
-        table(*score_rows(found, title)),
-        f"Of {found['n']} images in {found['units']} units. Brackets have 95% intervals.",
-    ]
+    sample = f"{found['n']} images in {found['units']} units"
+    if corpus := found.get("corpus"):
+        sample = f"{found['n']} queries among {corpus['documents']} documents, named by {corpus['ids']}"
+    paragraphs = [table(*score_rows(found, title)), f"Of {sample}. Brackets have 95% intervals."]
     for key, noun in (("groups", "group"), ("classes", "class")):
         if parts := found.get(key):
             shown = min(_PARTS_SHOWN, len(parts))

@@ -29,8 +29,8 @@ class _EmbeddingMetric(evaluate.Metric):
 
 
 class RetrievalRecall(_EmbeddingMetric):
-    """Recall@1, 5 and 10. In image retrieval a caption is the query; in text retrieval an image is, and any of its
-    captions is a hit. These are the arguments of `compute`.
+    """Recall@1, 5 and 10, and MRR. In image retrieval a caption is the query; in text retrieval an image is, and any
+    of its captions is a hit. These are the arguments of `compute`.
 
     Args:
         predictions: An embedding for each caption.

@@ -62,6 +62,8 @@ class StoredRun:
         scoring |= {"accept": run.accept, "revision": given.revision}  # the run's revision is of its base
         if given.has_budget:  # the run's would give exact scores
             scoring |= {"by": given.by, "public_eval_data": given.public_eval_data}
+        if given.qrels:  # the run's groups are of images
+            scoring["by"] = None
         is_as_trained = not (given.model or given.baseline)
         inputs = fingerprints.read(folder)
         config = replace(given, **scoring)

@@ -98,11 +98,11 @@ class Cohort:
         by_unit = np.bincount(self.units[images], influence, minlength=len(self.units)).astype(np.float64)
         return Estimate(value, by_unit, len(images), units or self.count_units(images))
 
-    def share(self, images: Places, hits: Mask) -> Estimate | None:
-        """Return the share of hits among the queries that count, or None if none does."""
+    def share(self, images: Places, hits: Mask | Floats) -> Estimate | None:
+        """Return the share of hits, or the mean score, among the queries that count, or None if none does."""
         kept = self.chosen[images]
         if not kept.any():
             return None
         hits = hits[kept]
-        value = int(hits.sum()) / len(hits)
+        value = float(hits.sum()) / len(hits)
         return self.estimate(value, images[kept], (hits - value) / len(hits))

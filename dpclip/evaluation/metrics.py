@@ -14,6 +14,7 @@ from dpclip.utils.processes import World
 
 Estimates = dict[str, Estimate | None]
 Scores = dict[str, float | None]
+NDCG = "ndcg@10"
 _PRIOR_IMAGES = 2  # for the variance within a class, which one image alone would put at zero
 
 
@@ -35,8 +36,43 @@ class Retrieval:
         return [cls(side, numbers[asking[side].numpy()], ranks[side].numpy()) for side in asking]
 
     def estimates(self, cohort: Cohort) -> Estimates:
-        """Return recall at 1, 5 and 10."""
-        return {f"{self.side}_retrieval_recall@{k}": cohort.share(self.images, self.ranks < k) for k in (1, 5, 10)}
+        """Return recall at 1, 5 and 10, and the mean reciprocal rank."""
+        found = {f"{self.side}_retrieval_recall@{k}": cohort.share(self.images, self.ranks < k) for k in (1, 5, 10)}
+        return found | {f"{self.side}_retrieval_mrr": cohort.share(self.images, 1 / (self.ranks + 1))}
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Judged queries, which stand in a cohort for its `images`. The other fields have a cell a relevant document."""
+
+    images: Places
+    askers: Places
+    grades: Places
+    ranks: Floats
+
+    def estimates(self, cohort: Cohort) -> Estimates:
+        """Return trec_eval's `ndcg_cut_10`, `recip_rank` and `map`. A query with nothing relevant scores 0."""
+
+        def by_query(values: Floats, divisors: Floats | None = None) -> Floats:
+            shares = values if divisors is None else values / divisors[self.askers]
+            return np.bincount(self.askers, shares, len(self.images)).astype(np.float64)
+
+        def gains(ranks: Floats) -> Floats:
+            return np.where(ranks < 10, self.grades / np.log2(ranks + 2), 0)
+
+        found_before = self._places_by(self.ranks)
+        precisions = (found_before + 1) / (self.ranks + 1)
+        scores = {
+            NDCG: by_query(gains(self.ranks), by_query(gains(self._places_by(-self.grades)))),
+            "mrr": by_query(precisions * (found_before == 0)),
+            "map": by_query(precisions, by_query(np.ones_like(precisions))),
+        }
+        return {name: cohort.share(self.images, own) for name, own in scores.items()}
+
+    def _places_by(self, keys: Floats | Places) -> Floats:
+        """Return each document's place among those of its query, in rising order of `keys`."""
+        order = np.lexsort((keys, self.askers))
+        return (order.argsort() - np.searchsorted(self.askers[order], self.askers)).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -145,7 +181,7 @@ def _average_precision(cohort: Cohort, images: Places, truth: Mask, levels: Plac
     return cohort.estimate(value, images, influence, cohort.count_units(images[truth]))
 
 
-Outcome = Retrieval | Classification | MultiLabel
+Outcome = Retrieval | Judged | Classification | MultiLabel
 
 
 def estimates_of(outcomes: list[Outcome], cohort: Cohort) -> Estimates:

@@ -7,6 +7,7 @@ tile, and equal items tie however the work is divided. The rounding is finer tha
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -15,6 +16,8 @@ from dpclip.utils.processes import World
 ONE_PROCESS = World(torch.device("cpu"))
 _GRID = 2.0**26
 _TILE_ON_A_CPU, _TILE_ON_A_GPU = 512, 4096  # queries, and as many items: 2 MB and 134 MB of similarities
+_NO_SCORE = -1.5 * _GRID**2  # below any similarity
+_TIE_STEPS = 1024  # a similarity times this still fits int64, with room for a document's place within a tile
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,58 @@ def retrieval_ranks(
     }
 
 
+def document_ranks(
+    queries: Rows,
+    gallery: Rows,
+    documents: torch.Tensor,
+    askers: torch.Tensor,
+    wanted: torch.Tensor,
+    world: World = ONE_PROCESS,
+) -> torch.Tensor:
+    """Return how many documents come before each `wanted` one for its query, in `askers`. Every process calls it.
+
+    `documents` has each gallery item's, in rising order. A document scores as its best item, and ties go to the lower
+    number. One with no item, or with no finite score, ranks at infinity. No ranking is held: each tile is only counted.
+    """
+    documents, best = documents.contiguous(), torch.empty(len(wanted), dtype=torch.float64)
+    items = torch.arange(len(documents))
+    for some, asked in _tiles(SelectedRows(queries, askers), world.device):
+        best[some] = _best_matches(asked, gallery, *_matches(wanted[some], documents, items))[0].cpu()
+    order = torch.from_numpy(np.lexsort((-wanted.numpy(), best.numpy(), askers.numpy())))  # each query's, worst first
+    askers, wanted, scores = askers[order], wanted[order], best[order].clamp(min=_NO_SCORE).long()
+    # A query has one row of its wanted documents, or several rows if they are more than a tile is wide.
+    columns = (torch.arange(len(order)) - torch.searchsorted(askers, askers)) % _tile_size(world.device)
+    rows = (columns == 0).cumsum(0) - 1
+    of_rows = SelectedRows(queries, askers[columns == 0])
+    found = [best[:0]]
+    for some, asked in _tiles(of_rows, world.device, world.share(len(of_rows))):
+        pairs = (rows >= some.start) & (rows < some.stop)
+        cells = rows[pairs] - some.start, columns[pairs]
+        padded = torch.full((2, len(asked), int(cells[1].max()) + 1), -int(_NO_SCORE))
+        padded[:, *cells] = torch.stack([scores[pairs], wanted[pairs]])
+        found.append(_count_ahead(asked, gallery, documents, *padded.to(world.device)).cpu()[cells].double())
+    return world.gather(torch.cat(found))[order.argsort()].where(best.isfinite(), torch.inf)
+
+
+def _count_ahead(
+    asked: torch.Tensor, gallery: Rows, documents: torch.Tensor, scores: torch.Tensor, wanted: torch.Tensor
+) -> torch.Tensor:
+    """Count the documents that beat each of `wanted`, which has a row for each query, from its worst to its best."""
+    size = min(_tile_size(asked.device), _TIE_STEPS - 2)
+    places = torch.arange(size, device=asked.device)
+    beating = scores.new_zeros(len(asked), scores.shape[1] + 1)  # how many documents beat just so many of a row
+    for first in range(0, int(documents[-1]) + 1, size):
+        items = slice(*torch.searchsorted(documents, torch.tensor([first, first + size])).tolist())
+        best = asked.new_full((size, len(asked)), _NO_SCORE)
+        for part, tile in _tiles(gallery, asked.device, items):
+            owners = (documents[part] - first).to(asked.device)[:, None].expand(-1, len(asked))
+            best.scatter_reduce_(0, owners, (tile @ asked.T).nan_to_num_(nan=_NO_SCORE), "amax")
+        keys = best.T.long().contiguous().mul_(_TIE_STEPS).sub_(places)
+        beaten = torch.searchsorted(scores * _TIE_STEPS - (wanted - first).clamp_(-1, size), keys)
+        beating.scatter_add_(1, beaten, beaten.new_ones(1).expand_as(beaten))
+    return beating.sum(1, keepdim=True) - beating.cumsum(1)[:, :-1]
+
+
 def nearest(queries: Rows, gallery: Rows, world: World = ONE_PROCESS) -> torch.Tensor:
     """Return the place of each query's best item. Every process calls it."""
     own = world.share(len(queries))
@@ -91,9 +146,13 @@ def cosines(queries: Rows, gallery: Rows, device: torch.device = ONE_PROCESS.dev
     return found
 
 
+def _tile_size(device: torch.device) -> int:
+    return _TILE_ON_A_CPU if device.type == "cpu" else _TILE_ON_A_GPU
+
+
 def _tiles(rows: Rows, device: torch.device, within: slice = slice(None)) -> Iterator[tuple[slice, torch.Tensor]]:
     """Yield each tile's places, and its rounded directions on the device."""
-    size = _TILE_ON_A_CPU if device.type == "cpu" else _TILE_ON_A_GPU
+    size = _tile_size(device)
     first, end, _ = within.indices(len(rows))
     for start in range(first, end, size):
         some = slice(start, min(end, start + size))

@@ -22,6 +22,7 @@ def recalls(texts, images, owners):
     for side, (table, hits) in {"image": (scores, positive), "text": (scores.T, positive.T)}.items():
         ranked = hits.gather(1, table.argsort(dim=1, descending=True, stable=True))
         found |= {f"{side}_retrieval_recall@{k}": ranked[:, :k].any(1).float().mean().item() for k in (1, 5, 10)}
+        found[f"{side}_retrieval_mrr"] = (1 / (ranked.int().argmax(1) + 1)).mean().item()
     return found
 
 

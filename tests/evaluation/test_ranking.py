@@ -46,6 +46,7 @@ def test_no_tensor_outgrows_a_tile_or_a_list_of_the_queries(monkeypatch):
     with Measuring():
         ranking.retrieval_ranks(ranking.SelectedRows(texts, owners), images, owners)
         ranking.nearest(texts, images)
+        ranking.document_ranks(texts, images, torch.arange(100) // 2, torch.arange(300), owners // 2)
     assert max(sizes) == 32 * 32
 
 

@@ -54,7 +54,8 @@ def test_an_interrupted_run_resumes_with_no_new_flag_and_is_scored(done, run):
 def test_a_finished_release_verifies_and_is_left_as_it_is(done):
     before = files_in(Path("finished/model"))
     assert done("verify", "finished/model")["epsilon"] == 8
-    assert done("eval", "retrieval", "--run", "finished")["metrics"] == done(*resume("finished"))["tuned"]
+    scores = done("eval", "retrieval", "--run", "finished")["metrics"]
+    assert {name: scores[name] for name in scores if not name.endswith("_mrr")} == done(*resume("finished"))["tuned"]
     done("export", "finished", "--output", "again")
     assert verify("again").record["events"] == record_of(Path("finished/model"))["events"]
     assert files_in(Path("finished/model")) == before
