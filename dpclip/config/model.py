@@ -84,7 +84,9 @@ class TuningSettings(Settings):
     )
     lora_rank: int = option("rank of each LoRA", 8, least=1, most=4096)
     last_layers: int | None = option("train only this many top layers of each tower", least=1)
-    freeze: str | None = option("a tower to leave as it is", choices=("image", "text"))
+    freeze: str | None = option(
+        "a tower to leave as it is, so that an index of its embeddings stays valid", choices=("image", "text")
+    )
     precision: str = option(
         "of forward and backward; auto is bf16 on a GPU that has it",
         "auto",

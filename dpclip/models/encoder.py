@@ -64,6 +64,7 @@ class Encoder:
     commit: str | None = None  # of `name`, if dpclip fetched it from the Hub
     is_converted: bool = False  # whether it differs from what AutoModel makes of `name`
     saved_eos: int | None = None  # the `eos_token_id` that it came with, if that was replaced
+    is_resized: bool = False  # whether --image-size changed its preprocessing
     at_own_size: "Encoder | None" = None  # as it was before --image-size changed it; it shares the weights
     trials: dict[bytes, tuple[bool, str]] = field(default_factory=dict)  # the cache's trials of the device's rounding
 

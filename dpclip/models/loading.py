@@ -65,7 +65,9 @@ def load_encoder(
         _pool_at_the_end_token(encoder)
     if image_size is not None:
         before = _copy_sharing_weights(encoder) if encoder.has_text else None
+        preprocessing = encoder.image_processor.to_json_string()
         _set_image_size(encoder, image_size)
+        encoder.is_resized = encoder.image_processor.to_json_string() != preprocessing
         encoder.at_own_size = before if before and before.input_size != encoder.input_size else None
     _require_usable_image_tower(encoder)
     if isinstance(how, PrototypeConfig | EvalConfig) and how.has_budget:

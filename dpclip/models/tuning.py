@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from dpclip.config import BudgetConfig, DPConfig
@@ -200,6 +201,17 @@ class Tuning:
                 "weights. Else try another device."
             )
 
+    def require_idle_start(self, side: str, adapter: LoraConfig) -> None:
+        """Refuse an adapter on the frozen tower `side` if adding it has changed that tower already."""
+        encoder, start = self.encoder, adapter.init_lora_weights
+        projection = encoder.family.projections.get(side)
+        parts = nn.ModuleList([encoder.tower(side), *([encoder.model.get_submodule(projection)] if projection else [])])
+        if start not in (True, "gaussian") and any(isinstance(layer, LoraLayer) for layer in parts.modules()):
+            raise UserError(
+                f"init_lora_weights={start!r} changes the {side} tower, which --freeze is to keep. Load the model "
+                "anew, and leave that tower out of target_modules or use the default start."
+            )
+
     def require_frozen_unchanged(self, outcome: str) -> None:
         """Refuse a model in which a frozen tensor has changed, as it may hold data. `outcome` ends the message."""
         own, tensors = set(self.state.values()), self.encoder.model.state_dict(keep_vars=True)
@@ -289,13 +301,20 @@ class Tuning:
         yield self._peft_model
         self.is_merged, self.shortcuts = True, {}
         if self._peft_model is not None:
-            self.encoder.model = self._peft_model.merge_and_unload()
+            self.encoder.model = _merged(self._peft_model)
             self._peft_model = None
 
     def merge(self) -> None:
         """Merge the head and the adapter into the plain model."""
         with self.adapter():
             pass
+
+    def kept_towers(self) -> dict[str, str]:
+        """Return the fingerprint of each tower that, now merged, is the base model's and has its preprocessing."""
+        encoder = self.encoder
+        loaded_otherwise = {"image": encoder.is_resized, "text": encoder.saved_eos is not None}
+        same = {side: own for side, own in encoder.fingerprints().items() if own == self.base_fingerprint[side]}
+        return {side: own for side, own in same.items() if not loaded_otherwise[side]}
 
     @torch.no_grad()
     def _fold_head_maps(self) -> None:
@@ -306,7 +325,7 @@ class Tuning:
         if self._peft_model is not None or not maps:  # an adapter has its own copy of each projection
             for name, weight in maps.items():
                 for tensor in model.get_submodule(name).modules_to_save["default"].parameters():
-                    tensor += weight @ tensor
+                    tensor.copy_(tensor + weight @ tensor if weight.any() else tensor)
             return
         with_bias = any(model.get_submodule(name).bias is not None for name in maps)
         self._wrap(adapters.exactly(list(maps), self.encoder.width, lora_bias=with_bias))
@@ -316,6 +335,19 @@ class Tuning:
             layer.lora_B["default"].weight.copy_(weight)
             if with_bias:
                 layer.lora_B["default"].bias.copy_(weight @ layer.base_layer.bias)
+
+
+@torch.no_grad()
+def _merged(peft_model: Any) -> Any:
+    """Merge an adapter. A layer that it adds nothing to keeps its bits, which fingerprints see: −0 + 0 is +0."""
+    layers = (layer for layer in peft_model.modules() if isinstance(layer, LoraLayer))
+    idle = (layer for layer in layers if not all(p.any() for p in layer.parameters()))  # a factor may be zero
+    before = {tensor: tensor.clone() for layer in idle for tensor in layer.get_base_layer().parameters()}
+    model = peft_model.merge_and_unload()
+    for tensor, bits in before.items():
+        if torch.equal(tensor, bits):
+            tensor.copy_(bits)
+    return model
 
 
 def _largest(tensor: torch.Tensor) -> float:
@@ -352,7 +384,7 @@ class Blend:
         self._tuned = self._tuned or self._copies()
         for name, tensor in self._trained.items():
             own_share = 1.0 if share and name in self._kept_whole else share
-            tensor.copy_(self._start[name].lerp(self._tuned[name], own_share))
+            tensor.copy_(self._start[name].lerp(self._tuned[name], own_share) if share else self._start[name])
 
     def _copies(self) -> dict[str, torch.Tensor]:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._trained.items()}

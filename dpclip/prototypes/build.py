@@ -185,8 +185,8 @@ class _Builder:
         model = self._tuning.encoder.model = copy.copy(self._tuning.encoder.model)
         model.config = copy.deepcopy(model.config)  # it gets the ledger, and the caller's model has learnt nothing
         card = {"kind": "prototypes", "classes": classes, "model_type": model.config.model_type}
-        job.export(self._tuning, replace(blank, **outcome), partial(classifier.save, classes=classes), **card)
-        return outcome
+        result = job.export(self._tuning, replace(blank, **outcome), partial(classifier.save, classes=classes), **card)
+        return outcome | {"privacy": result.privacy}
 
     def _score(self, classifier: Classifier | Probe) -> Scores | None:
         if self._held_out is None:

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dpclip.privacy.composition import Guarantee, Run
 from dpclip.privacy.tradeoff import best_true_positive_rates
-from dpclip.release import record
+from dpclip.release import record, towers
 from dpclip.release.gaps import gaps
 from dpclip.release.record import Record
 from dpclip.utils import tables
@@ -71,6 +71,7 @@ _SAID_ELSEWHERE = {
     *("private", "epsilon", "delta", "accountant", "events", "method", "mechanism", "unit", "unit_column"),
     *("unit_pattern", "disjoint", "count", "class_names_from", "account", "account_id", "held_out_events"),
     *("sketched", "score_stages", "calibration", "image_key", "account_orders", "account_per_unit", "adopted"),
+    *(towers.CHANGED, towers.KEPT),
 }
 
 
@@ -265,5 +266,6 @@ _TEMPLATES.globals |= {
     "parse_run": Run.from_json,
     "plot": _PLOT_NAME,
     "tables": tables,
+    "towers": towers.describe,
     "unit_of": lambda run: record.unit_of(run.get("unit_column"), run.get("image_key", "path")),
 }

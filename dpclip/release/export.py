@@ -9,7 +9,7 @@ from typing import Any
 from dpclip.models import adapters, calibration, health
 from dpclip.models.encoder import Encoder
 from dpclip.models.tuning import Tuning
-from dpclip.release import lineage, record
+from dpclip.release import lineage, record, towers
 from dpclip.release.card import licence_metadata, write_card
 from dpclip.release.record import Record
 from dpclip.utils.errors import Refusal, refuse
@@ -34,7 +34,7 @@ def export(
     checkpoint_step: int | None = None,
     kind: str | None = None,
     **card_details: object,
-) -> None:
+) -> Record:
     """Merge the tuning into the model, and write a release. Every argument is published, so each must be public.
 
     Args:
@@ -46,9 +46,11 @@ def export(
         checkpoint_step: The step that an unfinished run has reached.
         kind: The card's template in `kinds/`, if not that of the encoder.
         card_details: Further values for that template.
+
+    Returns:
+        `statement`, which now also says which towers changed.
     """
     encoder = tuning.encoder
-    runs = record.runs_of(statement)
     hub_id = hub_id_of(encoder.name)
     adapter_base = None if encoder.is_converted else hub_id  # AutoModel must open it as the very model that was tuned
     divergence = tuning.divergence()
@@ -58,6 +60,8 @@ def export(
     calibration.apply(encoder.model, statement)
     if tuning.trained:
         _require_sound(tuning, divergence)
+    statement = towers.stated(statement, encoder.sides, tuning.kept_towers())
+    runs = record.runs_of(statement)
     lineage.stamp(encoder.model, runs)
     _save_model(encoder, folder)
 
@@ -90,6 +94,7 @@ def export(
         shutil.copymode(folder / "config.json", path)
     digests = {path.relative_to(folder).as_posix(): record.sha256(path) for path in files}
     write_json(folder / record.FILE_NAME, privacy | {"files": digests})
+    return statement
 
 
 def _require_sound(tuning: Tuning, divergence: str | None) -> None:

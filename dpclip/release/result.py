@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from dpclip.release import towers
 from dpclip.release.push import Pushed
 from dpclip.release.record import describe_guarantee
 
@@ -29,7 +30,9 @@ class RunResult:
         return {"format_version": FORMAT_VERSION, "model": str(self.model_folder), **self.privacy, **own}
 
     def __str__(self) -> str:
-        lines = [describe_guarantee(self.privacy), f"It is in {self.model_folder}"]
+        lines = [describe_guarantee(self.privacy), f"It is in {self.model_folder}", *towers.describe(self.privacy)]
+        if self.privacy.get(towers.CHANGED) == {"image": True, "text": True}:
+            lines.append(f"At the model's own image size, training with {towers.OFFER}.")
         if self.privacy.get("selective_release"):
             lines.append("When this run ended is private, so push it at a time that you fixed beforehand.")
         if pushed := self.to_json()["pushed"]:

@@ -339,7 +339,7 @@ class ModelJob(Job):
         own = record.with_own_guarantee(own) if "held_out_events" in own else own
         return with_adoption([*self.ancestors, own], self.folder)
 
-    def export(self, tuning: Tuning, result: Any, add: Callable[[Path], object] | None = None, **card: Any) -> None:
+    def export(self, tuning: Tuning, result: Any, add: Callable[[Path], object] | None = None, **card: Any) -> Any:
         """Write the model folder, whole or not at all, and then `close`.
 
         Args:
@@ -347,15 +347,20 @@ class ModelJob(Job):
             result: A `RunResult`. Its `privacy` and `published` scores go into the release, and all into `private/`.
             add: Writes further public files into the folder that it is given.
             **card: Further public values for the card.
+
+        Returns:
+            `result`, with all that the release states.
         """
         folder = self.folder
         shutil.rmtree(folder.room, ignore_errors=True)
         with folder.writing(), staging(folder.private / "model-draft", folder.model) as draft:
             if add:
                 add(draft)
-            export(tuning, result.privacy, draft, self.config.license, result.published(), **card)
+            stated = export(tuning, result.privacy, draft, self.config.license, result.published(), **card)
+            result = replace(result, privacy=stated)
             write_json(folder.result, result.to_json())
         self.close()
+        return result
 
     @refusing()
     def close(self, *, is_finished: bool = True) -> None:

@@ -16,6 +16,7 @@ from dpclip.methods import METHODS, Method
 from dpclip.methods.base import PrivateMethod, given_step_settings
 from dpclip.privacy.composition import Run
 from dpclip.privacy.plan import USEFUL_SIGNAL
+from dpclip.release.towers import OFFER
 from dpclip.runs.accounts import with_share
 from dpclip.utils.errors import Refusal, UserError
 
@@ -63,14 +64,20 @@ def choices(config: BudgetConfig, encoder: Encoder | None = None, *, has_peft_co
     if config.tune != "auto":
         return found
     if encoder and encoder.is_untrained:
-        return [*found, Choice("tune", "full", "the network starts from random weights")]
-    if has_adapter:
-        return [*found, Choice("tune", "lora", "you gave an adapter")]
-    if method == "gcl" or not has_head:
-        return [*found, Choice("tune", "lora", "its few weights collect little noise")]
-    if config.adapter_steps or config.last_layers:
-        return [*found, Choice("tune", "lora+head", "you gave a setting of its adapter")]
-    return [*found, Choice("tune", "head", "the towers stay frozen")]
+        tune, reason = "full", "the network starts from random weights"
+    elif has_adapter:
+        tune, reason = "lora", "you gave an adapter"
+    elif method == "gcl" or not has_head:
+        tune, reason = "lora", "its few weights collect little noise"
+    elif config.adapter_steps or config.last_layers:
+        tune, reason = "lora+head", "you gave a setting of its adapter"
+    else:
+        tune, reason = "head", "only the final projections change"
+    can_keep = not encoder or (encoder.has_text and not encoder.is_resized)
+    reaches_images = not encoder or tune != "head" or "image" in encoder.family.projections
+    if can_keep and reaches_images and not config.freeze:
+        reason += f"; {OFFER}"
+    return [*found, Choice("tune", tune, reason)]
 
 
 def _applied(config: Any, found: list[Choice]) -> Any:

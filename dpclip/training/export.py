@@ -146,7 +146,7 @@ def export_checkpoint(run: str | Path, settings: ExportConfig) -> TrainResult:
     step = None if is_finished else header["steps_done"]
     with _releasing(target, folder) as draft:
         pool_file.export(folder.private, tuning, len(header["runs"]), draft)
-        export(tuning, statement, draft, settings.license or config.license, scores, step)
+        statement = export(tuning, statement, draft, settings.license or config.license, scores, step)
         if onnx:
             onnx.add_onnx(draft)
     return TrainResult(target, statement, None, None, scores_are_public=False, steps_lost=header["steps_lost"])

@@ -156,6 +156,8 @@ class DPTrainer:
         # The plan, from the exact number of units. It serves only to refuse, until `train` has drawn the count.
         engine = Engine(encoder, records, args, self.accelerator, folder.layer_cache, peft_config, job.ancestors)
         self._engine = engine
+        if peft_config and args.freeze and not stored:
+            engine.tuning.require_idle_start(args.freeze, peft_config)
         method, sets = engine.method, {"assessment": eval_set, "public_set": public_set(args, cache_dir)}
         self._scorers = {name: Scorer(engine.tuning, data, engine.config, world) for name, data in sets.items() if data}
         is_private = bool(method.score_events)
@@ -474,7 +476,8 @@ class DPTrainer:
             public_set=public_set,
         )
         engine.tuning.require_frozen_unchanged("Then --resume gives the export, at no further cost.")
-        self._job.export(engine.tuning, result, partial(pool_file.export, folder.private, engine.tuning, len(runs)))
+        add_pool = partial(pool_file.export, folder.private, engine.tuning, len(runs))
+        result = self._job.export(engine.tuning, result, add_pool)
         folder.previous_checkpoint.unlink(missing_ok=True)
         self._trackers.publish(result.public_values())
         summary = TrainingSummary(

@@ -36,7 +36,7 @@ def assert_plain_libraries_agree(run, base_folder, rows, monkeypatch):
         with torch.no_grad():
             images, texts = engine.objective.pairs.embed(pairs, Tape())
         trained.extend([normalize(images[:, 0]).cpu(), normalize(texts).cpu()])
-        export(*arguments, **options)
+        return export(*arguments, **options)
 
     monkeypatch.setattr(job, "export", embed_then_export)
     with torch.enable_grad():

@@ -102,3 +102,19 @@ def test_plan_recommends_what_auto_does(refusing_small_data, cli, done, units, t
     values = done(*flags)
     assert values["recommended"] == MOMENTS == {name: values[name] for name in MOMENTS}
     assert values["too_small"] == too_small == ("too few" in cli(*flags)[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_offered"),
+    [
+        ("clip", {}, True),
+        ("clip", {"freeze": "image"}, False),
+        ("clip", {"image_size": 16}, False),
+        ("siglip", {}, False),  # its head is on the text tower anyway
+        ("siglip", {"steps": 2}, True),
+        ("small-resnet", {}, False),
+    ],
+)
+def test_it_offers_to_keep_an_image_index_where_that_takes_the_flag(models, family, settings, is_offered):
+    encoder = tiny.load(models.get(family, family), image_size=settings.get("image_size"))
+    assert ("--freeze image" in str(auto.choices(DPConfig(**settings), encoder)[-1])) == is_offered
