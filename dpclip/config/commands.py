@@ -45,6 +45,8 @@ class EvalConfig(ScoringSettings, UnitSettings, AcceptSettings, SpendingSettings
         if self.qrels and self.has_budget:
             flag = "--epsilon" if self.share is None else "--share"
             raise UserError(f"--qrels gives exact scores, which no budget covers. Drop {flag}, and keep them private.")
+        if self.qrels and self.public_eval_data:
+            raise UserError("--public-eval-data has no judged queries. Score it apart, without --queries and --qrels.")
         if self.qrels and self.by:
             raise UserError("--by groups images, and --qrels scores queries. Give each group's --queries in turn.")
 

@@ -75,10 +75,10 @@ def evaluate_model(task: str, config: EvalConfig) -> dict[str, Any]:
     result |= {"split": held_out.split, "task": task, "trained_on": is_trained_on}
     if task != "probe" and config.own_size and "base" in encoders and (unresized := encoders["base"].at_own_size):
         encoders["at_own_size"] = unresized
-    embedders = {}
+    embedders, long_text = {}, "cut" if judgements else config.long_text  # a search cuts its queries
     for role, encoder in encoders.items():
         encoder.model.to(world.device)
-        embedders[role] = Embedder(Tuning(encoder), world, config.micro_batch_size, long_text=config.long_text)
+        embedders[role] = Embedder(Tuning(encoder), world, config.micro_batch_size, long_text=long_text)
 
     def assessed(data: EvalSet) -> Assessment:
         return assess(data, **{role: data.embed(embedder) for role, embedder in embedders.items()}, world=world)

@@ -60,10 +60,8 @@ class StoredRun:
         scoring = {name: value for name, value in asdict(run).items() if name in _SHARED_DEFAULTS}
         scoring |= {"model": model, "baseline": given.baseline or run.model, "data": run.eval_data or run.data}
         scoring |= {"accept": run.accept, "revision": given.revision}  # the run's revision is of its base
-        if given.has_budget:  # the run's would give exact scores
+        if given.has_budget or given.qrels:  # the run's would give exact scores, and by captions
             scoring |= {"by": given.by, "public_eval_data": given.public_eval_data}
-        if given.qrels:  # the run's groups are of images
-            scoring["by"] = None
         is_as_trained = not (given.model or given.baseline)
         inputs = fingerprints.read(folder)
         config = replace(given, **scoring)

@@ -16,6 +16,7 @@ from torch.nn.functional import normalize
 
 from dpclip.config import EvalConfig
 from dpclip.data.keys import is_held_out
+from dpclip.data.queries import read_queries
 from dpclip.evaluation import evaluate_model, ranking
 from dpclip.evaluation.assessment import assess
 from dpclip.evaluation.held_out import HeldOut
@@ -147,6 +148,11 @@ def test_qrels_are_read_in_each_form(tmp_path, file):
     assert read(tmp_path, qrels=file) == READ
 
 
+def test_a_search_may_have_one_query_a_line(tmp_path):
+    (tmp_path / "q.txt").write_text('кепка, red\n\nid\n"a" bag', encoding="cp1251")
+    assert read_queries(tmp_path / "q.txt", "cp1251") == {"1": "кепка, red", "3": "id", "4": '"a" bag'}
+
+
 def test_a_phrase_keeps_its_quotes(tmp_path):
     assert read(tmp_path, ("q.tsv", '1\t"red" dress\n2\t"a bag"')).texts == {"1": '"red" dress', "2": '"a bag"'}
 
@@ -162,7 +168,11 @@ def test_a_phrase_keeps_its_quotes(tmp_path):
         ("queries", "q.tsv", "a\ta\n", "No query of --qrels is in --queries"),
         ("queries", "q.tsv", "_id\ttext\n1\ta\n2\n", "'2' has no text"),
         ("queries", "q.tsv", '_id\ttext\n1\t"a\n2\tb"\n', "look like separate rows"),
-        ("queries", "q.tsv", BEIR_QRELS, "not swapped"),
+        ("queries", "q.tsv", BEIR_QRELS, "needs one of 'text'"),
+        ("queries", "q.txt", "1 a\n2 b\n", "line 1 of .* a tab"),
+        ("queries", "q.csv", "1,a\n2,b\n", "needs one of 'query_id'"),
+        ("queries", "q.jsonl", '{"_id": 1, "text": ["a"]}', "line 1 .* is a list"),
+        ("queries", "q.jsonl", '[{"_id": 1, "text": "a"}]', "line 1 .* one whole JSON object"),
         ("queries", "q.jsonl", '{"_id": 1, "text": "a"}\n{"text": "b"}', "id is missing at line 2"),
         ("queries", "q.tsv", "1\tcafé\n".encode("cp1252"), "Line 1 .* UTF-8"),
         ("qrels", "r.tsv", "query-id\tcorpus-id\tscore\n", "has no rows"),
@@ -234,7 +244,7 @@ def test_a_named_split_counts_what_it_lacks_as_never_found(tmp_path, caplog):
     assert data.score(Embeddings(torch.eye(2), torch.ones(2, dtype=bool), torch.ones(1, 2)))["map"] == 2 / 3
 
 
-TEXTS = {"a": "a red one", "b": "blue", "c": "green there", "d": "one two"}
+TEXTS = {"a": "a red one", "b": "blue", "c": "green there", "d": "one two " * 20 + "red"}
 SEEDS = [*range(20), 3, 3]  # the last two are copies
 GRADES = {
     "a": {"p3": 1, "p21": 3, "p7": 2, "p1": 0},
@@ -327,6 +337,7 @@ def test_a_budget_is_refused_before_anything_is_spent(cli, done, models, shop, t
         ("retrieval --queries q", "need both"),
         ("retrieval --id-column id", "need both"),
         ("retrieval --queries q --qrels r --by site", "--by groups images"),
+        ("retrieval --queries q --qrels r --public-eval-data p", "has no judged queries"),
         ("zeroshot --queries q --qrels r", "are for `dpclip eval retrieval`"),
     ],
 )

@@ -80,7 +80,7 @@ def test_metrics_write_nothing(tmp_path, monkeypatch):
 @torch.no_grad()
 def plain_embeddings(folder, images, texts):
     processor = AutoProcessor.from_pretrained(folder)
-    padding = {"padding": "max_length", "max_length": 24, "padding_side": "right"}
+    padding = {"padding": "max_length", "max_length": 24, "padding_side": "right", "truncation": True}
     output = AutoModel.from_pretrained(folder)(**processor(images=images, text=texts, return_tensors="pt", **padding))
     return output.image_embeds, output.text_embeds
 
