@@ -123,7 +123,8 @@ def _plain_queries(path: Path, encoding: str | None, needs_ids: bool) -> Iterato
             fields = (pattern.search(topic) for pattern in _TOPIC_FIELDS)
             yield f"topic {number} of {str(path)!r}", [found and " ".join(found[1].split()) for found in fields]
         return
-    has_ids = needs_ids or lines[0][1].startswith('{"') or any("\t" in line.strip() for _, line in lines)
+    needs_ids |= uncompressed_name(path.name).endswith(".tsv") or lines[0][1].startswith('{"')
+    has_ids = needs_ids or any("\t" in line.strip() for _, line in lines)
     for number, line in lines:
         place = f"line {number} of {str(path)!r}"
         if len(cells := line.rstrip().split("\t") if has_ids else [str(number), line]) != 2:

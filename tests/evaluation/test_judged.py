@@ -151,6 +151,10 @@ def test_qrels_are_read_in_each_form(tmp_path, file):
 def test_a_search_may_have_one_query_a_line(tmp_path):
     (tmp_path / "q.txt").write_text('кепка, red\n\nid\n"a" bag', encoding="cp1251")
     assert read_queries(tmp_path / "q.txt", "cp1251") == {"1": "кепка, red", "3": "id", "4": '"a" bag'}
+    for name, text in {"q.tsv": "1;red", "q.txt": BEIR_QUERIES}.items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        with pytest.raises(UserError, match="a tab and its text"):
+            read_queries(tmp_path / name)
 
 
 def test_a_phrase_keeps_its_quotes(tmp_path):
