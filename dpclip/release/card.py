@@ -146,8 +146,9 @@ def _eval_results(privacy: Record, pipeline_tag: str) -> Iterator[EvalResult]:
         about = "Held-out private data, scored with noise" if is_noisy else "Data that the publisher declared public"
         for metric, value in scores["tuned"].items():
             if value is not None:
+                is_retrieval = "recall@" in metric or metric.endswith("_mrr")
                 yield EvalResult(
-                    task_type="image-text-retrieval" if "recall@" in metric else pipeline_tag,
+                    task_type="image-text-retrieval" if is_retrieval else pipeline_tag,
                     dataset_type=scores["dataset"] or unnamed,
                     dataset_name=scores["dataset"] or about,
                     metric_type=metric,
