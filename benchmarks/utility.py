@@ -36,6 +36,7 @@ _BEST_WITHOUT_PRIVACY = {"batch_size": 1024, "epochs": 20, "temperature": 0.03}
 ROWS: dict[str, tuple[dict[str, Any], int]] = {
     "auto": ({"method": "auto"}, 3),
     "moments": ({"method": "moments"}, 3),
+    "moments, freeze image": ({"method": "moments", "freeze": "image"}, 3),
     "anchored": ({"method": "anchored"}, 3),
     "gcl, head": ({"method": "gcl", "tune": "head"}, 3),
     "batch, head": ({"method": "batch", "tune": "head"}, 1),
@@ -88,12 +89,13 @@ class Task:
         return self.scores(engine)
 
     def scores(self, engine: Engine) -> Scores:
-        """Score the engine's model. Recall and MRR are means of both directions."""
+        """Score the engine's model. Recall and MRR are means of both directions; `search` is recall of images."""
         found: dict[str, list[Floats]] = {}
         embeddings = Scorer(engine.tuning, self.scored, engine.config, engine.world).embeddings()
         for outcome in self.scored.outcomes(embeddings):
             if isinstance(outcome, Retrieval):
                 by_query = {"recall": outcome.ranks < self.recall_at, "mrr": 1 / (outcome.ranks + 1)}
+                by_query |= {"search": by_query["recall"]} if outcome.side == "image" else {}
             else:
                 assert isinstance(outcome, Classification)
                 by_query = {"zeroshot": outcome.ranks < 1}
@@ -139,7 +141,7 @@ def shown(results: dict[str, Any]) -> str:
     def cell(value: float | list[float] | None) -> str:
         return "" if value is None else f"{value[0]:+.1f} ± {value[1]:.1f}" if isinstance(value, list) else f"{value}"
 
-    names = ("recall", "mrr", "zeroshot", "seeds", "refused")
+    names = ("recall", "search", "mrr", "zeroshot", "seeds", "refused")
     rows = [[key, *(cell(row.get(name)) for name in names)] for key, row in results.items()]
     return table(["model/data/N/ε/row", *names], rows)
 

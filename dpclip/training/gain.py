@@ -86,6 +86,8 @@ def expected_gain(method: Method, has_text: bool = True) -> Gain:
     if method.takes_steps:
         low = CURVE.range(0)[0]
         caveats.append(f"--method {method.config.method} has no range of its own. Steps gained less, or nothing.")
+    if method.config.freeze:
+        caveats.append("The range was fitted without --freeze. With --freeze image, CLIP gained less.")
     if not has_text:
         caveats.append("Nothing was measured on images alone.")
     return Gain(round(low, 2) + 0, round(high, 2), math.ceil(auto.units_to_gain(method)), caveats)

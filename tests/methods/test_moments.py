@@ -196,6 +196,18 @@ def test_a_frozen_tower_keeps_its_embeddings(trainer, models, freeze, mapped):
     assert same == {freeze: True, mapped: False}
 
 
+def test_freezing_an_image_tower_that_would_get_a_map_halves_the_text_map(trainer, models, monkeypatch):
+    def tripling(score, side, hubness):
+        return {side: 3 * torch.eye(len(hubness), dtype=torch.float64)}
+
+    monkeypatch.setattr(estimation, "maps_for_one_tower", tripling)
+    for family, times in (("clip", 2), ("siglip", 3)):
+        (run := trainer(family, method="moments", noise_multiplier=1e-2, freeze="image")).train()
+        base = tiny.load(models[family])
+        before, after = (own.get_submodule(base.family.projections["text"]).weight for own in (base.model, run.model))
+        torch.testing.assert_close(after, times * before)
+
+
 def test_the_model_stays_nearer_the_base_as_the_noise_grows(trainer, models):
     base, moves = AutoModel.from_pretrained(models["clip"]).text_projection.weight, []
     for noise in (0.1, 1.0, 100.0):

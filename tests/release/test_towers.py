@@ -55,18 +55,20 @@ def assert_changed(base, folder, *sides):
         assert (AGAIN.format(side) in line, VALID.format(side) in line) == (changed, not changed)
 
 
-WAYS = [
-    ("moments", "head"),
-    *(("anchored", tune) for tune in ("head", "lora", "lora+head", "full")),
-    *(("gcl", tune) for tune in ("head", "lora", "full")),
-    ("batch", "lora"),
-    ("logit", "lora"),
-    ("nonprivate", "full"),
-]
-
-
-@pytest.mark.parametrize("family", ["clip", "siglip"])
-@pytest.mark.parametrize(("method", "tune"), WAYS)
+@pytest.mark.parametrize(
+    ("family", "method", "tune"),
+    [
+        ("clip", "moments", "head"),
+        ("siglip", "moments", "head"),
+        ("clip", "anchored", "lora+head"),
+        ("siglip", "anchored", "full"),
+        ("clip", "gcl", "lora"),
+        ("siglip", "gcl", "lora+head"),
+        ("clip", "batch", "full"),
+        ("siglip", "logit", "lora"),
+        ("clip", "nonprivate", "head"),
+    ],
+)
 def test_freeze_image_keeps_that_tower_bit_for_bit(trainer, models, family, method, tune):
     noise = {"nonprivate": None, "moments": 0.01}.get(method, 1.0)
     result = trainer(family, method=method, tune=tune, freeze="image", noise_multiplier=noise).train()

@@ -53,6 +53,13 @@ def test_methods_that_take_steps_are_promised_nothing_and_gained_no_more(benchma
         assert cells and all(max(cell.shares) < CURVE.range(cell.signal)[1] + 0.02 for cell in cells)
 
 
+def test_the_range_holds_with_a_frozen_image_tower_which_it_was_not_fitted_to(benchmark):
+    cells = benchmark.read_cells(row="moments, freeze image")
+    assert len(cells) >= 4 and min(benchmark.held(CURVE, cells)) >= benchmark.WANTED
+    assert min(share for cell in cells for share in cell.shares) > 0  # `auto` accepts each, so none may lose
+    assert "without --freeze" in gain(7000, epsilon=8, freeze="image").caveats[-1]
+
+
 def test_declaring_more_units_than_there_are_promises_no_more():
     assert gain(500, noise_multiplier=1, declared_units=5000).high <= gain(500, noise_multiplier=1).high + 0.02
 

@@ -32,6 +32,9 @@ from dpclip.utils.processes import World
 _PAIRS_AT_ONCE = 1024
 _MATRICES = 5  # among the releases
 _LOST = 1e-4  # of a map's strongest axis; a blend may have weaker ones
+# Of the text map, with --freeze image. Nothing then marks down the images that are hubs, and the whole map makes more
+# of them. Half of it finds images better, and texts worse.
+_SHARE_FOR_SEARCH = 0.5
 
 
 class ClosedForm(ContrastiveObjective):
@@ -109,6 +112,8 @@ class ClosedForm(ContrastiveObjective):
         # Short of a useful signal the model stays near the base, which a map on one side alone can do.
         share = min(1.0, pool.signal(mechanism.plan.signal) / USEFUL_SIGNAL) ** 2
         unmapped = None if len(mapped) == len(SIDES) and share == 1 else OTHER[mapped[-1]]
+        if "image" in encoder.family.projections and "image" not in mapped:
+            share = min(share, _SHARE_FOR_SEARCH)
         logit_scale = pool.tensors.setdefault("scale", encoder.family.log_scale(encoder.scale.detach()).exp()).item()
         noises = enumerate(mechanism.noise_stds)
 
