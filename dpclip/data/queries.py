@@ -63,7 +63,7 @@ def named_rows(path: Path, wanted: Wanted, encoding: str | None = None) -> Itera
         return _json_rows(path, wanted, encoding)
     if not name.endswith(_TABLES):
         top = (re.split('[\t,;|"]', line) for _, line in islice(Text(encoding).file_lines(path), _MOST_LINES_OF_TITLE))
-        if not any(len(cells) > 1 and by_name(cells, wanted[0]) for cells in top):
+        if not any(len(cells) > 1 and cells[0] != "{" and by_name(cells, wanted[0]) for cells in top):
             return None
     return _table_rows(path, wanted, encoding)
 
