@@ -12,8 +12,12 @@ from typing import Any
 
 from dpclip import DPConfig
 
-PACKAGES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".cli", ".config")
-UNLISTED = {"dpclip.training.result": ["TrainResult"]}  # public, but in no `__all__`
+PACKAGES = ("", ".evaluation", ".comparison", ".audit", ".prototypes", ".serving", ".cli", ".config")
+# Public, but in no `__all__`.
+UNLISTED = {
+    "dpclip.training.result": ["TrainResult"],
+    "dpclip.serving.update": ["Embedded"],
+}  # public, but in no `__all__`
 HEADER = """# API reference
 
 Each field of a settings class is also a flag and a YAML key: `batch_size` is `--batch-size`.

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import runpy
 import shlex
@@ -171,9 +172,9 @@ def test_the_manuals_short_scripts_run(name, models, parquet, tmp_path, monkeypa
     assert ("fc2" in adapter) == (name == "peft_config=")
 
 
-def test_the_readme_leads_from_own_data_to_held_out_scores_and_a_verified_model(models, tmp_path, monkeypatch, capsys):
+def test_the_readme_leads_from_own_data_to_scores_a_verified_model_and_a_search(models, tmp_path, monkeypatch, capsys):
     [block] = [t.content for t in tokens(ROOT / "README.md") if t.type == "fence" and "my-data/" in t.content]
-    lines = [line for line in block.replace("\\\n", " ").splitlines() if "runs/mine" in line]
+    lines = [line for line in block.replace("\\\n", " ").splitlines() if re.search("runs/mine|index", line)]
     monkeypatch.chdir(tmp_path)
     Path("my-data").mkdir()
     tiny.dataset(60).add_column("patient", [row // 2 for row in range(60)]).to_parquet("my-data/train.parquet")
@@ -186,7 +187,33 @@ def test_the_readme_leads_from_own_data_to_held_out_scores_and_a_verified_model(
         with pytest.raises(SystemExit, match="0"):
             sys.exit(main(flags)) if script == "dpclip" else runpy.run_path(str(ROOT / script), run_name="__main__")
         results.append(json.loads(capsys.readouterr().out))
-    trained, scored, verified, reviewed = results
+    trained, scored, verified, reviewed, embedded, found = results
+    assert embedded["rows"] == 60 and len(found["results"]) == 5
     assert reviewed["verified"] and reviewed["related"]["epsilon"] == verified["epsilon"]
     assert scored["metrics"] and scored["metrics"].items() <= trained["tuned"].items()
     assert scored["units"] < 15 and verified["unit"] == "patient"
+
+
+def test_the_page_on_search_runs_and_all_of_its_ways_agree(trainer, done, tmp_path, monkeypatch, capsys):
+    """Its code for pgvector runs if DPCLIP_TEST_POSTGRES names an empty database that has the extension."""
+    monkeypatch.chdir(tmp_path)
+    trainer("clip", output="runs/mine").train()
+    Path("photos").mkdir()
+    for number in range(9):
+        tiny.picture(number).save(f"photos/{number}.jpg")
+    Path("shop.csv").write_text("sku,price,image\n" + "".join(f"S{n},{n}.50,photos/{n}.jpg\n" for n in range(9)))
+    Path("queries.txt").write_text("a red shoe\na hat\n")
+    blocks = [token for token in tokens(ROOT / "docs/search.md") if token.type == "fence"]
+    for line in "".join(block.content for block in blocks if block.info == "bash").splitlines():
+        done(*shlex.split(line, comments=True)[1:])
+    assert main(["search", "index.parquet", "--text", "a red shoe", "--top-k", "3", "--json"]) == 0
+    best, names = [row["sku"] for row in json.loads(capsys.readouterr().out)["results"]], {}
+    database = os.environ.get("DPCLIP_TEST_POSTGRES")
+    for code in (block.content for block in blocks if block.info == "python"):
+        if database or "psycopg" not in code:
+            exec(code.replace("dbname=shop", str(database)), names)
+    assert re.findall(r"S\d", capsys.readouterr().out) == [*best, best[0], *best]
+    if database:
+        with names["psycopg"].connect(database) as connection:
+            query = "SELECT sku FROM shop ORDER BY embedding <#> %s::vector LIMIT 3", [str(names["query"][0].tolist())]
+            assert [sku for (sku,) in connection.execute(*query)] == best

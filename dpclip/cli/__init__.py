@@ -161,7 +161,7 @@ COMMANDS = (
         "Make a release of a run's latest checkpoint, with the ε of the run so far.",
         _lazy("dpclip.training.export:export_checkpoint"),
         ExportConfig,
-        {"folder": {"metavar": "RUN", "help": "a run's folder; the run may be finished, stopped or going on"}},
+        {"folder": {"metavar": "RUN", "help": "a run's folder, finished or not; for ONNX, also a release"}},
     ),
     Command(
         "verify",
@@ -193,12 +193,12 @@ COMMANDS = (
     Command(
         "embed",
         "Write a source's embeddings to a Parquet file, for FAISS or a vector database.",
-        _lazy("dpclip.serving.embed:embed"),
+        _lazy("dpclip.serving.build:build_index"),
         EmbedConfig,
     ),
     Command(
         "search",
-        "Try a text or an image as a query on a file of embeddings.",
+        "Search a file of embeddings by a text, an image or a file of queries.",
         _lazy("dpclip.serving.search:search"),
         SearchConfig,
         {"file": {"metavar": "FILE", "help": "a Parquet file that `dpclip embed` wrote"}},

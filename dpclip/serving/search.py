@@ -1,89 +1,59 @@
-"""`dpclip search`: an exact search of a file that `dpclip embed` wrote."""
+"""`dpclip search`."""
 
-import heapq
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import torch
-from numpy.typing import NDArray
-from pyarrow import parquet
-from torch.nn import functional
+from pydantic_core import to_jsonable_python
 
-from dpclip.config.model import pinned_loading
+from dpclip.config.model import LoadingSettings
 from dpclip.config.serving import SearchConfig
-from dpclip.data.images import Unreadable, load
-from dpclip.models.encoder import Encoder
-from dpclip.models.loading import load_encoder
-from dpclip.serving.file_format import ARE_PRIVATE, FORMAT_VERSION, METADATA_KEY, ROWS_AT_ONCE
-from dpclip.utils.errors import UserError, explaining
+from dpclip.data.queries import read_queries
+from dpclip.serving.index import SCORE, Index, Results
+from dpclip.serving.index_file import ARE_PRIVATE
+from dpclip.utils.errors import UserError
 from dpclip.utils.tables import printable, table
 
-_FAULTS = (OSError, pa.ArrowException, KeyError, TypeError, ValueError)
 _LONGEST_TEXT = 80
 
 
 @dataclass(frozen=True)
 class Found:
-    """What `search` found, the best first, as text or JSON."""
+    """What `search` found, as text or JSON: the results of one query, or of each of `queries`."""
 
-    results: list[dict[str, Any]]
+    results: list[Results]
+    queries: dict[str, str] | None = None  # the texts, by their ids
 
     def to_json(self) -> dict[str, Any]:
-        return {"results": self.results, "note": ARE_PRIVATE}
+        results = to_jsonable_python(self.results, bytes_mode="base64", inf_nan_mode="null", fallback=str)
+        if self.queries is None:
+            return {"results": results[0], "note": ARE_PRIVATE}
+        each = zip(self.queries.items(), results, strict=True)
+        return {"queries": [{"id": id, "text": text, "results": own} for (id, text), own in each], "note": ARE_PRIVATE}
 
     def __str__(self) -> str:
-        rows = []
-        for result in self.results:
-            caption, image = (printable(result[name] or "")[:_LONGEST_TEXT] for name in ("caption", "image"))
-            rows.append([caption, image, str(result["row"]), f"{result['score']:.4f}"])
-        return f"{table(['caption', 'image', 'row', 'cosine'], rows)}\n\n{ARE_PRIVATE}"
+        titles = [f"{_cell(name)}: {_cell(text)}\n\n" for name, text in (self.queries or {}).items()] or [""]
+        tables = (title + _table(own) for title, own in zip(titles, self.results, strict=True))
+        return "\n\n".join([*tables, ARE_PRIVATE])
+
+
+def _table(results: Results) -> str:
+    """Columns that are empty in all of these rows are left out."""
+    names = dict.fromkeys(name for row in results[:1] for name in ("caption", "image", *row) if name != SCORE)
+    shown = [name for name in names if any(row.get(name) is not None for row in results)]
+    rows = [[*(_cell(row[name]) for name in shown), f"{row[SCORE]:.4f}"] for row in results]
+    return table([*map(_cell, shown), "cosine"], rows)
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else printable(str(value))[:_LONGEST_TEXT]
 
 
 def search(file: str, config: SearchConfig) -> Found:
-    """Find the rows nearest to a text or an image, holding one batch of the file at a time.
-
-    Args:
-        file: As `embed` wrote it.
-        config: The query, and how many results to give.
-
-    Returns:
-        The rows with the highest cosine similarity.
-    """
-    unreadable = _FAULTS, f"Cannot read {file} as embeddings", "Give a file as `dpclip embed` wrote it."
-    with explaining(*unreadable):
-        stored = parquet.ParquetFile(Path(file).expanduser())
-        about = json.loads(stored.schema_arrow.metadata[METADATA_KEY])
-        if about["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{file} is from a later dpclip. Upgrade to read it.")
-        name, size, fingerprints = config.model or about["model"], about["image_size"], about["fingerprint"]
-    how = pinned_loading(config, name, about | {"allow_bin": False})  # a file, which may be anyone's, cannot allow that
-    encoder = load_encoder(name, image_size=size, any_kind=config.text is None, how=how)
-    if encoder.fingerprints() != fingerprints:
-        raise UserError(f"{name} is not the model that wrote {file}. Name that one with --model, or embed again.")
-    query = _query(encoder, config)
-    with explaining(*unreadable):
-        return Found(heapq.nlargest(config.top_k, _best(stored, query, config.top_k), key=lambda own: own["score"]))
-
-
-@torch.no_grad()
-def _query(encoder: Encoder, config: SearchConfig) -> NDArray[np.float32]:
-    if config.text is not None:
-        embedding = encoder.embed("text", encoder.text_inputs([config.text]))
-    else:
-        with explaining((OSError, Unreadable), f"Cannot read --image {config.image}", "Give an image file."):
-            image = load(Path(str(config.image)).expanduser().read_bytes())
-        embedding = encoder.embed("image", encoder.image_inputs([image]))
-    return functional.normalize(embedding, dim=1)[0].numpy()
-
-
-def _best(stored: parquet.ParquetFile, query: NDArray[np.float32], count: int) -> Iterator[dict[str, Any]]:
-    for batch in stored.iter_batches(ROWS_AT_ONCE):
-        scores = batch["embedding"].flatten().to_numpy().reshape(len(batch), len(query)) @ query
-        best = np.argsort(-scores, kind="stable")[:count]
-        rows = batch.select(["id", "row", "image", "caption"]).take(best).to_pylist()
-        yield from (row | {"score": float(score)} for row, score in zip(rows, scores[best], strict=True))
+    """Find the rows of the index `file` that are nearest to the query, or to each of a file's."""
+    queries = None if config.queries is None else read_queries(config.queries, config.encoding)
+    for name in (name for name, text in (queries or {}).items() if not text):
+        raise UserError(f"The query {name[:60]!r} has no text in --queries. Fill it in, or remove it.")
+    index = Index(file, config.model, device=None if queries else "cpu", **vars(config.as_a(LoadingSettings)))
+    if queries:
+        return Found(index.search_texts(queries.values(), top_k=config.top_k), queries)
+    return Found([index.search(config.text, image=config.image, top_k=config.top_k)])

@@ -37,12 +37,14 @@ def test_an_image_or_a_text_finds_itself(cli, index, rows, tmp_path):
 def test_mistakes_in_embedding_and_searching(cli, index, models, parquet, tmp_path):
     path, source = index(), ["embed", "--model", models["clip"], "--data", parquet, "--output"]
     (tmp_path / "cut.parquet").write_bytes(path.read_bytes()[:-100])
+    (tmp_path / "blank.jsonl").write_text('{"_id": "q1", "text": "red"}\n{"_id": "q2", "text": " "}\n')
     for arguments, message in (
         ([*source, path], "nothing is overwritten"),
         ([*source, path / "below.parquet"], "Cannot write"),
         (["search", path], "--text or --image"),
         (["search", path, "--text", "a", "--model", models["clip"]], "not the model that wrote"),
-        (["search", path, "--image", path], "Cannot read --image"),
+        (["search", path, "--image", path], "Cannot read the image"),
+        (["search", path, "--queries", tmp_path / "blank.jsonl"], "'q2' has no text"),
         (["search", parquet / "train.parquet", "--text", "a"], "dpclip embed"),
         (["search", tmp_path / "cut.parquet", "--text", "a"], "dpclip embed"),
     ):
