@@ -141,8 +141,8 @@ def _require_agreement(encoder: Encoder, side: str, graph: Graph, folder: Path) 
 def _trials(encoder: Encoder, side: str, folder: Path) -> Iterator[tuple[Inputs, Inputs]]:
     """Yield torch's inputs and the graph's, of other sizes than were traced. Texts go through the saved tokenizer."""
     if side == "image":
-        for rows in (1, 3):
-            inputs = synthetic_inputs(encoder, side, rows)
+        for size in (1, 3):
+            inputs = synthetic_inputs(encoder, side, size)
             yield inputs, inputs
         return
     tokenizer = Tokenizer.from_file(str(folder / tokens.FILE_NAME))
