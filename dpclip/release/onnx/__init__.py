@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dpclip.encoding.pixels import Preprocessing
+from dpclip.encoding.preprocessing import Preprocessing
 from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.release import card, record
