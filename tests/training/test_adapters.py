@@ -200,7 +200,7 @@ def test_frozen_parts_of_two_adapters_do_not_share_a_cache(models, rows, tmp_pat
         assert_same_as_reference(engine, tiny.terms_of(engine, [3, 4]), micro_batch=8)
 
 
-def test_a_resumed_run_scores_with_the_frozen_random_half_of_its_checkpoint(models, rows, tmp_path):
+def test_a_resumed_run_scores_with_the_frozen_random_half_of_its_checkpoint(models, rows, tmp_path, monkeypatch):
     def run(**settings):
         lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
         config = DPConfig(
@@ -208,7 +208,8 @@ def test_a_resumed_run_scores_with_the_frozen_random_half_of_its_checkpoint(mode
         )
         return DPTrainer(models["siglip"], config, rows, tiny.dataset(30, 100), peft_config=lora, **settings)
 
-    with pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as earlier_dpclip, pytest.raises(ZeroDivisionError):
+        earlier_dpclip.setattr("dpclip.models.tuning.Tuning.require_idle_start", lambda *_: None)
         run(callbacks=[Crash]).train()
     trainer = run()
     assert trainer.train().tuned == trainer.evaluate()
