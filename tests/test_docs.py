@@ -99,7 +99,7 @@ def make_api():
     return runpy.run_path(str(ROOT / "docs/make_api.py"))
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "tests/README.md"], ids=lambda page: page.name)
 def test_links_resolve(page):
     assert not list(broken_links(page))
 
