@@ -128,3 +128,7 @@ class DataSettings(SourceSettings, UnitSettings, AcceptSettings):
                 "--eval-fraction holds out private units, so their scores cannot be published. "
                 "Drop --eval-public, or give public data with --eval-data."
             )
+
+
+class IndexedImages(DataSettings):
+    """How `embed` reads images. Its rows belong to no unit, so one may have no image."""

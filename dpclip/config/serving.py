@@ -19,8 +19,9 @@ class EmbedConfig(ModelSettings, SourceSettings, AcceptSettings):
 
     output: str | None = option("the index, a .parquet file", common=True)
     keep: Lines = option("columns of the data to carry along, such as an id and a price", (), common=True, several=True)
+    keep_numbers: Lines = option("as --keep, for text that is to be stored as numbers", (), several=True)
     append: bool = option("update the index, and embed only what is new or changed", False, common=True)
-    prune: bool = option("with --append, also remove the rows that the data no longer has", False)
+    prune: bool = option("with --append, also remove the rows and columns that the data no longer has", False)
     id_column: str | None = option("tells --append which rows are the same (default: a kept column such as id or sku)")
     side: str | None = option("embed each image (the default), or each caption", common=True, choices=("image", "text"))
     long_text: str | None = option(  # type: ignore[assignment]
@@ -33,6 +34,8 @@ class EmbedConfig(ModelSettings, SourceSettings, AcceptSettings):
         super().__post_init__()
         if self.prune and not self.append:
             raise UserError("--prune is for --append. Add that, or drop --prune.")
+        if self.prune and self.eval_limit:
+            raise UserError("--prune would remove all rows past --eval-limit. Drop one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)

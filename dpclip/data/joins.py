@@ -107,7 +107,6 @@ def _with_their_columns(table: Table, other: Table, rows: np.ndarray, key: str) 
         disputed=disputed,
         is_from_records=table.is_from_records or other.is_from_records,
         outer_fields=table.outer_fields | other.outer_fields,
-        untyped=table.untyped | other.untyped.intersection(columns),
         listed=table.listed | other.listed,
         partial_columns=table.partial_columns | other.partial_columns.intersection(columns),
         respelt=table.respelt | other.respelt,

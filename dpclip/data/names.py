@@ -26,6 +26,7 @@ COCO_ID_COLUMNS = ("cocoid", "coco_id", "image_id")  # never a bare "id", which 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "jpegimages")
 CAPTION_FOLDERS = ("captions", "caption", "texts", "text", "txt")
 MASK_WORDS = "masks?|seg|segmentation|depth|labels?|normals|edges?|alpha"
+INDEX_KEY = b"dpclip"  # in the metadata of what `dpclip embed` writes
 PLACEHOLDERS = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "(null)", "\\n", "nil", "none", "undefined"}
     | {"unknown", "unk", "missing", "not available", "tbd", "anonymous", "anon", "guest", "(blank)", "redacted"}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jmespath
@@ -69,7 +68,6 @@ def with_paths(table: Table, paths: Mapping[str, str], *, may_be_empty: bool = F
                 first = str(table.cells(next(iter(chosen.values())))[0])[:300]
                 raise UserError(f"The path {given!r} finds nothing in any row. Mend it: the first has {first!r}.")
             table = table.with_columns({given: pa.array(cells, pa.large_string())})
-            table = replace(table, untyped=table.untyped | {given})
     return table
 
 

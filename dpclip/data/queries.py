@@ -4,7 +4,7 @@ The readers of tables are slow to import, so JSON Lines and text with no header 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -24,20 +24,35 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _TOPIC_FIELDS = (re.compile(r"<num>\s*(?:Number:)?([^<]*)"), re.compile(r"<title>\s*(?:Topic:)?([^<]*)"))
 
 
+class NoIds(UserError):
+    """A table has no column of the queries' ids."""
+
+
 def read_queries(path: str | Path, encoding: str | None = None, *, needs_ids: bool = False) -> dict[str, str]:
     """Return each query's text by its id, in the file's order. A text may be blank.
 
-    Unless it `needs_ids`, a text file with no tab has one query a line, whose id is its line's number.
+    Unless it `needs_ids`, a text file with no tab has one query a line, whose id is its line's number, and the
+    rows of a table with no ids are numbered too.
     """
     path = Path(path).expanduser()
     texts: dict[str, str] = {}
-    for place, (query, cell) in named_rows(path, _COLUMNS, encoding) or _plain_queries(path, encoding, needs_ids):
+    for place, (query, cell) in _rows(path, encoding, needs_ids):
         text = "" if cell is None else storable(str(cell).strip())
         if isinstance(cell, list | dict):
             raise UserError(f"The query at {place} is a list or an object. Give each query one text.")
         if texts.setdefault(required_id(query, place), text) != text:
             raise UserError(f"The query {key_text(query)[:60]!r} has a second text at {place}. Give each its own id.")
     return texts
+
+
+def _rows(path: Path, encoding: str | None, needs_ids: bool) -> Iterable[Row]:
+    try:
+        return list(named_rows(path, _COLUMNS, encoding) or _plain_queries(path, encoding, needs_ids))
+    except NoIds:
+        if needs_ids:
+            raise
+    rows = named_rows(path, _COLUMNS[1:], encoding) or ()
+    return [(place, (number, text)) for number, (place, (text,)) in enumerate(rows, 1)]
 
 
 def required_id(cell: object, place: str) -> str:
@@ -105,7 +120,7 @@ def _columns(path: Path, header: Sequence[str], wanted: Wanted) -> list[str]:
 
 
 def _no_column(path: Path, header: Sequence[str], names: Sequence[str]) -> UserError:
-    return UserError(
+    return (NoIds if names == _COLUMNS[0] else UserError)(
         f"{str(path)!r} has the columns {listing(name[:40] for name in header[:30])}, and needs one of "
         f"{listing(names)}. Name the right one so in a header, or check that this is the right file."
     )

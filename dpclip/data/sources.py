@@ -17,7 +17,7 @@ import pandas as pd
 from braceexpand import braceexpand
 from datasets import ClassLabel, Dataset, Features, Image, load_from_disk
 
-from dpclip.config.data import DataSettings, SourceSettings
+from dpclip.config.data import DataSettings, IndexedImages, SourceSettings
 from dpclip.data.image_rows import excluding, with_image_rows
 from dpclip.data.joins import join
 from dpclip.data.names import by_name, is_image_name, split_named_in
@@ -69,7 +69,7 @@ def open_source(
         The source. Its choice of a split is refused wherever one unit could have made it.
     """
     config = config or SourceSettings()
-    settings = config.as_a(DataSettings)
+    settings = config.as_a(IndexedImages if getattr(config, "side", None) == "image" else DataSettings)
     cache_dir = cache_dir and private_subfolder(cache_dir)
     headers = [tuple(names) for is_mark, names in groupby(config.columns, "/".__eq__) if not is_mark]
     source = _open(data, cache_dir, replace(settings, columns=headers[0]) if headers else settings, to_train)
@@ -77,7 +77,7 @@ def open_source(
     given = config.caption_column or ()
     captions = [given, *given.split(",")] if isinstance(given, str) else given
     paths = [*captions, config.label_column, settings.unit_column, config.split_column, getattr(config, "by", None)]
-    paths += [*getattr(config, "keep", ()), getattr(config, "id_column", None)]
+    paths += [*getattr(config, "keep", ()), *getattr(config, "keep_numbers", ()), getattr(config, "id_column", None)]
 
     others = {} if joined_tables is None else joined_tables
 
@@ -253,7 +253,7 @@ def _open_folder(folder: Path, cache_dir: Path | None, config: DataSettings) -> 
     files = [name for name in files if not (joined and format_of(name) and (folder / name).resolve() in joined)]
     if config.sidecar and (images := folders.open_images(folder, files, config)):
         return images
-    tables = _tables_among([name for name in files if not parquet.is_download_index(folder / name)])
+    tables = _tables_among([name for name in files if not parquet.is_index(folder / name)])
     if len(tables) == 1 and format_of(tables[0]) == "xlsx":
         book = [folder / tables[0]]
         return _passing_over(_open_files(tables[0], book, (folder,), cache_dir, config), folder, book)

@@ -70,7 +70,6 @@ class Table:
     samples: NDArray[np.int64] | None = None  # a number for each row; those that share one have one image as their key
     pack: Pack | None = None
     is_from_records: bool = False  # whose lists and objects are kept as JSON text
-    untyped: frozenset[str] = frozenset()  # the columns that are text only because their reader makes all cells so
     listed: frozenset[str] = frozenset()  # the columns of text in which some record had a list
     mapped: tuple[str, ...] = ()  # the files beneath `rows` that it no longer knows of
     disputed: Mapping[str, str] = field(default_factory=dict)  # how a column differs from that of a joined table

@@ -3,16 +3,21 @@
 import logging
 import os
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
 import torch
+from pyarrow import compute
 
 from dpclip.config import flag
 from dpclip.config.serving import EmbedConfig
+from dpclip.data.columns import image_column, is_text
 from dpclip.data.pair_checks import markup_refusals
 from dpclip.data.records import Records
 from dpclip.data.sources import Data, open_source
+from dpclip.data.table import Table
 from dpclip.serving.index import model_for, require_same_tower
 from dpclip.serving.index_file import IndexFile
 from dpclip.serving.model import Model
@@ -49,11 +54,12 @@ def build_index(config: EmbedConfig, data: Data | None = None) -> Embedded:
         before = state_of(path)
         old = files.enter_context(closing(IndexFile(path))) if before else None
         side, model = _side_and_model(config, old, world.device)
-        source = open_source(data, config.cache_folder, config)
+        source = open_source(data, config.cache_folder, replace(config, side=side))
         split = source.training_split(config.split)
         if len(source.splits) > 1:
             logger.info("Embedding the split %r. --split names another.", split)
-        records = Records(source.splits[split](), config)
+        table = source.splits[split]()
+        records = Records(_with_images(table, config) if side == "image" else table, config)
         refuse(markup_refusals(records) if side == "text" else (), config.accept)
 
         update = Update(config, side, model, path, before, old)
@@ -67,6 +73,21 @@ def build_index(config: EmbedConfig, data: Data | None = None) -> Embedded:
                 world.on_main(partial(update.add, vectors))
         world.on_each(records.require_reachable)  # or --prune would remove what the storage has lost for now
         return Embedded(**world.on_main(update.finish))
+
+
+def _with_images(table: Table, config: EmbedConfig) -> Table:
+    """Leave out the rows that name no image, such as a shop's variants. Training must refuse those."""
+    if (column := image_column(table, config)) is None:
+        return table
+    cells = table.column(column)
+    if is_text(cells.type):
+        cells = compute.match_substring_regex(cells.cast(pa.large_string()), r"\S").fill_null(False)
+    is_filled = (cells if cells.type == pa.bool_() else cells.is_valid()).to_pylist()
+    rows = range(len(is_filled)) if table.selected is None else table.selected
+    if len(filled := [row for row in rows if is_filled[row]]) in (0, len(rows)):
+        return table
+    logger.warning("%d rows name no image, and are left out.", len(rows) - len(filled))
+    return replace(table, selected=filled)
 
 
 def _side_and_model(config: EmbedConfig, old: IndexFile | None, device: torch.device) -> tuple[str, Model]:

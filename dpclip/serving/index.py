@@ -62,7 +62,7 @@ class Index:
         """Return the results of each row of `vectors`. A `score` is the inner product."""
         top_k, queries = SearchConfig(text="any", top_k=top_k).top_k, np.asarray(vectors, np.float32)
         results: list[Results] = []
-        with closing(IndexFile(self.path)) as file:
+        with closing(IndexFile(self.path)) as file, file.explaining_damage():
             require_same_tower(self.model, file)
             if queries.ndim != 2 or queries.shape[1] != file.width or not np.isfinite(queries).all():
                 raise UserError(f"Queries must be rows of {file.width} finite numbers. Embed them with a sound model.")
@@ -96,23 +96,15 @@ def about_of(model: Model, side: Any, **columns: Any) -> About:
     """Return what lets a search find this model again, and know it."""
     encoder, settings = model.encoder, model.settings
     name = encoder.name if is_hub_id(encoder.name) or not encoder.name else str(Path(encoder.name).absolute())
-    how: dict[str, Any] = {"revision": encoder.commit, "preprocessing": _preprocessing(model)}
+    how: dict[str, Any] = {"revision": encoder.commit, "preprocessing": model.preprocessing[side]}
     how |= {"long_text": settings.long_text} | columns
     return About(name or str(settings.model), settings.image_size, side, model.fingerprints, **how)
-
-
-def _preprocessing(model: Model) -> list[float]:
-    """The settings that weights do not show. Pixels would differ between the backends of transformers."""
-    processor = model.encoder.image_processor
-    sizes = [getattr(processor, name, None) or {} for name in ("size", "crop_size")]
-    sides = [size.get(side) or 0 for size in sizes for side in ("shortest_edge", "height", "width")]
-    return np.hstack([sides, processor.image_mean or 0, processor.image_std or 0]).astype(float).round(5).tolist()
 
 
 def require_same_tower(model: Model, file: IndexFile) -> None:
     """Refuse a model that would embed the index's rows otherwise. Its other tower is free to differ."""
     about = file.about
-    is_alike = about.side == "text" or about.preprocessing in (None, _preprocessing(model))
+    is_alike = about.preprocessing in (None, model.preprocessing.get(about.side))
     if not is_alike or model.fingerprints.get(about.side, "") != about.fingerprint.get(about.side):
         raise UserError(
             f"{model.settings.model} is not the model that wrote {file.path}: it has another {about.side} tower"

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from pyarrow import parquet
 from pydantic import TypeAdapter
 
+from dpclip.data.names import INDEX_KEY
 from dpclip.data.stages import in_threads
 from dpclip.utils.errors import UserError, explaining
 
-FORMAT_VERSION, METADATA_KEY = 2, b"dpclip"
+FORMAT_VERSION = 2
 ARE_PRIVATE = (
     "Embeddings of private data are private, whatever the model's ε: each one reveals its own input. "
     "Protect this file, and any index of it, like the data itself."
@@ -26,7 +27,7 @@ EMBEDDING, ORIGIN = "embedding", "origin"
 OWN_COLUMNS = ("id", "row", "image", "caption")  # a kept column of the same name takes the place of each
 ROWS_AT_ONCE = 4096  # in a row group, and in a block of vectors
 _BYTES_A_READ = 1 << 19
-_FAULTS = (OSError, pa.ArrowException, KeyError, TypeError, ValueError)
+_FAULTS = (OSError, pa.ArrowException, LookupError, TypeError, ValueError, AttributeError, OverflowError)
 # Thrift: a data page, its two sizes, its number of values, and the encoding PLAIN.
 _PLAIN_PAGE = re.compile(rb"\x15\x00(?:\x15[\x80-\xff]*[\x00-\x7f]){2}\x2c\x15([\x80-\xff]*[\x00-\x7f])\x15\x00")
 Vectors = NDArray[np.float32]
@@ -41,16 +42,16 @@ class About:
     side: Literal["image", "text"]
     fingerprint: dict[str, str]
     revision: str | None = None
-    preprocessing: list[float] | None = None
+    preprocessing: list[float] | None = None  # `Model.preprocessing` of that side
     long_text: Literal["windows", "cut"] | None = None
     keep: dict[str, str] = field(default_factory=dict)  # each kept column's name here, and in the data
-    id_column: str | None = None  # its name here
+    id_column: str | None = None  # as --id-column named it, by its name here
 
 
 def write(file: IO[bytes], about: About, rows: pa.Table, width: int, vectors: Callable[[slice], Vectors]) -> None:
     """Write `rows` with their vectors. Those of a row group are one plain page, so that they need no decoding."""
     column = pa.field(EMBEDDING, pa.list_(pa.float32(), width))
-    metadata = {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION} | asdict(about))}
+    metadata = {INDEX_KEY: json.dumps({"format_version": FORMAT_VERSION} | asdict(about))}
     schema = rows.schema.append(column).with_metadata(metadata)
     options = {"compression": dict.fromkeys(rows.column_names, "snappy"), "data_page_size": 1 << 30}
     options |= dict.fromkeys(["use_dictionary", "write_statistics"], rows.column_names)
@@ -66,13 +67,13 @@ class IndexFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._explaining():
+        with self.explaining_damage():
             self._file = pa.OSFile(str(path))
             self._parquet = parquet.ParquetFile(self._file, buffer_size=_BYTES_A_READ, pre_buffer=False)
             schema = self._parquet.schema_arrow
-            if METADATA_KEY not in (schema.metadata or {}):
+            if INDEX_KEY not in (schema.metadata or {}):
                 raise ValueError("it does not name the model that made it")
-            stated = json.loads(schema.metadata[METADATA_KEY])
+            stated = json.loads(schema.metadata[INDEX_KEY])
             if stated["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} is from a later dpclip. Upgrade to read it.")
             self.about = TypeAdapter(About).validate_python(stated)
@@ -88,13 +89,14 @@ class IndexFile:
     def close(self) -> None:
         self._file.close()
 
-    def _explaining(self) -> AbstractContextManager[None]:
+    def explaining_damage(self) -> AbstractContextManager[None]:
+        """Return a context that blames this file for what goes wrong in reading it."""
         remedy = "Give a file as `dpclip embed` wrote it."
-        return explaining((*_FAULTS, AttributeError), f"Cannot read {self.path} as embeddings", remedy)
+        return explaining(_FAULTS, f"Cannot read {self.path} as embeddings", remedy)
 
     def vectors(self) -> Iterator[Vectors]:
         """Yield all vectors in order, some at a time."""
-        with self._explaining():
+        with self.explaining_damage():
             if spans := self._spans(ROWS_AT_ONCE):
                 yield from map(self._read, spans)
                 return
@@ -104,7 +106,7 @@ class IndexFile:
 
     def products(self, queries: Vectors) -> Iterator[Vectors]:
         """Yield the inner products of all vectors with `queries`, as (some rows, queries)."""
-        with self._explaining():
+        with self.explaining_damage():
             # One query waits for memory, so each thread multiplies what it has just read into its cache.
             if len(queries) == 1 and (spans := self._spans(max(1, _BYTES_A_READ // 4 // self.width))):
                 yield from in_threads(lambda span: self._read(span) @ queries.T, spans)
@@ -140,7 +142,7 @@ class IndexFile:
 
     def table(self) -> pa.Table:
         """Return all rows, without their vectors."""
-        with self._explaining():
+        with self.explaining_damage():
             return self._parquet.read(self.columns).select(self.columns).replace_schema_metadata()
 
     def rows_at(self, places: NDArray[np.int64]) -> dict[int, dict[str, Any]]:
@@ -148,7 +150,7 @@ class IndexFile:
         wanted, columns = np.unique(places), [name for name in self.columns if name != ORIGIN]
         rows: dict[int, dict[str, Any]] = {}
         end = 0
-        with self._explaining():
+        with self.explaining_damage():
             for number, group in enumerate(self._groups):
                 start, end = end, end + group.num_rows
                 own = wanted[slice(*wanted.searchsorted([start, end]))]

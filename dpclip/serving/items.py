@@ -1,25 +1,23 @@
-"""The rows that a source gives an index, each with its origin, and how they update an earlier index."""
+"""The rows that a source gives an index, each with its origin."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import compress, islice, repeat
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from dpclip.data.columns import is_text
-from dpclip.data.keys import first_places, key_text
+from dpclip.data.keys import first_places
 from dpclip.data.records import Records
 from dpclip.data.stages import in_threads, stage
 from dpclip.serving.index_file import ORIGIN
 from dpclip.utils.errors import explaining
 
 Item = tuple[int, str | None]  # a row, and a caption of it
-# `digest` is the hash of what was embedded, `place` that of where the image lies, and `stamp` that of its file's state.
-_ORIGIN = pa.struct([(name, pa.string()) for name in ("digest", "place", "stamp")])
+# The hashes of what was embedded, of where its image lies, of that file's state, and of all the data that came with it.
+_ORIGIN = pa.struct([(name, pa.string()) for name in ("digest", "place", "stamp", "source")])
 _RETYPED = "Give it the earlier type, or embed into a new file."
 
 
@@ -29,10 +27,15 @@ def items_of(records: Records, side: str, kept: Mapping[str, pa.ChunkedArray], l
     if side == "text":
         items = ((row, caption) for row in range(len(records)) for caption in records.captions[row])
     else:
-        cells = (map(repr, column.to_pylist()) for column in kept.values())
+        cells = (map(repr, _listed(name, column)) for name, column in kept.items())
         rows = first_places(zip(records.image_keys, *cells, strict=True)).values()
         items = ((row, next(iter(records.captions[row]), None) if records.columns.caption else None) for row in rows)
     return list(islice(items, limit))
+
+
+def _listed(name: str, cells: pa.ChunkedArray) -> list[Any]:
+    with explaining((ValueError, OverflowError), f"Cannot read the column {name!r}", "Mend it, or do not keep it."):
+        return cells.to_pylist()
 
 
 def rows_of(
@@ -59,8 +62,9 @@ def rows_of(
         "caption": pa.array((caption for _, caption in items), pa.string()),
     }
     columns |= {name: cells.take(pa.array(rows, pa.int64())) for name, cells in kept.items()}
-    found = stage(in_threads(origin, items), f"Hashing {side}s", len(items))
-    return pa.table(columns | {ORIGIN: pa.array(found, _ORIGIN)})
+    found = list(stage(in_threads(origin, items), f"Hashing {side}s", len(items)))
+    source = _hash("".join(place for _, place, _ in found))
+    return pa.table(columns | {ORIGIN: pa.array(((*own, source) for own in found), _ORIGIN)})
 
 
 def _hash(text: str) -> str:
@@ -86,32 +90,3 @@ def joined(old: pa.Table, new: pa.Table) -> pa.Table:
 
 def _as_text(rows: pa.Table, name: str) -> pa.Table:
     return rows.set_column(rows.column_names.index(name), name, rows[name].cast(pa.large_string()))
-
-
-def are_replaced(old: pa.Table, new: pa.Table, id_column: str | None) -> NDArray[np.bool_]:
-    """Return which `old` rows the `new` ones take the place of. In doubt a row stays, since its data may be gone.
-
-    A row with an id goes by that. Any other goes by where its image lies, or by its name and content together.
-    Names and row numbers alone recur in unrelated data, so they count only where most of the index is in this data.
-    """
-    (old_ids, old_sure, old_weak), (new_ids, new_sure, new_weak) = (_keys(rows, id_column) for rows in (old, new))
-    has_id, by_id = np.array(list(map(bool, old_ids)), bool), _among(old_ids, filter(None, new_ids))
-    found = np.where(has_id, by_id, np.any([_among(a, b) for a, b in zip(old_sure, new_sure, strict=True)], axis=0))
-    is_new = ~np.any([_among(b, a) for a, b in zip(old_sure, new_sure, strict=True)], axis=0)
-    has_origin = np.array([place is not None for place in old_sure[0]], bool)
-    may_be_weak = ~has_id & (~has_origin | (2 * found.sum() > len(old)))
-    return found | (may_be_weak & _among(old_weak, compress(new_weak, is_new)))
-
-
-def _keys(rows: pa.Table, id_column: str | None) -> tuple[list[str], list[list[Any]], list[Hashable]]:
-    def cells(name: str | None) -> Iterable[str]:
-        return map(key_text, rows[name].to_pylist()) if name in rows.column_names else repeat("", len(rows))
-
-    names = list(cells("image"))
-    contents = [(name, own) if name and own else None for name, own in zip(names, origins(rows, "digest"), strict=True)]
-    weak = [name or place for name, place in zip(names, zip(cells("row"), cells("caption"), strict=True), strict=True)]
-    return list(cells(id_column)), [origins(rows, "place"), contents], list(weak)
-
-
-def _among(keys: Sequence[Hashable], others: Iterable[Hashable]) -> NDArray[np.bool_]:
-    return np.fromiter(map((set(others) - {None}).__contains__, keys), bool, len(keys))

@@ -20,7 +20,7 @@ from dpclip.data.readers.text import storable
 from dpclip.data.stages import in_threads
 from dpclip.encoding.preprocessing import Preprocessing
 from dpclip.gradients.tape import Tape
-from dpclip.models.encoder import Inputs, concatenate
+from dpclip.models.encoder import Encoder, Inputs, concatenate
 from dpclip.models.loading import load_encoder
 from dpclip.utils.devices import default_micro_batch, exact_float32
 from dpclip.utils.errors import UserError, explaining
@@ -33,6 +33,16 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image
 Vectors = NDArray[np.float32]
 _FEW = 8  # inputs that do not repay the search for short cuts
 _IMAGES_DECODED_AT_ONCE, _TEXTS_SORTED_AT_ONCE = 128, 8192
+_TRIED_TEXT = "a red shoe and 2 green things"
+_IMAGE_SETTINGS = (
+    "resample",
+    "do_center_crop",
+    "do_rescale",
+    "rescale_factor",
+    "do_normalize",
+    "image_mean",
+    "image_std",
+)
 _TOKENS_FOR_AN_IMAGE = 32  # in sizing a pass of texts
 
 
@@ -57,6 +67,7 @@ class Model:
         self.encoder = load_encoder(own.model, image_size=own.image_size, any_kind=True, how=own)
         self.encoder.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.fingerprints = self.encoder.fingerprints()
+        self.preprocessing = {side: _preprocessing(self.encoder, side) for side in self.encoder.sides}
         self._at_once = own.micro_batch_size or default_micro_batch(self.encoder.device)
         self._halves = Preprocessing.of(self.encoder.image_processor)
         self._tried: set[str] = set()
@@ -131,6 +142,16 @@ class Model:
         from dpclip.models.tuning import Tuning  # with peft, which one query should not wait for
 
         return Tuning(self.encoder)
+
+
+def _preprocessing(encoder: Encoder, side: str) -> list[float]:
+    """What weights do not show: a text's tokens, or settings, since pixels differ between transformers' backends."""
+    if side == "text":
+        return encoder.text_inputs([_TRIED_TEXT])["input_ids"][0].tolist()
+    settings = [getattr(encoder.image_processor, name, None) or 0 for name in _IMAGE_SETTINGS]
+    sizes = [getattr(encoder.image_processor, name, None) or {} for name in ("size", "crop_size")]
+    sides = [size.get(side) or 0 for size in sizes for side in ("shortest_edge", "height", "width")]
+    return np.hstack([sides, *settings]).astype(float).round(6).tolist()
 
 
 def _opened(source: ImageSource) -> Image.Image:

@@ -53,6 +53,8 @@ def search(file: str, config: SearchConfig) -> Found:
     queries = None if config.queries is None else read_queries(config.queries, config.encoding)
     for name in (name for name, text in (queries or {}).items() if not text):
         raise UserError(f"The query {name[:60]!r} has no text in --queries. Fill it in, or remove it.")
+    if config.text is not None and not config.text.strip():
+        raise UserError("--text is blank. Give it some words.")
     index = Index(file, config.model, device=None if queries else "cpu", **vars(config.as_a(LoadingSettings)))
     if queries:
         return Found(index.search_texts(queries.values(), top_k=config.top_k), queries)

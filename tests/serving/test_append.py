@@ -87,26 +87,42 @@ def test_kept_columns_keep_their_types_and_reach_the_results(embed, cli):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
-def test_text_files_give_numbers_only_where_nothing_is_lost(embed, suffix):
-    cells = {
-        "id": ["17", "-4"],
-        "price": ["19.90", ""],
-        "zip": ["007", "17"],
-        "long": ["1" * 18, "2"],
-        "e": ["1e3", "2"],
-    }
-    frame = pd.DataFrame(shop([0, 1], ".")).assign(**cells)
-    frame.to_csv("t.csv", index=False) if suffix == "csv" else frame.to_json("t.jsonl", orient="records", lines=True)
-    embed(f"t.{suffix}", keep=list(cells))
-    assert read().items() >= (cells | {"id": [17, -4], "price": [19.9, None]}).items()
+def test_text_stays_text_unless_numbers_are_asked_for(embed, suffix):
+    def save(**cells):
+        frame = pd.DataFrame(shop([0, 1], ".")).assign(**cells)
+        frame.to_csv("t.csv") if suffix == "csv" else frame.to_json("t.jsonl", orient="records", lines=True)
+        return f"t.{suffix}"
+
+    cells = {"id": ["007", "7"], "code": ["250.10", "250.1"]}
+    embed(save(price=[" 19.90", ""], **cells), keep=list(cells), keep_numbers="price")
+    assert read().items() >= (cells | {"price": [19.9, None]}).items()
+    with pytest.raises(UserError, match=r"'price'.*'19,90'"):
+        embed(save(price=["19,90", "1"], **cells), append=True)
+    embed(save(price=["5", "6"], id=["8", "9"], code=["1", "2"]), append=True, keep_numbers="code")
+    assert read().items() >= {"price": [19.9, None, 5, 6], "code": [250.1, 250.1, 1, 2]}.items()
+
+
+def test_a_row_with_no_image_is_left_out(embed, cli, caplog):
+    Path("t.csv").write_text("sku,image\nA,\nB,0.png\nC, \nD,\nE,1.png\n")
+    shop([0, 1], ".")
+    embed("t.csv", keep="sku")
+    assert read().items() >= {"sku": ["B", "E"], "row": [1, 4]}.items() and "3 rows name no image" in caplog.text
+    assert embed([{"image": None}, {"image": "1.png"}], "other").rows == 1
+    assert "nothing in column 'image'" in refusal(cli("inspect", "--data", "t.csv"))
+
+
+def test_an_index_among_its_images_is_not_taken_for_data(embed):
+    for count in (2, 3):
+        shop(range(count), "a")
+        assert embed("a", "a/index.parquet", append=True).rows == count
 
 
 def test_class_names_paths_and_joined_columns_are_kept(embed):
     rows = [row | {"kind": n, "size": {"cm": 10 + n}} for n, row in enumerate(shop([0, 1]))]
     Path("stock.csv").write_text("sku,stock\nS1,5\nS0,7\n")
     data = Dataset.from_list(rows).cast_column("kind", ClassLabel(names=["hat", "shoe"]))
-    embed(data, keep=["kind", "size.cm", "stock"], join="stock.csv", on="sku")
-    assert read().items() >= {"kind": ["hat", "shoe"], "size.cm": [10, 11], "stock": [7, 5]}.items()
+    embed(data, keep=["kind", "stock"], keep_numbers="size.cm", join="stock.csv", on="sku")
+    assert read().items() >= {"kind": ["hat", "shoe"], "size.cm": [10, 11], "stock": ["7", "5"]}.items()
 
 
 def test_products_that_share_a_photo_each_get_a_row(embed):
@@ -126,7 +142,9 @@ def test_appending_a_revised_source_equals_embedding_it_anew(embed, first, secon
     result = embed(data := saved(rows, second or "b"), model=None, append=True)
     embed(data, "anew", keep=keep, side=side)
     assert_same("index", "anew")
-    assert (result.embedded, result.not_in_data) == (3, 0) and embed(data, append=True).embedded == 0
+    assert (result.embedded, result.replaced, result.not_in_data) == (3, 1, 0) and embed(
+        data, append=True
+    ).embedded == 0
 
 
 @pytest.mark.parametrize("keep", ["sku", "price"])
@@ -143,14 +161,45 @@ def test_other_data_is_added_though_its_names_and_row_numbers_recur(embed, has_f
     assert_same("index", "anew")
 
 
-def test_an_id_replaces_its_rows_whatever_else_changed(embed):
-    embed(saved([row | {"code": n} for n, row in enumerate(shop(range(4)))], "a"), id_column="code", keep="price")
-    Path("b.csv").write_text(
-        pd.DataFrame([shop([9], ".")[0] | {"code": "1"}, shop([9], ".")[0] | {"code": "x"}]).to_csv()
-    )
-    embed("b.csv", append=True, keep="sku")
-    assert read().items() >= {"code": list("0231x"), "price": [0.5, 2.5, 3.5, 9.5, 9.5]}.items()
-    assert read()["sku"] == [None, None, None, "S9", "S9"]
+@pytest.mark.parametrize("has_files", [False, True])
+def test_a_revised_source_replaces_no_row_of_another(embed, has_files):
+    def append(seeds, name):
+        rows = [{"image": row["image"]} for row in shop(seeds, has_files and name)]
+        return embed(saved(rows, name), append=True)
+
+    append(range(3), "a")
+    append(range(10, 14), "b")
+    result = append(range(4), "a")
+    assert (result.rows, result.replaced, result.not_in_data) == (8, 0, 4)
+
+
+def test_a_named_id_replaces_its_rows_whatever_else_changed(embed):
+    embed(saved([row | {"code": n // 2} for n, row in enumerate(shop(range(4)))], "a"), id_column="code", keep="price")
+    news = pd.DataFrame(shop([9], "."))
+    news.assign(code="01").to_csv("b.csv")
+    with pytest.raises(UserError, match="'01' would change"):
+        embed("b.csv", append=True)
+    news.assign(code="1").to_csv("b.csv")
+    assert "2 earlier ones were replaced" in str(embed("b.csv", append=True, keep="sku"))
+    assert read().items() >= {"code": [0, 0, 1], "price": [0.5, 1.5, 9.5], "sku": [None, None, "S9"]}.items()
+
+
+def test_an_id_that_was_only_guessed_replaces_only_a_lone_row(embed):
+    def rows(seeds, skus):
+        return [row | {"sku": sku} for row, sku in zip(shop(seeds), skus, strict=True)]
+
+    embed(rows(range(4), ["A", "A", "B", "N/A"]), keep="sku")
+    assert embed(rows([5, 6, 7, 0], ["A", "B", "N/A", "C"]), append=True).replaced == 1
+    assert read()["caption"] == [f"red {n}" for n in (0, 1, 3, 5, 6, 7, 0)]
+
+
+def test_a_damaged_vector_is_computed_again_and_pruning_drops_only_lost_columns(embed):
+    embed(shop(range(3)), keep=["sku", "price", "caption"])
+    vectors, data = read()["embedding"], Path("index").read_bytes()
+    Path("index").write_bytes(data.replace(row := np.float32(vectors[1]).tobytes(), bytes(len(row))))
+    rows = pd.DataFrame(shop(range(3))).rename(columns={"price": "cost"})
+    assert embed(rows, append=True, prune=True, keep="cost").embedded == 1
+    assert np.allclose(read()["embedding"], vectors, atol=1e-6) and list(read())[4:6] == ["sku", "cost"]
 
 
 def test_unchanged_files_are_not_read_again_and_a_disguised_change_is_seen(embed, monkeypatch):
@@ -184,6 +233,10 @@ def test_a_version_1_index_is_searched_and_appended_to(embed):
     shutil.copy(OLD / "index.parquet", "index")
     embed(str(OLD / "scans.csv"), model=model, append=True)
     assert_same("index", "again")
+    shutil.copy(OLD / "index.parquet", "index")
+    Path("other").mkdir()
+    shop(range(100, 116), "other/images")
+    assert embed(str(shutil.copy(OLD / "scans.csv", "other")), model=model, append=True).rows == 32
 
 
 def test_mistakes_leave_the_index_as_it_was(embed, cli, models):
@@ -191,6 +244,7 @@ def test_mistakes_leave_the_index_as_it_was(embed, cli, models):
     before = Path("index").read_bytes()
     lacking = saved([{"image": row["image"], "sku": "x"} for row in shop([5])], "b")
     retyped = saved([row | {"price": [1]} for row in shop([5])], "c")
+    parquet.write_table(pa.table({"tags": pa.array([[("a", "b")]], pa.map_(pa.string(), pa.string()))}), "c/map.pq")
     for flags, message in (
         (["--data", data], "--append"),
         (["--data", data, "--prune"], "--prune is for --append"),
@@ -199,6 +253,8 @@ def test_mistakes_leave_the_index_as_it_was(embed, cli, models):
         (["--data", data, "--append", "--side", "text"], "made with --side image"),
         (["--data", data, "--append", "--keep", "colour"], "no column 'colour'"),
         (["--data", data, "--append", "--keep", "image"], "images themselves"),
+        (["--data", data, "--append", "--prune", "--eval-limit", 1], "past --eval-limit"),
+        (["--data", "c/map.pq", "--append"], "column 'tags'"),
         (["--data", lacking, "--append"], "keeps the column 'price'"),
         (["--data", retyped, "--append"], "another type"),
         (["--data", data, "--append", "--output", data], "dpclip embed"),
@@ -255,3 +311,18 @@ def test_a_kill_leaves_the_old_index_and_no_draft(embed, monkeypatch):
     )
     assert subprocess.run([sys.executable, "-c", KILLED, *command, "--append"]).returncode == -signal.SIGKILL
     assert names_in("out") == ["index"] and Path("out/index").read_bytes() == before
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_after_any_edits_the_whole_data_is_in_the_index_once_and_pruning_leaves_no_more(embed, seed):
+    random, side = np.random.default_rng(seed), ["image", "text"][seed % 2]
+    settings = {"side": side, "keep": [["sku", "price"], ["price"]][seed // 2 % 2]}
+    rows = [row | {"sku": f"S{random.integers(8)}"} for row in shop(range(10))]
+    embed(saved(rows, "a"), **settings)
+    rows = [row | {"price": 1.0} if random.random() < 0.3 else row for row in rows if random.random() < 0.8]
+    rows += [row | {"sku": f"S{random.integers(12)}"} for row in shop(range(20, 23))]
+    embed(data := saved([rows[at] for at in random.permutation(len(rows))], "b"), append=True)
+    assert all(read()["caption"].count(row["caption"]) == 1 for row in rows)
+    assert embed(data, append=True, prune=True).embedded == 0
+    embed(data, "anew", **settings)
+    assert_same("index", "anew")

@@ -1,6 +1,7 @@
 """The Python interface, against transformers' plain pass and against the commands."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -65,6 +66,8 @@ def test_python_gives_the_results_of_the_commands(cli, models, parquet, rows, tm
         expected = [row | {"score": pytest.approx(row["score"], abs=1e-5)} for row in index.search(text)]
         assert json.loads(cli("search", path, "--text", text, "--json")[1])["results"] == expected == own["results"]
     assert cli("search", path, "--queries", tmp_path / "queries.txt")[1].count("cosine") == 2
+    (tmp_path / "queries.csv").write_text("query\n" + "\n".join(texts))
+    assert json.loads(cli("search", path, "--queries", tmp_path / "queries.csv", "--json")[1])["queries"] == each
     assert len(index.search("red", top_k=10**6)) == len(rows)
 
 
@@ -92,8 +95,9 @@ def test_an_index_stays_valid_while_its_own_tower_does(cli, trainer, models, par
 
 def test_mistakes_in_python(models, vision_models, parquet, tmp_path):
     build_index(EmbedConfig(model=models["clip"], data=parquet, output=(path := tmp_path / "index")))
-    index, other = Index(path), Model(models["clip"])
-    other.encoder.image_processor.image_std = [1.0, 1.0, 1.0]
+    index, other = Index(path), shutil.copytree(models["clip"], tmp_path / "other")
+    index.model.encoder.image_processor.do_normalize = False
+    index.model.encoder.processor.save_pretrained(other)
     for call, message in (
         (lambda: Index(path, other), "or preprocessing"),
         (lambda: index.search(), "one query"),

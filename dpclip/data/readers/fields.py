@@ -87,7 +87,7 @@ def tabulate(records: Iterable[Mapping[str, Any]]) -> Table:
     table = pa.table({name: pa.chunked_array(arrays) for name, arrays in chunks.items()})
     partial_columns = frozenset(name for name, count in counts.items() if count < len(table))
     respelt = frozenset(name for field, name in columns.items() if storable(field.strip()) != name)
-    rows = Table(in_memory(table), is_from_records=True, untyped=frozenset(counts), listed=frozenset(listed))
+    rows = Table(in_memory(table), is_from_records=True, listed=frozenset(listed))
     return replace(rows, partial_columns=partial_columns, respelt=respelt)
 
 

@@ -13,12 +13,12 @@ from datasets import Features
 from datasets.table import table_cast
 from pyarrow import parquet
 
-from dpclip.data.names import DOWNLOAD_COLUMNS, IMAGE_COLUMNS, folded
+from dpclip.data.names import DOWNLOAD_COLUMNS, IMAGE_COLUMNS, INDEX_KEY, folded
 from dpclip.data.readers import storage
 from dpclip.data.readers.text import max_expanded_size, reading, require_modest_expansion
 from dpclip.data.stages import stage
 from dpclip.data.table import Table
-from dpclip.utils.errors import UserError
+from dpclip.utils.errors import UserError, explaining
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 _LEAST_ROWS, _MOST_ROWS = 8, 256  # decoded at a time
@@ -30,6 +30,11 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path |
     """Return the rows of local Parquet files as one table. Large ones are copied to `cache_dir`."""
     with _reading(files[0]):
         schema = parquet.read_schema(files[0])
+    for field in schema:
+        with explaining(
+            (ValueError, TypeError), f"Cannot read the column {field.name!r}", "Cast it to text, or drop it."
+        ):
+            Features.from_arrow_schema(pa.schema([field]))
     parts, size = [], 0
     for file in files:
         with _reading(file):
@@ -48,12 +53,13 @@ def read(files: Sequence[Path], image_roots: tuple[Path, ...], cache_dir: Path |
     return replace(table, image_roots=image_roots, parts=parts)
 
 
-def is_download_index(file: Path) -> bool:
-    """Say whether this is the table that img2dataset writes beside a folder of images. It has none of its own."""
+def is_index(file: Path) -> bool:
+    """Say whether this only describes a folder's images: img2dataset's table, or the output of `dpclip embed`."""
     if file.name.lower().endswith(SUFFIXES):
         with suppress(pa.ArrowException, OSError):  # reading it will say why
-            names = parquet.read_schema(file).names
-            return set(names) >= DOWNLOAD_COLUMNS and not set(map(folded, names)) & set(map(folded, IMAGE_COLUMNS))
+            schema = parquet.read_schema(file)
+            has_images = set(map(folded, schema.names)) & set(map(folded, IMAGE_COLUMNS))
+            return INDEX_KEY in (schema.metadata or {}) or (set(schema.names) >= DOWNLOAD_COLUMNS and not has_images)
     return False
 
 

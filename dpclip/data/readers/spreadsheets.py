@@ -17,7 +17,7 @@ from zipfile import ZipFile
 
 import pyarrow as pa
 
-from dpclip.config.data import SourceSettings
+from dpclip.config.data import IndexedImages, SourceSettings
 from dpclip.data.cells import parsed
 from dpclip.data.images.files import ImageFiles, image_parts, search_path
 from dpclip.data.keys import keys_in_cell
@@ -162,8 +162,7 @@ def _table(sheets: Iterable[_Sheet], noun: str, files: Sequence[Path], image_roo
             batches.append(pa.table(list(zip(*batch, strict=True)), schema=schema))
         inner_lines += sheet.inner_lines
     table = Table(in_memory(pa.concat_tables(batches[1:] or batches)), image_roots, inner_lines=inner_lines)
-    untyped = frozenset(table.rows.column_names)
-    return replace(table, place=places, respelt=frozenset(respelt), parts=places.parts(files), untyped=untyped)
+    return replace(table, place=places, respelt=frozenset(respelt), parts=places.parts(files))
 
 
 def _filled_rows(sheet: _Sheet, places: Places) -> Iterator[Cells]:
@@ -233,6 +232,7 @@ class _CsvRows:
         captions = map(folded, given or CAPTION_COLUMNS + LESSER_CAPTION_COLUMNS)
         # An image just before the last caption shows that no earlier cell has spilt over.
         self._allows_commas = header.image == len(names) - 2 and names[-1] in captions and not header.is_keyed
+        self._allows_blanks = isinstance(config, IndexedImages)
         self._hint = " With --columns, check --delimiter too." if config.columns else ""
 
     def read(self, lines: Iterator[Line]) -> Iterator[Row]:
@@ -293,6 +293,8 @@ class _CsvRows:
             return ""
         column = self._header.names[place]
         if not (name := "".join(cells[place : place + 1]).strip()):
+            if self._allows_blanks and len(cells) >= self._width:
+                return ""
             return f"has nothing in column {column!r}. Fill it in, or remove it.{self._hint}"
         return (
             f"has {name[:200]!r} in column {column!r}, which has no image's suffix and is no file in: "
