@@ -60,8 +60,8 @@ def _inspect(config: DPConfig) -> Report:
         return inspect_data(config)
     # These are slow to import, and needed only for tokens, the rule for keys and the budget.
     from dpclip.models.loading import load_encoder
-    from dpclip.release.lineage import ancestors_of, run_of
-    from dpclip.runs.ancestors import with_image_key
+    from dpclip.release.lineage import ancestors_of
+    from dpclip.runs.ancestors import run_of, with_image_key
     from dpclip.training import auto
 
     encoder = load_encoder(config.model, how=config) if config.model else None

@@ -27,7 +27,7 @@ from dpclip.evaluation.tasks import Embeddings, EvalSet
 from dpclip.methods.anchored.banks import kind_of_negatives, public_records
 from dpclip.models.loading import load_encoder
 from dpclip.release import lineage
-from dpclip.runs.ancestors import ancestors_for, with_image_key
+from dpclip.runs.ancestors import ancestors_for, run_of, with_image_key
 from dpclip.runs.fingerprints import differences, fixed_settings
 from dpclip.runs.folder import RunFolder
 from dpclip.runs.job import Job
@@ -58,7 +58,7 @@ class Sweep:
         config = self.config = with_image_key(config, lineage.ancestors_of(self.encoder))
         if config.account is None:  # it states no ε, for people or for images
             config = replace(config, accept=(*config.accept, "person-key"))
-        cache_dir, base_run = config.cache_folder or folder.scratch, lineage.run_of(self.encoder)
+        cache_dir, base_run = config.cache_folder or folder.scratch, run_of(self.encoder)
         self.job = Job("compare", config, ancestors_for(self.encoder, config), folder.root.absolute())
         self.job.id = _stored(folder).get("entry", self.job.id)
         records, eval_set = load_data(

@@ -21,7 +21,10 @@ _COLUMNS = ((*QUERY_IDS, "_id"), ("text", "query", "query_text"))
 _TABLES = (".csv", ".json", ".parquet", ".parq", ".pq", ".xlsx", ".xlsm")
 _MOST_LINES_OF_TITLE = 50
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_TOPIC_FIELDS = (re.compile(r"<num>\s*(?:Number:)?([^<]*)"), re.compile(r"<title>\s*(?:Topic:)?([^<]*)"))
+_TOPIC_FIELDS = (
+    re.compile(r"<num>\s*(?:Number:)?\s*(?:0+(?=[0-9]+\s*<))?([^<]*)"),  # early topics say 051, and their qrels 51
+    re.compile(r"<title>\s*(?:Topic:)?([^<]*)"),
+)
 
 
 class NoIds(UserError):
@@ -116,6 +119,8 @@ def _table_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Ro
 def _columns(path: Path, header: Sequence[str], wanted: Wanted) -> list[str]:
     for names in (names for names in wanted if not by_name(header, names)):
         raise _no_column(path, header, names)
+    if len(rivals := by_name(header, wanted[-1])) > 1:
+        raise UserError(f"{str(path)!r} has the columns {listing(rivals)}, and either may be meant. Rename the other.")
     return [by_name(header, names)[0] for names in wanted]
 
 

@@ -25,6 +25,7 @@ from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.release import lineage
+from dpclip.runs.ancestors import run_of
 from dpclip.utils.errors import UserError, refuse
 from dpclip.utils.hub import is_hub_id
 from dpclip.utils.launch import start_accelerator, world_of
@@ -129,7 +130,7 @@ def _untrained_rows(held_out: HeldOut, model: Encoder, config: EvalConfig) -> tu
         seen = trained_on(held_out.training, records)
     elif not lineage.ancestors_of(model):
         return records, False
-    elif private := lineage.run_of(model):
+    elif private := run_of(model):
         seen = units_of_run(private, [records]).trained_among(records)
     else:
         if canonical_split(held_out.split) == "train":

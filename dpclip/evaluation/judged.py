@@ -93,7 +93,7 @@ def _check_missing(
     records, splits = held_out.records, held_out.source.splits if held_out.source else ()
     fault = f"{len(missing)} of {len(wanted)} relevant documents, such as {examples(sorted(missing))}, are not in "
     fault += f"the split {held_out.split!r}" if len(splits) > 1 else "the data"
-    whole = " To search all splits, give --split-column none, or a pattern of all their files." * (len(splits) > 1)
+    whole = " To search all splits, list them in one table, with --split-column none." * (len(splits) > 1)
     if 2 * len(missing) > len(wanted):
         columns = (column for column in records.columns.header if column != records.columns.image)
         better = next((name for name in columns if 2 * len(missing & {*records.keys_in(name)}) > len(missing)), None)

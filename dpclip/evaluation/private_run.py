@@ -29,7 +29,7 @@ from dpclip.release.record import Record, parse_runs, spelt_as_in
 from dpclip.runs import fingerprints
 from dpclip.runs.accounts import refusing
 from dpclip.runs.adopted import adopter_of, with_adoption
-from dpclip.runs.ancestors import ancestors_for, check_base, folder_of, with_image_key
+from dpclip.runs.ancestors import ancestors_for, check_base, folder_of, run_of, with_image_key
 from dpclip.runs.folder import RunFolder, add_own, record_accepted
 from dpclip.runs.job import Job
 from dpclip.runs.recovery import catch_up_account
@@ -103,7 +103,7 @@ def private_scores(
     counted = models[:1] if run and run.is_as_trained else models  # the run's record has its base's runs
     config = _with_account(config, counted, models, run)
     lineages = [ancestors_for(model, config) for model in counted]
-    folders = [x for x in (run and run.private, *map(lineage.run_of, models)) if x]
+    folders = [x for x in (run and run.private, *map(run_of, models)) if x]
     # Equal records may be of two runs, so none is taken for shared. Nor was --disjoint-units about the other model.
     ancestors = [*lineages[0], *(each | {"disjoint": False} for runs in lineages[1:] for each in runs)]
     config = with_image_key(config, ancestors)
@@ -114,7 +114,7 @@ def private_scores(
     units = _checked_units(task, held_out, job)
     job.require_one_column([held_out.records])
     job.ancestors = [spelt_as_in(ancestors, each) for each in ancestors]  # two models may spell a unit two ways
-    for private in filter(None, map(lineage.run_of, counted if config.disjoint_units else ())):
+    for private in filter(None, map(run_of, counted if config.disjoint_units else ())):
         refuse(disjoint_refusals(private, [held_out.records]), config.accept)
 
     delta = payment.account.cap.delta if payment else config.delta or _DELTA

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpclip.data.run_files import private_folder_of
 from dpclip.models.encoder import Encoder
 from dpclip.release import record
 from dpclip.release.record import Record
@@ -45,8 +44,3 @@ def ancestors_of(encoder: Encoder) -> list[Record]:
         if runs[: len(beside)] != beside:
             raise ValueError(f"it differs from {record.FILE_NAME}")
     return runs
-
-
-def run_of(encoder: Encoder) -> Path | None:
-    """Return the private folder of the run that made a dpclip model, if that is beside it."""
-    return private_folder_of(encoder.name) if ancestors_of(encoder) else None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from dpclip.config.commands import DPConfig, EvalConfig, PrototypeConfig
 from dpclip.config.data import defined_unit
+from dpclip.data.run_files import private_folder_of
 from dpclip.models.encoder import Encoder
 from dpclip.privacy.account import Account
 from dpclip.privacy.composition import Guarantee, Run, overlapping, total
@@ -19,6 +21,7 @@ from dpclip.runs import fingerprints
 from dpclip.runs.accounts import refusing
 from dpclip.runs.adopted import adopter_of, with_adoption
 from dpclip.runs.folder import RunFolder
+from dpclip.runs.neighbours import run_of_release
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError
 
@@ -40,9 +43,20 @@ def with_image_key(config: Config, ancestors: Sequence[Record]) -> Config:
     return replace(config, image_key=earlier or "bytes")
 
 
+def run_of(encoder: Encoder) -> Path | None:
+    """Return the private folder of the run that made a dpclip model, if the model lies in that run or beside it."""
+    if not (lineage.ancestors_of(encoder) and encoder.name):
+        return None
+    if private := private_folder_of(encoder.name):
+        return private
+    with suppress(OSError):  # a folder that may not be listed
+        return run.private if (run := run_of_release(Path(encoder.name))) and run.private.is_dir() else None
+    return None
+
+
 def folder_of(encoder: Encoder) -> RunFolder | None:
-    """Return the folder of the run that made a dpclip model, if the model lies in it."""
-    return RunFolder(private.parent) if (private := lineage.run_of(encoder)) else None
+    """Return the folder of that run."""
+    return RunFolder(private.parent) if (private := run_of(encoder)) else None
 
 
 @refusing()

@@ -37,7 +37,7 @@ from dpclip.privacy.count import Count
 from dpclip.privacy.entries import Entry
 from dpclip.privacy.ledger import Ledger
 from dpclip.privacy.roster import Members
-from dpclip.release import lineage, record
+from dpclip.release import record
 from dpclip.release.card import licence_metadata
 from dpclip.release.export import export
 from dpclip.release.licences import require_known_licence
@@ -48,7 +48,7 @@ from dpclip.runs import fingerprints, related
 from dpclip.runs.accounts import Payment, account_statement, job_details, refusing
 from dpclip.runs.admission import choose_members, read_members, without, write_members
 from dpclip.runs.adopted import adopter_of, with_adoption
-from dpclip.runs.ancestors import JobConfig, ancestors_for, check_base, folder_of, total_with_ancestors
+from dpclip.runs.ancestors import JobConfig, ancestors_for, check_base, folder_of, run_of, total_with_ancestors
 from dpclip.runs.folder import RunFolder, record_accepted, staging
 from dpclip.runs.recovery import catch_up_account
 from dpclip.utils.errors import UserError, listing
@@ -212,7 +212,7 @@ class ModelJob(Job):
         self, kind: str, config: DPConfig | PrototypeConfig, encoder: Encoder, folder: RunFolder, world: World
     ) -> None:
         super().__init__(kind, config, ancestors_for(encoder, config), folder.root.absolute())
-        self.folder, self.base_run, self._world = folder, lineage.run_of(encoder), world
+        self.folder, self.base_run, self._world = folder, run_of(encoder), world
         self._inputs: fingerprints.Fingerprints = {}
         self._notes: dict[str, Any] = {}  # stored with the fingerprints, and never compared
         self._held = ExitStack()

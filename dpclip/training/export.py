@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ from dpclip.training import checkpoint
 from dpclip.training.result import TrainResult
 from dpclip.utils.errors import UNREADABLE, UserError, explaining
 
+logger = logging.getLogger(__name__)
 _PUBLIC = "public data"
 
 
@@ -174,7 +176,9 @@ def _convert(source: Path, settings: ExportConfig) -> TrainResult:
         raise UserError(f"{source} is a classifier of `dpclip prototypes`, which has no ONNX export. See its card.")
     if any(name.endswith(".onnx") for name in stated["files"]):
         raise UserError(f"{source} has its ONNX files already. Use it as it is, or give the release that it came from.")
-    with _releasing(target, run_of_release(source)) as draft:
+    if (run := run_of_release(source)) and adopter_of(run) not in (None, stated.get("account_id")):
+        raise UserError(f"An account has adopted this run since {source} was written. Export {run.root} in its place.")
+    with _releasing(target, run) as draft:
         for name in [*stated["files"], record.FILE_NAME]:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, draft / name)
@@ -194,6 +198,12 @@ def _releasing(target: Path, run: RunFolder | None) -> Iterator[Path]:
     if run:
         with suppress(OSError, UserError):  # the release matters more, and the run may be on a disk that is only read
             add_own(run.exports, fingerprints.run_id(run), {str(fingerprints.release_name(target)): str(target)})
+        if target.parent not in (run.root.resolve(), run.root.resolve().parent):
+            logger.warning(
+                "%s is not in or beside its run, so it cannot be reviewed, and scores or training on it are not "
+                "checked against that run. Serve or push it, and give the run's own model for all else.",
+                target,
+            )
 
 
 def _target(settings: ExportConfig, model: Path, private: Path) -> Path:

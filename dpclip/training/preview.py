@@ -16,10 +16,9 @@ from dpclip.models.encoder import Encoder
 from dpclip.models.loading import load_encoder
 from dpclip.models.tuning import Tuning
 from dpclip.privacy.composition import Run
-from dpclip.release.lineage import run_of
 from dpclip.runs.accounts import Payment, refusing, with_share
 from dpclip.runs.admission import choose_members, without
-from dpclip.runs.ancestors import ancestors_for, total_with_ancestors, with_image_key
+from dpclip.runs.ancestors import ancestors_for, run_of, total_with_ancestors, with_image_key
 from dpclip.training import auto
 from dpclip.training.datasets import load_data
 from dpclip.training.forecast import timed_seconds

@@ -103,7 +103,7 @@ def test_a_broken_model_scores_nothing(tmp_path):
 BEIR_QUERIES = '{"_id": "1", "text": "red \\"dress\\"", "metadata": {}}\n{"_id": 2, "text": "café"}\n'
 BEIR_QUERIES += '{"_id": "3", "text": "of another split"}\n'
 BEIR_QRELS = "query-id\tcorpus-id\tscore\n1\t017\t2\n1\tb\t0\n2\tb\t-1\n2\t17\t1\n"
-TOPICS = '<top>\n<num> Number: 1\n<title> red\n "dress"\n\n<desc> Description:\nMore.\n</top>\n'
+TOPICS = '<top>\n<num> Number: 001\n<title> red\n "dress"\n\n<desc> Description:\nMore.\n</top>\n'
 TOPICS += "<top><num>2</num><title>Topic: café</title></top>"
 READ = Judgements({"1": 'red "dress"', "2": "café"}, {"1": {"017": 2, "b": 0}, "2": {"b": -1, "17": 1}})
 
@@ -348,3 +348,11 @@ def test_a_budget_is_refused_before_anything_is_spent(cli, done, models, shop, t
 def test_flags_that_do_not_go_together(cli, arguments, message):
     status, _, err = cli("eval", *arguments.split(), "--data", "unread")
     assert status == 2 and message in err
+
+
+def test_two_columns_that_may_hold_the_text_or_the_grade_are_refused(tmp_path):
+    (both := tmp_path / "both.csv").write_text("query_id,query,sku,text,label,score\n1,red,A,a shoe,2,7\n")
+    (clear := tmp_path / "queries.tsv").write_text("1\tred\n")
+    for queries, names in ((both, "'text', 'query'"), (clear, "'score', 'label'")):
+        with pytest.raises(UserError, match=names):
+            Judgements.read(str(queries), str(both))

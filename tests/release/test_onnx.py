@@ -14,7 +14,7 @@ import releases
 import tiny
 import torch
 from onnxruntime import InferenceSession
-from PIL import ExifTags
+from PIL import ExifTags, Image
 from releases import card_of, files_in, forge, record_of, refusal, rewrite, train_on
 
 import dpclip
@@ -65,7 +65,9 @@ def test_the_cards_code_gives_the_tuned_embeddings(exports, family, monkeypatch)
     images = [tiny.picture(seed) for seed in range(5)]
     images[0].putalpha(100)
     images[1].getexif()[ExifTags.Base.Orientation] = 6
-    upright = [load(tiny.png(images[0])), images[1].rotate(-90, expand=True), *images[2:]]
+    images[2] = Image.fromarray(np.asarray(images[2])[..., 0].astype(np.uint16) * 16)
+    upright = [load(tiny.png(image)) for image in images]
+    upright[1] = images[1].rotate(-90, expand=True)
     for some in (slice(None), slice(-1, None)):
         assert np.allclose(names["embed_texts"](TEXTS[some]), directions(encoder, "text", TEXTS[some]), atol=1e-4)
         assert np.allclose(names["embed_images"](images[some]), directions(encoder, "image", upright[some]), atol=1e-4)

@@ -237,3 +237,17 @@ def test_a_per_unit_account_charges_everyone_and_only_before_its_first_job(make,
     assert "adopt no more" in refusal(cli("account", "adopt", account, second))
     assert done("account", "adopt", account, first)["adopted"] == []
     assert [job["run"] for job in done("account", "forget", account, "old3")["releases"]] == [str(first)]
+
+
+def test_an_export_beside_its_run_answers_to_that_run_and_its_account(make, parquet, cli, done, account, tmp_path):
+    run, served = make("run"), tmp_path / "served"
+    assert "beside its run" not in cli("export", run, "--output", served)[2]
+    assert "not in or beside its run" in cli("export", run, "--output", tmp_path / "far/away")[2]
+    flags = ["--model", served, "--data", parquet, "--epsilon", 0.5]
+    assert "--disjoint-units" in refusal(cli("train", *flags, "--disjoint-units", "--output", tmp_path / "next"))
+    done("account", "adopt", account, run)
+    used = done("account", "show", account)["used"]
+    done("eval", "retrieval", *flags)
+    assert done("account", "show", account)["used"] > used
+    for release in (served, run / "model"):  # whose cards have the ε from before
+        assert "has adopted" in refusal(cli("export", release, "--format", "onnx", "--output", tmp_path / "onnx"))
