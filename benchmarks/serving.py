@@ -5,6 +5,7 @@ All times are the wall's, so the machine must be idle. dpclip and the stock code
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -53,6 +54,7 @@ def seconds(job: Callable[[], object]) -> float:
 
 def in_turns(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """Return each job's median seconds."""
+    os.sync()  # or writing the inputs would still take a core
     return list(map(statistics.median, zip(*([seconds(job) for job in jobs] for _ in range(rounds)), strict=True)))
 
 
@@ -119,7 +121,7 @@ def embedding(model: Model, side: str, rows: pd.DataFrame, folder: Path, rounds:
 
 
 def searching(model: Model, rows: int, folder: Path, rounds: int) -> list[str]:
-    """Return dpclip's time over that of FAISS, which has its vectors in memory, and dpclip's peak memory."""
+    """Return dpclip's time over that of FAISS, with its vectors in memory and in a file, and dpclip's memory."""
     width, random, flat = model.encoder.width, np.random.default_rng(0), faiss.IndexFlatIP(model.encoder.width)
 
     def vectors(part: slice) -> Any:
@@ -130,14 +132,19 @@ def searching(model: Model, rows: int, folder: Path, rounds: int) -> list[str]:
     columns = pa.table({"id": range(rows), "caption": [f"product number {row}" for row in range(rows)]})
     with (path := folder / "index").open("wb") as file:
         index_file.write(file, about_of(model, "image"), columns, width, vectors)
+    faiss.write_index(flat, saved := str(folder / "flat"))
     index, figures = Index(path, model), []
-    for count in (1, 100, 1000):
+
+    def from_file(queries: Any) -> None:
+        faiss.read_index(saved).search(queries, 10)
+
+    for count in (1, 10, 100, 1000):
         queries = random.standard_normal((count, width), np.float32)
         jobs: list[Any] = [partial(index.search_vectors, queries, top_k=10), partial(flat.search, queries, 10)]
         if [row["id"] for row in jobs[0]()[0]] != jobs[1]()[1][0].tolist():
             raise RuntimeError("The results differ from FAISS's.")
-        own, stock = in_turns(jobs, rounds)
-        figures.append(f"{own / stock:.2f} ({own:.2f} s)")
+        own, *stock = in_turns([*jobs, partial(from_file, queries)], rounds)
+        figures.append(f"{own / stock[0]:.2f}, {own / stock[1]:.2f} ({own:.2f} s)")
     peaks = json.loads(subprocess.run([sys.executable, "-c", PEAK, path], capture_output=True, check=True).stdout)
     return [f"{rows:,}", *figures, *(f"{peak:.0f}" for peak in peaks)]
 
@@ -170,7 +177,20 @@ def main() -> None:
                 lines.append([title, *embedding(model, side, data, folder, options.rounds)])
                 print(lines[-1], file=sys.stderr)
     if options.job == "search":
-        print(table(["vectors", "time ÷ FAISS, 1 query", "100", "1,000", "peak MB", "the search's part"], lines))
+        print(
+            table(
+                [
+                    "vectors",
+                    "time ÷ FAISS, loaded and not: 1 query",
+                    "10",
+                    "100",
+                    "1,000",
+                    "peak MB",
+                    "the search's part",
+                ],
+                lines,
+            )
+        )
     else:
         stock = ["input", "rows", "stock s", "its batch"]
         print(table([*stock, "start-up s", "speed ÷ stock", "with start-up", "appending 1%"], lines))

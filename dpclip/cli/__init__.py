@@ -198,7 +198,7 @@ COMMANDS = (
     ),
     Command(
         "search",
-        "Search a file of embeddings by a text, an image or a file of queries.",
+        "Search a file of embeddings by texts or an image.",
         _lazy("dpclip.serving.search:search"),
         SearchConfig,
         {"file": {"metavar": "FILE", "help": "a Parquet file that `dpclip embed` wrote"}},

@@ -92,6 +92,11 @@ def convolutions_are_faster() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
+def frozen_product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Return inputs @ weight.T for many rows of float32 on the CPU, by the quicker kernel."""
+    return _convolve(functional.conv2d, inputs, weight, None) if convolutions_are_faster() else inputs @ weight.T
+
+
 def _convolving_pays(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
     is_large = weight.numel() >= _LEAST_WEIGHTS and inputs.numel() >= _LEAST_TOKENS * weight.shape[1]
     return inputs.is_cpu and inputs.dtype == torch.float32 and is_large and convolutions_are_faster()

@@ -10,12 +10,14 @@ from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from pyarrow import parquet
 from pydantic import TypeAdapter
 
 from dpclip.data.names import INDEX_KEY
 from dpclip.data.stages import in_threads
+from dpclip.gradients.linear import frozen_product
 from dpclip.utils.errors import UserError, explaining
 
 FORMAT_VERSION = 2
@@ -25,8 +27,8 @@ ARE_PRIVATE = (
 )
 EMBEDDING, ORIGIN = "embedding", "origin"
 OWN_COLUMNS = ("id", "row", "image", "caption")  # a kept column of the same name takes the place of each
-ROWS_AT_ONCE = 4096  # in a row group, and in a block of vectors
-_BYTES_A_READ = 1 << 19
+ROWS_AT_ONCE, _ROWS_A_BLOCK = 4096, 1024  # in a row group, and in one product
+_BYTES_A_READ = 1 << 20
 _FAULTS = (OSError, pa.ArrowException, LookupError, TypeError, ValueError, AttributeError, OverflowError)
 # Thrift: a data page, its two sizes, its number of values, and the encoding PLAIN.
 _PLAIN_PAGE = re.compile(rb"\x15\x00(?:\x15[\x80-\xff]*[\x00-\x7f]){2}\x2c\x15([\x80-\xff]*[\x00-\x7f])\x15\x00")
@@ -46,6 +48,9 @@ class About:
     long_text: Literal["windows", "cut"] | None = None
     keep: dict[str, str] = field(default_factory=dict)  # each kept column's name here, and in the data
     id_column: str | None = None  # as --id-column named it, by its name here
+
+
+_ABOUT = TypeAdapter(About)
 
 
 def write(file: IO[bytes], about: About, rows: pa.Table, width: int, vectors: Callable[[slice], Vectors]) -> None:
@@ -76,7 +81,7 @@ class IndexFile:
             stated = json.loads(schema.metadata[INDEX_KEY])
             if stated["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} is from a later dpclip. Upgrade to read it.")
-            self.about = TypeAdapter(About).validate_python(stated)
+            self.about = _ABOUT.validate_python(stated)
             self.width: int = schema.field(EMBEDDING).type.list_size
         self.columns = [name for name in schema.names if name != EMBEDDING]
         metadata = self._parquet.metadata
@@ -97,12 +102,12 @@ class IndexFile:
     def vectors(self) -> Iterator[Vectors]:
         """Yield all vectors in order, some at a time."""
         with self.explaining_damage():
-            if spans := self._spans(ROWS_AT_ONCE):
+            if spans := self._spans(_ROWS_A_BLOCK):
                 yield from map(self._read, spans)
                 return
             for group in range(len(self._groups)):
                 for batch in self._batches(group, [EMBEDDING]):
-                    yield np.asarray(batch[0].flatten(), np.float32).reshape(len(batch), self.width)
+                    yield np.array(batch[0].flatten(), np.float32).reshape(len(batch), self.width)
 
     def products(self, queries: Vectors) -> Iterator[Vectors]:
         """Yield the inner products of all vectors with `queries`, as (some rows, queries)."""
@@ -111,10 +116,14 @@ class IndexFile:
             if len(queries) == 1 and (spans := self._spans(max(1, _BYTES_A_READ // 4 // self.width))):
                 yield from in_threads(lambda span: self._read(span) @ queries.T, spans)
             else:
-                yield from (block @ queries.T for block in self.vectors())
+                weight = torch.tensor(queries)
+                yield from (frozen_product(torch.from_numpy(block), weight).numpy() for block in self.vectors())
 
     def _read(self, span: tuple[int, int]) -> Vectors:
-        return np.frombuffer(self._file.read_at(*span), "<f4").reshape(-1, self.width)
+        size, offset = span
+        if self._file.get_stream(offset, size).readinto(values := np.empty(size // 4, "<f4")) != size:
+            raise OSError("it ends too soon")
+        return values.reshape(-1, self.width)
 
     def _spans(self, rows: int) -> list[tuple[int, int]]:
         """Return the size and the offset of every so many vectors, or nothing if they need decoding."""
@@ -138,7 +147,7 @@ class IndexFile:
         return chunk.data_page_offset + chunk.total_compressed_size - 4 * count
 
     def _batches(self, group: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return self._parquet.iter_batches(ROWS_AT_ONCE // 4, [group], columns, use_threads=False)
+        return self._parquet.iter_batches(_ROWS_A_BLOCK, [group], columns, use_threads=False)
 
     def table(self) -> pa.Table:
         """Return all rows, without their vectors."""

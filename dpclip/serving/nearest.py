@@ -1,44 +1,42 @@
 """The highest scores of each query, among rows that pass by once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Scores = NDArray[np.float32]
-_LEAST_ROWS, _LEAST_SCORES = 4096, 1 << 15  # that are sifted together
+Places = NDArray[np.int64]
+Candidates = tuple[Places, Scores, Places]  # each one's query, score and row
 
 
-def nearest(blocks: Iterable[Scores], queries: int, count: int) -> tuple[Scores, NDArray[np.int64]]:
+def nearest(blocks: Iterable[Scores], queries: int, count: int) -> tuple[Scores, Places]:
     """Return each query's `count` highest scores, and their places among the rows of `blocks`.
 
-    Each block is shaped (some rows, `queries`), and there must be `count` rows in all. The best is first, and of
-    equal ones the earlier.
+    Each block is shaped (some rows, `queries`). The best is first, and of equal ones the earlier. Where the rows run
+    out, the score is −∞.
     """
-    best = np.full((queries, count), -np.inf, np.float32)
-    places, seen = np.zeros(best.shape, np.int64), 0
-    for scores in _joined(blocks, max(_LEAST_ROWS, _LEAST_SCORES // queries, count)):
-        # Few rows beat a query's worst so far, so only those are sorted.
-        is_better = scores > best[:, -1] if seen else scores >= -np.partition(-scores, count - 1, axis=0)[count - 1]
-        rows, owners = np.divmod(np.flatnonzero(is_better), queries)
-        changed = np.unique(owners)
-        found = np.concatenate([best[changed].ravel(), scores[rows, owners]])
-        at = np.concatenate([places[changed].ravel(), seen + rows])
-        owners = np.concatenate([changed.repeat(count), owners])
-        order = np.lexsort((-found, owners))
-        kept = order[owners[order].searchsorted(changed)[:, None] + np.arange(count)]
-        best[changed], places[changed] = found[kept], at[kept]
+    owners = np.arange(queries).repeat(count)
+    found = [(owners, np.full(len(owners), -np.inf, np.float32), np.zeros_like(owners))]
+    worst, waiting, seen = np.full(queries, -np.inf, np.float32), 0, 0
+    for scores in blocks:
+        # Few rows beat a query's worst so far, so only those are ever sorted.
+        is_better = scores > worst
+        if not seen and len(scores) > count:
+            is_better &= scores >= -np.partition(-scores.T.copy(), count - 1)[:, count - 1]
+        if len(hits := np.flatnonzero(is_better)):
+            rows, owners = np.divmod(hits, queries)
+            found.append((owners, scores[rows, owners], seen + rows))
+            if (waiting := waiting + len(hits)) >= queries * count:
+                found, waiting = [_best(found, queries, count)], 0
+                worst = found[0][1][count - 1 :: count].copy()
         seen += len(scores)
-    return best, places
+    _, best, places = _best(found, queries, count)
+    return best.reshape(queries, count), places.reshape(queries, count)
 
 
-def _joined(blocks: Iterable[Scores], least: int) -> Iterator[Scores]:
-    """Yield at least `least` rows at a time, but for the last."""
-    parts, rows = [], 0
-    for block in blocks:
-        parts.append(block)
-        if (rows := rows + len(block)) >= least:
-            yield np.concatenate(parts) if len(parts) > 1 else block
-            parts, rows = [], 0
-    if parts:
-        yield np.concatenate(parts)
+def _best(found: Sequence[Candidates], queries: int, count: int) -> Candidates:
+    owners, scores, places = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((-scores, owners))
+    kept = order[(owners[order].searchsorted(np.arange(queries))[:, None] + np.arange(count)).ravel()]
+    return owners[kept], scores[kept], places[kept]

@@ -115,7 +115,7 @@ class Update:
         missing = [place for digest, place in firsts.items() if digest and place >= len(old)]
         slots = firsts | {digests[place]: slot for slot, place in enumerate(missing, len(old))} | {None: -1}
         self._slots = np.array([*range(len(old)), *map(slots.get, digests[len(old) :])], np.int64)  # in `_vectors`
-        return [own[place - len(old)][self.side == "text"] for place in missing]
+        return [caption if self.side == "text" else row for row, caption in (own[at - len(old)] for at in missing)]
 
     def _choose_columns(self, records: Records, old: pa.Table) -> dict[str, str]:
         """Return the columns that the old index keeps, with any that its owner has added."""

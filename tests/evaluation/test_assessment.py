@@ -116,7 +116,7 @@ def test_a_run_is_scored_on_its_own_held_out_units(cli, scored, models, saved, t
     training = ["--eval-fraction", 0.3, "--noise-multiplier", 1, "--declared-units", 28, "--steps", 2, "--output", run]
     trained = json.loads(cli("train", "--model", models["clip"], *flags, *training, "--json")[1])
     assert scored("retrieval", *flags, "--model", run / "model")["n"] == trained["assessment"]["n"]
-    copy = scored("retrieval", *flags, "--model", shutil.copytree(run / "model", tmp_path / "copy"))
+    copy = scored("retrieval", *flags, "--model", shutil.copytree(run / "model", tmp_path / "far/copy"))
     assert "If the model was trained on these rows" in copy["stderr"] and copy["trained_on"] is None
     found = scored("retrieval", "--run", run)
     assert "trained on these" not in found["stderr"] and found["n"] == trained["assessment"]["n"] < 20

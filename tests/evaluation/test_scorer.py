@@ -60,6 +60,7 @@ def test_held_out_scores_share_one_budget_beside_the_runs(trainer, cli, held_out
 
 def test_with_little_noise_the_scores_are_the_exact_ones(trainer, held_out):
     settings = {"tune": "head", "steps": 8, "learning_rate": 0.02, "noise_multiplier": 0.002, "batch_size": 32}
+    settings |= {"insecure_seed": 0}  # or the two models may tie by chance
     result = trainer("clip", held_out=held_out, private_scores=True, labels=LABELS, **settings).train()
     noisy = result.private_scores
     assert noisy["n"] == {"retrieval": 40, "zeroshot": 40} and noisy["gallery_size"] == 40

@@ -11,10 +11,8 @@ from dpclip.serving.index_file import About, IndexFile
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_it_equals_a_stable_sort_of_all_scores(seed, monkeypatch):
+def test_it_equals_a_stable_sort_of_all_scores(seed):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(nearest, "_LEAST_ROWS", int(random.integers(1, 20)))
-    monkeypatch.setattr(nearest, "_LEAST_SCORES", 1)
     rows, queries = (random.integers(-2, 3, (random.integers(1, most), 4)).astype(np.float32) for most in (200, 9))
     count = int(random.integers(1, len(rows) + 1))
     blocks = np.split(rows @ queries.T, np.unique(random.integers(1, len(rows) + 1, 12))[:-1])

@@ -239,10 +239,13 @@ def test_a_per_unit_account_charges_everyone_and_only_before_its_first_job(make,
     assert [job["run"] for job in done("account", "forget", account, "old3")["releases"]] == [str(first)]
 
 
-def test_an_export_beside_its_run_answers_to_that_run_and_its_account(make, parquet, cli, done, account, tmp_path):
+def test_an_export_beside_its_run_answers_to_that_run_and_its_account(
+    make, models, parquet, cli, done, account, tmp_path
+):
     run, served = make("run"), tmp_path / "served"
-    assert "beside its run" not in cli("export", run, "--output", served)[2]
-    assert "not in or beside its run" in cli("export", run, "--output", tmp_path / "far/away")[2]
+    export = ["export", run, "--model", models["clip"], "--output"]
+    assert "beside its run" not in cli(*export, served)[2]
+    assert "not in or beside its run" in cli(*export, tmp_path / "far/away")[2]
     flags = ["--model", served, "--data", parquet, "--epsilon", 0.5]
     assert "--disjoint-units" in refusal(cli("train", *flags, "--disjoint-units", "--output", tmp_path / "next"))
     done("account", "adopt", account, run)
