@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import faiss
 import numpy as np
@@ -25,13 +26,14 @@ import torch
 from PIL import Image
 from pyarrow import parquet
 
+from dpclip.data.sources import open_source
+from dpclip.data.table import Source
 from dpclip.serving import EmbedConfig, Index, Model, build_index, index_file
 from dpclip.serving.index import about_of
 from dpclip.utils.tables import table
 
 MODEL = "timm/vit_base_patch32_clip_224.openai"
 BATCH_SIZES = {"image": (8, 32, 64), "text": (32, 64, 128, 256)}
-LEAST_ROWS = 9  # that take all of a start-up, with the search for short cuts
 # The peak counts from the end of the model's loading, which would otherwise hide the search.
 PEAK = """
 import pathlib, re, sys
@@ -91,33 +93,32 @@ def photos(source: Path, folder: Path, count: int, longest: int | None) -> list[
 
 
 def embedding(model: Model, side: str, rows: pd.DataFrame, folder: Path, rounds: int) -> list[str]:
-    """Return dpclip's throughput over stock's, with and without start-up, and the share that appending 1% takes."""
+    """Return dpclip's throughput over stock's, and the share that appending 1% takes. Loading the model is aside."""
     first, output = rows[: len(rows) * 100 // 101], folder / "index"
 
-    def embed(some: pd.DataFrame, append: bool = False) -> None:
+    def embed(some: pd.DataFrame, append: bool = False) -> float:
+        """The clock starts when the data is opened, which follows the model's loading."""
         if not append:
             output.unlink(missing_ok=True)
         some.to_csv(data := folder / "rows.csv", index=False)
-        build_index(
-            EmbedConfig(model=model.settings.model, data=str(data), output=str(output), side=side, append=append)
-        )
+        config = EmbedConfig(model=model.settings.model, data=str(data), output=str(output), side=side, append=append)
+        starts = []
 
-    trial = first[: 2 * max(BATCH_SIZES[side])]
+        def opening(*arguments: Any) -> Source:
+            starts.append(time.perf_counter())
+            return open_source(*arguments)
+
+        with mock.patch("dpclip.serving.build.open_source", opening):
+            build_index(config)
+        return time.perf_counter() - starts[0]
+
+    trial = first[: max(BATCH_SIZES[side])]
     best = min(BATCH_SIZES[side], key=lambda size: seconds(partial(stock_loop, model, side, trial, size)))
-    embed(rows[:LEAST_ROWS])  # the imports
-    jobs = [partial(embed, rows[:LEAST_ROWS]), partial(embed, first), partial(embed, rows, True)]
-    start, whole, more, stock = in_turns([*jobs, partial(stock_loop, model, side, first, best)], rounds)
-    each = (whole - start) / (len(first) - LEAST_ROWS)
-    start -= LEAST_ROWS * each
-    ratios = [f"{stock / own:.2f}" for own in (whole - start, whole)]
-    return [
-        str(len(first)),
-        f"{stock:.1f}",
-        str(best),
-        f"{start:.1f}",
-        *ratios,
-        f"{(more - start) / (whole - start):.1%}",
-    ]
+    embed(rows[:65])  # the imports
+    loop = partial(stock_loop, model, side, first, best)
+    turns = [(embed(first), embed(rows, append=True), seconds(loop)) for _ in range(rounds)]
+    whole, more, stock = map(statistics.median, zip(*turns, strict=True))
+    return [str(len(first)), f"{stock:.1f}", str(best), f"{stock / whole:.2f}", f"{more / whole:.1%}"]
 
 
 def searching(model: Model, rows: int, folder: Path, rounds: int) -> list[str]:
@@ -193,7 +194,7 @@ def main() -> None:
         )
     else:
         stock = ["input", "rows", "stock s", "its batch"]
-        print(table([*stock, "start-up s", "speed ÷ stock", "with start-up", "appending 1%"], lines))
+        print(table([*stock, "speed ÷ stock", "appending 1%"], lines))
 
 
 if __name__ == "__main__":

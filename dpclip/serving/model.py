@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
 Vectors = NDArray[np.float32]
-_FEW = 8  # inputs that do not repay the search for short cuts
+_FEW = {"image": 8, "text": 64}  # inputs that do not repay the search for short cuts
 _IMAGES_DECODED_AT_ONCE, _TEXTS_SORTED_AT_ONCE = 128, 8192
 _TRIED_TEXT = "a red shoe and 2 green things"
 _IMAGE_SETTINGS = (
@@ -127,11 +127,14 @@ class Model:
     def _passes(self, side: str, count: int) -> Iterator[Callable[[Inputs], torch.Tensor]]:
         """Yield the tower's forward pass, with short cuts if `count` inputs are worth them."""
         with self._lock, torch.no_grad(), exact_float32(self.encoder.device):
-            if count > _FEW and side not in self._tried:
+            if count <= _FEW[side]:
+                yield partial(self.encoder.embed, side)
+                return
+            if side not in self._tried:
                 self._tuning.find_shortcuts([side])
                 self._tried.add(side)
-            with self._tuning.unchanged_weights() if count > _FEW else nullcontext():
-                yield partial(self._cheaper_pass if count > _FEW else self.encoder.embed, side)
+            with self._tuning.unchanged_weights():
+                yield partial(self._cheaper_pass, side)
 
     def _cheaper_pass(self, side: str, inputs: Inputs) -> torch.Tensor:
         with self._tuning.cheaper_pass(side, Tape(), inputs if side == "text" else None):

@@ -27,6 +27,11 @@ def plainly(folder, side, items):
     return torch.nn.functional.normalize(torch.cat([encoder.embed(side, inputs([one])) for one in items])).numpy()
 
 
+@pytest.fixture(autouse=True)
+def short_cuts_for_few_texts(monkeypatch):
+    monkeypatch.setitem(model_module._FEW, "text", 8)
+
+
 def test_every_family_embeds_as_its_plain_pass_does(models, vision_models, monkeypatch):
     monkeypatch.setattr(model_module, "_IMAGES_DECODED_AT_ONCE", 5)
     monkeypatch.setattr(model_module, "_TEXTS_SORTED_AT_ONCE", 15)
